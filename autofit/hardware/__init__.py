@@ -1,0 +1,1 @@
+"""What the job runs on: known cards, this machine, and the budget that follows."""

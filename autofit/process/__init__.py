@@ -1,0 +1,1 @@
+"""The child processes that keep torch out of the caller."""

@@ -1,0 +1,1 @@
+"""Choose among recipes: plan on dry runs, decide on trials, explain the outcome."""

@@ -1,0 +1,101 @@
+"""A recipe spelled in the ecosystem's own terms. The dry run, the trial and the export all read it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Value = str | int | float
+
+
+class Frozen(BaseModel):
+    """An immutable value that round-trips through JSON."""
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Setup(Frozen):
+    """Plain data: everything that decides how much memory a training run takes."""
+
+    # Keywords of from_pretrained: dtype (by name), attn_implementation, quantization_config (a dict).
+    model: dict[str, Any] = {}
+    # A PEFT config, with its peft_type.
+    peft: dict[str, Any] | None = None
+    # Keywords of TrainingArguments, less `deepspeed` and `output_dir`.
+    training: dict[str, Any] = {}
+    deepspeed: dict[str, Any] | None = None
+    env: dict[str, str] = {}
+    # Strategy name to value, for what no config can say: each strategy's `prepare` gets the loaded model.
+    hooks: dict[str, Value] = {}
+    # False where the model no longer returns its logits, so that nothing can be computed from them.
+    returns_logits: bool = True
+
+    def merge(self, **parts: Mapping[str, Any]) -> "Setup":
+        """A copy with these keys merged, at any depth, into the named parts."""
+        return self.but(**{name: merged(getattr(self, name) or {}, part) for name, part in parts.items()})
+
+    @property
+    def batch_size(self) -> int:
+        return int(self.training.get("per_device_train_batch_size", 1))
+
+    @property
+    def grad_accum(self) -> int:
+        return int(self.training.get("gradient_accumulation_steps", 1))
+
+    @property
+    def zero(self) -> dict[str, Any]:
+        """DeepSpeed's `zero_optimization` section, or nothing."""
+        return dict((self.deepspeed or {}).get("zero_optimization", {}))
+
+    @property
+    def mixed_dtype(self) -> str | None:
+        """The 16-bit type that autocast or DeepSpeed computes in."""
+        if self.training.get("bf16"):
+            return "bfloat16"
+        return "float16" if self.training.get("fp16") else None
+
+    @property
+    def checkpointing(self) -> dict[str, Any] | None:
+        """The checkpointing keywords, under whichever name transformers has for them. None when off."""
+        for name in ("activation_checkpointing", "gradient_checkpointing"):
+            if self.training.get(name):
+                return dict(self.training.get(f"{name}_kwargs") or {})
+        return None
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in changes.items():
+        both_nested = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both_nested else value
+    return result
+
+
+@dataclass(frozen=True)
+class OwnModel:
+    """A model that the user builds in Python. It is never stored."""
+
+    build: Callable[[], Any]
+    batch: Callable[[int, int], Any]
+    loss_fn: Callable[[Any, Any], Any] | None = None
+
+
+class Workload(Frozen):
+    """What is trained, apart from how."""
+
+    # A Hub id, an absolute path to a folder or a config file, or the name of the user's builder.
+    model: str
+    task: str
+    # The most tokens in a sample's input, and in its target for sequence-to-sequence tasks.
+    seq_len: int
+    target_len: int | None = None
+    overrides: dict[str, Any] = {}
+    text_column: str | None = None
+    has_weights: bool = True
+    # Neither of these is stored: whoever opens an export gives them again.
+    trust_remote_code: bool = Field(default=False, exclude=True)
+    own: OwnModel | None = Field(default=None, exclude=True)

@@ -1,0 +1,1 @@
+"""A Setup turned into a real Trainer. Trials and exports both train through this package."""

@@ -1,0 +1,1 @@
+"""Real training runs in a child process, held to both budgets."""

@@ -1,0 +1,1 @@
+"""What is trained: the model, its task and the user's data."""

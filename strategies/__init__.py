@@ -1,0 +1,1 @@
+"""The built-in strategies, one technique per file. The core finds them by entry point."""
