@@ -1,0 +1,169 @@
+"""NVIDIA cards by name or by size: what a prediction needs to know about one that is not here."""
+
+import difflib
+import re
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from autofit.errors import BadInput
+from autofit.hardware.machine import Gpu
+from autofit.setup import Frozen
+from autofit.sizes import GIB, MIB
+
+
+class Card(Frozen):
+    """One model of GPU. Rates are nominal, dense peaks; cards.toml says where each figure comes from."""
+
+    name: str
+    box_gb: int
+    # The total that torch reports: the box's size less ECC and the driver's share.
+    memory_bytes: int
+    capability: tuple[int, int]
+    fp32_tflops: float
+    tf32_tflops: float
+    # 16-bit inputs with fp32 accumulation.
+    half_tflops: float
+    bandwidth_gbs: float
+    # Host to card, and card to card. Each in one direction.
+    pcie_gbs: float
+    link_gbs: float
+    # What a training process holds outside torch's allocator.
+    context_bytes: int
+
+
+# Words that never tell two cards apart.
+_FILLER = re.compile(r"nvidia|geforce|tesla|quadro|[gr]tx|gpu|generation|with max-q design|hbm\de?")
+_SIZE = re.compile(r"(?<!\d)(\d{1,3})\s*g(?:i?b)?(?![a-z])")
+_FORM = re.compile(r"(sxm)(?:[2-5](?!\d{1,2}g))?|(pci)-?e")
+# The leftmost match wins, so "a10g" is a model and "a10080gb" is a model and a size.
+_MODEL_THEN_SIZE = re.compile(r"(?<![a-z0-9])(a10g|[ahpv][12]00|[1-5]0[5-9]0)(?=[\W_]|$|\d{1,3}g)")
+
+
+@dataclass(frozen=True)
+class _Name:
+    """A card's name taken apart: `A100-SXM4-80GB` is model `a100`, form `sxm`, 80 GB."""
+
+    model: str
+    form: str | None
+    box_gb: int | None
+
+    @classmethod
+    def parse(cls, written: str) -> "_Name":
+        text = _FILLER.sub(" ", written.lower()).replace("mobile", "laptop")
+        form = _FORM.search(text)
+        text = _MODEL_THEN_SIZE.sub(r"\1 ", _FORM.sub(" ", text).replace("a10g", "a10_g_"))
+        size = _SIZE.search(text)
+        model = re.sub(r"[\W_]", "", _SIZE.sub("", text, count=1))
+        return cls(model, form and (form[1] or form[2]), int(size[1]) if size else None)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    card: Card
+    names: tuple[_Name, ...]
+    # "typical" stands for its size, and is also "common".
+    role: str | None
+
+    def answers_to(self, asked: _Name) -> bool:
+        for index, name in enumerate(self.names):
+            # An alias with a size, such as "RTX 2060 8GB", counts only where the size is said.
+            size_is_needed = index > 0 and name.box_gb is not None
+            size_fits = asked.box_gb == self.card.box_gb if asked.box_gb else not size_is_needed
+            if name.model == asked.model and size_fits and asked.form in (None, name.form or "pci"):
+                return True
+        return False
+
+
+@cache
+def _entries() -> tuple[_Entry, ...]:
+    table = tomllib.loads(files("autofit.hardware").joinpath("cards.toml").read_text(encoding="utf-8"))
+    return tuple(
+        _Entry(
+            _card(row, table["context_mib"][row["context"]] * MIB),
+            tuple(_Name.parse(name) for name in [row["name"], *row.get("aliases", [])]),
+            row.get("role"),
+        )
+        for row in table["card"]
+    )
+
+
+def _card(row: dict[str, Any], context_bytes: int) -> Card:
+    after_ecc_gb = row["box_gb"] * (15 / 16 if row.get("inline_ecc") else 1)
+    memory_gb = row.get("memory_gib", 0.99 * after_ecc_gb - 0.4)
+    return Card(
+        name=row["name"],
+        box_gb=row["box_gb"],
+        memory_bytes=row.get("memory_bytes", int(memory_gb * 1024) * MIB),
+        capability=row["capability"],
+        fp32_tflops=row["fp32_tflops"],
+        tf32_tflops=row.get("tf32_tflops", row["fp32_tflops"]),
+        half_tflops=row.get("half_tflops", row["fp32_tflops"]),
+        bandwidth_gbs=row["bandwidth_gbs"],
+        pcie_gbs=row["pcie_gbs"],
+        link_gbs=row.get("nvlink_gbs", row["pcie_gbs"]),
+        context_bytes=context_bytes,
+    )
+
+
+def all_cards() -> tuple[Card, ...]:
+    return tuple(entry.card for entry in _entries())
+
+
+def find_card(name: str, vram_bytes: int | None = None) -> Card:
+    """The card that people call `name`; of several sizes, the smallest that holds `vram_bytes`."""
+    cards = _named(name)
+    if not cards:
+        raise BadInput(_unknown(name))
+    holding = [card for card in cards if card.box_gb * GIB >= (vram_bytes or 0)]
+    return min(holding or cards, key=lambda card: card.box_gb)
+
+
+def typical_card(vram_bytes: int) -> Card:
+    """A usual card of this size, lowered so that what fits on it fits on every common card of the size."""
+    typical = [entry.card for entry in _entries() if entry.role == "typical"]
+    typical.sort(key=lambda card: card.box_gb)
+    card = next((card for card in typical if card.box_gb * GIB >= vram_bytes), typical[-1])
+    peers = [entry.card for entry in _entries() if entry.role and entry.card.box_gb == card.box_gb]
+    return card.but(
+        capability=min(peer.capability for peer in peers),
+        memory_bytes=min(peer.memory_bytes for peer in peers),
+    )
+
+
+def card_for(gpu: Gpu) -> tuple[Card, bool]:
+    """The card for a GPU in this machine, and whether its rates are its own rather than a similar card's."""
+    named = _named(gpu.name)
+    nearest = min(named or all_cards(), key=lambda card: _distance(card, gpu))
+    box_gb = nearest.box_gb
+    if not 0.85 * box_gb * GIB <= gpu.total_bytes <= box_gb * GIB:
+        box_gb = -(-gpu.total_bytes // GIB)
+    card = nearest.but(name=gpu.name, box_gb=box_gb, capability=gpu.capability, memory_bytes=gpu.total_bytes)
+    return card, bool(named)
+
+
+def _distance(card: Card, gpu: Gpu) -> tuple[int, int, int]:
+    return (
+        abs(card.capability[0] - gpu.capability[0]),
+        abs(card.capability[1] - gpu.capability[1]),
+        abs(card.memory_bytes - gpu.total_bytes),
+    )
+
+
+def _named(name: str) -> list[Card]:
+    asked = _Name.parse(name)
+    return [entry.card for entry in _entries() if entry.answers_to(asked)]
+
+
+def _unknown(name: str) -> str:
+    asked = _Name.parse(name).model
+    models = sorted({entry.names[0].model for entry in _entries()})
+    close = [asked] if asked in models else difflib.get_close_matches(asked, models)
+    near = [entry.card for model in close for entry in _entries() if entry.names[0].model == model]
+    listed = ", ".join(
+        card.name if "GB" in card.name else f"{card.name} {card.box_gb}GB" for card in near[:5]
+    )
+    hint = f"the nearest are {listed}. Name one of those" if near else "name one such as T4, RTX 3090 or A100"
+    return f"--gpu {name!r} is not a card that autofit knows; {hint}, or give only its size with --vram"
