@@ -1,0 +1,49 @@
+"""Give an image a class."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autofit.errors import BadInput
+from autofit.setup import Workload
+from autofit.workload.tasks import classes, tokens
+from autofit.workload.tasks.base import Batch, Row, Task
+
+# For convolutional models, whose configs name no size.
+_USUAL_IMAGE_SIZE = 224
+
+
+class ImageClassification(Task):
+    name = "image-classification"
+    auto_class = "AutoModelForImageClassification"
+    auto_mapping = "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES"
+    class_ending = "ForImageClassification"
+    new_head = True
+    has_length = False
+    input_name = "pixel_values"
+
+    def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
+        pixels = np.random.default_rng(index).random(_image_shape(config), dtype=np.float32)
+        return {"pixel_values": pixels, "labels": classes.sample_label(config, index)}
+
+    def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
+        import torch
+
+        images = np.stack([np.asarray(tokens.required(row, "pixel_values"), np.float32) for row in rows])
+        height, width = images.shape[-2:]
+        _, fitted_height, fitted_width = _image_shape(config)
+        if height * width > fitted_height * fitted_width:
+            raise BadInput(
+                f"the images are {height}×{width}, but memory is fitted for {fitted_height}×{fitted_width}; "
+                f"resize them, or pass --set image_size={max(height, width)}"
+            )
+        pixels = torch.from_numpy(images.reshape(len(rows), -1, height, width))
+        return {"pixel_values": pixels, "labels": classes.class_labels(rows, config)}
+
+
+def _image_shape(config: Any) -> tuple[int, int, int]:
+    vision = getattr(config, "vision_config", None) or config
+    size = getattr(vision, "image_size", None) or _USUAL_IMAGE_SIZE
+    height, width = (size, size) if isinstance(size, int) else size
+    return getattr(vision, "num_channels", 3), height, width

@@ -1,0 +1,102 @@
+"""Making, cutting and padding rows of token ids, without a tokenizer."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autofit.errors import BadInput
+from autofit.setup import Workload
+from autofit.workload.tasks.base import Batch, Row
+
+if TYPE_CHECKING:
+    import torch
+
+Ids = NDArray[np.int64]
+
+# The label that the loss skips.
+IGNORED = -100
+
+
+def text_setting(config: Any, name: str) -> Any:
+    """A setting of the config, or of its text part where the model has several parts."""
+    value = getattr(config, name, None)
+    return getattr(config.get_text_config(), name, None) if value is None else value
+
+
+def pad_id(config: Any) -> int:
+    # Some configs say -1, which no embedding takes.
+    return max(text_setting(config, "pad_token_id") or 0, 0)
+
+
+def target_len(workload: Workload) -> int:
+    return workload.target_len or workload.seq_len
+
+
+def random_ids(config: Any, length: int, *seed: int) -> Ids:
+    """Ids of ordinary tokens: models treat padding and the end of a sequence differently."""
+    special = np.hstack([pad_id(config), text_setting(config, "eos_token_id") or 0])
+    # Low ids only: multimodal models keep their image and audio placeholders at the top.
+    ordinary = np.setdiff1d(np.arange(min(text_setting(config, "vocab_size"), 1000)), special)
+    return np.asarray(np.random.default_rng(seed).choice(ordinary, length), dtype=np.int64)
+
+
+def uneven_ids(config: Any, workload: Workload, index: int) -> Ids:
+    """Every other sample is one token short, since a padded batch takes a costlier attention path."""
+    return random_ids(config, max(workload.seq_len - index % 2, 1), index)
+
+
+def as_ids(values: Any) -> Ids:
+    # Flat, because a tokenizer asked for tensors gives one sample the shape (1, length).
+    return np.asarray(values, dtype=np.int64).reshape(-1)
+
+
+def required(row: Row, *names: str) -> Any:
+    """The first of these columns that the row has."""
+    for name in names:
+        if row.get(name) is not None:
+            return row[name]
+    raise BadInput(f"an encoded sample needs `{names[0]}`, but this one has only {', '.join(row)}; add it")
+
+
+def unpadded(row: Row, *names: str) -> Ids:
+    """A column with one value per token, less the padding that the row came with."""
+    values, ids = as_ids(required(row, *names)), as_ids(required(row, "input_ids"))
+    if len(values) != len(ids):
+        raise BadInput(
+            f"a sample has {len(ids)} input_ids but {len(values)} {names[0]}; "
+            "give one per token, or choose another --task"
+        )
+    mask = row.get("attention_mask")
+    return values if mask is None else values[as_ids(mask) != 0]
+
+
+def padded(rows: Sequence[Ids], limit: int, fill: int) -> "torch.Tensor":
+    """Rows cut to the limit and filled on the right to the longest."""
+    import torch
+
+    block = np.full((len(rows), min(limit, max(map(len, rows)))), fill, dtype=np.int64)
+    for line, row in zip(block, rows, strict=True):
+        line[: len(row)] = row[:limit]
+    return torch.from_numpy(block)
+
+
+def encoder_inputs(rows: Sequence[Row], config: Any, limit: int) -> Batch:
+    ids = [unpadded(row, "input_ids") for row in rows]
+    batch = {
+        "input_ids": padded(ids, limit, pad_id(config)),
+        "attention_mask": padded([np.ones_like(row) for row in ids], limit, 0),
+    }
+    has_segments = (getattr(config, "type_vocab_size", None) or 0) > 1
+    if has_segments and all(row.get("token_type_ids") is not None for row in rows):
+        batch["token_type_ids"] = padded([unpadded(row, "token_type_ids") for row in rows], limit, 0)
+    return batch
+
+
+def token_labels(rows: Sequence[Row], limit: int) -> "torch.Tensor":
+    return padded([unpadded(row, "labels", "label") for row in rows], limit, IGNORED)
+
+
+def target_labels(rows: Sequence[Row], limit: int) -> "torch.Tensor":
+    return padded([as_ids(required(row, "labels", "label")) for row in rows], limit, IGNORED)
