@@ -15,3 +15,5 @@ class DataProfile(Frozen):
     column: str | None = None
     # The classes that a head needs for this data: 1 for scores, None for a task without classes.
     labels: int | None = None
+    # The name of each class by its number. Empty where the data has only numbers.
+    label_names: tuple[str, ...] = ()

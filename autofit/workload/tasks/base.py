@@ -1,16 +1,16 @@
 """What a task is: its model class, its worst sample, and how data becomes its batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
 
 from autofit.setup import Workload
+from autofit.workload.columns import ColumnFinder, Roles
+from autofit.workload.tasks.encoding import Encoder, Raw
+from autofit.workload.tasks.tokens import IGNORED, Batch, Row, as_ids, required
 
-if TYPE_CHECKING:
-    import torch
-
-Row = Mapping[str, Any]
-Batch = dict[str, "torch.Tensor"]
+Columns = dict[str, list[Any]]
 
 
 class Task(ABC):
@@ -28,6 +28,12 @@ class Task(ABC):
     has_length = True
     # The model's input: data that has this column is already encoded.
     input_name = "input_ids"
+    # Whether a sample has a label for each token, and not one in all.
+    labels_tokens = False
+    processor_class = "AutoTokenizer"
+    processor_options: Mapping[str, Any] = MappingProxyType({})
+    # Whether `finish` has work to do.
+    finishes_on_read = False
 
     def supports(self, config: Any) -> bool:
         return bool(self._class_names(config))
@@ -51,3 +57,23 @@ class Task(ABC):
     @abstractmethod
     def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
         """Encoded rows as the model's inputs, with `labels`, cut to the workload's lengths."""
+
+    @abstractmethod
+    def roles(self, finder: ColumnFinder) -> Roles:
+        """The columns of raw data that this task reads."""
+
+    @abstractmethod
+    def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
+        """Raw samples as the columns to store. Trainer drops any that is not named as a model input."""
+
+    def finish(self, stored: Columns, encoder: Encoder) -> Columns:
+        """The part of encoding that is done at each read, because it is random or its result is large."""
+        return stored
+
+    def is_encoded(self, names: Collection[str]) -> bool:
+        """Whether `collate` takes rows with these columns."""
+        return self.input_name in names
+
+    def target_length(self, row: Row, config: Any) -> int:
+        """The tokens in an encoded row's target, without padding."""
+        return int((as_ids(required(row, "labels", "label")) != IGNORED).sum())

@@ -4,8 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from autofit.setup import Workload
-from autofit.workload.tasks import tokens
-from autofit.workload.tasks.base import Batch, Row, Task
+from autofit.workload import columns
+from autofit.workload.columns import ColumnFinder, Roles
+from autofit.workload.table import is_blank
+from autofit.workload.tasks import chat, tokens
+from autofit.workload.tasks.base import Columns, Task
+from autofit.workload.tasks.encoding import Encoder, Raw, joined
+from autofit.workload.tasks.tokens import Batch, Row
 
 
 class CausalLm(Task):
@@ -27,3 +32,30 @@ class CausalLm(Task):
             "input_ids": tokens.padded(ids, workload.seq_len, tokens.pad_id(config)),
             "labels": tokens.padded(labels, workload.seq_len, tokens.IGNORED),
         }
+
+    def roles(self, finder: ColumnFinder) -> Roles:
+        if finder.chosen:
+            return Roles(finder.chosen)
+        if column := finder.named([*columns.CHAT, ["text"]]):
+            return Roles((column,))
+        return Roles(finder.together(columns.PROMPT_AND_REPLY) or (finder.input(columns.TEXT),))
+
+    def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
+        tokenizer = encoder.tokenizer
+        texts, templated = zip(*(_text(sample, tokenizer) for sample in samples), strict=True)
+        if len(set(templated)) > 1:
+            return {"input_ids": [self.encode([sample], encoder)["input_ids"][0] for sample in samples]}
+        # A chat template writes its own special tokens. Other text is closed, so the model learns to stop.
+        rows = encoder.inputs(list(texts), add_special_tokens=not templated[0])["input_ids"]
+        if not templated[0] and (end := tokenizer.eos_token_id) is not None:
+            rows = [ids if ids[-1:] == [end] else [*ids, end][: encoder.seq_len] for ids in rows]
+        return {"input_ids": rows}
+
+
+def _text(sample: Raw, tokenizer: Any) -> tuple[str, bool]:
+    """The sample as one text, and whether a chat template wrote it."""
+    turns = [chat.as_turns(value) for value in sample.inputs if not is_blank(value)]
+    if not all(turns):
+        return joined(sample.inputs), False
+    conversation = [turn for part in turns for turn in part or ()]
+    return chat.render(conversation, tokenizer), bool(tokenizer.chat_template)

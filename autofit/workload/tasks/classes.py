@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from autofit.errors import BadInput
-from autofit.workload.tasks.base import Row
-from autofit.workload.tasks.tokens import required
+from autofit.workload.tasks.tokens import Row, required
 
 if TYPE_CHECKING:
     import torch

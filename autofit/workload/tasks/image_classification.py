@@ -7,8 +7,12 @@ import numpy as np
 
 from autofit.errors import BadInput
 from autofit.setup import Workload
+from autofit.workload import columns, media
+from autofit.workload.columns import ColumnFinder, Roles
 from autofit.workload.tasks import classes, tokens
-from autofit.workload.tasks.base import Batch, Row, Task
+from autofit.workload.tasks.base import Columns, Task
+from autofit.workload.tasks.encoding import Encoder, Raw
+from autofit.workload.tasks.tokens import Batch, Row
 
 # For convolutional models, whose configs name no size.
 _USUAL_IMAGE_SIZE = 224
@@ -22,6 +26,8 @@ class ImageClassification(Task):
     new_head = True
     has_length = False
     input_name = "pixel_values"
+    processor_class = "AutoImageProcessor"
+    finishes_on_read = True
 
     def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
         pixels = np.random.default_rng(index).random(_image_shape(config), dtype=np.float32)
@@ -40,6 +46,22 @@ class ImageClassification(Task):
             )
         pixels = torch.from_numpy(images.reshape(len(rows), -1, height, width))
         return {"pixel_values": pixels, "labels": classes.class_labels(rows, config)}
+
+    def roles(self, finder: ColumnFinder) -> Roles:
+        return finder.input_and_answer(columns.IMAGE, columns.LABEL)
+
+    def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
+        return {
+            "pixel_values": [media.store_image(sample.inputs[0], encoder.folder) for sample in samples],
+            "labels": [sample.answer for sample in samples],
+        }
+
+    def finish(self, stored: Columns, encoder: Encoder) -> Columns:
+        if "pixel_values" not in stored:
+            return stored
+        channels = _image_shape(encoder.config)[0]
+        images = [media.load_image(image, channels) for image in stored["pixel_values"]]
+        return {**stored, "pixel_values": list(encoder.processor(images)["pixel_values"])}
 
 
 def _image_shape(config: Any) -> tuple[int, int, int]:

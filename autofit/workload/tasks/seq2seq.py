@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from autofit.setup import Workload
+from autofit.workload import columns
+from autofit.workload.columns import ColumnFinder, Roles
 from autofit.workload.tasks import tokens
-from autofit.workload.tasks.base import Batch, Row, Task
+from autofit.workload.tasks.base import Columns, Task
+from autofit.workload.tasks.encoding import Encoder, Raw, joined
+from autofit.workload.tasks.tokens import Batch, Row
 
 
 class Seq2Seq(Task):
@@ -29,3 +33,17 @@ class Seq2Seq(Task):
     def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
         batch = tokens.encoder_inputs(rows, config, workload.seq_len)
         return {**batch, "labels": tokens.target_labels(rows, tokens.target_len(workload))}
+
+    def roles(self, finder: ColumnFinder) -> Roles:
+        names = finder.chosen or finder.together([("source", "target"), *columns.PROMPT_AND_REPLY])
+        if len(names) > 1:
+            return Roles(names[:-1], names[-1])
+        if not names and not finder.named(columns.SOURCE) and not finder.named(columns.TARGET):
+            raise finder.error("has no columns named source and target", "pass --text-column SOURCE,TARGET")
+        return finder.input_and_answer(columns.SOURCE, columns.TARGET)
+
+    def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
+        return {
+            "input_ids": encoder.inputs([joined(sample.inputs) for sample in samples])["input_ids"],
+            "labels": encoder.targets([sample.answer for sample in samples]),
+        }

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from autofit.setup import Workload
+from autofit.workload import columns
+from autofit.workload.columns import ColumnFinder, Roles
 from autofit.workload.tasks import classes, tokens
-from autofit.workload.tasks.base import Batch, Row, Task
+from autofit.workload.tasks.base import Columns, Task
+from autofit.workload.tasks.encoding import Encoder, Raw, as_text
+from autofit.workload.tasks.tokens import Batch, Row
 
 
 class SequenceClassification(Task):
@@ -29,3 +33,21 @@ class SequenceClassification(Task):
             last = batch["attention_mask"].sum(dim=1, keepdim=True) - 1
             batch["input_ids"].scatter_(1, last, config.eos_token_id)
         return {**batch, "labels": classes.class_labels(rows, config)}
+
+    def roles(self, finder: ColumnFinder) -> Roles:
+        inputs = finder.chosen or finder.together(columns.TEXT_PAIRS)
+        if len(inputs) > 2:
+            raise finder.error("cannot be classified by three texts", "give --text-column one or two names")
+        if len(inputs) == 2:
+            answer = finder.named(columns.LABEL, inputs)
+            if answer is None and finder.chosen:
+                return Roles(inputs[:1], inputs[1])
+            return Roles(inputs, answer or finder.answer(columns.LABEL, inputs))
+        return finder.input_and_answer(columns.TEXT, columns.LABEL)
+
+    def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
+        sides = zip(*(sample.inputs for sample in samples), strict=True)
+        encoded = encoder.inputs(*([as_text(value) for value in side] for side in sides))
+        is_pair = len(samples[0].inputs) == 2
+        names = ["input_ids", "token_type_ids"] if is_pair and "token_type_ids" in encoded else ["input_ids"]
+        return {**{name: encoded[name] for name in names}, "labels": [sample.answer for sample in samples]}

@@ -1,14 +1,22 @@
 """Write down speech, with models that take a spectrogram of fixed size, as Whisper does."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from autofit.errors import BadInput
 from autofit.setup import Workload
+from autofit.workload import columns, media
+from autofit.workload.columns import ColumnFinder, Roles
 from autofit.workload.tasks import tokens
-from autofit.workload.tasks.base import Batch, Row, Task
+from autofit.workload.tasks.base import Columns, Task
+from autofit.workload.tasks.encoding import Encoder, Raw
+from autofit.workload.tasks.tokens import Batch, Row
+
+# Clips that were cut to the model's window often run a little over.
+_SPARE_SECONDS = 0.5
 
 
 class SpeechSeq2Seq(Task):
@@ -19,6 +27,8 @@ class SpeechSeq2Seq(Task):
     has_target = True
     has_length = False
     input_name = "input_features"
+    processor_class = "AutoProcessor"
+    finishes_on_read = True
 
     def supports(self, config: Any) -> bool:
         has_fixed_input = hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions")
@@ -48,6 +58,39 @@ class SpeechSeq2Seq(Task):
             "input_features": torch.from_numpy(features),
             "labels": tokens.padded(labels, _target_len(config, workload), tokens.IGNORED),
         }
+
+    def target_length(self, row: Row, config: Any) -> int:
+        return super().target_length(
+            {"labels": _without_start(tokens.required(row, "labels", "label"), config)}, config
+        )
+
+    def roles(self, finder: ColumnFinder) -> Roles:
+        # --text-column is the transcript here, as the only text that there is.
+        if len(finder.chosen) == 1:
+            return Roles((finder.input(columns.AUDIO, finder.chosen),), finder.chosen[0])
+        return finder.input_and_answer(columns.AUDIO, columns.TRANSCRIPT)
+
+    def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
+        extractor = encoder.processor.feature_extractor
+        clips = [
+            media.store_audio(sample.inputs[0], encoder.folder, extractor.sampling_rate) for sample in samples
+        ]
+        # Cutting the audio would teach the model to write down words that it did not hear.
+        if (seconds := max(map(media.audio_seconds, clips))) > extractor.chunk_length + _SPARE_SECONDS:
+            raise BadInput(
+                f"the clip lasts {seconds:.1f} s, but the model hears {extractor.chunk_length} s; "
+                "split the clip and its transcript, or remove it"
+            )
+        whole = replace(encoder, target_len=None).targets([sample.answer for sample in samples])
+        return {"input_features": clips, "labels": whole}
+
+    def finish(self, stored: Columns, encoder: Encoder) -> Columns:
+        if "input_features" not in stored:
+            return stored
+        extractor = encoder.processor.feature_extractor
+        rate = extractor.sampling_rate
+        clips = [media.load_audio(clip, rate, extractor.chunk_length) for clip in stored["input_features"]]
+        return {**stored, "input_features": list(extractor(clips, sampling_rate=rate)["input_features"])}
 
 
 def _spectrogram_shape(config: Any) -> tuple[int, int]:

@@ -1,11 +1,17 @@
 """Give each word a tag."""
 
 from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Any
 
+from autofit.errors import BadInput
 from autofit.setup import Workload
+from autofit.workload import columns
+from autofit.workload.columns import ColumnFinder, Roles
 from autofit.workload.tasks import classes, tokens
-from autofit.workload.tasks.base import Batch, Row, Task
+from autofit.workload.tasks.base import Columns, Task
+from autofit.workload.tasks.encoding import Encoder, Raw, as_list, as_text
+from autofit.workload.tasks.tokens import Batch, Row
 
 
 class TokenClassification(Task):
@@ -15,6 +21,9 @@ class TokenClassification(Task):
     class_ending = "ForTokenClassification"
     peft_task = "TOKEN_CLS"
     new_head = True
+    labels_tokens = True
+    # Byte-level tokenizers need this to take text that is already split into words.
+    processor_options = MappingProxyType({"add_prefix_space": True})
 
     def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
         ids = tokens.uneven_ids(config, workload, index)
@@ -24,3 +33,27 @@ class TokenClassification(Task):
         labels = tokens.token_labels(rows, workload.seq_len)
         classes.check_class_count(int(labels.numpy().max()) + 1, config)
         return {**tokens.encoder_inputs(rows, config, workload.seq_len), "labels": labels}
+
+    def roles(self, finder: ColumnFinder) -> Roles:
+        return finder.input_and_answer(columns.WORDS, columns.TAGS)
+
+    def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
+        if not encoder.tokenizer.is_fast:
+            raise BadInput("this tokenizer cannot tell which word a token is from; give encoded data")
+        sentences = [[as_text(word) for word in as_list(sample.inputs[0])] for sample in samples]
+        for words, sample in zip(sentences, samples, strict=True):
+            if len(words) != len(sample.answer):
+                raise BadInput(
+                    f"there are {len(words)} words but {len(sample.answer)} tags; give one per word"
+                )
+        encoded = encoder.inputs(sentences, is_split_into_words=True)
+        labels = [_first_pieces(encoded.word_ids(at), sample.answer) for at, sample in enumerate(samples)]
+        return {"input_ids": encoded["input_ids"], "labels": labels}
+
+
+def _first_pieces(words: Sequence[int | None], tags: Sequence[int]) -> list[int]:
+    """Each word's tag on its first token. Its other tokens and the special ones are not scored."""
+    return [
+        tokens.IGNORED if word is None or word == previous else int(tags[word])
+        for previous, word in zip([None, *words], words, strict=False)
+    ]

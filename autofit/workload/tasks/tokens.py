@@ -1,6 +1,6 @@
 """Making, cutting and padding rows of token ids, without a tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 
 from autofit.errors import BadInput
 from autofit.setup import Workload
-from autofit.workload.tasks.base import Batch, Row
 
 if TYPE_CHECKING:
     import torch
 
+Row = Mapping[str, Any]
+Batch = dict[str, "torch.Tensor"]
 Ids = NDArray[np.int64]
 
 # The label that the loss skips.
