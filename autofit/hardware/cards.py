@@ -36,10 +36,11 @@ class Card(Frozen):
 
 # Words that never tell two cards apart.
 _FILLER = re.compile(r"nvidia|geforce|tesla|quadro|[gr]tx|gpu|generation|with max-q design|hbm\de?")
-_SIZE = re.compile(r"(?<!\d)(\d{1,3})\s*g(?:i?b)?(?![a-z])")
-_FORM = re.compile(r"(sxm)(?:[2-5](?!\d{1,2}g))?|(pci)-?e")
-# The leftmost match wins, so "a10g" is a model and "a10080gb" is a model and a size.
-_MODEL_THEN_SIZE = re.compile(r"(?<![a-z0-9])(a10g|[ahpv][12]00|[1-5]0[5-9]0)(?=[\W_]|$|\d{1,3}g)")
+# The "10g" of an A10G is no size.
+_SIZE = re.compile(r"(?<!\d)(?<!\ba)(\d{1,3})\s*g(?:i?b)?(?![a-z])")
+_FORM = re.compile(r"(sxm)(?:[2-5](?!\dg))?|(pci)-?e")
+# Where a space is missing, as in "a10080gb".
+_MODEL_THEN_SIZE = re.compile(r"([ahpv][12]00|[1-5]0[5-9]0)(?=\d{1,3}g)")
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class _Name:
     def parse(cls, written: str) -> "_Name":
         text = _FILLER.sub(" ", written.lower()).replace("mobile", "laptop")
         form = _FORM.search(text)
-        text = _MODEL_THEN_SIZE.sub(r"\1 ", _FORM.sub(" ", text).replace("a10g", "a10_g_"))
+        text = _MODEL_THEN_SIZE.sub(r"\1 ", _FORM.sub(" ", text))
         size = _SIZE.search(text)
         model = re.sub(r"[\W_]", "", _SIZE.sub("", text, count=1))
         return cls(model, form and (form[1] or form[2]), int(size[1]) if size else None)
@@ -68,13 +69,9 @@ class _Entry:
     role: str | None
 
     def answers_to(self, asked: _Name) -> bool:
-        for index, name in enumerate(self.names):
-            # An alias with a size, such as "RTX 2060 8GB", counts only where the size is said.
-            size_is_needed = index > 0 and name.box_gb is not None
-            size_fits = asked.box_gb == self.card.box_gb if asked.box_gb else not size_is_needed
-            if name.model == asked.model and size_fits and asked.form in (None, name.form or "pci"):
-                return True
-        return False
+        return asked.box_gb in (None, self.card.box_gb) and any(
+            name.model == asked.model and asked.form in (None, name.form or "pci") for name in self.names
+        )
 
 
 @cache
@@ -92,11 +89,11 @@ def _entries() -> tuple[_Entry, ...]:
 
 def _card(row: dict[str, Any], context_bytes: int) -> Card:
     after_ecc_gb = row["box_gb"] * (15 / 16 if row.get("inline_ecc") else 1)
-    memory_gb = row.get("memory_gib", 0.99 * after_ecc_gb - 0.4)
+    memory_mib = row.get("memory_mib", int((0.99 * after_ecc_gb - 0.4) * 1024))
     return Card(
         name=row["name"],
         box_gb=row["box_gb"],
-        memory_bytes=row.get("memory_bytes", int(memory_gb * 1024) * MIB),
+        memory_bytes=row.get("memory_bytes", memory_mib * MIB),
         capability=row["capability"],
         fp32_tflops=row["fp32_tflops"],
         tf32_tflops=row.get("tf32_tflops", row["fp32_tflops"]),
