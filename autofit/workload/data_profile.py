@@ -11,6 +11,8 @@ class DataProfile(Frozen):
     longest_target: int | None = None
     # Samples that the input length or the target length cuts.
     cut: int = 0
+    # Rows that have other values but an empty input. They are not among the samples.
+    skipped: int = 0
     # The column that the input comes from; None for data that is already encoded.
     column: str | None = None
     # The classes that a head needs for this data: 1 for scores, None for a task without classes.

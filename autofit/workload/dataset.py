@@ -64,7 +64,9 @@ def profile(data: Any, workload: Workload, config: Any) -> DataProfile:
         for places, batch in raw.batches(raw.encoder(None, None))
         for place, *values in zip(places, *batch.values(), strict=True)
     )
-    return _measure(records, table, task, workload, config).but(
+    measured = _measure(records, table, task, workload, config)
+    return measured.but(
+        skipped=raw.skipped,
         column=",".join(raw.roles.inputs),
         labels=raw.classes.count if raw.classes else None,
         label_names=raw.classes.names if raw.classes else (),
@@ -77,6 +79,8 @@ class _RawData:
     task: Task
     workload: Workload
     config: Any
+    # Rows with an empty input, in the latest whole pass.
+    skipped: int = 0
 
     @cached_property
     def roles(self) -> Roles:
@@ -92,7 +96,8 @@ class _RawData:
             for place, sample in self._samples()
             for label in (as_list(sample.answer) if self.task.labels_tokens else [sample.answer])
         )
-        return find_classes(values, self.config, self.table.class_names.get(self.roles.answer or "", ()))
+        names = self.table.class_names.get(self.roles.answer or "", ())
+        return find_classes(values, self.config, names, _wants_scores(self.task, self.workload, self.config))
 
     def encoder(self, seq_len: int | None, target_len: int | None) -> Encoder:
         return Encoder(require_processor(self.workload), self.config, self.table.folder, seq_len, target_len)
@@ -117,6 +122,7 @@ class _RawData:
                 raise BadInput(f"{place}: {error}") from None
 
     def _samples(self) -> Iterator[tuple[str, Raw]]:
+        skipped = 0
         for place, row in self.table.records():
             inputs = tuple(_optional(row, column) for column in self.roles.inputs)
             if not all(map(is_blank, inputs)):
@@ -129,6 +135,8 @@ class _RawData:
                     raise BadInput(
                         f"{place} has no {self.roles.inputs[0]}, only {shown(list(row))}; correct it"
                     ) from None
+                skipped += 1
+        self.skipped = skipped
 
     def _numbered(self, sample: Raw) -> Raw:
         if self.classes is None:
@@ -136,6 +144,13 @@ class _RawData:
         if self.task.labels_tokens:
             return Raw(sample.inputs, [self.classes.number(tag) for tag in as_list(sample.answer)])
         return Raw(sample.inputs, self.classes.number(sample.answer))
+
+
+def _wants_scores(task: Task, workload: Workload, config: Any) -> bool:
+    """Whether whole numbers are scores. Some configs with no head at all say num_labels=1."""
+    has_head = any(task.owns(name, config) for name in config.architectures or ())
+    is_meant = has_head or "num_labels" in workload.overrides or config.problem_type == "regression"
+    return config.num_labels == 1 and is_meant and not task.labels_tokens
 
 
 def _optional(row: Row, column: str) -> Any:
@@ -179,11 +194,12 @@ def _measure(
 ) -> DataProfile:
     samples = longest = longest_target = cut = classes = 0
     vocabulary = tokens.text_setting(config, "vocab_size") if task.has_length else 0
+    are_scores = task.new_head and _wants_scores(task, workload, config)
     for place, row in records:
         try:
             ids = tokens.unpadded(row, "input_ids") if task.has_length else tokens.as_ids([])
             target = task.target_length(row, config) if task.has_target else 0
-            classes = max(classes, _classes_needed(row, task, config) if task.new_head else 0)
+            classes = max(classes, _classes_needed(row, task, are_scores) if task.new_head else 0)
         except BadInput as error:
             raise BadInput(f"{place}: {error}") from None
         if len(ids) and ids.max() >= vocabulary:
@@ -205,11 +221,11 @@ def _measure(
     )
 
 
-def _classes_needed(row: Row, task: Task, config: Any) -> int:
+def _classes_needed(row: Row, task: Task, are_scores: bool) -> int:
     labels = np.asarray(tokens.required(row, "labels", "label"))
     if not task.labels_tokens and labels.size > 1:
         return labels.size
-    if not task.labels_tokens and (labels.dtype.kind == "f" or config.num_labels == 1):
+    if not task.labels_tokens and (labels.dtype.kind == "f" or are_scores):
         return 1
     return max(int(labels.max(initial=0)) + 1, 2)
 

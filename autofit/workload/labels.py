@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +41,7 @@ def as_label(value: Any) -> Label:
     if is_blank(value):
         raise BadInput("the label is empty; fill it in, or remove the row")
     if isinstance(value, str):
-        value = value.strip()
+        value = unicodedata.normalize("NFKC", value).strip()
         if value.casefold() in ("true", "false"):
             return int(value.casefold() == "true")
         if not _NUMBER.fullmatch(value):
@@ -56,10 +57,12 @@ def as_label(value: Any) -> Label:
     return int(number) if number.is_integer() else number
 
 
-def find_classes(values: Iterable[tuple[str, Any]], config: Any, stored_names: Sequence[str]) -> Classes:
+def find_classes(
+    values: Iterable[tuple[str, Any]], config: Any, stored_names: Sequence[str], wants_scores: bool
+) -> Classes:
     """The classes among labels, each given after its place."""
     places = _distinct(values)
-    if stored_names and all(isinstance(label, int) for label in places):
+    if stored_names and not wants_scores and all(isinstance(label, int) for label in places):
         for label, place in places.items():
             if not 0 <= int(label) < len(stored_names):
                 raise BadInput(f"{place}: the label {label} means no class; give data that is labelled")
@@ -72,7 +75,7 @@ def find_classes(values: Iterable[tuple[str, Any]], config: Any, stored_names: S
     if words:
         _refuse_unclear(words, places)
         return _in_order(sorted(places, key=str))
-    if config.num_labels == 1 or any(isinstance(label, float) for label in places):
+    if wants_scores or any(isinstance(label, float) for label in places):
         return Classes(1, are_scores=True)
     numbers = sorted(map(int, places)) or [0]
     if numbers[0] == 0 or (numbers[0] > 0 and numbers[-1] < config.num_labels):
@@ -115,6 +118,6 @@ def _refuse_unclear(words: Sequence[str], places: Mapping[Label, str]) -> None:
             raise BadInput(
                 f"{places[word]}: the label {word!r} is a word among numbers; correct or remove it"
             )
-        other = spellings.setdefault(word.casefold(), word)
+        other = spellings.setdefault(word.casefold().removesuffix("."), word)
         if other != word and len(word) > 1:
             raise BadInput(f"{places[word]}: the label {word!r} is also written {other!r}; use one spelling")

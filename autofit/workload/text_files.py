@@ -49,7 +49,7 @@ def detect_encoding(path: Path) -> str:
     if b"\0" in start:
         even, odd = start[::2].count(0), start[1::2].count(0)
         if max(even, odd) < len(start) / 8 or min(even, odd) > max(even, odd) / 8:
-            raise BadInput(f"{path} is not a text file; save it as CSV or JSON Lines in UTF-8")
+            raise BadInput(f"{path} has NUL bytes, so it is not plain text; save it as text in UTF-8")
         return "utf-16-be" if even > odd else "utf-16-le"
     line = _first_line_not_utf8(path)
     if line is None:

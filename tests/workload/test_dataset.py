@@ -107,6 +107,7 @@ def test_a_chat_template_writes_its_own_special_tokens(job, tmp_path):
         (["1", 0, "1.0"], {}, [1, 0, 1], 2),
         ([10, 2], {}, [1, 0], 2),
         ([-1, 1], {}, [0, 1], 2),
+        (["caf\u00e9", "cafe\u0301", "bar"], {}, [1, 1, 0], 2),
         (["TRUE", False], {}, [1, 0], 2),
         ([1, "0.5"], {"num_labels": 1}, [1.0, 0.5], 1),
     ],
@@ -145,6 +146,18 @@ def test_extra_classes_are_reported_by_profile_and_refused_by_prepare(job):
 def test_unclear_data_is_refused_with_its_place(job, task, rows, message):
     with pytest.raises(BadInput, match=message):
         prepare(rows, *job(task))
+
+
+def test_whole_numbers_are_scores_only_where_one_output_is_meant(job):
+    workload, config = job(CLASSIFY, num_labels=1)
+    rows = [{"text": "cat", "label": 0}, {"text": "dog", "label": 1}]
+    assert profile(rows, workload, config).labels == 2
+    assert profile(rows, workload.but(overrides={"num_labels": 1}), config).labels == 1
+
+
+def test_rows_with_an_empty_input_are_skipped_and_counted(job):
+    found = profile([{"text": "cat", "label": 0}, {"text": None, "label": 1}], *job(CLASSIFY))
+    assert (found.samples, found.skipped) == (1, 1)
 
 
 def test_pairs_and_tags(job):
