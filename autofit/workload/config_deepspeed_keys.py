@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from autofit.workload.config_values import as_given, count, flag, mapping, number, one_of, whole
+from autofit.workload.config_values import as_given, count, flag, identifier, mapping, number, one_of, whole
 
 Readers: TypeAlias = Mapping[str, "Callable[[object], Any] | Readers"]
 
@@ -72,8 +72,8 @@ KEYS: Readers = {
         **_all(number, "loss_scale min_loss_scale"),
     },
     "bf16": _HALF,
-    "optimizer": {"type": _text, "params": OPTIMIZER_PARAMS, "legacy_fusion": flag},
-    "scheduler": {"type": _text, "params": _all(number, "warmup_min_lr warmup_max_lr")},
+    "optimizer": {"type": identifier, "params": OPTIMIZER_PARAMS, "legacy_fusion": flag},
+    "scheduler": {"type": identifier, "params": _all(number, "warmup_min_lr warmup_max_lr")},
     "communication_data_type": _text,
     "data_types": {
         **_all(_text, "grad_accum_dtype param_dtype buffer_dtype"),

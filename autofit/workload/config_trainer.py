@@ -6,7 +6,17 @@ from contextlib import suppress
 from typing import Any
 
 from autofit.errors import BadInput
-from autofit.workload.config_values import Settings, count, flag, is_on, mapping, number, word
+from autofit.workload.config_values import Settings, count, flag, identifier, is_on, mapping, number
+
+
+def _checkpointing_keywords(value: object) -> dict[str, Any]:
+    readers = {"use_reentrant": flag, "offload": flag, "every_n_layers": count}
+    keywords = {key: given for key, given in mapping(value).items() if given is not None}
+    try:
+        return keywords | {key: read(keywords[key]) for key, read in readers.items() if key in keywords}
+    except ValueError:
+        raise ValueError('like {"use_reentrant": false, "offload": false, "every_n_layers": 2}') from None
+
 
 _READ: dict[str, Callable[[object], Any]] = {
     "per_device_train_batch_size": count,
@@ -14,10 +24,10 @@ _READ: dict[str, Callable[[object], Any]] = {
     "fp16": flag,
     "bf16": flag,
     "tf32": flag,
-    "optim": word,
+    "optim": lambda value: identifier(value).lower(),
     "max_grad_norm": number,
     "gradient_checkpointing": flag,
-    "gradient_checkpointing_kwargs": mapping,
+    "gradient_checkpointing_kwargs": _checkpointing_keywords,
     "label_smoothing_factor": number,
     "use_cache": flag,
 }

@@ -45,12 +45,15 @@ def flag(value: object) -> bool:
 
 
 def word(value: object) -> str:
-    # YAML reads a bare `no` as false.
-    if value is False:
-        return "no"
     if not isinstance(value, str):
         raise ValueError("a name")
     return value.strip().lower()
+
+
+def identifier(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"\w+", value.strip(), re.ASCII):
+        raise ValueError("a name of plain letters, digits and underscores")
+    return value.strip()
 
 
 def mapping(value: object) -> dict[str, Any]:
@@ -111,7 +114,7 @@ def by_key_name(document: Mapping[str, Any], source: str) -> dict[str, Any]:
         value = given.value if isinstance(given, Enum) else given
         if value is None or (isinstance(value, str) and value.strip() in ("", "None", "null")):
             continue
-        key = key_name(written)
+        key = key_name(str(written))
         if key in values and values[key] != value:
             raise BadInput(f"{source}: {key} is given twice, with different values; keep one")
         values[key] = value

@@ -57,9 +57,10 @@ def _text(path: Path) -> str:
         text = data.decode("cp1252", errors="replace")
     if "\0" in text:
         raise _Unreadable("it is not text; give JSON or YAML, saved as UTF-8")
-    # Text pasted from a web page brings no-break and zero-width spaces.
+    # Text pasted from a web page brings no-break and zero-width spaces, and Markdown's fences.
     text = text.translate({0xA0: " ", 0x200B: None, 0xFEFF: None})
-    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub(r"^```\w* *$", "", text.rstrip("\x1a"), flags=re.MULTILINE)
 
 
 def _parse(text: str, suffix: str) -> object:
@@ -195,10 +196,14 @@ def _parse_yaml(text: str) -> object:
 
 def _without_tabs(text: str) -> str:
     """YAML forbids tabs as indentation, and PyYAML also refuses them beside a value."""
-    by_tab = re.search(r"^ *+\t[ \t]*+[^\s#]", text, re.MULTILINE)
-    if by_tab and re.search(r"^ ++[^\s#]", text, re.MULTILINE):
-        line = text.count("\n", 0, by_tab.start()) + 1
-        raise _Unreadable("this line is indented with a tab and others with spaces; use spaces", line)
+    indents: set[str] = set()
+    for number, line in enumerate(text.split("\n"), start=1):
+        content = line.lstrip(" \t")
+        if content and not content.startswith("#"):
+            # Under one top-level key, a mix of the two leaves the nesting to the width of a tab.
+            indents = indents | {line[0]} if content != line else set()
+            if len(indents) > 1:
+                raise _Unreadable("these lines are indented with both tabs and spaces; use spaces", number)
     return text.replace("\t", "    ")
 
 

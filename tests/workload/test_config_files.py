@@ -279,6 +279,8 @@ def test_every_training_argument_of_the_installed_transformers_is_known():
         ([{"zero_optimization": {"stage": 4}}], "zero_optimization.stage is 4; it must be 0, 1, 2 or 3"),
         ([{"zero_optimization": {"reduce_bucket_size": "auto"}}], "needs a model with a hidden_size"),
         ([{"per_device_train_batch_size": 0}], r"0\.json: per_device_train_batch_size is 0"),
+        ([{"optimizer": {"type": "AdamW."}}], "optimizer.type is"),
+        ([{"gradient_checkpointing_kwargs": {"every_n_layers": 0}}], "it must be like"),
         ([{"max_length": "2.048"}], "whole number"),
         ([{"deepspeed": "gone.json"}], "deepspeed names gone.json"),
         ([{"model_type": "gpt2", "vocab_size": 9}], "give it as MODEL"),

@@ -29,6 +29,7 @@ def test_encodings_and_line_ends(read, text, name, encoding):
         ("// it's mine\n" + JSON.replace("1e-4,", '1e-4, /* "x" */ # more'), "a.json"),
         (JSON.replace("true", "true,").replace('é"', 'é", // last'), "a.json"),
         (repr(EXPECTED), "a.json"),
+        (f"```json\n{JSON}```\n", "a.json"),
         (JSON.replace('"lr"', "lr"), "a.json"),
         (JSON.replace("1e-4,", '1e-4, "lr": 0.0001,'), "a.json"),
         (YAML.replace("  ", "\t").replace("lr: ", "lr:\t"), "a.yaml"),
@@ -44,6 +45,10 @@ def test_yaml_numbers_mean_what_they_look_like(read):
     text = "a: 010\nb: 1:30\nc: 2024-13-01\nd: '1e-4'\ne: 1_024\nf: 1.5E3\n7: 0x10\ng: 08"
     expected = {"a": 10, "b": "1:30", "c": "2024-13-01", "d": "1e-4", "e": 1024, "f": 1500.0, "7": 16, "g": 8}
     assert read(text) == expected
+
+
+def test_tabs_under_one_key_and_spaces_under_another(read):
+    assert read("a:\n\tb: 1\nc:\n  - 2\n") == {"a": {"b": 1}, "c": [2]}
 
 
 def test_yaml_anchors_and_merges(read):
