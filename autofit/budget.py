@@ -1,0 +1,51 @@
+"""The memory that a run may take, and the hardware that it is for."""
+
+from typing import Literal
+
+from autofit.hardware.cards import Card
+from autofit.setup import Frozen
+from autofit.sizes import format_size
+
+
+class Budget(Frozen):
+    # Per card and per machine. None is no limit.
+    vram_bytes: int | None = None
+    ram_bytes: int | None = None
+    gpu: str | None = None
+    card: Card | None = None
+    gpus: int = 1
+    nodes: int = 1
+    headroom: float = 0.05
+    # Whether the hardware is this machine's, so that trials can run.
+    here: bool = False
+    cores: int = 8
+    cpu_bf16: bool = False
+    system: str = "linux"
+
+    @property
+    def device(self) -> Literal["cuda", "cpu"]:
+        return "cpu" if self.card is None else "cuda"
+
+    @property
+    def world_size(self) -> int:
+        return self.gpus * self.nodes
+
+    @property
+    def vram_limit_bytes(self) -> int | None:
+        """The budget less the headroom: what a recipe must stay under to fit."""
+        return None if self.vram_bytes is None else int(self.vram_bytes * (1 - self.headroom))
+
+    @property
+    def ram_limit_bytes(self) -> int | None:
+        return None if self.ram_bytes is None else int(self.ram_bytes * (1 - self.headroom))
+
+    def describe(self) -> str:
+        if self.card is None:
+            hardware = "CPU" if self.gpus == 1 else f"CPU, {self.gpus} processes"
+        else:
+            hardware = self.card.name if self.gpus == 1 else f"{self.gpus} × {self.card.name}"
+        parts = [hardware if self.nodes == 1 else f"{self.nodes} machines of {hardware}"]
+        for name, size_bytes in (("VRAM", self.vram_bytes), ("RAM", self.ram_bytes)):
+            if size_bytes is not None:
+                parts.append(f"{format_size(size_bytes)} {name}")
+        return ", ".join(parts)

@@ -1,0 +1,182 @@
+"""Settle a job's task and lengths against its model and data, and gather the facts that strategies ask for."""
+
+import inspect
+from dataclasses import fields
+from typing import Any
+
+from autofit.budget import Budget
+from autofit.dryrun.rehearsal import Rehearsal
+from autofit.dryrun.sketch import at_depth
+from autofit.errors import BadInput, first_line
+from autofit.facts import Description, ModelFacts
+from autofit.job import Job
+from autofit.plugin import Strategy
+from autofit.registry import registry
+from autofit.setup import Setup, Workload
+from autofit.training import loading
+from autofit.workload.data_profile import DataProfile
+from autofit.workload.model_config import load_config, position_limit
+from autofit.workload.tasks import Task, get_task, infer_task
+
+DEFAULT_SEQ_LEN = 1024
+DEFAULT_TARGET_LEN = 128
+# Depths to sketch at, the cheapest first. Even ones, since layers and checkpointing often alternate.
+_DEPTH_PAIRS = ((2, 4), (4, 8), (6, 12))
+_PROBE_LENGTH = 16
+
+
+def describe(job: Job, workload: Workload, data: Any) -> Description:
+    if workload.own is not None:
+        return _describe_own(workload.but(seq_len=job.seq_len or DEFAULT_SEQ_LEN))
+    config = load_config(workload)
+    task = get_task(job.task) if job.task else infer_task(config)
+    if not task.supports(config):
+        raise BadInput(
+            f"transformers has no {task.name} model of type {config.model_type}; choose another --task"
+        )
+    workload = _with_lengths(job, workload.but(task=task.name), task, config)
+    profile, notes = None, []
+    if data is not None:
+        workload, profile, notes = _fitted_to(data, workload, task)
+    return Description(workload=workload, facts=_facts(workload, task), data=profile, notes=notes)
+
+
+def _with_lengths(job: Job, workload: Workload, task: Task, config: Any) -> Workload:
+    if job.target_len and not task.has_target:
+        raise BadInput(f"--target-len is for seq2seq tasks, and this is {task.name}")
+    limit, key = position_limit(config) or (None, "")
+    for flag, length in (("--seq-len", task.has_length and job.seq_len), ("--target-len", job.target_len)):
+        if limit is not None and length and length > limit:
+            raise BadInput(
+                f"{flag} {length} is above {job.model}'s {limit} positions; lower it, or pass --set {key}={length}"
+            )
+    if task.has_length and job.seq_len == 1:
+        raise BadInput("--seq-len 1 leaves nothing to learn from; give 2 or more")
+    # T5's positions are relative, so its n_positions is a usual length and no limit.
+    seq_len = job.seq_len or min(
+        limit or getattr(config, "n_positions", None) or DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN
+    )
+    target_len = job.target_len or min(limit or seq_len, seq_len, DEFAULT_TARGET_LEN)
+    return workload.but(seq_len=seq_len, target_len=target_len if task.has_target else None)
+
+
+def _fitted_to(data: Any, workload: Workload, task: Task) -> tuple[Workload, DataProfile, list[str]]:
+    """The workload of the worst batch that the data can make."""
+    from autofit.workload.dataset import profile as profile_of
+
+    config = load_config(workload)
+    profile, notes = profile_of(data, workload, config), []
+    if task.has_length and 0 < profile.longest < workload.seq_len:
+        workload = workload.but(seq_len=max(profile.longest, 2))
+        notes.append(
+            f"Sized for the data's longest sample, {profile.longest} tokens; longer ones will be cut."
+        )
+    if workload.target_len and profile.longest_target:
+        workload = workload.but(target_len=max(min(workload.target_len, profile.longest_target), 2))
+    if profile.labels and task.new_head and profile.labels != config.num_labels:
+        wanted = workload.overrides.get("num_labels", profile.labels)
+        if wanted < profile.labels:
+            raise BadInput(f"the data has {profile.labels} classes, more than --set num_labels={wanted}")
+        workload = workload.but(overrides={**workload.overrides, "num_labels": wanted})
+    return workload, profile, notes
+
+
+def _facts(workload: Workload, task: Task) -> ModelFacts:
+    config = load_config(workload)
+    try:
+        model = loading.skeleton(workload, Setup(), config)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise BadInput(
+                f"{workload.model} needs its own code; pass --trust-remote-code to let that run"
+            ) from None
+        raise BadInput(f"{workload.model} does not build from its config: {first_line(error)}") from None
+    text = config.get_text_config()
+    layers = getattr(config if config.is_encoder_decoder else text, "num_hidden_layers", None)
+    flash = getattr(model, "_supports_flash_attn", False)
+    numbers = [value for value in vars(text).values() if type(value) is int and value > 0]
+    facts = _common_facts(model)
+    facts = facts.but(
+        hidden_size=getattr(text, "hidden_size", None),
+        positions=(position_limit(config) or (None,))[0],
+        layers=layers,
+        sketch_depths=_sketch_depths(workload, config, layers, facts.parameters) if layers else (),
+        dimensions=tuple(sorted({*facts.dimensions, *(number for number in numbers if number != layers)})),
+        attention_kernels=("eager", *["sdpa"] * bool(model._supports_sdpa), *["flash"] * bool(flash)),
+        peft_task=task.peft_task,
+        new_head=task.new_head,
+    )
+    if facts.sketch_depths and layers:
+        config = at_depth(config, layers, facts.sketch_depths[0])
+    return facts.but(refusals=_refusals(workload, config))
+
+
+def _count(model: Any) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _common_facts(model: Any) -> ModelFacts:
+    from transformers import PreTrainedModel, TrainingArguments
+
+    renamed = any(field.name == "activation_checkpointing" for field in fields(TrainingArguments))
+    argument = "activation_checkpointing" if renamed else "gradient_checkpointing"
+    return ModelFacts(
+        parameters=_count(model),
+        largest_tensor=max((parameter.numel() for parameter in model.parameters()), default=0),
+        dimensions=tuple(sorted({size for parameter in model.parameters() for size in parameter.shape})),
+        supports_checkpointing=bool(getattr(model, "supports_gradient_checkpointing", False)),
+        checkpointing_argument=argument,
+        checkpointing_keywords=tuple(
+            inspect.signature(getattr(PreTrainedModel, f"{argument}_enable")).parameters
+        ),
+    )
+
+
+def _sketch_depths(workload: Workload, config: Any, layers: int, parameters: int) -> tuple[int, ...]:
+    """The first pair of depths from which the number of weights extrapolates, as a sign that layers repeat."""
+    for low, high in _DEPTH_PAIRS:
+        if low + high >= layers:
+            break
+        try:
+            near, far = (
+                _count(loading.skeleton(workload, Setup(), at_depth(config, layers, depth)))
+                for depth in (low, high)
+            )
+        except Exception:  # The config ties other keys to the depth.
+            continue
+        if (
+            far > near
+            and abs(far + (far - near) * (layers - high) / (high - low) - parameters) <= 0.01 * parameters
+        ):
+            return low, high
+    return ()
+
+
+def _refusals(workload: Workload, config: Any) -> dict[str, str]:
+    refusals = {}
+    for name, strategy in registry().strategies.items():
+        if type(strategy).probe is Strategy.probe:
+            continue
+        rehearsal = Rehearsal(
+            workload.but(seq_len=min(workload.seq_len, _PROBE_LENGTH)), Setup(), Budget(), config
+        )
+        try:
+            with rehearsal.stage():
+                reason = strategy.probe(rehearsal.build(), rehearsal.batch(1))
+        except Exception as error:
+            reason = f"it does not work on this model ({first_line(error)})"
+        if reason is not None:
+            refusals[name] = reason
+    return refusals
+
+
+def _describe_own(workload: Workload) -> Description:
+    rehearsal = Rehearsal(workload, Setup(), Budget(), None)
+    try:
+        with rehearsal.stage():
+            facts = _common_facts(rehearsal.build())
+    except BadInput:
+        raise
+    except Exception as error:
+        facts = ModelFacts(dry_run_error=first_line(error))
+    return Description(workload=workload.but(own=None), facts=facts.but(from_transformers=False))

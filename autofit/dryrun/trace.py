@@ -1,0 +1,64 @@
+"""What a dry run records: every block of memory's birth and death, and the work in between."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Place(IntEnum):
+    HOST = 0
+    DEVICE = 1
+    PINNED = 2
+
+
+class Work(NamedTuple):
+    """One operation's cost, before any hardware is named."""
+
+    # matmul, flash, attention, foreach, pointwise, host, copy, pinned-copy, or a collective's name.
+    kernel: str
+    # Bytes per element of the arithmetic.
+    width: int
+    flops: int
+    # The size of each tensor read or written.
+    moved_bytes: tuple[int, ...]
+
+
+@dataclass
+class Span:
+    """A stretch of the run: load, forward, backward, optimizer, evaluation or save."""
+
+    phase: str
+    step: int
+    micro_step: int
+    # Index of its first event.
+    start: int
+    work: Counter[Work] = field(default_factory=Counter)
+
+
+@dataclass
+class Trace:
+    # One entry per block.
+    sizes: list[int] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
+    kinds: list[str] = field(default_factory=list)
+    # A block's number at its birth and the number's complement (~n) at its death.
+    events: list[int] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    # Indexes of the events before which the allocator's cache is emptied.
+    cache_flushes: set[int] = field(default_factory=set)
+    # Host memory outside torch's tensors, such as the libraries, by kind.
+    fixed_ram: dict[str, int] = field(default_factory=dict)
+
+    def extent(self, index: int) -> range:
+        """The indexes of a span's events."""
+        end = self.spans[index + 1].start if index + 1 < len(self.spans) else len(self.events)
+        return range(self.spans[index].start, end)
+
+    def last_step(self) -> list[int]:
+        """Indexes of the spans of the last training step, which stands for all later ones."""
+        training = [index for index, span in enumerate(self.spans) if span.phase in TRAINING_PHASES]
+        return [index for index in training if self.spans[index].step == self.spans[training[-1]].step]
+
+
+TRAINING_PHASES = ("forward", "backward", "optimizer")

@@ -1,0 +1,114 @@
+"""From the flags and this machine to a Budget, and to whether it can be measured here."""
+
+from dataclasses import dataclass
+
+from autofit.budget import Budget
+from autofit.errors import AutofitError, BadInput
+from autofit.hardware.cards import Card, card_for, find_card, typical_card
+from autofit.hardware.machine import Gpu, Machine
+from autofit.job import Job
+from autofit.sizes import format_size
+
+# People type the size on the box, which is up to this much above what can be used.
+BOX_TOLERANCE = 1.12
+
+
+@dataclass(frozen=True)
+class Target:
+    budget: Budget
+    notes: tuple[str, ...] = ()
+    # The cards that trials run on.
+    gpus: tuple[Gpu, ...] = ()
+
+
+def freest(machine: Machine, count: int) -> tuple[Gpu, ...]:
+    return tuple(sorted(machine.gpus, key=lambda gpu: -gpu.free_bytes)[:count])
+
+
+def resolve(job: Job, machine: Machine, *, runs_trials: bool) -> Target:
+    names_a_card = job.vram_bytes is not None or job.gpu is not None
+    if job.device == "cpu" and names_a_card:
+        raise BadInput("--device cpu has no VRAM; drop --vram and --gpu, or drop --device cpu")
+    if job.device == "cuda" and not names_a_card and not machine.gpus:
+        raise AutofitError("--device cuda, but no NVIDIA GPU is here; add --gpu NAME to predict for one")
+    named = find_card(job.gpu, job.vram_bytes) if job.gpu else None
+    budget = Budget(gpus=job.gpus, nodes=job.nodes, headroom=job.headroom, ram_bytes=job.ram_bytes)
+    if job.device == "cpu" or not (names_a_card or machine.gpus):
+        return _this_machine(job, machine, budget, (), runs_trials)
+    suitable = tuple(gpu for gpu in freest(machine, len(machine.gpus)) if _is_meant(gpu, job, named))
+    if len(suitable) >= job.gpus and job.nodes == 1:
+        return _this_machine(job, machine, budget, suitable[: job.gpus], runs_trials)
+    if named is None and suitable:
+        named = card_for(suitable[0])[0]
+    return _other_machine(job, budget, named)
+
+
+def _is_meant(gpu: Gpu, job: Job, named: Card | None) -> bool:
+    if job.vram_bytes is not None and job.vram_bytes > gpu.total_bytes * BOX_TOLERANCE:
+        return False
+    if named is None:
+        return True
+    try:
+        return find_card(gpu.name, gpu.total_bytes).name == named.name
+    except BadInput:
+        return False
+
+
+def _other_machine(job: Job, budget: Budget, card: Card | None) -> Target:
+    notes = []
+    if card is None:
+        assert job.vram_bytes is not None
+        card = typical_card(job.vram_bytes)
+        notes.append(
+            f"No --gpu given: assuming {card.name}, and only features that all cards of its size have."
+        )
+        if job.vram_bytes > card.memory_bytes * BOX_TOLERANCE:
+            card = card.but(memory_bytes=job.vram_bytes)
+    vram_bytes = job.vram_bytes or card.memory_bytes
+    if vram_bytes > max(card.memory_bytes * BOX_TOLERANCE, card.box_gb * 2**30):
+        raise BadInput(
+            f"--vram {format_size(vram_bytes)} is more than {card.name} has "
+            f"({format_size(card.memory_bytes)}); lower it, or name another card"
+        )
+    if vram_bytes > card.memory_bytes:
+        vram_bytes = card.memory_bytes
+        notes.append(f"--vram is lowered to the {format_size(vram_bytes)} that {card.name} can use.")
+    return Target(budget.but(card=card, gpu=card.name, vram_bytes=vram_bytes), tuple(notes))
+
+
+def _this_machine(job: Job, machine: Machine, budget: Budget, gpus: tuple[Gpu, ...], trials: bool) -> Target:
+    notes: list[str] = []
+    here = job.nodes == 1
+    trials = trials and here
+    budget = budget.but(
+        here=here,
+        cores=machine.cores,
+        cpu_bf16=machine.cpu_bf16,
+        system=machine.system,
+        ram_bytes=_usable(
+            "--ram", job.ram_bytes, machine.ram_total_bytes, machine.ram_free_bytes, trials, notes
+        ),
+    )
+    if gpus:
+        card, known = card_for(min(gpus, key=lambda gpu: gpu.capability))
+        if not known:
+            notes.append(f"{card.name} is not in the table of cards, so predicted speeds are rough.")
+        notes += [
+            f"{gpu.name} is also used by {', '.join(gpu.other_users)}." for gpu in gpus if gpu.other_users
+        ]
+        total, free = min(gpu.total_bytes for gpu in gpus), min(gpu.free_bytes for gpu in gpus)
+        vram_bytes = _usable("--vram", job.vram_bytes, total, free, trials, notes)
+        budget = budget.but(card=card, gpu=card.name, vram_bytes=vram_bytes)
+    return Target(budget, tuple(notes), gpus)
+
+
+def _usable(flag: str, asked: int | None, total: int, free: int, trials: bool, notes: list[str]) -> int:
+    if asked is None:
+        return free
+    if trials and asked > free:
+        notes.append(f"{flag} is lowered to the {format_size(free)} that is free here.")
+        return free
+    if total < asked <= total * BOX_TOLERANCE:
+        notes.append(f"{flag} is lowered to the {format_size(total)} that this machine can use.")
+        return total
+    return asked

@@ -1,0 +1,222 @@
+"""What the user asked for, checked and in plain types. Flags, keywords and job files all end here."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BeforeValidator, Field, ValidationError
+
+from autofit.errors import BadInput
+from autofit.setup import Frozen
+from autofit.sizes import parse_size
+
+DEFAULT_EFFECTIVE_BATCH = 32
+# Recipe keys that have a flag of their own. Any other goes through --pin.
+PIN_FLAGS = (
+    "method",
+    "precision",
+    "batch_size",
+    "checkpointing",
+    "optimizer",
+    "zero",
+    "offload",
+    "attention",
+    "loss",
+)
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, le=2**24)]
+
+
+class Job(Frozen):
+    model: str
+    vram_bytes: int | None = None
+    ram_bytes: int | None = None
+    gpu: str | None = None
+    gpus: Annotated[Count, Field(le=64)] = 1
+    nodes: Annotated[Count, Field(le=1024)] = 1
+    headroom: float = 0.05
+    task: str | None = None
+    seq_len: Count | None = None
+    target_len: Count | None = None
+    # None where the user gave none: a search then trains 32, and an estimate does not accumulate.
+    effective_batch: Annotated[Count, Field(le=2**20)] | Literal["any"] | None = None
+    text_column: str | None = None
+    overrides: dict[str, Any] = {}
+    trust_remote_code: bool = False
+    # Recipe key to the values allowed for it, as typed.
+    pins: dict[str, tuple[str, ...]] = {}
+    lora_rank: Annotated[Count, Field(le=4096)] = 16
+    lora_targets: tuple[str, ...] = ()
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    predict: bool = False
+    max_trials: Count = 12
+    timeout_s: float | None = None
+    trial_timeout_s: float = 900
+    random_weights: bool = False
+
+    def pinned(self, **values: object) -> "Job":
+        return self.but(pins={**self.pins, **{key: _words(value, key) for key, value in values.items()}})
+
+
+def key_name(name: object) -> str:
+    """`--Seq-Len` as `seq_len`."""
+    return str(name).strip().lstrip("-").lower().replace("-", "_")
+
+
+def flag_name(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def as_flag(key: str, value: object) -> str:
+    """The words that pin a recipe key on the command line."""
+    return f"{flag_name(key)} {value}" if key in PIN_FLAGS else f"--pin {key}={value}"
+
+
+def make_job(model: str, options: Mapping[str, Any]) -> Job:
+    """A Job from options named and written as the flags are. None stands for an option left out."""
+    fields: dict[str, Any] = {"model": model}
+    pins: dict[str, tuple[str, ...]] = {}
+    for key, value in options.items():
+        if value is None:
+            continue
+        if key in PIN_FLAGS:
+            _add_pin(pins, key, value)
+        elif key == "pin":
+            for name, pinned in assignments(value, "--pin").items():
+                _add_pin(pins, key_name(name), pinned)
+        elif key in _PARSED:
+            field, parse = _PARSED[key]
+            fields[field] = parse(value, flag_name(key))
+        elif key in _PLAIN:
+            fields[key] = value
+        else:
+            near = difflib.get_close_matches(key, OPTIONS, n=1)
+            raise BadInput(f"unknown option {key!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
+    try:
+        return Job(**fields, pins=pins)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = str(first["loc"][0])
+        raise BadInput(f"{flag_name(key)} {options.get(key)!r}: {first['msg'].lower()}") from None
+
+
+def assignments(given: object, flag: str) -> dict[str, Any]:
+    """A mapping from a mapping, from `NAME=VALUE`, or from a list of those."""
+    if isinstance(given, Mapping):
+        return {str(name): value for name, value in given.items()}
+    pairs = {}
+    for item in given if isinstance(given, list | tuple) else [given]:
+        name, equals, value = str(item).partition("=")
+        if not (name.strip() and equals and value.strip()):
+            raise BadInput(f"{flag} {item!r} is not NAME=VALUE")
+        pairs[name.strip()] = value.strip()
+    return pairs
+
+
+def literal(value: object) -> Any:
+    """The number, switch or list that a typed value stands for. Anything else stays text."""
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"[-+]?\d+(\.\d*)?e[-+]?\d+", value, re.IGNORECASE):
+        return float(value)
+    if value.lower() in ("none", "on", "off", "yes", "no") or re.search(r"[&*]", value):
+        return None if value == "None" else value
+    try:
+        read = yaml.safe_load(value)
+    except yaml.YAMLError:
+        return value
+    return read if isinstance(read, bool | int | float | list | dict | None) else value
+
+
+def _add_pin(pins: dict[str, tuple[str, ...]], key: str, value: object) -> None:
+    words = _words(value, key)
+    if pins.setdefault(key, words) != words:
+        raise BadInput(f"{key} is pinned twice, to {','.join(pins[key])} and to {','.join(words)}; keep one")
+
+
+def _names(value: object, flag: str) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    # YAML reads a bare `off` as False.
+    texts = [("on" if item else "off") if isinstance(item, bool) else str(item).strip() for item in items]
+    names = tuple(dict.fromkeys(filter(None, texts)))
+    if not names:
+        raise BadInput(f"{flag} needs at least one value")
+    return names
+
+
+def _words(value: object, key: str) -> tuple[str, ...]:
+    return tuple(name.lower() for name in _names(value, flag_name(key)))
+
+
+def _headroom(value: object, flag: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(%?)", str(value).strip())
+    if match:
+        number = float(match[1])
+        fraction = number / 100 if match[2] or number >= 1 else number
+        if fraction <= 0.9:
+            return fraction
+    raise BadInput(f"{flag} {value!r} is not a share from 0% to 90%; write it like 5%")
+
+
+def _seconds(value: object, flag: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(s|sec|m|min|h)?", str(value).strip().lower())
+    if match is None or float(match[1]) == 0:
+        raise BadInput(f"{flag} {value!r} is not a time above zero; write it like 90s, 10m or 1h")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[(match[2] or "s")[0]]
+
+
+def _overrides(value: object, flag: str) -> dict[str, Any]:
+    return {name: literal(given) for name, given in assignments(value, flag).items()}
+
+
+def _lower(value: object, flag: str) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _text(value: object, flag: str) -> str:
+    return str(value).strip()
+
+
+_PARSED: dict[str, tuple[str, Callable[[Any, str], Any]]] = {
+    "vram": ("vram_bytes", parse_size),
+    "ram": ("ram_bytes", parse_size),
+    "gpu": ("gpu", _text),
+    "headroom": ("headroom", _headroom),
+    "effective_batch": ("effective_batch", _lower),
+    "text_column": ("text_column", _text),
+    "set": ("overrides", _overrides),
+    "lora_targets": ("lora_targets", _names),
+    "device": ("device", _lower),
+    "timeout": ("timeout_s", _seconds),
+    "trial_timeout": ("trial_timeout_s", _seconds),
+}
+_PLAIN = (
+    "gpus",
+    "nodes",
+    "task",
+    "seq_len",
+    "target_len",
+    "trust_remote_code",
+    "lora_rank",
+    "predict",
+    "max_trials",
+    "random_weights",
+)
+OPTIONS = (*PIN_FLAGS, "pin", *_PARSED, *_PLAIN)
+
+
+def short_name(model: str) -> str:
+    """The last part of a model's id or path, safe as a folder name."""
+    path = Path(model)
+    name = path.resolve().parent.name if path.name == "config.json" else path.resolve().name
+    return re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model"

@@ -1,0 +1,102 @@
+"""What a strategy is made of. Built-in and third-party strategies use this same public module."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from autofit.budget import Budget
+from autofit.facts import ModelFacts
+from autofit.job import Job
+from autofit.result import Candidate
+from autofit.setup import Setup, Value
+
+__all__ = ["Candidate", "Context", "Option", "Recipe", "Setup", "Strategy", "Value", "When"]
+
+Recipe = Mapping[str, Value]
+
+
+class When(IntEnum):
+    """How hard a search has to be pressed before it tries an option. A pinned option is always tried."""
+
+    ALWAYS = 0
+    MEMORY_BINDS = 1
+    LAST_RESORT = 2
+    ON_REQUEST = 3
+
+
+@dataclass(frozen=True)
+class Option:
+    """One value of a recipe key."""
+
+    value: Value
+    when: When = When.ALWAYS
+    # What the user gives up by it, and how much: between equally fast recipes the lower sum wins.
+    gives_up: str = ""
+    cost: int = 0
+    # Modules that must import.
+    needs: tuple[str, ...] = ()
+    # Why it cannot be used for this job.
+    unavailable: str | None = None
+    # What a script without autofit has to do beyond reading the config files.
+    by_hand: str = ""
+    # Its name in a table. Empty for the plain choice.
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Context:
+    """The job that a strategy is asked about."""
+
+    job: Job
+    budget: Budget
+    model: ModelFacts = field(default_factory=ModelFacts)
+    seq_len: int = 1024
+
+    @property
+    def capability(self) -> tuple[int, int] | None:
+        """The card's compute capability; None on a CPU."""
+        return self.budget.card.capability if self.budget.card else None
+
+
+class Strategy(ABC):
+    """One technique. Register the class in the entry-point group `autofit.strategies`.
+
+    The module must not import torch at its top: the caller's process loads it too.
+    """
+
+    # The recipe key that it offers values for. Several strategies may share one, as the methods do.
+    key: str
+    # Strategies apply in rising order, and `conflict` and `when` see the keys before their own.
+    order: int = 100
+    # The entry point's name, set when it is loaded.
+    name: str = ""
+
+    @abstractmethod
+    def options(self, context: Context) -> Sequence[Option]:
+        """Its options, the plain one first."""
+
+    @abstractmethod
+    def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        """The Setup with this value written into it."""
+
+    def conflict(self, value: Value, recipe: Recipe) -> str | None:
+        """Why this value cannot go with the choices made so far."""
+        return None
+
+    def when(self, option: Option, recipe: Recipe) -> When:
+        """When to try the option, where that depends on the choices made so far."""
+        return option.when
+
+    def remedy(self, value: Value, candidate: Candidate) -> Value | None:
+        """Another value that is worth a try, given how a candidate with this one fared."""
+        return None
+
+    def probe(self, model: Any, inputs: Mapping[str, Any]) -> str | None:
+        """Why it cannot work on this data-less model. The answer is in `context.model.refusals[name]`."""
+        return None
+
+    def prepare(self, value: Value, model: Any) -> None:
+        """Change the loaded model. Called, wherever a model is loaded, for `setup.hooks[name]`."""
+        raise NotImplementedError(f"{type(self).__name__} sets a hook and has no prepare()")

@@ -1,0 +1,148 @@
+"""What a search, an estimate or a check found. These classes are the JSON documents."""
+
+from typing import Any, Literal
+
+from autofit.budget import Budget
+from autofit.setup import Frozen, Setup, Value, Workload
+from autofit.sizes import format_size
+from autofit.workload.data_profile import DataProfile
+
+SCHEMA = 1
+
+Outcome = Literal["fits", "gpu_oom", "host_oom", "diverged", "unsupported", "timeout", "crashed"]
+
+
+class Usage(Frozen):
+    """Peak memory over a run, or over one of its phases."""
+
+    # All that the process holds on the fullest card: reserved + context. None on a CPU.
+    vram_bytes: int | None = None
+    # Live tensors on the device that trains.
+    allocated_bytes: int | None = None
+    # The whole process tree of one machine.
+    ram_bytes: int | None = None
+
+
+class Figures(Usage):
+    reserved_bytes: int | None = None
+    context_bytes: int | None = None
+    samples_per_s: float | None = None
+    # Times that the allocator had to release its cache to serve a request, once training was under way.
+    allocator_retries: int = 0
+    peak_phase: str | None = None
+    phases: dict[str, Usage] = {}
+    # These two come from the dry run, and add up to its allocated_bytes and its ram_bytes.
+    breakdown: dict[str, int] = {}
+    ram_breakdown: dict[str, int] = {}
+
+
+class Candidate(Figures):
+    """One recipe and how it fared."""
+
+    recipe: dict[str, Value]
+    evidence: Literal["predicted", "measured"] = "predicted"
+    verified: bool = False
+    outcome: Outcome = "fits"
+    reason: str | None = None
+    # The recipe in a few words, and what the user gives up by it.
+    label: str = ""
+    gives_up: list[str] = []
+    cost: int = 0
+    # Spread of the timed steps, as a share of their median.
+    timing_noise: float = 0.0
+    epoch_s: float | None = None
+    # The dry run's figures, beside a measurement.
+    predicted: Figures | None = None
+    log: str | None = None
+
+    @property
+    def fits(self) -> bool:
+        return self.outcome == "fits"
+
+
+class Effect(Frozen):
+    """What one change to a recipe does, by dry run."""
+
+    flags: str
+    memory_bytes: int
+    ram_bytes: int
+    speed_ratio: float
+    fits: bool
+
+
+class Moment(Frozen):
+    """Live tensors on the device at one point of a step."""
+
+    phase: str
+    breakdown: dict[str, int]
+
+
+class Document(Frozen):
+    """What every JSON document holds."""
+
+    budget: Budget
+    workload: Workload
+    parameters: int = 0
+    data: DataProfile | None = None
+    notes: list[str] = []
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **self.model_dump(mode="json")}
+
+
+class Assessment(Document, Candidate):
+    """One recipe, estimated or verified."""
+
+    why: list[str] = []
+    effects: list[Effect] = []
+    advice: list[str] = []
+    # Keys of the user's config that affect memory and are not in the figures.
+    unaccounted: list[str] = []
+
+
+class Findings(Document):
+    """A search."""
+
+    best: Candidate | None
+    candidates: list[Candidate]
+    trials: list[Candidate] = []
+    advice: list[str] = []
+    why: list[str] = []
+    effects: list[Effect] = []
+    # Options left out, each with its reason.
+    skipped: dict[str, str] = {}
+    stopped: Literal["interrupted", "timeout"] | None = None
+    # The winner's.
+    setup: Setup | None = None
+    by_hand: list[str] = []
+    timeline: list[Moment] = []
+
+
+class Point(Candidate):
+    values: dict[str, Any]
+
+
+class SweepTable(Document):
+    points: list[Point]
+    # For each numeric name: the largest value that fits, for each combination of the other names.
+    largest: list[dict[str, Any]] = []
+
+
+def judge(usage: Usage, budget: Budget) -> tuple[Outcome, str | None]:
+    """Whether these peaks stay under both budgets less the headroom."""
+    checks: tuple[tuple[Outcome, str, int | None, int | None], ...] = (
+        ("gpu_oom", "VRAM", usage.vram_bytes, budget.vram_limit_bytes),
+        ("host_oom", "RAM", usage.ram_bytes, budget.ram_limit_bytes),
+    )
+    short = [
+        (outcome, f"needs {format_size(used)} of {name}, {format_size(used - limit)} over the limit")
+        for outcome, name, used, limit in checks
+        if used is not None and limit is not None and used > limit
+    ]
+    return (short[0][0], "; ".join(reason for _, reason in short)) if short else ("fits", None)
+
+
+def load_ratio(usage: Usage, budget: Budget) -> float:
+    """The fuller budget's share in use: above 1 does not fit."""
+    pairs = ((usage.vram_bytes, budget.vram_limit_bytes), (usage.ram_bytes, budget.ram_limit_bytes))
+    return max((used / limit for used, limit in pairs if used and limit), default=0.0)

@@ -1,0 +1,100 @@
+"""Training on an NVIDIA card. Every CUDA and NVML call of a training process is here."""
+
+import os
+from contextlib import suppress
+
+import torch
+
+from autofit.budget import Budget
+from autofit.hardware.machine import probe
+from autofit.hardware.resolve import freest
+from autofit.setup import Setup
+from autofit.training.devices import Device, Reading
+
+
+class Cuda(Device):
+    backend = "nccl"
+
+    def __init__(self, budget: Budget) -> None:
+        super().__init__(budget)
+        self.index = int(os.environ.get("LOCAL_RANK", 0))
+        self.name = f"cuda:{self.index}"
+        self._used_before: dict[str, int] = {}
+
+    def enter(self, setup: Setup, cap_bytes: int | None) -> None:
+        if not torch.cuda.is_initialized():
+            machine = probe()
+            self._used_before = {gpu.uuid: gpu.total_bytes - gpu.free_bytes for gpu in machine.gpus}
+            if "LOCAL_RANK" not in os.environ and len(machine.gpus) > 1:
+                os.environ["CUDA_VISIBLE_DEVICES"] = freest(machine, 1)[0].uuid
+        if settings := setup.env.get("PYTORCH_CUDA_ALLOC_CONF"):
+            # The variable is read once, which may have happened already.
+            torch._C._accelerator_setAllocatorSettings(settings)
+        torch.cuda.set_device(self.index)
+        if cap_bytes is not None and self.budget.card is not None:
+            # The fraction is of the whole card and caps the allocator alone. The context comes on top, and
+            # grows as kernels load, so the card's usual figure is its floor.
+            context_bytes = max(self.budget.card.context_bytes, self._context_bytes())
+            total_bytes = torch.cuda.mem_get_info(self.index)[1]
+            fraction = min(max((cap_bytes - context_bytes) / total_bytes, 1e-6), 1.0)
+            torch.cuda.set_per_process_memory_fraction(fraction, self.index)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.index)
+
+    def read(self) -> Reading:
+        stats = torch.cuda.memory_stats(self.index)
+        torch.cuda.reset_peak_memory_stats(self.index)
+        return Reading(
+            allocated_bytes=stats.get("allocated_bytes.all.peak", 0),
+            reserved_bytes=stats.get("reserved_bytes.all.peak", 0),
+            context_bytes=self._context_bytes(),
+            retries=stats.get("num_alloc_retries", 0),
+        )
+
+    def _context_bytes(self) -> int:
+        """What this process holds on the card outside the allocator."""
+        free_bytes, total_bytes = torch.cuda.mem_get_info(self.index)
+        uuid = f"GPU-{torch.cuda.get_device_properties(self.index).uuid}"
+        held_bytes = _held_by_this_process(uuid)
+        if held_bytes is None and uuid in self._used_before:
+            held_bytes = total_bytes - free_bytes - self._used_before[uuid]
+        if held_bytes is None:
+            return self.budget.card.context_bytes if self.budget.card else 0
+        return max(held_bytes - torch.cuda.memory_reserved(self.index), 0)
+
+
+def _held_by_this_process(uuid: str) -> int | None:
+    """NVML's figure. It has none in a container with its own process ids, under MIG, or on Windows."""
+    import pynvml
+
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(
+                pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            ):
+                if process.pid == os.getpid() and process.usedGpuMemory:
+                    return int(process.usedGpuMemory)
+        finally:
+            pynvml.nvmlShutdown()
+    return None
+
+
+def why_unusable() -> str | None:
+    """Why the installed torch cannot train on the visible card. Initialises CUDA."""
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is a CPU build; install a CUDA build to use the GPU"
+    older_build = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+    if not torch.cuda.is_available():
+        return (
+            f"torch's CUDA {torch.version.cuda} does not start with this driver; update it, or {older_build}"
+        )
+    major, minor = torch.cuda.get_device_capability(0)
+    built = [int("".join(filter(str.isdigit, arch))) for arch in torch.cuda.get_arch_list()]
+    if built and 10 * major + minor < min(built):
+        return (
+            f"this torch has no kernels for {torch.cuda.get_device_name(0)} (compute capability {major}.{minor}); "
+            f"the CUDA 12.6 build has: {older_build}"
+        )
+    return None

@@ -1,0 +1,46 @@
+"""Activation checkpointing: a layer's activations are dropped, and computed again in the backward pass."""
+
+from typing import Any
+
+from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
+
+_KEYWORDS: dict[Value, dict[str, Any]] = {
+    "full": {},
+    "partial": {"every_n_layers": 2},
+    "offload": {"offload": True},
+}
+
+
+class Checkpointing(Strategy):
+    key = "checkpointing"
+    order = 30
+
+    def options(self, context: Context) -> list[Option]:
+        def reason(value: str) -> str | None:
+            if not context.model.supports_checkpointing:
+                return "this model has no checkpointing"
+            if not set(_KEYWORDS[value]) <= set(context.model.checkpointing_keywords):
+                return "the installed transformers is too old for it"
+            if value == "offload" and context.capability is None:
+                return "on a CPU the activations are in RAM already"
+            return None
+
+        return [
+            Option("off"),
+            Option("full", When.MEMORY_BINDS, unavailable=reason("full"), label="checkpointing"),
+            Option("partial", When.MEMORY_BINDS, unavailable=reason("partial"), label="half checkpointing"),
+            Option("offload", When.LAST_RESORT, unavailable=reason("offload"), label="checkpoints in RAM"),
+        ]
+
+    def conflict(self, value: Value, recipe: Recipe) -> str | None:
+        if value != "off" and recipe["method"] == "head":
+            return "a frozen body keeps no activations to checkpoint"
+        return None
+
+    def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        argument = context.model.checkpointing_argument
+        if value == "off":
+            return setup.merge(training={argument: False})
+        # The reentrant kind gives adapters no gradient when the layer's input needs none.
+        keywords = {"use_reentrant": False, **_KEYWORDS[value]}
+        return setup.merge(training={argument: True, f"{argument}_kwargs": keywords})

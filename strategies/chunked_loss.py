@@ -1,0 +1,128 @@
+"""A causal language model's loss, computed a slice of positions at a time so that logits never pile up."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
+
+# A fixed count keeps memory proportional to the batch. More would save little and cost kernel launches.
+CHUNKS = 8
+
+
+class ChunkedLoss(Strategy):
+    key = "loss"
+    order = 70
+
+    def options(self, context: Context) -> list[Option]:
+        reason = context.model.refusals.get(self.name)
+        if context.model.peft_task != "CAUSAL_LM":
+            reason = "only a causal language model's loss is chunked"
+        return [
+            Option("standard"),
+            Option(
+                "chunked",
+                When.MEMORY_BINDS,
+                "the model returns no logits beside its loss",
+                cost=1,
+                unavailable=reason,
+                by_hand="get the model from autofit.load(DIR).best.load_model(): no config holds the chunked loss",
+                label="chunked loss",
+            ),
+        ]
+
+    def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        return (
+            setup.merge(hooks={self.name: value}).but(returns_logits=False) if value == "chunked" else setup
+        )
+
+    def probe(self, model: Any, inputs: Mapping[str, Any]) -> str | None:
+        """Plant known logits in the output layer, and see whether the standard loss gets just those."""
+        import torch
+        from transformers.loss.loss_utils import ForCausalLMLoss
+
+        head = model.get_output_embeddings()
+        if not isinstance(head, torch.nn.Linear) or model.loss_function is not ForCausalLMLoss:
+            return "this model does not use the standard causal loss"
+        planted = torch.linspace(-60, 60, 8).expand(*inputs["labels"].shape, 8)
+        seen = []
+
+        def spy(logits: Any, *args: Any, **kwargs: Any) -> Any:
+            seen.append(torch.equal(logits, planted))
+            return torch.zeros(())
+
+        hook = head.register_forward_hook(lambda *_: planted.clone())
+        model.loss_function = spy
+        try:
+            model(**inputs)
+        finally:
+            hook.remove()
+            del model._loss_function
+        return None if seen == [True] else "this model changes its logits after the output layer, or its loss"
+
+    def prepare(self, value: Value, model: Any) -> None:
+        _Chunker(model.get_base_model() if hasattr(model, "peft_config") else model)
+
+
+class _Chunker:
+    """Holds the hidden states back from the output layer, and takes the place of the model's loss."""
+
+    def __init__(self, model: Any) -> None:
+        self.head = model.get_output_embeddings()
+        self.armed = False
+        self.hidden: Any = None
+        # PEFT calls the model's forward directly, past its hooks.
+        self.forward = model.forward
+        model.forward = _with_signature(self.forward, self.run)
+        self.head.register_forward_pre_hook(self.hold_back)
+        model.loss_function = self.loss
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        self.armed = kwargs.get("labels") is not None
+        try:
+            return self.forward(*args, **kwargs)
+        finally:
+            self.armed, self.hidden = False, None
+
+    def hold_back(self, head: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if not self.armed:
+            return None
+        self.armed, self.hidden = False, args[0]
+        return (args[0][:, :0],)
+
+    def loss(
+        self,
+        logits: Any,
+        labels: Any,
+        vocab_size: int | None = None,
+        num_items_in_batch: Any = None,
+        ignore_index: int = -100,
+        shift_labels: Any = None,
+        **_: Any,
+    ) -> Any:
+        from torch.nn import functional
+        from torch.utils.checkpoint import checkpoint
+
+        if self.hidden is None:
+            raise TypeError("the chunked loss needs labels to be passed by keyword")
+        if shift_labels is None:
+            shift_labels = functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+
+        def summed(hidden: Any, targets: Any) -> Any:
+            scores = self.head(hidden).float().flatten(0, 1)
+            return functional.cross_entropy(
+                scores, targets.flatten(), ignore_index=ignore_index, reduction="sum"
+            )
+
+        # tensor_split gives every rank the same number of calls, which ZeRO-3 depends on.
+        chunks = zip(self.hidden.tensor_split(CHUNKS, 1), shift_labels.tensor_split(CHUNKS, 1), strict=True)
+        total = sum(checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks)
+        return total / (
+            (shift_labels != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
+        )
+
+
+def _with_signature(original: Any, replacement: Any) -> Any:
+    """Trainer reads the signature of `forward` to learn which inputs a model takes."""
+
+    return functools.update_wrapper(functools.partial(replacement), original)

@@ -1,0 +1,14 @@
+"""Full fine-tuning: every weight trains."""
+
+from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value
+
+
+class Full(Strategy):
+    key = "method"
+    order = 0
+
+    def options(self, context: Context) -> list[Option]:
+        return [Option("full", label="full")]
+
+    def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        return setup.merge(training={"learning_rate": 5e-5})  # Trainer's default.

@@ -1,0 +1,27 @@
+"""LoRA: the model is frozen, and small low-rank matrices beside its linear layers train."""
+
+from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
+
+
+class Lora(Strategy):
+    key = "method"
+    order = 1
+
+    def options(self, context: Context) -> list[Option]:
+        # A model of the user's own may be untrained, and then adapters would learn next to nothing.
+        when = When.ALWAYS if context.model.from_transformers else When.ON_REQUEST
+        return [Option("lora", when, "only adapters train", cost=100, needs=("peft",), label="LoRA")]
+
+    def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        job = context.job
+        peft = {
+            "peft_type": "LORA",
+            "task_type": context.model.peft_task,
+            "r": job.lora_rank,
+            "lora_alpha": 2 * job.lora_rank,
+            "lora_dropout": 0.0,
+            "target_modules": list(job.lora_targets) or "all-linear",
+        }
+        if context.model.new_head and context.model.peft_task is None:
+            peft["modules_to_save"] = ["classifier"]
+        return setup.merge(peft=peft, training={"learning_rate": 2e-4})  # As in the QLoRA paper.

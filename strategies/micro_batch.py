@@ -1,0 +1,45 @@
+"""The micro-batch, with as much gradient accumulation as keeps the effective batch."""
+
+from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value
+
+LARGEST_FREE_BATCH = 1024
+LARGEST_PINNED_BATCH = 65536
+
+
+class MicroBatch(Strategy):
+    key = "batch_size"
+    order = 20
+
+    def options(self, context: Context) -> list[Option]:
+        pinned = [int(word) for word in context.job.pins.get(self.key, ()) if word.isdecimal()]
+        pinned = [size for size in pinned if 0 < size <= LARGEST_PINNED_BATCH]
+        total, devices = context.job.effective_batch, context.budget.world_size
+        if not isinstance(total, int):
+            sizes = [2**power for power in range(LARGEST_FREE_BATCH.bit_length())]
+            return [Option(size) for size in sorted({*sizes, *pinned})]
+        sizes = [
+            size for size in range(1, min(total, LARGEST_FREE_BATCH) + 1) if total % (size * devices) == 0
+        ]
+        return [
+            Option(size, unavailable=_misfit(size, devices, total)) for size in sorted({1, *sizes, *pinned})
+        ]
+
+    def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        total = context.job.effective_batch
+        steps = total // (int(value) * context.budget.world_size) if isinstance(total, int) else 1
+        return setup.merge(
+            training={
+                "per_device_train_batch_size": value,
+                "per_device_eval_batch_size": value,
+                "gradient_accumulation_steps": max(steps, 1),
+            }
+        )
+
+
+def _misfit(size: int, devices: int, total: int) -> str | None:
+    step = size * devices
+    if total % step == 0:
+        return None
+    on = f" on each of {devices} devices" if devices > 1 else ""
+    nearest = max(round(total / step), 1) * step
+    return f"{size}{on} does not divide the effective batch of {total}; pass --effective-batch {nearest}"

@@ -1,0 +1,38 @@
+"""ZeRO offload: the optimizer, and under stage 3 the weights too, live in host RAM or on an NVMe drive."""
+
+from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
+
+
+class Offload(Strategy):
+    key = "offload"
+    order = 51
+
+    def options(self, context: Context) -> list[Option]:
+        def when(on_a_gpu: When) -> When:
+            return on_a_gpu if context.budget.card else When.ON_REQUEST
+
+        return [
+            Option("none"),
+            Option("optimizer", when(When.MEMORY_BINDS), label="optimizer in RAM"),
+            Option("all", when(When.LAST_RESORT), label="weights+optimizer in RAM"),
+            Option("nvme", When.ON_REQUEST, "wears a drive, and needs libaio", 5, label="optimizer on NVMe"),
+        ]
+
+    def conflict(self, value: Value, recipe: Recipe) -> str | None:
+        if value == "optimizer" and recipe["zero"] == 0:
+            return "offload needs --zero 1, 2 or 3"
+        if value in ("all", "nvme") and recipe["zero"] != 3:
+            return f"--offload {value} needs --zero 3"
+        return None
+
+    def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        if setup.deepspeed is None:
+            return setup
+        optimizer = {"device": {"none": "none", "nvme": "nvme"}.get(str(value), "cpu")}
+        if value == "nvme":
+            optimizer["nvme_path"] = "autofit-nvme"  # Relative to where training starts.
+        zero = {"offload_optimizer": optimizer}
+        if recipe["zero"] == 3:
+            zero["offload_param"] = {"device": "cpu" if value in ("all", "nvme") else "none"}
+        # torch's fused AdamW runs on the host too, so DeepSpeed's own, which needs a compiler, is not forced.
+        return setup.merge(deepspeed={"zero_optimization": zero, "zero_force_ds_cpu_optimizer": False})

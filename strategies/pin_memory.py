@@ -1,0 +1,27 @@
+"""Pinned host memory for offload. Copies are faster, but torch rounds each block up to a power of two."""
+
+from autofit.plugin import Candidate, Context, Option, Recipe, Setup, Strategy, Value, When
+
+
+class PinMemory(Strategy):
+    key = "pin_memory"
+    order = 52
+
+    def options(self, context: Context) -> list[Option]:
+        reason = None if context.budget.card else "there is no GPU to pin memory for"
+        return [Option("off"), Option("on", When.MEMORY_BINDS, unavailable=reason, label="pinned")]
+
+    def conflict(self, value: Value, recipe: Recipe) -> str | None:
+        return "only offloaded memory is pinned" if value == "on" and recipe["offload"] == "none" else None
+
+    def remedy(self, value: Value, candidate: Candidate) -> Value | None:
+        """WSL and containers limit pinning well below the RAM that is free."""
+        return "off" if value == "on" and candidate.outcome in ("host_oom", "gpu_oom") else None
+
+    def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        if setup.deepspeed is None:
+            return setup
+        sections = [name for name in ("offload_optimizer", "offload_param") if name in setup.zero]
+        return setup.merge(
+            deepspeed={"zero_optimization": {name: {"pin_memory": value == "on"} for name in sections}}
+        )

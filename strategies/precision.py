@@ -1,0 +1,77 @@
+"""The arithmetic's type. Under fp16 and bf16, weights that train keep an fp32 copy."""
+
+from typing import Any
+
+from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
+
+_DTYPES: dict[Value, str] = {
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "pure-bf16": "bfloat16",
+}
+
+
+class Precision(Strategy):
+    key = "precision"
+    order = 10
+
+    def options(self, context: Context) -> list[Option]:
+        capability = context.capability
+        no_fp16 = no_bf16 = None
+        if capability is None:
+            no_fp16 = "Trainer has no fp16 on a CPU"
+            native_bf16 = context.budget.cpu_bf16
+        else:
+            # torch reports bf16 as supported on older cards too, where it is emulated and slow.
+            native_bf16 = capability >= (8, 0)
+            if not native_bf16:
+                no_bf16 = f"{context.budget.gpu} has no bf16 (compute capability is below 8.0)"
+        return [
+            Option("fp32", label="fp32"),
+            Option(
+                "bf16",
+                When.ALWAYS if native_bf16 else When.ON_REQUEST,
+                "16-bit arithmetic",
+                cost=2,
+                unavailable=no_bf16,
+                label="bf16",
+            ),
+            Option(
+                "fp16",
+                When.ON_REQUEST if native_bf16 else When.ALWAYS,
+                "16-bit arithmetic that can overflow",
+                cost=3,
+                unavailable=no_fp16,
+                label="fp16",
+            ),
+            Option(
+                "pure-bf16",
+                When.ON_REQUEST,
+                "no fp32 copy, so small updates are lost",
+                cost=30,
+                unavailable=no_bf16,
+                label="pure bf16",
+            ),
+        ]
+
+    def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        dtype = _DTYPES[value]
+        mixed = value in ("fp16", "bf16")
+        load_dtype = "float32" if mixed and recipe["method"] == "full" else dtype
+        setup = setup.merge(
+            model={"dtype": load_dtype}, training={"fp16": value == "fp16", "bf16": value == "bf16"}
+        )
+        if "quantization_config" in setup.model:
+            setup = setup.merge(model={"quantization_config": {"bnb_4bit_compute_dtype": dtype}})
+        if load_dtype != "float32":
+            setup = setup.merge(hooks={self.name: "float32" if mixed else dtype})
+        return setup
+
+    def prepare(self, value: Value, model: Any) -> None:
+        """Give what trains its type: the gradient scaler refuses fp16 weights, as a new head's would be."""
+        import torch
+
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.to(getattr(torch, str(value)))

@@ -1,0 +1,30 @@
+"""QLoRA: LoRA on a model whose linear layers are stored in 4 bits (NF4, by bitsandbytes)."""
+
+from autofit.plugin import Context, Option, Recipe, Setup, Value
+
+from .lora import Lora
+
+
+class Qlora(Lora):
+    order = 2
+
+    def options(self, context: Context) -> list[Option]:
+        own = not context.model.from_transformers
+        return [
+            Option(
+                "qlora",
+                gives_up="only adapters train, on weights rounded to 4 bits",
+                cost=200,
+                needs=("peft", "bitsandbytes"),
+                unavailable="only a model that transformers loads can be quantised" if own else None,
+                by_hand="do not call prepare_model_for_kbit_training: it makes the activations fp32",
+                label="QLoRA",
+            )
+        ]
+
+    def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        quantization = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+        if context.model.new_head:
+            # A head that has to train cannot be stored in 4 bits.
+            quantization["llm_int8_skip_modules"] = ["classifier", "pre_classifier", "score", "pooler"]
+        return super().apply(value, recipe, setup, context).merge(model={"quantization_config": quantization})
