@@ -39,7 +39,11 @@ WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put t
 
 
 @contextmanager
-def cuda_rules(capability: Capability, torch_version: tuple[int, int]) -> Iterator[None]:
+def cuda_rules(
+    capability: Capability, torch_version: tuple[int, int], system: str = "linux"
+) -> Iterator[None]:
+    # torch is built for Windows without the flash kernel.
+    has_flash = capability >= (8, 0) and not system.lower().startswith("win")
     with ExitStack() as stack:
         library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
         composites = {
@@ -47,7 +51,7 @@ def cuda_rules(capability: Capability, torch_version: tuple[int, int]) -> Iterat
             "softmax.int": partial(_softmax, aten._softmax),
             "log_softmax.int": partial(_softmax, aten._log_softmax),
             "rms_norm": _rms_norm,
-            "scaled_dot_product_attention": partial(_attention, capability, torch_version),
+            "scaled_dot_product_attention": partial(_attention, capability, torch_version, has_flash),
         }
         for name, kernel in composites.items():
             library.impl(name, kernel, "AutogradCPU")
@@ -86,6 +90,7 @@ def _rms_norm(values: torch.Tensor, shape: list[int], weight: Any = None, eps: f
 def _attention(
     capability: Capability,
     torch_version: tuple[int, int],
+    has_flash: bool,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -103,14 +108,7 @@ def _attention(
     small_shared_memory = capability[0] == 12 or (8, 6) <= capability <= (8, 9)
     widest = 192 if small_shared_memory and (width <= 224 or dropout_p > 0) else 256
     square = not is_causal or query.shape[-2] == key.shape[-2]
-    if (
-        fusable
-        and half
-        and capability >= (8, 0)
-        and attn_mask is None
-        and square
-        and width == value.shape[-1] <= widest
-    ):
+    if fusable and half and has_flash and attn_mask is None and square and width == value.shape[-1] <= widest:
         if width % 8:
             query, key, value = (
                 torch.nn.functional.pad(tensor, (0, -width % 8)) for tensor in (query, key, value)

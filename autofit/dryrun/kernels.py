@@ -2,146 +2,147 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from autofit.dryrun.allocator import round_up
 from autofit.dryrun.trace import Work
 
 Tensors = list[torch.Tensor]
+
+
+class Scratch(NamedTuple):
+    """The sizes of the blocks that a kernel takes before and after its outputs, and frees on returning."""
+
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
 
 
 def _bytes(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+def _copies_of_strided(*tensors: torch.Tensor) -> tuple[int, ...]:
+    return tuple(_bytes(tensor) for tensor in tensors if not tensor.is_contiguous())
 
 
-def _copies_of_strided(*tensors: torch.Tensor) -> list[int]:
-    return [_bytes(tensor) for tensor in tensors if not tensor.is_contiguous()]
-
-
-def _softmax_backward(args: Any) -> list[int]:
+def _softmax_backward(args: Any) -> Scratch:
     """SoftMax.cu, softmax_backward_cuda_out: the product of gradient and output is made first."""
-    return [_bytes(args[0]), *_copies_of_strided(args[0])]
+    return Scratch(after=(_bytes(args[0]), *_copies_of_strided(args[0])))
 
 
-def _flash_backward(args: Any) -> list[int]:
-    """flash_api.cpp, mha_bwd: an fp32 accumulator for dQ, and dK and dV for every query head."""
+def _per_query_head(query: torch.Tensor, key: torch.Tensor) -> tuple[int, ...]:
+    """With grouped queries, dK and dV are made for every query head and then summed."""
+    return (_bytes(key) * query.shape[1] // key.shape[1],) * 2 if key.shape[1] != query.shape[1] else ()
+
+
+def _flash_backward(args: Any) -> Scratch:
+    """flash_api.cpp, mha_bwd: one fp32 number per row, and an fp32 accumulator for dQ."""
     gradient, query, key = args[:3]
     batch, heads, length, width = query.shape
-    rows = batch * heads * _round_up(length, 128)
-    expanded = [_bytes(key) * heads // key.shape[1]] * 2 if key.shape[1] != heads else []
-    return [
-        *_copies_of_strided(gradient.transpose(1, 2)),
-        4 * rows,
-        4 * rows * _round_up(width, 32),
-        *expanded,
-    ]
+    rows = batch * heads * round_up(length, 128)
+    return Scratch(
+        _copies_of_strided(gradient.transpose(1, 2)),
+        (4 * rows, 4 * rows * round_up(width, 32), *_per_query_head(query, key)),
+    )
 
 
-def _efficient_backward(args: Any) -> list[int]:
-    """attention_backward.cu: a workspace holds dQ in fp32, in tiles of 64."""
+def _efficient_forward(args: Any) -> Scratch:
+    """kernel_forward.h, kNeedsOutputAccumulatorBuffer: a wide 16-bit output is summed in an fp32 copy."""
+    query, _, value = args[:3]
+    is_wide = query.element_size() == 2 and value.shape[-1] > 128
+    return Scratch(after=(4 * math.prod(query.shape[:-1]) * value.shape[-1],) * is_wide)
+
+
+def _efficient_backward(args: Any) -> Scratch:
+    """kernel_backward.h, workspace_size: dQ in fp32, in tiles of 64 by 64 with a 16-byte header each."""
     gradient, query, key = args[:3]
     batch, heads, length, width = query.shape
-    rows = batch * heads * _round_up(length, 64)
-    expanded = [_bytes(key) * heads // key.shape[1]] * 2 if key.shape[1] != heads else []
-    return [
-        *_copies_of_strided(gradient.transpose(1, 2)),
-        4 * rows,
-        4 * rows * _round_up(width, 64),
-        *expanded,
-    ]
+    tiles = batch * heads * round_up(length, 64) * round_up(width, 64) // 64**2
+    return Scratch(
+        _copies_of_strided(gradient.transpose(1, 2)),
+        (*_per_query_head(query, key), 4 * batch * heads * length, tiles * (4 * 64**2 + 16)),
+    )
 
 
-def _dequantised_weight(args: Any) -> list[int]:
+def _dequantised_weight(args: Any) -> Scratch:
     """bitsandbytes, _dequant_linear_fallback: the whole weight in the input's type."""
-    return [math.prod(args[2]) * args[0].element_size()]
+    return Scratch(before=(math.prod(args[2]) * args[0].element_size(),))
 
 
-def _blas_copies(args: Any) -> list[int]:
-    """Blas.cpp: a matrix with no unit stride, such as an expanded gradient, is copied first."""
+def _blas_copies(args: Any) -> Scratch:
+    """Blas.cpp: a matrix with no unit stride, such as an expanded gradient, is copied."""
     matrices = [arg for arg in args if isinstance(arg, torch.Tensor)][-2:]
-    return [_bytes(matrix) for matrix in matrices if 1 not in matrix.stride()[-2:]]
+    return Scratch(after=tuple(_bytes(matrix) for matrix in matrices if 1 not in matrix.stride()[-2:]))
 
 
-def _contiguous_first(count: int) -> Callable[[Any], list[int]]:
-    return lambda args: _copies_of_strided(*args[:count])
-
-
-_ANY_DEVICE: dict[str, Callable[[Any], list[int]]] = {
+_ANY_DEVICE: dict[str, Callable[[Any], Scratch]] = {
     "mm": _blas_copies,
     "addmm": _blas_copies,
     "bmm": _blas_copies,
-    "_softmax": _contiguous_first(1),
-    "_log_softmax": _contiguous_first(1),
-    "_log_softmax_backward_data": _contiguous_first(2),
-    "native_layer_norm": _contiguous_first(1),
-    "native_layer_norm_backward": _contiguous_first(2),
+    # These work on contiguous copies. A structured kernel such as softmax is handed its output first.
+    "_softmax": lambda args: Scratch(after=_copies_of_strided(args[0])),
+    "_log_softmax": lambda args: Scratch(after=_copies_of_strided(args[0])),
+    "_log_softmax_backward_data": lambda args: Scratch(after=_copies_of_strided(*args[:2])),
+    "native_layer_norm": lambda args: Scratch(before=_copies_of_strided(args[0])),
+    "native_layer_norm_backward": lambda args: Scratch(before=_copies_of_strided(*args[:2])),
     "gemm_4bit": _dequantised_weight,
 }
 _CUDA = _ANY_DEVICE | {
     "_softmax_backward_data": _softmax_backward,
     "_scaled_dot_product_flash_attention_backward": _flash_backward,
+    "_scaled_dot_product_efficient_attention": _efficient_forward,
     "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
-    # cuDNN converts to channels-last in a workspace about the size of the input and the output's gradient.
-    "convolution_backward": lambda args: [_bytes(args[0]) + _bytes(args[1])],
+    # Assumed: cuDNN's workspace is about the size of the input and the output's gradient.
+    "convolution_backward": lambda args: Scratch(after=(_bytes(args[0]) + _bytes(args[1]),)),
 }
+# These read only what they pick.
+_PICKING = ("embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward")
 
 
 def _name(op: Any) -> str:
     return str(op._schema.name.rpartition("::")[2])
 
 
-def scratch_bytes(op: Any, args: Any, inputs: Tensors, outputs: Tensors, on_cuda: bool) -> tuple[int, ...]:
-    """Blocks that the kernel takes after its outputs, and frees before it returns."""
+def scratch(op: Any, args: Any, inputs: Tensors, outputs: Tensors, on_cuda: bool) -> Scratch:
     rule = (_CUDA if on_cuda else _ANY_DEVICE).get(_name(op))
     if rule is not None:
-        return tuple(rule(args))
+        return rule(args)
     if not on_cuda and outputs and (torch.Tag.pointwise in op.tags or _name(op) == "linalg_vector_norm"):
         # TensorIterator casts as it goes on CUDA; on the CPU it copies each input to the common type.
         dtype = max((tensor.dtype for tensor in (*inputs, outputs[0])), key=lambda dtype: dtype.itemsize)
         mixed = [tensor for tensor in inputs if tensor.dtype != dtype and tensor.is_floating_point()]
-        return tuple(
-            tensor.numel() * dtype.itemsize for tensor in mixed if tensor.dim() and dtype.is_floating_point
-        )
-    return ()
+        copied = [tensor for tensor in mixed if tensor.dim() and dtype.is_floating_point]
+        return Scratch(after=tuple(tensor.numel() * dtype.itemsize for tensor in copied))
+    return Scratch()
 
 
-def work(op: Any, args: Any, kwargs: Any, result: Any, inputs: Tensors, outputs: Tensors) -> Work | None:
+def work(op: Any, args: Any, kwargs: Any, result: Any, inputs: Tensors, outputs: Tensors) -> tuple[Work, ...]:
+    """The kernels that the operator launches, its main one last."""
     name = _name(op)
     if "empty" in name or not outputs:
-        return None
+        return ()
     read = [] if name.endswith("_like") or name.startswith("new_") else inputs
-    if name in (
-        "embedding",
-        "index",
-        "index_select",
-        "gather",
-        "nll_loss_forward",
-        "nll_loss_backward",
-        "copy_",
-    ):
-        read = inputs[1:] if name == "copy_" else outputs  # These touch only what they pick.
+    read = inputs[1:] if name == "copy_" else outputs if name in _PICKING else read
     moved = tuple(min(_bytes(tensor), tensor.untyped_storage().nbytes()) for tensor in (*read, *outputs))
     width = (inputs or outputs)[0].element_size()
     if name.startswith("_scaled_dot_product"):
-        return Work(
-            "flash" if "flash" in name else "attention", width, _attention_flops(op, args, kwargs), moved
-        )
+        kernel = "flash" if "flash" in name else "attention"
+        return (Work(kernel, width, _attention_flops(op, args, kwargs), moved),)
     if name == "gemm_4bit":
-        moved += tuple(_dequantised_weight(args) * 2)
-        return Work("matmul", width, 2 * args[0].numel() * args[2][0], moved)
+        weight = _dequantised_weight(args).before
+        product = Work("matmul", width, 2 * args[0].numel() * args[2][0], (moved[0], *weight, moved[-1]))
+        return Work("pointwise", width, 0, (moved[1], *weight)), product
     if name == "_grouped_mm":
-        return Work("matmul", width, 2 * args[0].numel() * args[1].shape[-1], moved)
+        return (Work("matmul", width, 2 * args[0].numel() * args[1].shape[-1], moved),)
     if op.overloadpacket in flop_registry:
         flops = flop_registry[op.overloadpacket](*args, **kwargs, out_val=result)
-        return Work("matmul", outputs[0].element_size(), int(flops), moved)
+        return (Work("matmul", outputs[0].element_size(), int(flops), moved),)
     many = name.startswith(("_foreach", "_fused_adam", "_amp_foreach"))
-    return Work("foreach" if many else "pointwise", width, 0, moved)
+    main = Work("foreach" if many else "pointwise", width, 0, moved)
+    return (main,) * (2 if name == "_softmax_backward_data" else 1)
 
 
 def _attention_flops(op: Any, args: Any, kwargs: Any) -> int:

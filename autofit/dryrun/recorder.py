@@ -128,15 +128,19 @@ class Recorder(TorchDispatchMode):
         place = Place.DEVICE if on_card else Place.PINNED if kwargs.get("pin_memory") else Place.HOST
         if plan is None:
             return self._adopt(unknowns.answer(op, args, kwargs), place, {})
-        self._count(op, plan, tensors, place)
+        for work in plan.work:
+            self._count(op, work, tensors, place)
         if plan.computable and all(map(is_known, tensors)) and not _resizes(plan, tensors):
             return self._compute(op, args, kwargs, place)
         for index in plan.written:
             tensors[index].untyped_storage().known = False  # type: ignore[attr-defined]
         kind = self._kind_of(op, plan, tensors)
+        held = [self.reserve(size, place, kind) for size in plan.scratch.before if size]
         result = each(plan.result, Output, lambda output: self._make(output, tensors, place, kind))
-        if plan.scratch_bytes:
-            self.touch(plan.scratch_bytes, place, kind)
+        if plan.scratch.after:
+            self.touch(plan.scratch.after, place, kind)
+        for block in held:
+            self.release(block)
         if op in unknowns.CHOOSES_INDEXES:
             return result[0], self._adopt(unknowns.even_indexes(op, args, kwargs, result[1]), place, {})
         if op is aten.add.Tensor and self.span.phase == "backward":
@@ -150,10 +154,7 @@ class Recorder(TorchDispatchMode):
             plan = _PLANS[key] = make_plan(op, args, kwargs, self.on_cuda)
         return plan
 
-    def _count(self, op: Any, plan: Plan, tensors: list[torch.Tensor], place: Place) -> None:
-        work = plan.work
-        if work is None:
-            return
+    def _count(self, op: Any, work: Work, tensors: list[torch.Tensor], place: Place) -> None:
         if self.on_cuda:
             if op in (aten.copy_.default, aten._to_copy.default):
                 sides = {_place_of(tensor) for tensor in tensors} | {place}

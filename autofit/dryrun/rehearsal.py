@@ -57,7 +57,9 @@ class Rehearsal:
             with ExitStack() as stack:
                 if self.budget.card is not None:
                     major, minor = self.torch_version
-                    stack.enter_context(cuda_rules(self.budget.card.capability, (major, minor)))
+                    stack.enter_context(
+                        cuda_rules(self.budget.card.capability, (major, minor), self.budget.system)
+                    )
                 stack.enter_context(self.recorder.recording())
                 yield stack
         finally:

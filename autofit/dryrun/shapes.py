@@ -30,8 +30,8 @@ class Plan:
     written: tuple[int, ...]
     # Whether its result is worth computing for real, when its inputs are known.
     computable: bool
-    work: Work | None
-    scratch_bytes: tuple[int, ...]
+    work: tuple[Work, ...]
+    scratch: kernels.Scratch
 
 
 def signature(values: Iterable[Any], tensors: list[torch.Tensor]) -> tuple[Any, ...]:
@@ -100,7 +100,7 @@ def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_cuda: b
         written=tuple(positions[id(tensor)] for tensor in written),
         computable=all(_is_small(tensor, random) for tensor in (*outputs, *written)),
         work=kernels.work(op, args, kwargs, result, inputs, outputs or written),
-        scratch_bytes=kernels.scratch_bytes(op, args, inputs, outputs, on_cuda),
+        scratch=kernels.scratch(op, args, inputs, outputs, on_cuda),
     )
 
 
@@ -120,7 +120,16 @@ def _grouped_mm(left: Any, right: Any, offs: Any = None, bias: Any = None, out_d
     return left.new_empty([*groups, left.shape[-2], right.shape[-1]], dtype=out_dtype or left.dtype)
 
 
+def _efficient_backward(gradient: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """Before torch 2.14, the meta kernel gives grouped keys and values a gradient for every query head."""
+    op = aten._scaled_dot_product_efficient_attention_backward.default
+    of_query, _, _, of_mask = op(gradient, query, key, value, *args, **kwargs)
+    of_key, of_value = (t.new_empty(t.transpose(1, 2).shape).transpose(1, 2) for t in (key, value))
+    return of_query, of_key, of_value, of_mask
+
+
 _OWN_SHAPES: dict[Any, Callable[..., Any]] = {
+    aten._scaled_dot_product_efficient_attention_backward.default: _efficient_backward,
     aten._grouped_mm.default: _grouped_mm,
     aten.histc.default: lambda values, bins=100, *_, **__: values.new_empty(bins),
 }

@@ -1,0 +1,131 @@
+"""Dry-run the default config of every causal-lm, masked-lm and seq2seq architecture in transformers.
+
+python benchmarks/coverage.py [--only PATTERN] [--seq-len 128] [--limit-s 120]
+"""
+
+import argparse
+import multiprocessing
+import os
+import re
+import resource
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections import Counter
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1", HF_HUB_OFFLINE="1")
+
+import peft  # noqa: F401  Imported once here, rather than in every child.
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from autofit.budget import Budget
+from autofit.dryrun import jobs
+from autofit.dryrun.describe import describe
+from autofit.errors import first_line
+from autofit.hardware.cards import find_card
+from autofit.job import Job
+from autofit.setup import Setup, Workload
+from autofit.sizes import GIB, format_size
+from autofit.training import loading
+from autofit.workload.model_config import load_config, position_limit
+
+ARCHITECTURES = {
+    "causal-lm": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "masked-lm": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+}
+TARGET_SHARE = 0.9
+# A child that really allocated a model's weights fails, rather than taking the machine with it.
+ADDRESS_SPACE_BYTES = 12 * GIB
+
+
+class Outcome(NamedTuple):
+    # estimate, failed, or unbuilt where transformers itself cannot build the default config.
+    status: str
+    detail: str
+    ram_bytes: int = 0
+
+
+def attempt(task: str, model_type: str, seq_len: int, folder: str, verbose: bool) -> Outcome:
+    workload = Workload(model=folder, task=task, seq_len=seq_len, has_weights=False)
+    try:
+        config = transformers.AutoConfig.for_model(model_type)
+        config.save_pretrained(folder)
+        with torch.device("meta"):
+            loading.auto_class(workload).from_config(config)
+    except Exception as error:
+        return Outcome("unbuilt", first_line(error))
+    card = find_card("A100 80GB")
+    try:
+        limit, _ = position_limit(load_config(workload)) or (seq_len, "")
+        job = Job(model=folder, task=task, seq_len=min(seq_len, limit))
+        workload = describe(job, workload, None).workload
+        figures = jobs.exact(workload, Setup(), Budget(card=card, gpu=card.name))["figures"]
+    except Exception as error:
+        if verbose:
+            traceback.print_exc(limit=-7)
+        return Outcome("failed", f"{type(error).__name__}: {first_line(error)}")
+    return Outcome("estimate", format_size(figures["vram_bytes"]))
+
+
+def _child(pipe: Connection, *arguments: object) -> None:
+    resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE_BYTES, ADDRESS_SPACE_BYTES))
+    outcome = attempt(*arguments)
+    pipe.send(outcome._replace(ram_bytes=1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+
+
+def in_child(task: str, model_type: str, options: argparse.Namespace) -> Outcome:
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (theirs, task, model_type, options.seq_len, folder, options.verbose)
+        child = context.Process(target=_child, args=arguments)
+        child.start()
+        theirs.close()
+        try:
+            if ours.poll(options.limit_s):
+                return ours.recv()
+            return Outcome("failed", f"the dry run took more than {options.limit_s:g} s")
+        except EOFError:
+            child.join()
+            return Outcome("failed", f"the process died with code {child.exitcode}")
+        finally:
+            child.kill()
+            child.join()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", default="", help="a regular expression, searched for in task/model_type")
+    parser.add_argument("--seq-len", type=int, default=128)
+    parser.add_argument("--limit-s", type=float, default=120, help="for each architecture")
+    parser.add_argument("--verbose", action="store_true", help="show the tracebacks of failures")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    torch.set_num_threads(1)
+    counts: dict[str, Counter[str]] = {task: Counter() for task in ARCHITECTURES}
+    for task, names in ARCHITECTURES.items():
+        for name in (name for name in names if re.search(options.only, f"{task}/{name}")):
+            start = time.monotonic()
+            status, detail, ram_bytes = in_child(task, name, options)
+            counts[task][status] += 1
+            cost = f"{time.monotonic() - start:5.1f} s {ram_bytes / GIB:4.1f} GiB RAM"
+            print(f"{task + '/' + name:42} {status:8} {cost}  {detail}", flush=True)
+    counts["all"] = total = sum(counts.values(), Counter())
+    print(f"\ntransformers {transformers.__version__}, {options.seq_len} tokens, fp32, batch size 1")
+    for task, count in counts.items():
+        if built := count["estimate"] + count["failed"]:
+            share = f"{count['estimate']} of {built} ({count['estimate'] / built:.1%})"
+            print(f"{task:10} {share} give an estimate; {count['unbuilt']} more do not build")
+    return int(total["estimate"] < TARGET_SHARE * (total["estimate"] + total["failed"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
