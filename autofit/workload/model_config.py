@@ -37,6 +37,8 @@ def load_config(workload: Workload) -> Any:
             setattr(owner, key, value)
         except Exception as error:
             raise BadInput(f"--set {key}={value}: {' '.join(str(error).split())[:300]}") from None
+    if "label2id" in workload.overrides:
+        config.id2label = {number: name for name, number in config.label2id.items()}
     _fit_layer_lists(text)
     task = TASKS.get(workload.task)
     if task is not None and task.new_head and getattr(text, "pad_token_id", 0) is None:
@@ -59,7 +61,9 @@ def _read(workload: Workload) -> Any:
             values = read_document(file, "model config")
             remote = workload.trust_remote_code and "auto_map" in values
             if values["model_type"] in CONFIG_MAPPING and not remote:
-                return CONFIG_MAPPING[values["model_type"]].from_dict(values, name_or_path=workload.model)
+                kind = CONFIG_MAPPING[values["model_type"]]
+                # transformers saves an infinite number, as in every Mamba-2 config, as {"__float__": ...}.
+                return kind.from_dict(kind._decode_special_floats(values), name_or_path=workload.model)
         return AutoConfig.from_pretrained(workload.model, trust_remote_code=workload.trust_remote_code)
     except Exception as error:
         if "trust_remote_code" in str(error):
