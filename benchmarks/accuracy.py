@@ -34,7 +34,7 @@ def predict_row(row: Row, models: Path, cache: Path | None = None) -> Row:
 
     from autofit.dryrun.replay import predict
 
-    run = PublishedRun({field: value for field, value in row.items() if field != "measured"}, models)
+    run = PublishedRun(row, models)
     figures = predict(run.trace(cache), run.setup, run.budget).figures
     return {
         "allocated_bytes": figures.allocated_bytes,

@@ -70,7 +70,7 @@ def attempt(task: str, model_type: str, seq_len: int, folder: str, verbose: bool
     except Exception as error:
         if verbose:
             traceback.print_exc(limit=-7)
-        return Outcome("failed", f"{type(error).__name__}: {first_line(error)}")
+        return Outcome("failed", first_line(error))
     return Outcome("estimate", format_size(figures["vram_bytes"]))
 
 

@@ -145,7 +145,7 @@ class PublishedRun(Rehearsal):
     """The product's rehearsal, in the loop that the row describes."""
 
     def __init__(self, row: Row, models: Path) -> None:
-        self.row = row = filled(row)
+        self.row = row = filled(row | {"measured": None})
         workload = workload_of(row, models)
         super().__init__(workload, setup_of(row), budget_of(row), load_config(workload))
         self.torch_version = version(row, "torch") or self.torch_version

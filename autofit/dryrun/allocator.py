@@ -88,6 +88,18 @@ class CachingAllocator:
         self._put(block)
         return block
 
+    def claim(self, block: Block, address: int, size: int) -> Block:
+        """Allocate just this part of a free block, as when a recorded state is restored."""
+        self._take(block)
+        if address > block.address:
+            head, block = block, block.split(address - block.address)
+            self._put(head)
+        if block.size > size:
+            self._put(block.split(size))
+        block.free = False
+        self.allocated_bytes += size
+        return block
+
     def _best_fit(self, size: int, small: bool) -> Block | None:
         pool = self._pools[small]
         index = bisect_left(pool, (size,))

@@ -4,6 +4,7 @@ Kernels registered for AutogradCPU stand in for composite operators, which decom
 sees them. They are removed again on leaving.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,20 +21,26 @@ from autofit.dryrun.shapes import each
 aten = torch.ops.aten
 Capability = tuple[int, int]
 
-# The lists of ATen/autocast_mode.h, less operators that no language, image or speech model calls.
+# The public operators in the lists of ATen/autocast_mode.h.
 LOWER_PRECISION = (
-    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d.input conv_transpose3d.input convolution prelu "
-    "addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm linalg_multi_dot "
-    "lstm_cell gru_cell scaled_dot_product_attention"
+    "conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input conv_transpose3d.input "
+    "convolution prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm "
+    "chain_matmul linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell "
+    "scaled_dot_product_attention"
 )
 FP32 = (
     "acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Tensor_Scalar "
-    "pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm cosine_similarity "
-    "nll_loss nll_loss2d kl_div l1_loss smooth_l1_loss huber_loss mse_loss binary_cross_entropy_with_logits "
-    "dist cdist logsumexp upsample_nearest2d upsample_bilinear2d upsample_bicubic2d"
+    "pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm "
+    "frobenius_norm.dim nuclear_norm nuclear_norm.dim cosine_similarity poisson_nll_loss "
+    "cosine_embedding_loss nll_loss nll_loss2d hinge_embedding_loss kl_div l1_loss smooth_l1_loss "
+    "huber_loss mse_loss margin_ranking_loss multilabel_margin_loss soft_margin_loss triplet_margin_loss "
+    "multi_margin_loss binary_cross_entropy_with_logits dist pdist cdist renorm logsumexp "
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d "
+    "upsample_trilinear3d upsample_bicubic2d"
 )
 FP32_RESULT = (
-    "prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm sum sum.dim_IntList"
+    "prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm linalg_matrix_norm "
+    "linalg_matrix_norm.str_ord sum sum.dim_IntList"
 )
 WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
 
@@ -55,7 +62,9 @@ def cuda_rules(
         }
         for name, kernel in composites.items():
             library.impl(name, kernel, "AutogradCPU")
-        _register_autocast(library)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Warning only once for all operators")  # Of overriding.
+            _register_autocast(library)
         for name in ("is_autocast_enabled", "get_autocast_dtype"):
             answer = partial(lambda ask, device="cuda": ask("cpu"), getattr(torch, name))
             stack.enter_context(mock.patch.object(torch, name, answer))

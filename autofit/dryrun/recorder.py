@@ -132,6 +132,8 @@ class Recorder(TorchDispatchMode):
             self._count(op, work, tensors, place)
         if plan.computable and all(map(is_known, tensors)) and not _resizes(plan, tensors):
             return self._compute(op, args, kwargs, place)
+        if plan.computable and op in unknowns.FINDS_FAULTS:
+            return self._adopt(torch.zeros(args[0].shape, dtype=torch.bool), place, {})
         for index in plan.written:
             tensors[index].untyped_storage().known = False  # type: ignore[attr-defined]
         kind = self._kind_of(op, plan, tensors)
@@ -222,7 +224,7 @@ class Recorder(TorchDispatchMode):
         self.trace.sizes[block] = 0
 
     def _note_sum(self, first: torch.Tensor, result: torch.Tensor) -> None:
-        """Autograd adds gradients in place when nothing else holds the first, but never under a dispatch mode.
+        """Autograd adds gradients in place when nothing else holds the first, but not under a dispatch mode.
 
         So where the first dies straight after such a sum, the result takes over its block.
         """

@@ -1,5 +1,6 @@
 """Step time from a trace's operations and the hardware's peak rates."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -19,22 +20,26 @@ class Efficiency:
 
     half_matmul: float
     fp32_matmul: float
+    # The most 16-bit arithmetic that each byte of bandwidth feeds. It holds back cards like the T4 and L4.
+    flops_per_byte: float
+    # The two 16-bit attention kernels, as shares of what a 16-bit product reaches.
     flash: float
     attention: float
+    fp32_attention: float
     memory: float
     # The least time that a kernel takes on the device, and the time that the host takes to issue one.
     kernel_s: float
     launch_s: float
 
 
-# By GPU generation. benchmarks/fit_timing.py fits them to published runs; docs/prediction.md has the fit.
+# By GPU generation. benchmarks/fit_timing.py fits them to published runs; docs/accuracy.md has the fit.
 EFFICIENCY = {
-    "volta": Efficiency(0.6, 0.8, 0.3, 0.2, 0.75, 4e-6, 15e-6),
-    "turing": Efficiency(0.35, 0.5, 0.2, 0.1, 0.75, 4e-6, 20e-6),
-    "ampere": Efficiency(0.7, 0.7, 0.5, 0.25, 0.75, 4e-6, 15e-6),
+    "volta": Efficiency(0.7, 0.8, 120, 0.5, 0.3, 0.4, 0.75, 4e-6, 15e-6),
+    "turing": Efficiency(0.7, 0.6, 80, 0.5, 0.3, 0.4, 0.75, 4e-6, 15e-6),
+    "ampere": Efficiency(0.7, 0.7, 220, 0.7, 0.35, 0.4, 0.75, 4e-6, 15e-6),
 }
 # A CPU's figures only have to order the first trials, which then correct them.
-CPU_EFFICIENCY = Efficiency(1, 1, 0.6, 0.6, 1, 15e-6, 0)
+CPU_EFFICIENCY = Efficiency(1, 1, math.inf, 0.6, 0.6, 0.6, 1, 15e-6, 0)
 CPU_CORE_FLOPS = 60e9
 CPU_CORE_BYTES_PER_S = 4e9
 # Assumed: the host of a GPU, an NVMe drive, a 100 Gbit/s network, and what a transfer gets of its link.
@@ -86,22 +91,23 @@ class Hardware:
         efficiency = EFFICIENCY[generation(card.capability)]
         # Without tensor cores, 16-bit products run on the fp32 units.
         scale = efficiency.fp32_matmul / efficiency.half_matmul if card.capability < (7, 0) else 1
-        tf32 = card.tf32_tflops * 1e12 if setup.training.get("tf32") else None
+        tf32 = card.tf32_tflops * 1e12 if setup.training.get("tf32") and card.capability >= (8, 0) else None
         half = card.half_tflops * 1e12 * scale
         return cls(efficiency, half, card.fp32_tflops * 1e12, tf32, card.bandwidth_gbs * 1e9, transfers)
 
     def flops(self, work: Work) -> float:
         efficiency = self.efficiency
-        if work.kernel == "matmul":
-            if work.width > 2 and self.tf32_flops is None:
-                return self.fp32_flops * efficiency.fp32_matmul
-            return (self.half_flops if work.width <= 2 else self.tf32_flops or 0) * efficiency.half_matmul
-        share = efficiency.flash if work.kernel == "flash" else efficiency.attention
-        return (
-            self.half_flops * share
-            if work.width <= 2
-            else self.fp32_flops * max(share, efficiency.fp32_matmul / 2)
-        )
+        fed = self.memory_bytes_per_s * efficiency.flops_per_byte
+        half: float = np.minimum(self.half_flops * efficiency.half_matmul, fed)
+        if work.kernel != "matmul":
+            if work.width > 2:
+                return self.fp32_flops * efficiency.fp32_attention
+            return half * (efficiency.flash if work.kernel == "flash" else efficiency.attention)
+        if work.width <= 2:
+            return half
+        if self.tf32_flops is None:
+            return self.fp32_flops * efficiency.fp32_matmul
+        return half * self.tf32_flops / self.half_flops
 
 
 def span_seconds(works: Counter[Work], hardware: Hardware, unit: int | None, factors: Floats) -> Floats:

@@ -11,11 +11,16 @@ from autofit.sizes import MIB
 aten = torch.ops.aten
 
 BY_VALUE = frozenset(
-    {aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default, aten.is_pinned.default}
+    op.default
+    for op in (aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_pinned, aten._is_all_true)
 )
+# A small one of these is answered with a known "no", since model code asserts on it.
+FINDS_FAULTS = frozenset({aten.isnan.default, aten.isinf.default})
 CHOOSES_INDEXES = frozenset({aten.topk.default})
 # The most memory that stand-in values may take.
-STAND_IN_LIMIT_BYTES = 256 * MIB
+STAND_IN_LIMIT_BYTES = 64 * MIB
+# Beyond this many, the positions of an unknown mask are counted and not listed.
+_MOST_LISTED = 2**20
 
 
 class NeedsValues(RuntimeError):
@@ -45,8 +50,15 @@ def answer(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return 1.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0
     if op in (aten.equal.default, aten.allclose.default) and not (is_known(args[0]) and is_known(args[1])):
         return False
+    if op is aten._is_all_true.default and not is_known(args[0]):  # The form of torch's own assertions.
+        return torch.tensor(True)
     if op is aten.index.Tensor and not is_known(args[0]):
         return _pick(*args)
+    if op is aten.masked_select.default and not is_known(args[0]):
+        repeats = torch.broadcast_shapes(args[0].shape, args[1].shape).numel() // max(args[1].numel(), 1)
+        return torch.empty(_kept(args[1]) * repeats, dtype=args[0].dtype, device=META)
+    if op is aten.nonzero.default and not is_known(args[0]) and args[0].numel() > _MOST_LISTED:
+        return _positions(args[0])
     return op(*each(args, torch.Tensor, _stand_in), **each(on_host(kwargs), torch.Tensor, _stand_in))
 
 
@@ -62,12 +74,20 @@ def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
     return torch.full(tensor.shape, 0 if is_index else 1, dtype=tensor.dtype)
 
 
+def _kept(mask: torch.Tensor) -> int:
+    return int(values_of(mask).count_nonzero()) if is_known(mask) else mask.numel()
+
+
+def _positions(mask: torch.Tensor) -> torch.Tensor:
+    return torch.empty(_kept(mask), mask.dim(), dtype=torch.int64, device=META)
+
+
 def _pick(source: torch.Tensor, indexes: list[torch.Tensor | None]) -> torch.Tensor:
     """Indexing by masks needs their values, but only the source's shape."""
     numbers: list[torch.Tensor | None] = []
     for index in indexes:
         if index is not None and index.dtype == torch.bool:
-            numbers += _stand_in(index).nonzero().unbind(1)
+            numbers += _positions(index).unbind(1)
         else:
             numbers.append(index)
     meta = each(
