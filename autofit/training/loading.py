@@ -95,10 +95,15 @@ def _is_quantised(module: Any) -> bool:
 
 
 def _parameters(model: Any) -> Iterator[tuple[Any, str, Any]]:
-    for module in model.modules():
-        for name, parameter in module._parameters.items():
+    """In the order of their names, as from_pretrained loads them. It decides where the holes are."""
+    for _, module in sorted(model.named_modules(), key=lambda named: _natural_order(named[0])):
+        for name, parameter in sorted(module._parameters.items()):
             if parameter is not None:
                 yield module, name, parameter
+
+
+def _natural_order(path: str) -> list[str]:
+    return [part.zfill(9) if part.isdigit() else part for part in path.split(".")]
 
 
 def place_own(workload: Workload, setup: Setup, device: torch.device) -> Any:

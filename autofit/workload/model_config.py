@@ -45,6 +45,9 @@ def load_config(workload: Workload) -> Any:
         # A decoder finds the last token of each sample by its padding.
         end = getattr(text, "eos_token_id", None)
         text.pad_token_id = (end[0] if isinstance(end, list) else end) or 0
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        # Labels cannot be shifted without one. T5 and its kin start from the padding token.
+        config.decoder_start_token_id = getattr(config, "pad_token_id", None) or 0
     if hasattr(text, "use_cache"):
         text.use_cache = False
     return config
