@@ -21,6 +21,8 @@ class ModelFacts(Frozen):
     # The task's PEFT task_type, and whether the task adds an untrained head.
     peft_task: str | None = None
     new_head: bool = False
+    # The model's children beside its body.
+    head_modules: tuple[str, ...] = ()
     # What the installed transformers calls checkpointing, and the keywords that it takes.
     checkpointing_argument: str = "gradient_checkpointing"
     checkpointing_keywords: tuple[str, ...] = ()

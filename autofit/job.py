@@ -59,7 +59,7 @@ class Job(Frozen):
     lora_targets: tuple[str, ...] = ()
     device: Literal["auto", "cuda", "cpu"] = "auto"
     predict: bool = False
-    max_trials: Count = 12
+    max_trials: Count | None = None
     timeout_s: float | None = None
     trial_timeout_s: float = 900
     random_weights: bool = False

@@ -29,6 +29,8 @@ class Figures(Usage):
     samples_per_s: float | None = None
     # Times that the allocator had to release its cache to serve a request, once training was under way.
     allocator_retries: int = 0
+    # Weights, gradients and optimizer state at their fullest, which no batch size changes.
+    state_bytes: int | None = None
     peak_phase: str | None = None
     phases: dict[str, Usage] = {}
     # These two come from the dry run, and add up to its allocated_bytes and its ram_bytes.
@@ -50,6 +52,9 @@ class Candidate(Figures):
     cost: int = 0
     # Spread of the timed steps, as a share of their median.
     timing_noise: float = 0.0
+    # Whether this run was the whole-run check, and whether a trial was cut short as clearly slower.
+    whole_run: bool = False
+    pruned: bool = False
     epoch_s: float | None = None
     # The dry run's figures, beside a measurement.
     predicted: Figures | None = None
@@ -63,11 +68,12 @@ class Candidate(Figures):
 class Effect(Frozen):
     """What one change to a recipe does, by dry run."""
 
+    label: str
     flags: str
+    # Changes to the peak of live tensors on the device, and to RAM.
     memory_bytes: int
     ram_bytes: int
     speed_ratio: float
-    fits: bool
 
 
 class Moment(Frozen):
@@ -75,6 +81,13 @@ class Moment(Frozen):
 
     phase: str
     breakdown: dict[str, int]
+
+
+class Prediction(Frozen):
+    """All that one dry run tells."""
+
+    figures: Figures
+    timeline: list[Moment] = []
 
 
 class Document(Frozen):
@@ -95,7 +108,8 @@ class Assessment(Document, Candidate):
 
     why: list[str] = []
     effects: list[Effect] = []
-    advice: list[str] = []
+    # Options that this job cannot have, each with its reason.
+    skipped: dict[str, str] = {}
     # Keys of the user's config that affect memory and are not in the figures.
     unaccounted: list[str] = []
 

@@ -7,6 +7,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 Value = str | int | float
+# The task of a model that the user builds.
+OWN_TASK = "own"
 
 
 class Frozen(BaseModel):
@@ -82,6 +84,8 @@ class OwnModel:
     build: Callable[[], Any]
     batch: Callable[[int, int], Any]
     loss_fn: Callable[[Any, Any], Any] | None = None
+    # Tells two builders apart within one call, as in a sweep.
+    identity: str = ""
 
 
 class Workload(Frozen):

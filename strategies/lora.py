@@ -22,6 +22,7 @@ class Lora(Strategy):
             "lora_dropout": 0.0,
             "target_modules": list(job.lora_targets) or "all-linear",
         }
-        if context.model.new_head and context.model.peft_task is None:
-            peft["modules_to_save"] = ["classifier"]
+        if context.model.new_head:
+            # The head has nothing to adapt yet, so all of it trains.
+            peft["modules_to_save"] = peft["exclude_modules"] = list(context.model.head_modules)
         return setup.merge(peft=peft, training={"learning_rate": 2e-4})  # As in the QLoRA paper.

@@ -26,5 +26,5 @@ class Qlora(Lora):
         quantization = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
         if context.model.new_head:
             # A head that has to train cannot be stored in 4 bits.
-            quantization["llm_int8_skip_modules"] = ["classifier", "pre_classifier", "score", "pooler"]
+            quantization["llm_int8_skip_modules"] = list(context.model.head_modules)
         return super().apply(value, recipe, setup, context).merge(model={"quantization_config": quantization})

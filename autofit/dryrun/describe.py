@@ -35,10 +35,21 @@ def describe(job: Job, workload: Workload, data: Any) -> Description:
             f"transformers has no {task.name} model of type {config.model_type}; choose another --task"
         )
     workload = _with_lengths(job, workload.but(task=task.name), task, config)
+    if (
+        task.new_head
+        and config.num_labels == 1
+        and not (task.owns(_architecture(config), config) or data is not None)
+    ):
+        # Some configs with no head at all say 1, which would make it a regression.
+        workload = workload.but(overrides={"num_labels": 2, **workload.overrides})
     profile, notes = None, []
     if data is not None:
         workload, profile, notes = _fitted_to(data, workload, task)
     return Description(workload=workload, facts=_facts(workload, task), data=profile, notes=notes)
+
+
+def _architecture(config: Any) -> str:
+    return str((config.architectures or [""])[0])
 
 
 def _with_lengths(job: Job, workload: Workload, task: Task, config: Any) -> Workload:
@@ -78,6 +89,12 @@ def _fitted_to(data: Any, workload: Workload, task: Task) -> tuple[Workload, Dat
         if wanted < profile.labels:
             raise BadInput(f"the data has {profile.labels} classes, more than --set num_labels={wanted}")
         workload = workload.but(overrides={**workload.overrides, "num_labels": wanted})
+    names = profile.label_names
+    if len(names) == workload.overrides.get("num_labels", config.num_labels) and set(names) != set(
+        config.label2id or ()
+    ):
+        labels = {"label2id": {name: number for number, name in enumerate(names)}}
+        workload = workload.but(overrides={**workload.overrides, **labels})
     return workload, profile, notes
 
 
@@ -105,6 +122,9 @@ def _facts(workload: Workload, task: Task) -> ModelFacts:
         attention_kernels=("eager", *["sdpa"] * bool(model._supports_sdpa), *["flash"] * bool(flash)),
         peft_task=task.peft_task,
         new_head=task.new_head,
+        head_modules=tuple(
+            name for name, child in model.named_children() if child is not model.base_model and _count(child)
+        ),
     )
     if facts.sketch_depths and layers:
         config = at_depth(config, layers, facts.sketch_depths[0])

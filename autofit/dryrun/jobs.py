@@ -7,7 +7,7 @@ from autofit.budget import Budget
 from autofit.dryrun import describe as describing
 from autofit.dryrun import sketch as sketching
 from autofit.dryrun.rehearsal import Rehearsal
-from autofit.dryrun.replay import Prediction, predict
+from autofit.dryrun.replay import predict
 from autofit.facts import ModelFacts
 from autofit.job import Job
 from autofit.setup import Setup, Workload
@@ -31,8 +31,7 @@ def describe(job: Job, workload: Workload, data: Any) -> dict[str, Any]:
 
 def exact(workload: Workload, setup: Setup, budget: Budget) -> dict[str, Any]:
     trace = Rehearsal(workload, setup, budget, _config(workload)).run()
-    prediction: Prediction = predict(trace, setup, budget)
-    return prediction.model_dump(mode="json")
+    return predict(trace, setup, budget).model_dump(mode="json")
 
 
 def sketch(

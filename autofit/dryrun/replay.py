@@ -8,16 +8,11 @@ from autofit.dryrun import overheads
 from autofit.dryrun.allocator import Block, CachingAllocator, ExpandableAllocator, OutOfMemory
 from autofit.dryrun.timing import RETRY_S, Hardware, step_seconds
 from autofit.dryrun.trace import TRAINING_PHASES, Place, Trace
-from autofit.result import Figures, Moment, Usage
-from autofit.setup import Frozen, Setup
+from autofit.result import Figures, Moment, Prediction, Usage
+from autofit.setup import Setup
 
 ALWAYS_SHOWN = ("weights", "gradients", "optimizer", "activations", "logits")
 TIMELINE_POINTS = 160
-
-
-class Prediction(Frozen):
-    figures: Figures
-    timeline: list[Moment] = []
 
 
 @dataclass
@@ -126,7 +121,7 @@ def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
     for name in names:
         groups["training" if name in TRAINING_PHASES else name].append(name)
     breakdown = {kind: size // share for kind, size in meter.at_peak.items() if size and kind not in fixed}
-    whole = usage(names)
+    whole, timeline = usage(names), _timeline(trace, on_card=context is not None)
     figures = Figures(
         vram_bytes=whole.vram_bytes,
         ram_bytes=whole.ram_bytes,
@@ -135,12 +130,15 @@ def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
         context_bytes=context,
         samples_per_s=setup.batch_size * setup.grad_accum * budget.world_size / float(seconds),
         allocator_retries=retries,
+        state_bytes=max(
+            sum(moment.breakdown.get(kind, 0) for kind in ALWAYS_SHOWN[:3]) for moment in timeline
+        ),
         peak_phase=meter.peak_phase,
         phases={group: usage(phases) for group, phases in groups.items()},
         breakdown=dict.fromkeys(ALWAYS_SHOWN, 0) | breakdown,
         ram_breakdown={kind: size for kind, size in replay.host.at_peak.items() if size},
     )
-    return Prediction(figures=figures, timeline=_timeline(trace, on_card=context is not None))
+    return Prediction(figures=figures, timeline=timeline)
 
 
 def _play_all(trace: Trace, setup: Setup, budget: Budget, cap_bytes: int | None) -> tuple[Replay, int]:

@@ -16,22 +16,11 @@ from autofit.dryrun import overheads
 from autofit.dryrun.rehearsal import Rehearsal
 from autofit.dryrun.replay import host_copies
 from autofit.dryrun.timing import Floats, Hardware, step_seconds
-from autofit.dryrun.trace import Place, Trace
+from autofit.dryrun.trace import WINDOWS, Place, Trace
 from autofit.facts import ModelFacts
 from autofit.setup import Setup, Workload
 
 DEPTH_KEYS = ("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")
-# Stretches with a peak of their own. 1 is a micro-step that starts with gradients already there.
-WINDOWS = (
-    ("load", 0),
-    ("forward", 0),
-    ("backward", 0),
-    ("optimizer", 1),
-    ("evaluation", 0),
-    ("save", 0),
-    ("forward", 1),
-    ("backward", 1),
-)
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 # Counts of weights, which have to shrink with the model for the extrapolation to hold.
 _ZERO_COUNTS = ("sub_group_size",)

@@ -62,3 +62,14 @@ class Trace:
 
 
 TRAINING_PHASES = ("forward", "backward", "optimizer")
+# Stretches with a peak of their own. 1 is a micro-step that starts with gradients already there.
+WINDOWS = (
+    ("load", 0),
+    ("forward", 0),
+    ("backward", 0),
+    ("optimizer", 1),
+    ("evaluation", 0),
+    ("save", 0),
+    ("forward", 1),
+    ("backward", 1),
+)

@@ -113,7 +113,8 @@ class Run:
             )
         names = inspect.signature(Trainer.__init__).parameters
         parts = {name: keywords.pop(name) for name in list(keywords) if name in names}
-        arguments = self.arguments(**keywords)
+        # The collator picks the model's inputs, and may need columns that the model does not take.
+        arguments = self.arguments(**{"remove_unused_columns": False, **keywords})
         if not isinstance(parts.get("data_collator"), WorstCase):
             if parts.get("data_collator") is None:
                 parts |= {

@@ -54,11 +54,14 @@ def load_config(workload: Workload) -> Any:
 
 
 def _read(workload: Workload) -> Any:
+    from huggingface_hub import try_to_load_from_cache
     from transformers import CONFIG_MAPPING, AutoConfig
 
     path = Path(workload.model)
     file = path / "config.json" if path.is_dir() else path
     try:
+        if not path.exists():  # The config that the job was settled on, with no trip to the Hub.
+            file = Path(str(try_to_load_from_cache(workload.model, "config.json")))
         if file.is_file():
             # Read as people save it; transformers alone refuses a byte-order mark.
             values = read_document(file, "model config")

@@ -85,7 +85,17 @@ def _exists(path: Path) -> bool:
 def _download(model: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download(model, name))
+    return Path(hf_hub_download(model, name, revision=_revision(model)))
+
+
+def _revision(model: str) -> str | None:
+    """The commit that `main` is at, as transformers asks for it. On any failure the download says why."""
+    from huggingface_hub import HfApi, constants
+
+    try:
+        return HfApi().resolve_revision(model, local_files_only=constants.HF_HUB_OFFLINE)
+    except Exception:
+        return None
 
 
 def _read_config(path: Path) -> dict[str, Any]:

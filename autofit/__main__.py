@@ -1,0 +1,3 @@
+from autofit.cli.main import main
+
+main()

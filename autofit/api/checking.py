@@ -1,0 +1,89 @@
+"""`verify`: the whole-run check of an export, on this machine."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from autofit.dryrun.predictor import Predictor
+from autofit.errors import AutofitError, BadInput, NothingFits
+from autofit.export.folder import read_export
+from autofit.hardware.machine import probe
+from autofit.hardware.resolve import resolve
+from autofit.job import Job
+from autofit.process.deadline import Deadline
+from autofit.result import Assessment, Candidate, Findings, Prediction
+from autofit.search.measured import with_prediction
+from autofit.search.progress import Progress
+from autofit.setup import OWN_TASK, OwnModel, Workload
+from autofit.trial.runner import Runner
+from autofit.workload.source import fetch_weights, locate
+
+
+def reopened(findings: Findings, own: OwnModel | None, trust_remote_code: bool) -> Workload:
+    """The stored workload, with what is never stored."""
+    return findings.workload.but(own=own, trust_remote_code=trust_remote_code)
+
+
+def require_builder(workload: Workload) -> None:
+    if workload.task == OWN_TASK and workload.own is None:
+        raise BadInput(
+            f"this export is for a model built by {workload.model}(), which is not stored; "
+            "pass it again in Python, as in autofit.load(folder, build, batch=...)"
+        )
+
+
+def verify(folder: Path, own: OwnModel | None, options: Job, progress: Progress) -> Assessment:
+    findings = read_export(folder)
+    best, setup, fitted = findings.best, findings.setup, findings.budget
+    if best is None or setup is None:
+        raise NothingFits(f"{folder} holds no recipe, since nothing fitted.", findings.advice)
+    workload, machine = reopened(findings, own, options.trust_remote_code), probe()
+    require_builder(workload)
+    if fitted.nodes > 1:
+        raise AutofitError(f"this export is for {fitted.nodes} machines, and verify runs on one")
+    if fitted.card is not None and len(machine.gpus) < fitted.gpus:
+        raise AutofitError(
+            f"this export is for {fitted.describe()}, and {len(machine.gpus) or 'no'} GPU is here; verify it there"
+        )
+    # The card here may be smaller than the budget. Then the card is the budget.
+    vram_bytes = fitted.card and min(
+        fitted.vram_bytes or 2**60, *sorted(gpu.total_bytes for gpu in machine.gpus)[-fitted.gpus :]
+    )
+    sizes = {
+        "vram_bytes": vram_bytes,
+        "ram_bytes": fitted.ram_bytes,
+        "gpus": fitted.gpus,
+        "headroom": fitted.headroom,
+    }
+    target = resolve(options.but(device=fitted.device, **sizes), machine, runs_trials=True)
+    notes = list(target.notes)
+    if target.budget.gpu != fitted.gpu:
+        notes.append(f"It was fitted for {fitted.gpu}.")
+    source = None if own else locate(workload.model)
+    with ExitStack() as stack:
+        runner = Runner(target.budget, target.gpus, options.trial_timeout_s, Deadline())
+        stack.callback(runner.close)
+        predictor = Predictor(source, Deadline())
+        stack.callback(predictor.close)
+        progress.status("Dry-running")
+        (prediction,) = predictor.exact([(workload, setup, target.budget)])
+        predictor.close()
+        if reason := runner.why_unusable():
+            raise AutofitError(reason)
+        if options.random_weights:
+            workload = workload.but(has_weights=False)
+        elif source is not None and workload.has_weights:
+            progress.status("Fetching the weights")
+            fetch_weights(workload.model)
+        recipe = {**best.recipe, "batch_size": setup.batch_size, "grad_accum": setup.grad_accum}
+        blank = Candidate(recipe=recipe, label=best.label, gives_up=best.gives_up, cost=best.cost)
+        progress.status("Running the export: train, evaluate, save, resume")
+        measured = runner.whole_run(blank, workload, setup, folder.absolute())
+    predicted = blank.but(**vars(prediction.figures)) if isinstance(prediction, Prediction) else None
+    candidate = with_prediction(measured, predicted)
+    return Assessment(
+        budget=target.budget,
+        workload=workload,
+        parameters=findings.parameters,
+        notes=notes,
+        **vars(candidate),
+    )

@@ -1,0 +1,100 @@
+"""The public functions. Keywords mirror the command line's flags; docs/python.md lists them."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from autofit.api import checking, session
+from autofit.api.results import Estimate, Result, Sweep
+from autofit.api.session import Call, own_model
+from autofit.export.folder import EXPORT_FILES, SWEEP_FILES, check_writable, read_export
+from autofit.job import make_job
+from autofit.report.live import showing_progress
+from autofit.setup import OwnModel
+
+Model = str | os.PathLike[str] | Callable[..., Any]
+Folder = str | os.PathLike[str]
+
+
+def find(model: Model | None = None, **options: Any) -> Result:
+    """Search for the fastest recipe that fits. Nothing is written unless `out=` is given.
+
+    >>> result = autofit.find("gpt2-large", vram="11GB", ram="24GB")  # doctest: +SKIP
+    >>> result.best.trainer(train_dataset="notes.txt", output_dir="out").train()  # doctest: +SKIP
+    """
+    call = Call.of(model, options, takes=["args"])
+    if out := call.apart.get("out"):
+        check_writable(Path(out).expanduser(), EXPORT_FILES)
+    with showing_progress() as progress:
+        findings = session.find(call, progress)
+    if findings.stopped == "interrupted":
+        raise KeyboardInterrupt  # A script must not go on to train. The same call resumes the search.
+    result = Result(findings)
+    if out:
+        result.export(out)
+    return result
+
+
+def estimate(model: Model | None = None, **options: Any) -> Estimate:
+    """Predict one recipe and explain its memory. Choices that are not pinned are plain training."""
+    call = Call.of(model, options, takes=["args", "config"])
+    with showing_progress() as progress:
+        return Estimate(session.estimate(call, progress))
+
+
+def sweep(
+    model: Model | None = None, vary: Mapping[str, Sequence[Any]] | None = None, **options: Any
+) -> Sweep:
+    """Memory and speed at every combination of `vary`: pins, lengths, config keys or the builder's arguments."""
+    call = Call.of(model, {"vary": vary, **options}, takes=["vary", "measure"])
+    if out := call.apart.get("out"):
+        check_writable(Path(out).expanduser(), SWEEP_FILES)
+    with showing_progress() as progress:
+        result = Sweep(session.sweep(call, progress))
+    if out:
+        result.export(out)
+    return result
+
+
+def verify(
+    folder: Folder,
+    model: Callable[[], Any] | None = None,
+    *,
+    batch: Callable[[int, int], Any] | None = None,
+    loss_fn: Callable[[Any, Any], Any] | None = None,
+    trust_remote_code: bool = False,
+    random_weights: bool = False,
+    trial_timeout: float | str | None = None,
+) -> Estimate:
+    """Run an export for real, under its budgets: load, train, evaluate, save and resume."""
+    own = None if model is None else own_model(model, batch, loss_fn)
+    options = {
+        "trust_remote_code": trust_remote_code,
+        "random_weights": random_weights,
+        "trial_timeout": trial_timeout,
+    }
+    with showing_progress() as progress:
+        return Estimate(checking.verify(Path(folder).expanduser(), own, make_job("", options), progress))
+
+
+def load(
+    folder: Folder,
+    model: Model | None = None,
+    *,
+    batch: Callable[[int, int], Any] | None = None,
+    loss_fn: Callable[[Any, Any], Any] | None = None,
+    text_column: str | None = None,
+    trust_remote_code: bool = False,
+) -> Result:
+    """Open an export. `model` is the builder of your own model, or where the model is on this machine."""
+    findings = read_export(Path(folder).expanduser())
+    own = OwnModel(model, batch or _no_batch, loss_fn) if callable(model) else None
+    workload = checking.reopened(findings, own, trust_remote_code)
+    if model is not None and own is None:
+        workload = workload.but(model=str(model))
+    return Result(findings.but(workload=workload.but(text_column=text_column or workload.text_column)))
+
+
+def _no_batch(size: int, length: int) -> Any:
+    raise TypeError("training from an export takes its batches from the dataset")

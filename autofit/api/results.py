@@ -1,0 +1,187 @@
+"""What the Python functions return."""
+
+import copy
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from autofit.api.checking import require_builder
+from autofit.errors import AutofitError, NothingFits
+from autofit.export.folder import EXPORT_FILES, REPORT, SWEEP_FILES, as_json, recipe_files, write_files
+from autofit.hardware.machine import probe
+from autofit.result import Assessment, Candidate, Document, Findings, SweepTable
+from autofit.training import launch, relocate
+from autofit.training.run import Run
+
+
+class _View:
+    """Reads like the JSON document: each field is an attribute."""
+
+    def __init__(self, document: Document | Candidate) -> None:
+        self._document = document
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not (name in type(self._document).model_fields or name == "fits"):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return getattr(self._document, name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *type(self._document).model_fields]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `--json` prints."""
+        document = self._document
+        return document.to_dict() if isinstance(document, Document) else document.model_dump(mode="json")
+
+    def __repr__(self) -> str:
+        from autofit.report.terminal import as_text
+
+        return as_text(self._document)
+
+
+class Estimate(_View):
+    """One recipe's figures, from `estimate` or `verify`: `fits`, `outcome`, `vram_bytes`, `breakdown`…"""
+
+    def __init__(self, document: Assessment) -> None:
+        super().__init__(document)
+
+
+class Sweep(_View):
+    """The `points` of a sweep."""
+
+    def __init__(self, table: SweepTable) -> None:
+        super().__init__(table)
+        self._table = table
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Write sweep.json, sweep.csv and sweep.png."""
+        from autofit.report.sweep_files import as_csv, as_png
+
+        contents = (as_json(self.to_dict()), as_csv(self._table), as_png(self._table))
+        return _written(Path(folder), dict(zip(SWEEP_FILES, contents, strict=True)), SWEEP_FILES)
+
+
+class Result(_View):
+    """A search: `best`, `candidates`, `trials` and `advice`."""
+
+    def __init__(self, findings: Findings) -> None:
+        super().__init__(findings)
+        self._findings = findings
+
+    @cached_property
+    def best(self) -> "Best":
+        """The winner. Raises NothingFits, with the advice, if there is none."""
+        if self._findings.best is None:
+            what = "The search ended before a recipe fitted" if self._findings.stopped else "Nothing fits"
+            raise NothingFits(f"{what} {self._findings.budget.describe()}.", self._findings.advice)
+        return Best(self._findings)
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the config files, train.py, result.json and report.html. Other files there are left alone."""
+        from autofit.report.page import report_page
+
+        return _written(
+            Path(folder), {**recipe_files(self._findings), REPORT: report_page(self._findings)}, EXPORT_FILES
+        )
+
+    def _repr_html_(self) -> str:
+        from autofit.report.page import notebook_table
+
+        return notebook_table(self._findings)
+
+
+def _written(folder: Path, contents: dict[str, str | bytes], names: tuple[str, ...]) -> Path:
+    folder = folder.expanduser()
+    for note in write_files(folder, contents, names):
+        warnings.warn(note, stacklevel=3)
+    return folder
+
+
+class Best(_View):
+    """The winning recipe: its figures, and the objects that train with it."""
+
+    def __init__(self, findings: Findings) -> None:
+        assert findings.best is not None and findings.setup is not None
+        super().__init__(findings.best)
+        self._best, self._setup, self._budget, self._workload = (
+            findings.best,
+            findings.setup,
+            findings.budget,
+            findings.workload,
+        )
+
+    @property
+    def deepspeed_config(self) -> dict[str, Any] | None:
+        return copy.deepcopy(self._setup.deepspeed)
+
+    @property
+    def peft_config(self) -> Any:
+        """A `peft.PeftConfig`, or None. `load_model` has applied it already."""
+        if self._setup.peft is None:
+            return None
+        import peft
+
+        return peft.get_peft_config(dict(self._setup.peft))
+
+    def trainer(self, **keywords: Any) -> Any:
+        """A `transformers.Trainer`, set up as in the trial. Takes Trainer's and TrainingArguments' keywords.
+
+        `train_dataset` and `eval_dataset` may be raw or tokenised datasets, or paths as for `--data`.
+        """
+        return self._run.trainer(**keywords)
+
+    def training_arguments(self, **overrides: Any) -> Any:
+        return self._run.arguments(**overrides)
+
+    def load_model(self) -> Any:
+        """The model on its device, in its type, with its adapters and its loss."""
+        return self._run.model()
+
+    def launch(self) -> None:
+        """For a recipe on several GPUs, run this script again once for each, and exit with its status.
+
+        Does nothing for one device, or in a process that a launcher started.
+        """
+        budget = self._budget
+        ranks = min(budget.gpus, len(probe().gpus)) if budget.card else budget.gpus
+        if ranks <= 1 or "LOCAL_RANK" in os.environ:
+            return
+        if not Path(sys.argv[0]).is_file() or "ipykernel" in sys.modules:
+            raise AutofitError("several devices train from a script: export the result, and run its train.py")
+        with tempfile.TemporaryDirectory(prefix="autofit-") as folder:
+            command, env = launch.launcher(ranks, Path(folder))
+            threads = {"OMP_NUM_THREADS": str(max(probe().cores // ranks, 1))}
+            sys.exit(subprocess.call([*command, *sys.argv], env={**threads, **os.environ, **env}))
+
+    @cached_property
+    def _run(self) -> Run:
+        require_builder(self._workload)
+        setup, budget, machine = self._setup, self._budget, probe()
+        os.environ.update(setup.env)
+        notes = relocate.differences(self._best, budget, machine)
+        if budget.card is not None and not (machine.gpus and _torch_has_cuda()):
+            notes.append(
+                f"it was fitted for {budget.describe()}, and trains on the CPU in fp32 since torch has no GPU here"
+            )
+            setup, budget = relocate.for_cpu(setup), budget.but(card=None, vram_bytes=None)
+        elif budget.card is not None:
+            relocate.check_precision(setup, machine)
+        if (ranks := launch.launched_ranks()) != budget.world_size:
+            setup = relocate.for_ranks(setup, budget.world_size, ranks)
+            notes.append(
+                f"it was fitted for {budget.world_size} processes and runs in {ranks}, with the same effective batch"
+            )
+        if notes:
+            warnings.warn(f"This recipe may not fit here: {'; '.join(notes)}.", stacklevel=4)
+        return Run(self._workload, setup, budget, budget.vram_bytes)
+
+
+def _torch_has_cuda() -> bool:
+    import torch
+
+    return torch.version.cuda is not None

@@ -1,0 +1,97 @@
+"""What each command does. Each returns its exit status; results go to stdout and the rest to stderr."""
+
+import shutil
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from autofit.api import checking, session
+from autofit.api.results import Result, Sweep
+from autofit.api.session import Call
+from autofit.cli.main import INTERRUPTED
+from autofit.errors import AutofitError, NothingFits
+from autofit.export.folder import EXPORT_FILES, SWEEP_FILES, as_json, check_writable
+from autofit.job import make_job, short_name
+from autofit.report import terminal
+from autofit.report.live import showing_progress
+from autofit.result import Document
+
+DOES_NOT_FIT = NothingFits.exit_status
+
+
+def stdout() -> Console:
+    return Console(
+        width=min(shutil.get_terminal_size().columns, 100) if sys.stdout.isatty() else terminal.WIDTH,
+        highlight=False,
+    )
+
+
+def _print(document: Document, as_data: Any, folder: str | None = None) -> None:
+    if as_data:
+        sys.stdout.write(as_json(document.to_dict()))
+    else:
+        terminal.show(document, stdout(), folder)
+
+
+def _out(call: Call, names: tuple[str, ...]) -> Path:
+    folder = Path(str(call.apart.get("out") or Path("autofit-out", short_name(call.job.model)))).expanduser()
+    check_writable(folder, names)
+    return folder
+
+
+def _export(result: Result | Sweep, folder: Path) -> None:
+    with warnings.catch_warnings(record=True) as notes:
+        result.export(folder)
+    for note in notes:
+        if "is kept as" in str(note.message):
+            print(note.message, file=sys.stderr)
+
+
+def find(model: str | None, options: dict[str, Any]) -> int:
+    call = Call.of(model, options, takes=())
+    folder = _out(call, EXPORT_FILES)
+    with showing_progress() as progress:
+        findings = session.find(call, progress)
+    # A search that was cut short with nothing leaves an earlier export as it is.
+    if findings.best is not None or findings.stopped is None:
+        _export(Result(findings), folder)
+    _print(findings, call.apart.get("json"), str(folder))
+    if findings.stopped == "interrupted":
+        return INTERRUPTED
+    return 0 if findings.best is not None else DOES_NOT_FIT
+
+
+def estimate(model: str | None, options: dict[str, Any]) -> int:
+    call = Call.of(model, options, takes=["config"])
+    with showing_progress() as progress:
+        assessment = session.estimate(call, progress)
+    _print(assessment, call.apart.get("json"))
+    if not (assessment.fits or call.apart.get("json")):
+        stdout().print(
+            terminal.line("\nTo search for a recipe that fits, use `find` in place of `estimate`.")
+        )
+    return 0 if assessment.fits else DOES_NOT_FIT
+
+
+def verify(folder: str, options: dict[str, Any], as_data: bool) -> int:
+    with showing_progress() as progress:
+        assessment = checking.verify(Path(folder).expanduser(), None, make_job("", options), progress)
+    _print(assessment, as_data)
+    if assessment.outcome in ("crashed", "unsupported"):
+        return AutofitError.exit_status
+    return 0 if assessment.fits else DOES_NOT_FIT
+
+
+def sweep(model: str | None, options: dict[str, Any]) -> int:
+    call = Call.of(model, options, takes=["vary", "measure"])
+    folder = _out(call, SWEEP_FILES)
+    with showing_progress() as progress:
+        table = session.sweep(call, progress)
+    _export(Sweep(table), folder)
+    _print(table, call.apart.get("json"))
+    if not call.apart.get("json"):
+        stdout().print(terminal.line(f"\nWrote {', '.join(SWEEP_FILES)} to {folder}"), soft_wrap=True)
+    return 0 if any(point.fits for point in table.points) else DOES_NOT_FIT

@@ -1,0 +1,95 @@
+"""`autofit doctor`: this machine, its libraries, and each strategy's options on it."""
+
+import sys
+from contextlib import closing
+from typing import Any
+
+from autofit.cache import cache_folder, library_versions
+from autofit.cli.commands import stdout
+from autofit.export.folder import as_json
+from autofit.facts import ModelFacts
+from autofit.hardware.machine import probe
+from autofit.hardware.resolve import resolve
+from autofit.job import Job
+from autofit.plugin import Context
+from autofit.process.deadline import Deadline
+from autofit.registry import registry
+from autofit.report.live import showing_progress
+from autofit.report.terminal import indented, line, table_of
+from autofit.result import SCHEMA
+from autofit.sizes import format_size
+from autofit.trial.runner import Runner
+
+# A model that takes every technique, so that only the machine can be the reason for a refusal.
+_WILLING = ModelFacts(
+    supports_checkpointing=True,
+    checkpointing_keywords=("every_n_layers", "offload"),
+    attention_kernels=("eager", "sdpa", "flash"),
+    peft_task="CAUSAL_LM",
+)
+
+
+def examine(as_data: bool) -> None:
+    machine, job = probe(), Job(model="")
+    target = resolve(job, machine, runs_trials=True)
+    context = Context(job, target.budget, _WILLING)
+    options = [
+        (strategy.key, option)
+        for strategy in registry().strategies.values()
+        for option in strategy.options(context)
+    ]
+    with (
+        showing_progress() as progress,
+        closing(Runner(target.budget, target.gpus, 60, Deadline())) as runner,
+    ):
+        progress.status("Importing the libraries")
+        broken = runner.broken_modules(
+            sorted({"torch", "transformers", *(name for _, option in options for name in option.needs)})
+        )
+        problems = [
+            reason
+            for reason in (runner.why_unusable(), broken.get("torch"), broken.get("transformers"))
+            if reason
+        ]
+    problems += [f"strategy {name} does not load: {reason}" for name, reason in registry().broken.items()]
+    strategies: dict[str, dict[str, str | None]] = {}
+    for key, option in options:
+        reason = option.unavailable or next((broken[name] for name in option.needs if name in broken), None)
+        strategies.setdefault(key, {})[str(option.value)] = reason
+    report: dict[str, Any] = {"machine": machine.model_dump(mode="json"), "libraries": library_versions()}
+    if as_data:
+        sys.stdout.write(
+            as_json({"schema": SCHEMA, **report, "strategies": strategies, "problems": problems})
+        )
+        return
+    console = stdout()
+    gpus = [
+        f"{gpu.name}, {format_size(gpu.free_bytes)} free of {format_size(gpu.total_bytes)}, "
+        f"compute capability {gpu.capability[0]}.{gpu.capability[1]}"
+        + "".join(f"; used by {user}" for user in gpu.other_users)
+        for gpu in machine.gpus
+    ]
+    rows = [["GPU", text] for text in gpus or ["none: trials run on the CPU, and cards are predicted"]]
+    rows += [
+        ["CPU", f"{machine.cpu_name}, {machine.cores} cores, {'native' if machine.cpu_bf16 else 'no'} bf16"],
+        ["RAM", f"{format_size(machine.ram_free_bytes)} free of {format_size(machine.ram_total_bytes)}"],
+        ["C++ compiler", "found" if machine.compiler else "none: no partial or NVMe offload"],
+        [
+            "libraries",
+            ", ".join(f"{name} {version or 'missing'}" for name, version in report["libraries"].items()),
+        ],
+        ["cache", str(cache_folder(""))],
+    ]
+    console.print(table_of(["this machine", ""], rows, left=(0, 1)), "", sep="\n")
+    rows = [
+        [key, ", ".join(value for value, reason in values.items() if reason is None)]
+        for key, values in strategies.items()
+    ]
+    console.print(table_of(["strategy", "can run here"], rows, left=(0, 1)))
+    console.print(line("\nCannot run here:"))
+    for key, values in strategies.items():
+        for value, reason in values.items():
+            if reason is not None:
+                console.print(indented(f"{key}={value}: {reason}"))
+    for problem in problems:
+        console.print(line(f"Problem: {problem}", "bold red"))

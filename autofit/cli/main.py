@@ -1,0 +1,129 @@
+"""The commands' names and flags. What they do is imported only when one runs, so that --help is quick."""
+
+import os
+import signal
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from autofit.cli.flags import with_shared_flags
+from autofit.errors import AutofitError, first_line
+
+INTERRUPTED = 130
+COMMANDS = ("find", "estimate", "verify", "sweep", "doctor")
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    help="Find the fastest fine-tuning recipe that fits your GPU and your RAM.\n\n"
+    "\b\n  autofit gpt2-large --vram 11GB --ram 24GB\n\n"
+    "`autofit MODEL` is short for `autofit find MODEL`; `autofit find --help` lists its flags.",
+)
+
+Model = Annotated[
+    str | None,
+    typer.Argument(metavar="MODEL", help="A Hub id, a folder or a config.json.", show_default=False),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+@app.command()
+@with_shared_flags()
+def find(model: Model = None, **options: Any) -> None:
+    """Search, rank and export."""
+    from autofit.cli import commands
+
+    raise typer.Exit(commands.find(model, options))
+
+
+@app.command()
+@with_shared_flags("out", "max_trials", "trial_timeout", "random_weights")
+def estimate(
+    model: Model = None,
+    config: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Your Trainer or DeepSpeed config. Repeatable.")
+    ] = None,
+    **options: Any,
+) -> None:
+    """Predict one recipe and explain its memory."""
+    from autofit.cli import commands
+
+    raise typer.Exit(commands.estimate(model, {"config": config, **options}))
+
+
+@app.command()
+def verify(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="An export.")],
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the model's own code run.")
+    ] = False,
+    random_weights: Annotated[bool, typer.Option("--random-weights", help="Download no weights.")] = False,
+    trial_timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Each part gets four times this.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Run an export for real, here, under its budgets."""
+    from autofit.cli import commands
+
+    options = {
+        "trust_remote_code": trust_remote_code,
+        "random_weights": random_weights,
+        "trial_timeout": trial_timeout,
+    }
+    raise typer.Exit(commands.verify(folder, options, json))
+
+
+@app.command()
+@with_shared_flags("max_trials")
+def sweep(
+    model: Model = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=V1,V2", help="A pin, a length or a config key. Repeatable."),
+    ] = None,
+    measure: Annotated[bool | None, typer.Option("--measure", help="Run a trial at each point.")] = None,
+    **options: Any,
+) -> None:
+    """Memory and speed across values."""
+    from autofit.cli import commands
+
+    raise typer.Exit(commands.sweep(model, {"vary": vary, "measure": measure, **options}))
+
+
+@app.command()
+def doctor(json: Json = False) -> None:
+    """What this machine has, and which strategies it can run."""
+    from autofit.cli.doctor import examine
+
+    examine(json)
+
+
+def main() -> None:
+    arguments = sys.argv[1:] or ["--help"]
+    if arguments == ["--version"]:
+        from importlib.metadata import version
+
+        return print(f"autofit {version('autofit-train')}")
+    if arguments[0] not in (*COMMANDS, "-h", "--help"):
+        arguments.insert(0, "find")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]  # Not every pipe takes Unicode.
+    try:
+        app(arguments, prog_name="autofit")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except Exception as error:
+        if os.environ.get("AUTOFIT_DEBUG"):
+            raise
+        from autofit.report.words import printable
+
+        expected = isinstance(error, AutofitError)
+        text = str(error) if expected else f"{first_line(error)} (set AUTOFIT_DEBUG=1 for the traceback)"
+        print(f"error: {printable(text)}", file=sys.stderr)
+        sys.exit(getattr(error, "exit_status", AutofitError.exit_status))

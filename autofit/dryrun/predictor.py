@@ -1,0 +1,141 @@
+"""The caller's side of dry runs: ask the cache, then a child process. No torch is imported here."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autofit.budget import Budget
+from autofit.cache import key_of, recall, remember
+from autofit.errors import AutofitError, BadInput
+from autofit.facts import Description, ModelFacts
+from autofit.job import Job
+from autofit.process.deadline import Deadline
+from autofit.process.host import Host
+from autofit.process.parcel import pack
+from autofit.process.pool import Failure
+from autofit.result import Prediction
+from autofit.setup import Setup, Workload
+from autofit.workload.source import Source, file_stamp
+
+_ENV = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "DS_ACCELERATOR": "cpu",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+_MOST_WORKERS = 4
+
+
+@dataclass(frozen=True)
+class Request:
+    function: str
+    args: tuple[Any, ...]
+    key: str
+
+
+class Predictor:
+    """Dry runs of one model. Its process starts only when the cache has no answer."""
+
+    def __init__(self, source: Source | None, deadline: Deadline) -> None:
+        """A model of the user's own has no source. Nothing tells when it changed, so it is not stored."""
+        self.source, self._deadline = source, deadline
+        self._host: Host | None = None
+        self._answers: dict[str, Any] = {}
+        self._modules: dict[str, str | None] = {}
+
+    def close(self) -> None:
+        if self._host is not None:
+            self._host.close()
+            self._host = None
+
+    def broken_modules(self, modules: Sequence[str]) -> dict[str, str]:
+        """The reason for each of these that does not import."""
+        for module in modules:
+            if module not in self._modules:
+                key = key_of("imports", module)
+                failures = {} if recall(key) else self._call("autofit.process.server:import_all", [module])
+                self._modules[module] = failures.get(module)
+                if not failures and self._host is not None:
+                    remember(key, True)
+        return {module: reason for module in modules if (reason := self._modules[module])}
+
+    def describe(self, job: Job, workload: Workload, data: Any) -> Description:
+        asked = Job(model=job.model, task=job.task, seq_len=job.seq_len, target_len=job.target_len)
+        # Only a local file has a stamp that tells when it changed.
+        is_file = isinstance(data, str | Path) and os.path.isfile(data)  # noqa: PTH113
+        stamp = (
+            (str(Path(data).absolute()), file_stamp(Path(data)))
+            if is_file
+            else id(data)
+            if data is not None
+            else None
+        )
+        request = self._request("describe", asked, workload, stamp)
+        request = Request(request.function, (asked, workload, data), request.key)
+        (answer,) = self.run([request], store=is_file or data is None)
+        if isinstance(answer, Failure):
+            raise AutofitError(f"{job.model} could not be examined: {answer.reason}")
+        description = Description.model_validate(answer)
+        private = {"own": workload.own, "trust_remote_code": workload.trust_remote_code}
+        return description.but(workload=description.workload.but(**private))
+
+    def exact_request(self, workload: Workload, setup: Setup, budget: Budget) -> Request:
+        return self._request("exact", workload, setup, budget.but(ram_bytes=None, here=False))
+
+    def sketch_request(
+        self,
+        workload: Workload,
+        setup: Setup,
+        budget: Budget,
+        facts: ModelFacts,
+        batches: Sequence[tuple[int, int]],
+    ) -> Request:
+        hardware = budget.but(ram_bytes=None, vram_bytes=None, headroom=0, here=False)
+        return self._request("sketch", workload, setup, hardware, facts, batches)
+
+    def exact(self, runs: Sequence[tuple[Workload, Setup, Budget]]) -> list[Prediction | Failure]:
+        answers = self.run([self.exact_request(*run) for run in runs])
+        return [
+            answer if isinstance(answer, Failure) else Prediction.model_validate(answer) for answer in answers
+        ]
+
+    def run(self, requests: Sequence[Request], *, store: bool = True) -> list[Any]:
+        """Each request's answer or Failure. They run side by side."""
+        self._deadline.check()
+        store = store and self.source is not None
+        missing = {}
+        for request in requests:
+            if request.key not in self._answers:
+                if store and (answer := recall(request.key)) is not None:
+                    self._answers[request.key] = answer
+                else:
+                    missing[request.key] = pack((request.function, request.args))
+        if missing:
+            workers = min(
+                len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1, _MOST_WORKERS
+            )
+            answers = self._call("autofit.process.pool:run_all", list(missing.values()), workers)
+            for key, answer in zip(missing, answers, strict=True):
+                if isinstance(answer, Failure) and answer.is_bad_input:
+                    raise BadInput(answer.reason)
+                self._answers[key] = answer
+                if store and not isinstance(answer, Failure):
+                    remember(key, answer)
+        return [self._answers[request.key] for request in requests]
+
+    def _request(self, name: str, *args: Any) -> Request:
+        workload = next(arg for arg in args if isinstance(arg, Workload))
+        model = (
+            (self.source.config, self.source.stamp) if self.source else workload.own and workload.own.identity
+        )
+        return Request(
+            f"autofit.dryrun.jobs:{name}", args, key_of(name, model, workload.trust_remote_code, *args)
+        )
+
+    def _call(self, function: str, *args: Any) -> Any:
+        if self._host is None:
+            self._host = Host(_ENV, ["autofit.dryrun.jobs", "peft"], self._deadline)
+        return self._host.call(function, *args)

@@ -1,0 +1,159 @@
+"""Write and read an export. Files that autofit did not write are never touched."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.resources import files
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from autofit.errors import BadInput
+from autofit.result import SCHEMA, Findings
+from autofit.workload.documents import read_document
+
+RESULT, ARGUMENTS, DEEPSPEED, PEFT = "result.json", "training_args.json", "ds_config.json", "peft_config.json"
+SCRIPT, REPORT, ACCELERATE = "train.py", "report.html", "accelerate_config.yaml"
+EXPORT_FILES = (RESULT, ARGUMENTS, DEEPSPEED, PEFT, SCRIPT, REPORT, ACCELERATE)
+SWEEP_FILES = ("sweep.json", "sweep.csv", "sweep.png")
+# The checksums of the files that autofit wrote here.
+MANIFEST = ".autofit.json"
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, indent=2) + "\n"
+
+
+def recipe_files(findings: Findings) -> dict[str, str]:
+    """Every file of an export but the report."""
+    texts = {RESULT: as_json(findings.to_dict())}
+    setup, budget = findings.setup, findings.budget
+    if setup is None:
+        return texts
+    # DeepSpeed's config is inline, since a path would be looked up in the working directory.
+    inline = {} if setup.deepspeed is None else {"deepspeed": setup.deepspeed}
+    texts[ARGUMENTS] = as_json({"output_dir": "trained", **setup.training, **inline})
+    texts[SCRIPT] = files("autofit.export").joinpath("train.py.template").read_text("utf-8")
+    texts |= {
+        name: as_json(config) for name, config in ((DEEPSPEED, setup.deepspeed), (PEFT, setup.peft)) if config
+    }
+    if budget.world_size > 1:
+        launch = {
+            "compute_environment": "LOCAL_MACHINE",
+            "distributed_type": "MULTI_GPU" if budget.card else "MULTI_CPU",
+            "num_machines": budget.nodes,
+            "num_processes": budget.world_size,
+        }
+        texts[ACCELERATE] = "".join(f"{key}: {value}\n" for key, value in launch.items())
+    return texts
+
+
+def check_writable(folder: Path, names: tuple[str, ...]) -> None:
+    """Refuse now what would fail, or would destroy something, after the search."""
+    try:
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+        written = _manifest(folder)
+        foreign = [name for name in names if os.path.lexists(folder / name) and name not in written]
+    except (OSError, ValueError) as error:
+        raise BadInput(
+            f"--out {folder} cannot be written: {getattr(error, 'strerror', None) or error}"
+        ) from None
+    if foreign:
+        raise BadInput(
+            f"--out {folder} already holds {', '.join(foreign)}, which autofit did not write; choose another folder"
+        )
+
+
+def write_files(folder: Path, contents: Mapping[str, str | bytes], names: tuple[str, ...]) -> list[str]:
+    """Replace autofit's files among `names` with `contents`. Returns a note for each edited one set aside.
+
+    The first name is removed first and written last, so a folder that has it is complete.
+    """
+    from filelock import FileLock
+
+    from autofit.cache import cache_folder
+
+    data = {name: text.encode() if isinstance(text, str) else text for name, text in contents.items()}
+    notes = []
+    with FileLock(cache_folder("locks") / _checksum(os.fsencode(folder.resolve()))):
+        check_writable(folder, names)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder, prefix=".autofit-") as temporary:
+                staging, before = Path(temporary), _manifest(folder)
+                after = {name: [_checksum(content)] for name, content in data.items()}
+                both = {name: [*before.get(name, ()), *after.get(name, ())] for name in before | after}
+                others = {name: sums for name, sums in before.items() if name not in names}
+                staged = {**data, "during": as_json(both).encode(), "after": as_json(others | after).encode()}
+                for name, content in staged.items():
+                    (staging / name).write_bytes(content)
+                (staging / "during").replace(folder / MANIFEST)
+                for name in names:
+                    notes += _remove(folder / name, before.get(name, []))
+                for name in sorted(data, key=lambda name: name == names[0]):
+                    (staging / name).replace(folder / name)
+                (staging / "after").replace(folder / MANIFEST)
+        except OSError as error:
+            raise BadInput(f"--out {folder} cannot be written: {error.strerror}") from None
+    return notes
+
+
+def _remove(path: Path, checksums: list[str]) -> list[str]:
+    if not path.exists():
+        return []
+    if path.is_file() and _checksum(path.read_bytes()) in checksums:
+        path.unlink()
+        return []
+    kept = next(
+        other for number in count(1) if not (other := path.with_name(f"{path.name}.edited-{number}")).exists()
+    )
+    path.rename(kept)
+    return [f"Your edited {path.name} is kept as {kept}."]
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _manifest(folder: Path) -> dict[str, list[str]]:
+    with suppress(OSError, ValueError, AttributeError, TypeError):
+        return {name: list(sums) for name, sums in json.loads((folder / MANIFEST).read_bytes()).items()}
+    return {}
+
+
+def read_export(folder: Path) -> Findings:
+    """The stored result, with the Setup that the config files now describe, so that edits count."""
+    if not (folder / RESULT).is_file():
+        raise BadInput(f"{folder} is not an export: it has no {RESULT}")
+    try:
+        stored = dict(json.loads((folder / RESULT).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise BadInput(f"{folder / RESULT} cannot be read: {error}") from None
+    if not isinstance(schema := stored.get("schema"), int) or schema > SCHEMA:
+        raise BadInput(
+            f"{folder / RESULT} has schema {schema}, and this autofit reads up to {SCHEMA}; upgrade it"
+        )
+    try:
+        findings = Findings.model_validate(stored)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise BadInput(
+            f"{folder / RESULT} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+        ) from None
+    setup = findings.setup
+    if setup is None:
+        return findings
+    training = read_document(folder / ARGUMENTS, "the export")
+    deepspeed = training.pop("deepspeed", None)
+    if isinstance(deepspeed, str):
+        deepspeed = read_document(folder / deepspeed, "the export")
+    elif deepspeed is not None and deepspeed == setup.deepspeed:
+        deepspeed = read_document(folder / DEEPSPEED, "the export")
+    peft = read_document(folder / PEFT, "the export") if setup.peft or (folder / PEFT).exists() else None
+    return findings.but(setup=setup.but(training=training, deepspeed=deepspeed, peft=peft))

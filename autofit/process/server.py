@@ -1,0 +1,77 @@
+"""The other end of a Host. It ends, with all that it started, when the caller does, however that dies."""
+
+import gc
+import os
+import pickle
+import pkgutil
+import shutil
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from importlib import import_module
+
+import psutil
+
+from autofit.errors import first_line
+from autofit.process import tree
+
+
+def import_all(modules: list[str]) -> dict[str, str]:
+    """Import these here, for the children to share. Returns the reason for each that fails."""
+    failures = {}
+    # Collecting while importing is wasted time, and collecting in a fork would copy every shared page.
+    gc.disable()
+    for module in modules:
+        try:
+            if module == "deepspeed":
+                from autofit.training.deepspeed_support import import_or_hide
+
+                if reason := import_or_hide():
+                    failures[module] = reason
+            else:
+                import_module(module)
+        except Exception as error:
+            failures[module] = f"{module} does not import: {first_line(error)}"
+    gc.freeze()
+    gc.enable()
+    return failures
+
+
+def _outlive_nobody(caller: int, folder: str) -> None:
+    with suppress(psutil.Error):
+        process = psutil.Process(caller)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.1)
+    _end(folder)
+
+
+def _end(folder: str) -> None:
+    tree.kill(tree.family(os.getpid())[1:])
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def main() -> None:
+    caller, folder, *preload = sys.argv[1:]
+    threading.Thread(target=_outlive_nobody, args=(int(caller), folder), daemon=True).start()
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What libraries print goes to the log.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    import_all(preload)
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            function, args = pickle.load(requests)
+            try:
+                reply = True, pkgutil.resolve_name(function)(*args)
+            except Exception as error:
+                traceback.print_exc()
+                reply = False, f"a library failed: {first_line(error)}"
+            pickle.dump(reply, replies)
+            replies.flush()
+    _end(folder)
+
+
+if __name__ == "__main__":
+    main()

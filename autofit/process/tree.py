@@ -1,0 +1,49 @@
+"""A process and everything that it started."""
+
+import time
+from contextlib import suppress
+
+import psutil
+
+
+def family(pid: int) -> list[psutil.Process]:
+    try:
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def kill(processes: list[psutil.Process]) -> None:
+    """Kill them all, and wait a little until their memory is free again."""
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    end = time.monotonic() + 10
+    while any(map(_is_alive, processes)) and time.monotonic() < end:
+        time.sleep(0.01)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def resident_bytes(processes: list[psutil.Process], *, count_mapped: bool) -> int:
+    """RAM in use. Mapped files can be dropped at any time, so they count only where asked."""
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += process.memory_info().rss - (0 if count_mapped else status_bytes(process.pid, "RssFile"))
+    return total
+
+
+def status_bytes(pid: int, field: str) -> int:
+    """A figure from Linux's /proc/PID/status; 0 elsewhere."""
+    with suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:  # noqa: PTH123
+        for line in file:
+            if line.startswith(field.encode() + b":"):
+                return int(line.split()[1]) * 1024
+    return 0

@@ -1,0 +1,48 @@
+"""Progress on stderr: a line that updates on a terminal, and plain lines anywhere else."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+from autofit.report.words import batch_words, memory_words, printable, speed_words
+from autofit.result import Candidate
+from autofit.search.progress import Progress
+
+
+class Live(Progress):
+    def __init__(self) -> None:
+        self.console = Console(file=sys.stderr, highlight=False, force_jupyter=False)
+        self.spinner = Status("", console=self.console) if self.console.is_terminal else None
+        self._last = ""
+
+    def status(self, text: str) -> None:
+        if self.spinner is not None:
+            self.spinner.update(Text(printable(text)))
+            self.spinner.start()
+        elif text != self._last:
+            self.console.print(Text(printable(text) + "…"))
+        self._last = text
+
+    def finished(self, trial: Candidate, reused: bool) -> None:
+        what = "whole run" if trial.whole_run else "earlier trial" if reused else "trial"
+        result = (
+            f"fits in {memory_words(trial)}, {speed_words(trial)} samples/s"
+            if trial.fits
+            else f"{trial.outcome}: {trial.reason}"
+        )
+        line = f"{what}: {trial.label}, batch {batch_words(trial)}: {result}"
+        self.console.print(Text(printable(line), style="green" if trial.fits else "yellow"))
+
+
+@contextmanager
+def showing_progress() -> Iterator[Progress]:
+    live = Live()
+    try:
+        yield live
+    finally:
+        if live.spinner is not None:
+            live.spinner.stop()

@@ -1,0 +1,268 @@
+"""Results as text for 80 columns. Colour only adds to what the characters already say."""
+
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from autofit.budget import Budget
+from autofit.report import words
+from autofit.report.words import printable, size_words
+from autofit.result import Assessment, Candidate, Document, Findings, SweepTable
+from autofit.search.explain import pace, signed
+from autofit.sizes import format_size
+
+WIDTH = 80
+BAR_WIDTH = 40
+MOST_MISSES = 4
+
+
+def line(text: str, style: str = "") -> Text:
+    return Text(printable(text), style=style)
+
+
+def indented(text: str) -> Padding:
+    return Padding(line(text), (0, 0, 0, 2), expand=False)
+
+
+def table_of(headings: Sequence[str], rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> Table:
+    """Columns in `left` hold words and may wrap. The others hold figures."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for index, heading in enumerate(headings):
+        table.add_column(
+            line(heading),
+            justify="left" if index in left else "right",
+            no_wrap=index not in left,
+            overflow="fold",
+        )
+    for row in rows:
+        table.add_row(*map(line, row))
+    return table
+
+
+def show(document: Document | Candidate, console: Console, folder: str | None = None) -> None:
+    if isinstance(document, Findings):
+        parts = _findings(document)
+    elif isinstance(document, SweepTable):
+        parts = _sweep(document)
+    elif isinstance(document, Assessment):
+        parts = _assessment(document)
+    else:
+        assert isinstance(document, Candidate)
+        parts = iter([_candidates([document], Budget())])
+    for part in parts:
+        console.print(part)
+    if isinstance(document, Findings) and document.best is not None and folder is not None:
+        if steps := words.own_script_steps(document):
+            console.print(line(f"\nWithout autofit, a script must also: {'; '.join(steps)}.", "dim"))
+        console.print(line(f"\nExported to {folder}"), soft_wrap=True)
+        for purpose, command in words.commands(document, folder):
+            console.print(line(f"{purpose}:\n  {command}"), soft_wrap=True)
+
+
+def as_text(document: Document | Candidate) -> str:
+    console = Console(file=(text := io.StringIO()), width=WIDTH, color_system=None, force_jupyter=False)
+    show(document, console)
+    return text.getvalue().rstrip()
+
+
+def _heading(document: Document) -> Iterator[RenderableType]:
+    yield line(f"{words.job_words(document)} on {document.budget.describe()}", "bold")
+    for note in document.notes:
+        yield line(note, "dim")
+    yield ""
+
+
+def _candidates(candidates: Sequence[Candidate], budget: Budget) -> Table:
+    on_card = budget.card is not None or any(candidate.vram_bytes for candidate in candidates)
+    rows = []
+    for rank, candidate in enumerate(candidates, 1):
+        # A run that was stopped had not reached its peak.
+        sizes = [candidate.vram_bytes] * on_card + [candidate.ram_bytes]
+        stopped = candidate.evidence == "measured" and not candidate.fits and not candidate.samples_per_s
+        figures = ["–" if stopped else size_words(size) for size in sizes]
+        speed = words.speed_words(candidate) if candidate.fits else words.outcome_words(candidate)
+        rows.append(
+            [
+                str(rank) if candidate.fits else "",
+                candidate.label,
+                words.batch_words(candidate),
+                *figures,
+                speed,
+                words.evidence_words(candidate),
+            ]
+        )
+    return table_of(
+        ["#", "recipe", "batch", *["VRAM"] * on_card, "RAM", "samples/s", "evidence"], rows, left=(1,)
+    )
+
+
+def _findings(findings: Findings) -> Iterator[RenderableType]:
+    yield from _heading(findings)
+    best, fitting = findings.best, [candidate for candidate in findings.candidates if candidate.fits]
+    misses = [candidate for candidate in findings.candidates if not candidate.fits]
+    if findings.candidates:
+        yield _candidates([*fitting, *misses[:MOST_MISSES]], findings.budget)
+        yield ""
+    for miss in misses[:MOST_MISSES]:
+        if not miss.outcome.endswith("_oom"):
+            yield line(f"{miss.label}: {miss.reason}" + (f" (log: {miss.log})" if miss.log else ""), "yellow")
+    for flag, reason in findings.skipped.items():
+        if (
+            "import" in reason
+            or "installed" in reason
+            or flag.startswith(("strategy", "--precision bf16", "--checkpointing full"))
+        ):
+            yield line(f"Skipped {flag}: {reason}.", "dim")
+    yield line(words.verdict(findings), "bold green" if best else "bold red")
+    if best is None:
+        yield from map(line, findings.advice[:1])
+        if findings.advice[1:]:
+            yield line("Add any one of these:")
+            yield from map(indented, findings.advice[1:])
+        return
+    fastest = {
+        candidate.recipe["method"]: (rank, candidate)
+        for rank, candidate in reversed(list(enumerate(fitting, 1)))
+    }
+    for rank, candidate in sorted(fastest.values(), key=lambda pair: pair[0]):
+        share = (candidate.samples_per_s or 0) / (best.samples_per_s or 1)
+        relative = "" if rank == 1 else f", {share:.0%} of the winner's speed"
+        gives_up = "; ".join(candidate.gives_up) or "nothing"
+        yield indented(
+            f"Fastest {candidate.label.partition(',')[0]}: #{rank}{relative}. Gives up: {gives_up}."
+        )
+    if data := words.data_words(findings, best):
+        yield line(data)
+    yield from _memory(best, findings.budget, findings.why)
+
+
+def _memory(candidate: Candidate, budget: Budget, why: Sequence[str]) -> Iterator[RenderableType]:
+    for bar in words.bars(candidate, budget):
+        of = "" if bar.budget_bytes is None else f" of {format_size(bar.budget_bytes)}"
+        yield ""
+        yield line(f"{bar.title}, predicted: {format_size(bar.total_bytes)}{of}", "bold")
+        scale = BAR_WIDTH / max(bar.total_bytes, bar.budget_bytes or 0)
+        limit = None if bar.limit_bytes is None else min(round(bar.limit_bytes * scale), BAR_WIDTH)
+        start = 0
+        for name, size in bar.parts:
+            # Each part starts where the last ended, so the steps lead up to the total.
+            first = min(round(start * scale), BAR_WIDTH - 1)
+            cells = list(
+                (" " * first + "█" * max(round((start + size) * scale) - first, 0) or "").ljust(BAR_WIDTH + 1)
+            )
+            cells[first] = "█" if cells[first] == "█" else "▏"
+            if limit is not None:
+                cells.insert(limit, "│")
+            start += size
+            yield line(f"  {name:<17}{format_size(size):>9}  ") + Text("".join(cells).rstrip(), "cyan")
+        if limit is not None:
+            yield line(f"{f'limit {size_words(bar.limit_bytes)} ':>{30 + limit}}┘", "dim")
+        if bar.detail:
+            yield line(f"  {bar.detail}", "dim")
+    if why:
+        yield ""
+        yield from map(line, why)
+
+
+def _assessment(result: Assessment) -> Iterator[RenderableType]:
+    yield from _heading(result)
+    recipe = f"{result.label}, batch {words.batch_words(result)}"
+    if not result.fits:
+        verb = "Does not fit" if result.outcome.endswith("_oom") else "Fails"
+        yield line(f"{verb} ({result.evidence}): {recipe}: {result.reason}.", "bold red")
+    else:
+        judged = result.budget.vram_bytes or result.budget.ram_bytes
+        start = (
+            "Verified (measured)"
+            if result.verified
+            else f"Fits ({result.evidence})"
+            if judged
+            else "Predicted"
+        )
+        yield line(
+            f"{start}: {recipe} takes {words.memory_words(result)}, at {words.speed_words(result)} samples/s.",
+            "bold green",
+        )
+    if result.log:
+        yield line(f"The log is {result.log}")
+    if data := words.data_words(result, result):
+        yield line(data)
+    if result.evidence == "measured":
+        yield ""
+        yield _phases(result)
+        return
+    yield from _memory(result, result.budget, result.why)
+    if result.effects:
+        on_card = result.budget.card is not None
+        rows = [
+            [
+                effect.flags,
+                *[signed(effect.memory_bytes)] * on_card,
+                signed(effect.ram_bytes) if abs(effect.ram_bytes) > 2**20 else "–",
+                pace(effect.speed_ratio),
+            ]
+            for effect in result.effects
+        ]
+        yield ""
+        yield table_of(["one change (predicted)", *["VRAM"] * on_card, "RAM", "speed"], rows)
+    if reason := result.skipped.get("--precision bf16"):
+        yield line(f"{reason}.", "dim")
+    if result.unaccounted:
+        yield line("\nNot taken into account:", "yellow")
+        yield from map(indented, result.unaccounted)
+
+
+def _phases(result: Assessment) -> Table:
+    sides = [("VRAM", "vram_bytes")] * (result.budget.card is not None) + [("RAM", "ram_bytes")]
+    predicted = result.predicted.phases if result.predicted else {}
+    rows = [
+        [
+            phase,
+            *(
+                size_words(getattr(source, field, None))
+                for _, field in sides
+                for source in (predicted.get(phase), usage)
+            ),
+        ]
+        for phase, usage in result.phases.items()
+    ]
+    return table_of(
+        ["phase", *(f"{name} {kind}" for name, _ in sides for kind in ("predicted", "measured"))], rows
+    )
+
+
+def _sweep(table: SweepTable) -> Iterator[RenderableType]:
+    yield from _heading(table)
+    names, on_card = list(table.points[0].values), table.budget.card is not None
+    rows = [
+        [
+            *map(str, point.values.values()),
+            *[size_words(point.vram_bytes)] * on_card,
+            size_words(point.ram_bytes),
+            words.speed_words(point),
+            words.outcome_words(point),
+        ]
+        for point in table.points
+    ]
+    yield line(
+        f"All figures are {'measured' if any(point.evidence == 'measured' for point in table.points) else 'predicted'}."
+    )
+    yield table_of([*names, *["VRAM"] * on_card, "RAM", "samples/s", "fits"], rows, left=range(len(names)))
+    for reason in dict.fromkeys(
+        point.reason for point in table.points if not (point.fits or point.outcome.endswith("_oom"))
+    ):
+        yield line(str(reason), "yellow")
+    if table.largest:
+        yield ""
+    yield from (line(_largest_words(largest)) for largest in table.largest)
+
+
+def _largest_words(largest: dict[str, Any]) -> str:
+    at = ", ".join(f"{name}={value}" for name, value in largest["at"].items())
+    return f"Largest {largest['name']} that fits{f' at {at}' if at else ''}: {'none' if largest['value'] is None else largest['value']}"

@@ -1,0 +1,183 @@
+"""The wording that the terminal and the page share."""
+
+import re
+import shlex
+from dataclasses import dataclass
+
+from autofit.budget import Budget
+from autofit.export.folder import ACCELERATE, SCRIPT
+from autofit.result import Candidate, Document, Figures, Findings
+from autofit.search.explain import KIND_NAMES
+from autofit.setup import OWN_TASK
+from autofit.sizes import MIB, format_size
+
+
+def printable(text: str) -> str:
+    """Names and messages come from users and libraries, and must not steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
+
+
+def size_words(size_bytes: int | None) -> str:
+    return "–" if size_bytes is None else format_size(size_bytes)
+
+
+def speed_words(candidate: Figures) -> str:
+    speed = candidate.samples_per_s
+    return "–" if not speed else f"{speed:.3g}" if speed < 1000 else f"{speed:.0f}"
+
+
+def batch_words(candidate: Candidate) -> str:
+    return f"{candidate.recipe['batch_size']}×{candidate.recipe['grad_accum']}"
+
+
+def memory_words(candidate: Candidate) -> str:
+    ram = f"{size_words(candidate.ram_bytes)} RAM"
+    return ram if candidate.vram_bytes is None else f"{size_words(candidate.vram_bytes)} VRAM and {ram}"
+
+
+def evidence_words(candidate: Candidate) -> str:
+    return "verified" if candidate.verified else candidate.evidence
+
+
+def outcome_words(candidate: Candidate) -> str:
+    return {"gpu_oom": "no: VRAM", "host_oom": "no: RAM", "fits": "yes"}.get(
+        candidate.outcome, candidate.outcome
+    )
+
+
+def duration_words(seconds: float) -> str:
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 120
+        else f"{seconds / 60:.0f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+def job_words(document: Document) -> str:
+    workload, count = document.workload, document.parameters
+    parts = [f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"] if count else []
+    parts += [workload.task] * (workload.task != OWN_TASK)
+    parts += [f"{workload.seq_len} tokens"] * (
+        workload.task not in ("image-classification", "speech-seq2seq")
+    )
+    parts += [f"targets of {workload.target_len}"] * bool(workload.target_len)
+    return f"{workload.model} ({', '.join(parts)})"
+
+
+def data_words(document: Document, candidate: Candidate | None) -> str | None:
+    data = document.data
+    if data is None:
+        return None
+    text = f"Data: {data.samples} samples" + (f" in column {data.column!r}" if data.column else "")
+    text += f"; the length cuts {data.cut or 'none'}" + (
+        f"; {data.skipped} empty rows are left out" if data.skipped else ""
+    )
+    if candidate is not None and candidate.epoch_s:
+        text += f". An epoch takes {duration_words(candidate.epoch_s)} at the {candidate.evidence} speed"
+    return text + "."
+
+
+def verdict(findings: Findings) -> str:
+    best = findings.best
+    stopped = {"interrupted": "Interrupted. ", "timeout": "Out of time. "}.get(findings.stopped or "", "")
+    if best is None:
+        return f"{stopped}No recipe had fitted yet." if stopped else "Nothing fits."
+    how = "measured, and its export passed a whole run" if best.verified else f"{best.evidence}, unverified"
+    return (
+        f"{stopped}{'Best so far' if stopped else 'Winner'}: {best.label}, batch {batch_words(best)} ({how})."
+    )
+
+
+@dataclass(frozen=True)
+class Bar:
+    title: str
+    # Names and sizes, which add up to the total.
+    parts: list[tuple[str, int]]
+    budget_bytes: int | None
+    limit_bytes: int | None
+    detail: str = ""
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(size for _, size in self.parts)
+
+
+def bars(candidate: Candidate, budget: Budget) -> list[Bar]:
+    """Memory by kind against each budget. Only the dry run knows kinds, so these are always predicted."""
+    figures = candidate.predicted or candidate
+    if not figures.breakdown:
+        return []
+    found = [Bar("RAM", _parts(figures.ram_breakdown), budget.ram_bytes, budget.ram_limit_bytes)]
+    if figures.reserved_bytes is not None:
+        allocated, context = figures.allocated_bytes or 0, figures.context_bytes or 0
+        parts = [
+            *_parts(figures.breakdown),
+            ("allocator cache", figures.reserved_bytes - allocated),
+            ("CUDA context", context),
+        ]
+        detail = (
+            f"allocated {format_size(allocated)}, reserved {format_size(figures.reserved_bytes)}, "
+            f"context {format_size(context)}; peak in {figures.peak_phase}"
+        )
+        found.insert(0, Bar("VRAM", parts, budget.vram_bytes, budget.vram_limit_bytes, detail))
+    return found
+
+
+def _parts(breakdown: dict[str, int]) -> list[tuple[str, int]]:
+    least = max(sum(breakdown.values()) / 200, MIB)
+    parts = [(KIND_NAMES.get(kind, kind), size) for kind, size in breakdown.items() if size >= least]
+    rest = sum(size for size in breakdown.values() if size < least)
+    return sorted(parts, key=lambda part: -part[1]) + [("other", rest)] * (rest >= MIB)
+
+
+def commands(findings: Findings, folder: str) -> list[tuple[str, str]]:
+    """What to type next, each with what it is for."""
+    budget, folder = findings.budget, f"./{folder}" if folder.startswith("-") else folder
+    if findings.workload.task == OWN_TASK:
+        return [
+            ("Train, in Python", f"autofit.load({folder!r}, build).best.trainer(train_dataset=data).train()")
+        ]
+    script = f"{shlex.quote(f'{folder}/{SCRIPT}'.removeprefix('./') if folder == '.' else f'{folder}/{SCRIPT}')} --data FILE"
+    steps = [("Train", f"python {script}")]
+    if budget.nodes > 1:
+        launch = f"accelerate launch --config_file {shlex.quote(f'{folder}/{ACCELERATE}')}"
+        return [
+            (
+                "Train, on each machine",
+                f"{launch} --machine_rank RANK --main_process_ip HOST --main_process_port 29500 {script}",
+            )
+        ]
+    if findings.best is not None and not findings.best.verified:
+        steps.append(
+            (
+                f"Check it on {'the real card' if budget.card else 'this machine'}",
+                f"autofit verify {shlex.quote(folder)}",
+            )
+        )
+    return steps
+
+
+def own_script_steps(findings: Findings) -> list[str]:
+    """What a script without autofit has to do besides reading the config files."""
+    setup, workload = findings.setup, findings.workload
+    if setup is None or workload.task == OWN_TASK:
+        return []
+    keywords = {**setup.model, **workload.overrides}
+    loading = ", ".join(
+        f"{name}={f'BitsAndBytesConfig(**{value})' if name == 'quantization_config' else repr(value)}"
+        for name, value in keywords.items()
+        if name != "label2id"
+    )
+    steps = [f"load with {loading}"]
+    steps += ["wrap the model with peft_config.json"] * (setup.peft is not None)
+    steps += ["keep what trains in fp32"] * ("float32" in setup.hooks.values())
+    if workload.task not in ("image-classification", "speech-seq2seq"):
+        steps.append(f"cut samples to {workload.seq_len} tokens")
+    steps += [f"cut targets to {workload.target_len} tokens"] * bool(workload.target_len)
+    steps += ["pad on the right and pass no attention_mask"] * (workload.task == "causal-lm")
+    steps += [f"set {name}={value}" for name, value in setup.env.items()]
+    if findings.budget.card is None:
+        steps.append(f"set MALLOC_MMAP_THRESHOLD_={MIB}")
+    return steps + findings.by_hand

@@ -1,0 +1,166 @@
+"""When nothing fits: by how much, and the smallest changes that do, each checked by a dry run."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+from autofit.errors import BadInput
+from autofit.hardware.cards import all_cards
+from autofit.job import Job, as_flag
+from autofit.plugin import Recipe
+from autofit.result import Candidate, load_ratio
+from autofit.search import predicted
+from autofit.search.case import Case
+from autofit.search.planner import Planner
+from autofit.search.ranking import rank
+from autofit.search.space import BATCH
+from autofit.sizes import GIB, MIB
+
+SHORTEST_LENGTH = 16
+GPU_COUNTS = (2, 4, 8)
+# Advice leaves this much room, so that the search which it starts does not hang by a thread.
+MARGIN = 1.03
+
+
+def advise(case: Case, nearest: Candidate, misses: list[Candidate]) -> list[str]:
+    """Each line after the first is `FLAGS: what then fits`."""
+    adviser = _Adviser(case, nearest)
+    lines = [f"The nearest miss ({nearest.label}, batch {nearest.recipe[BATCH]}) {nearest.reason}."]
+    for flags, candidate in (
+        *adviser.unpinned(),
+        *adviser.shorter(),
+        *adviser.larger(misses),
+        *adviser.more_gpus(),
+    ):
+        lines.append(f"{flags}: then {candidate.label} fits (predicted)")
+    return lines
+
+
+class _Adviser:
+    def __init__(self, case: Case, nearest: Candidate) -> None:
+        self.case, self.job, self.nearest = case, case.job, nearest
+        # Where trials failed a recipe that was predicted to fit, predictions here run low by at least that.
+        self.margin = MARGIN * max(1, 1.1 / (load_ratio(nearest, case.budget) or 1) if nearest.fits else 1)
+
+    def _case(self, job: Job) -> Case:
+        return Case.of(self.case.subject, job)
+
+    def _has_room(self, case: Case, candidate: Candidate) -> bool:
+        # Under its cap the allocator fills the card with cache, which is no sign of a close call.
+        needed = candidate.but(
+            vram_bytes=candidate.vram_bytes
+            and (candidate.allocated_bytes or 0) + (candidate.context_bytes or 0)
+        )
+        return candidate.fits and load_ratio(needed, case.budget) * self.margin <= 1
+
+    def _check(self, job: Job, recipe: Recipe) -> Candidate | None:
+        """That recipe under another job, with whatever that job does not offer made plain."""
+        with suppress(BadInput):
+            case = self._case(job)
+            offered = case.space.offered
+            recipe = {
+                key: recipe[key] if recipe[key] in values else next(iter(values))
+                for key, values in offered.items()
+            }
+            (candidate,) = predicted.confirm(case, [recipe])
+            return candidate if self._has_room(case, candidate) else None
+        return None
+
+    def _search(self, job: Job) -> Candidate | None:
+        """The fit that gives up least."""
+        with suppress(BadInput):
+            case, found = self._case(job), list[Candidate]()
+            case.space.drop_broken(case.subject.predictor.broken_modules)
+            predicted.search(Planner(case), found)
+            return min(
+                (fit for fit in found if self._has_room(case, fit)), key=lambda fit: fit.cost, default=None
+            )
+        return None
+
+    def unpinned(self) -> Iterator[tuple[str, Candidate]]:
+        pins = self.job.pins
+        for freed in ([[key] for key in pins], [list(pins)] if len(pins) > 1 else []):
+            fits = [
+                self._search(self.job.but(pins={key: pins[key] for key in pins if key not in keys}))
+                for keys in freed
+            ]
+            for fit in filter(None, fits):
+                if changed := [
+                    as_flag(key, fit.recipe[key]) for key in pins if str(fit.recipe[key]) not in pins[key]
+                ]:
+                    yield " ".join(changed), fit
+            if any(fits):
+                return
+
+    def shorter(self) -> Iterator[tuple[str, Candidate]]:
+        """Bisect the length, to about a sixteenth of it."""
+        low, high = SHORTEST_LENGTH, self.case.workload.seq_len
+        fit = self._check(self.job.but(seq_len=low), self.nearest.recipe) if high > low else None
+        while fit is not None and high - low > max(low // 16, SHORTEST_LENGTH):
+            middle = (
+                max(int(math.sqrt(low * high)) // SHORTEST_LENGTH, low // SHORTEST_LENGTH + 1)
+                * SHORTEST_LENGTH
+            )
+            if longer := self._check(self.job.but(seq_len=middle), self.nearest.recipe):
+                low, fit = middle, longer
+            else:
+                high = middle
+        if fit is not None:
+            yield f"--seq-len {low}", fit
+
+    def larger(self, misses: list[Candidate]) -> Iterator[tuple[str, Candidate]]:
+        """For the nearest miss on each side, the budget that it needs."""
+        ranked = rank([self.nearest, *misses], self.case.budget)
+        for outcome in ("fits", "gpu_oom", "host_oom"):
+            miss = next((candidate for candidate in ranked if candidate.outcome == outcome), None)
+            for flags, job in self._budgets_for(miss) if miss else ():
+                if miss and (fit := self._check(job, miss.recipe)):
+                    yield flags, fit
+                    break
+
+    def _budgets_for(self, miss: Candidate) -> Iterator[tuple[str, Job]]:
+        budget, job, flags = self.case.budget, self.job, []
+
+        def needed(used_bytes: int | None, unit: int) -> int:
+            return math.ceil((used_bytes or 0) * self.margin / (1 - budget.headroom) / unit) * unit
+
+        ram_bytes = needed(miss.ram_bytes, GIB if (miss.ram_bytes or 0) > 4 * GIB else GIB // 4)
+        if budget.ram_bytes is not None and ram_bytes > budget.ram_bytes:
+            job, flags = job.but(ram_bytes=ram_bytes), [f"--ram {ram_bytes / GIB:g}GB"]
+        tensors_bytes = (miss.allocated_bytes or 0) + (miss.context_bytes or 0)
+        if budget.card is None or (
+            miss.outcome == "host_oom" and (miss.vram_bytes or 0) <= (budget.vram_limit_bytes or 0)
+        ):
+            yield " ".join(flags), job
+            return
+        unit = GIB if tensors_bytes > GIB else 256 * MIB
+        least_bytes = max(needed(tensors_bytes, unit), (budget.vram_bytes or 0) // unit * unit + unit)
+        for vram_bytes in (least_bytes, least_bytes + unit):
+            if vram_bytes <= budget.card.memory_bytes or job.gpu is None:
+                yield " ".join([f"--vram {vram_bytes / GIB:g}GB", *flags]), job.but(vram_bytes=vram_bytes)
+        cards = [
+            card
+            for card in all_cards()
+            if card.memory_bytes >= least_bytes and card.capability >= budget.card.capability
+        ]
+        for card in sorted(
+            {card.box_gb: card for card in reversed(cards)}.values(), key=lambda card: card.box_gb
+        )[:2]:
+            named = f"--gpu {card.name.replace(' ', '-')} --vram {card.box_gb}GB"
+            yield " ".join([named, *flags]), job.but(gpu=card.name, vram_bytes=card.box_gb * GIB)
+
+    def more_gpus(self) -> Iterator[tuple[str, Candidate]]:
+        budget, miss = self.case.budget, self.nearest
+        if budget.card is None or not budget.vram_bytes:
+            return
+        # More cards split only weights and state, which take two bytes a weight at the least.
+        rest_bytes = miss.breakdown.get("activations", 0) + miss.breakdown.get("logits", 0)
+        for count in GPU_COUNTS:
+            least_bytes = rest_bytes + 2 * self.case.description.facts.parameters / (count * budget.nodes)
+            if (
+                count > budget.gpus
+                and least_bytes < budget.vram_bytes
+                and (fit := self._search(self.job.but(gpus=count)))
+            ):
+                yield f"--gpus {count}", fit
+                return

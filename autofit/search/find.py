@@ -1,0 +1,149 @@
+"""A whole search, from a Case to its Findings."""
+
+from typing import Literal
+
+from autofit.errors import AutofitError
+from autofit.process.deadline import OutOfTime
+from autofit.result import Candidate, Findings, Prediction, load_ratio
+from autofit.search import explain, predicted
+from autofit.search.advice import advise
+from autofit.search.case import Case
+from autofit.search.planner import Planner
+from autofit.search.progress import Progress
+from autofit.search.proposers import Blind, Guided, is_among
+from autofit.search.ranking import rank
+from autofit.search.space import METHOD
+from autofit.trial.runner import Runner
+from autofit.workload.source import fetch_weights
+
+
+class Search:
+    def __init__(self, case: Case, runner: Runner | None, progress: Progress) -> None:
+        """With no runner it only predicts."""
+        self.case, self.runner, self.progress = case, runner, progress
+        self.notes: list[str] = []
+        self.trials: list[Candidate] = []
+        self.predictions: list[Candidate] = []
+
+    def run(self) -> Findings:
+        """Ctrl-C and the time limit end it with the best so far."""
+        try:
+            self._search()
+            return self._explained(self._findings(None))
+        except KeyboardInterrupt:
+            return self._findings("interrupted")
+        except OutOfTime:
+            return self._findings("timeout")
+
+    def _search(self) -> None:
+        case, runner = self.case, self.runner
+        case.space.drop_broken(case.subject.predictor.broken_modules)
+        if runner is not None and case.budget.card is not None:
+            case.space.drop_broken(runner.broken_modules)
+        planner, error = None, case.description.facts.dry_run_error
+        if error is None:
+            self.progress.status("Sketching recipes")
+            planner = Planner(case)
+            planner.refine()
+            if not planner.sketches():
+                planner, error = None, planner.failures()[0][1]
+        if runner is None:
+            if planner is None:
+                raise AutofitError(
+                    f"{case.job.model} cannot be dry-run ({error}); search on the real device, by trials"
+                )
+            predicted.search(planner, self.predictions, self.progress.status)
+            self.predictions += predicted.for_comparison(planner, self.predictions)
+            return
+        from autofit.search.measured import MeasuredSearch
+
+        if planner is None:
+            self.notes.append(f"The model cannot be dry-run ({error}), so the search went by trials alone.")
+        self._get_weights()
+        MeasuredSearch(
+            case, Guided(planner) if planner else Blind(case), runner, self.progress, self.trials
+        ).run()
+        if planner is not None:
+            self._predict_the_rest(planner)
+
+    def _get_weights(self) -> None:
+        workload = self.case.workload
+        if workload.own is not None:
+            return
+        if self.case.job.random_weights or not workload.has_weights:
+            self.notes.append("Trials ran on random weights.")
+        else:
+            self.progress.status("Fetching the weights")
+            fetch_weights(workload.model)
+
+    def _predict_the_rest(self, planner: Planner) -> None:
+        """Each method that no trial has, at the speed that the trials suggest."""
+        tried = {trial.recipe[METHOD] for trial in self.trials}
+        leads = [
+            planner.best(method) or planner.leanest(method)
+            for method in planner.surveys
+            if method not in tried
+        ]
+        for lead in filter(None, leads):
+            (candidate,) = predicted.confirm(self.case, [lead.recipe])
+            speed = lead.samples_per_s if candidate.samples_per_s else None
+            self.predictions.append(self.case.with_epoch(candidate.but(samples_per_s=speed)))
+
+    def _findings(self, stopped: Literal["interrupted", "timeout"] | None) -> Findings:
+        case, measured, best = self.case, [], None
+        if self.trials:
+            from autofit.search.measured import summary, winner
+
+            measured, best = summary(self.trials), winner(self.trials, case)
+        ranked = rank([*measured, *self.predictions], case.budget)
+        if self.runner is None:
+            best = next((candidate for candidate in ranked if candidate.fits), None)
+        elif best is None:
+            ranked = [candidate for candidate in ranked if not candidate.fits]
+        if best is not None:
+            ranked = [best, *(candidate for candidate in ranked if not is_among(candidate.recipe, [best]))]
+        document = case.document()
+        document["notes"] += self.notes
+        findings = Findings(
+            **document,
+            best=best,
+            candidates=ranked,
+            trials=self.trials,
+            skipped=case.space.skipped,
+            stopped=stopped,
+        )
+        if best is None:
+            return findings
+        by_hand = [option.by_hand for option in case.space.options(best.recipe) if option.by_hand]
+        return findings.but(setup=case.space.setup(best.recipe), by_hand=by_hand)
+
+    def _explained(self, findings: Findings) -> Findings:
+        case, best = self.case, findings.best
+        if best is None:
+            return findings.but(advice=self._advice(findings.candidates))
+        if not best.breakdown:
+            return findings
+        self.progress.status("Explaining the winner")
+        (prediction,) = case.predictions([best.recipe])
+        effects = explain.effects(case, best.recipe)
+        assert isinstance(prediction, Prediction)
+        why = explain.why(case, case.judged(best.recipe, prediction), effects)
+        return findings.but(why=why, effects=effects, timeline=prediction.timeline)
+
+    def _advice(self, candidates: list[Candidate]) -> list[str]:
+        short = [candidate for candidate in candidates if candidate.outcome.endswith("_oom")]
+        # A trial that was stopped does not tell how much it needed. Its dry run does.
+        misses = [
+            miss
+            for miss in self.case.predict([miss.recipe for miss in short if miss.breakdown])
+            if miss.breakdown
+        ]
+        if not misses:
+            return [f"{candidate.label}: {candidate.reason}" for candidate in candidates[:3]]
+        self.progress.status("Nothing fits: looking for what would")
+        nearest = min(misses, key=lambda miss: load_ratio(miss, self.case.budget))
+        if nearest.fits:
+            nearest = nearest.but(
+                reason=f"failed its trial: {next(miss.reason for miss in short if miss.recipe == nearest.recipe)}"
+            )
+        return advise(self.case, nearest, misses)

@@ -1,0 +1,139 @@
+"""The search with trials: try the likeliest recipes, then put the winner's export through a whole run."""
+
+from collections.abc import Callable
+
+from autofit.cache import key_of
+from autofit.errors import AutofitError
+from autofit.export.folder import recipe_files
+from autofit.plugin import Recipe
+from autofit.result import Candidate, Figures, Findings
+from autofit.search.case import Case
+from autofit.search.progress import Progress
+from autofit.search.proposers import Proposer, is_among, standing
+from autofit.search.ranking import rank
+from autofit.search.study import Study
+from autofit.trial.runner import Runner
+
+# This many trials that all die of the same error end the search.
+SAME_BUG_LIMIT = 3
+
+
+def with_prediction(measured: Candidate, predicted: Candidate | None) -> Candidate:
+    """No run can tell what its memory holds, so the breakdown is always the dry run's."""
+    if predicted is None:
+        return measured
+    figures = Figures(**{name: getattr(predicted, name) for name in Figures.model_fields})
+    return measured.but(
+        predicted=figures, breakdown=predicted.breakdown, ram_breakdown=predicted.ram_breakdown
+    )
+
+
+def summary(trials: list[Candidate]) -> list[Candidate]:
+    """One candidate for each recipe: a whole run's verdict and peaks, with its trial's speed."""
+    latest: dict[str, Candidate] = {}
+    for trial in trials:
+        earlier = latest.get(name := repr(sorted(trial.recipe.items())))
+        if trial.whole_run and earlier is not None:
+            timing = {name: getattr(earlier, name) for name in ("samples_per_s", "timing_noise", "epoch_s")}
+            trial = trial.but(**timing)
+        latest[name] = trial
+    return list(latest.values())
+
+
+def winner(trials: list[Candidate], case: Case) -> Candidate | None:
+    """By the trials' own figures, so that a whole run's higher peaks do not reopen a tie."""
+    ranked = rank(standing(trials), case.budget)
+    return next((candidate for candidate in summary(trials) if is_among(candidate.recipe, ranked[:1])), None)
+
+
+class MeasuredSearch:
+    def __init__(
+        self, case: Case, proposer: Proposer, runner: Runner, progress: Progress, trials: list[Candidate]
+    ) -> None:
+        """Appends to `trials` as it goes, so that an interrupted search has its best so far."""
+        self.case, self.proposer, self.runner, self.progress, self.trials = (
+            case,
+            proposer,
+            runner,
+            progress,
+            trials,
+        )
+        self.workload = case.workload.but(
+            has_weights=case.workload.has_weights and not case.job.random_weights
+        )
+        self.study = Study(self._key(), case.space, case.budget)
+
+    def _key(self) -> str | None:
+        case, machine = self.case, self.case.subject.machine
+        source = case.subject.predictor.source
+        if source is None:
+            return None
+        hardware = (
+            machine.cpu_name,
+            machine.cores,
+            machine.ram_total_bytes,
+            [gpu.uuid for gpu in case.target.gpus],
+        )
+        job = case.job.but(model="", max_trials=None, timeout_s=None)
+        options = {key: list(offered) for key, offered in case.space.offered.items()}
+        return key_of(job, self.workload, source.config, source.stamp, hardware, options, case.subject.given)
+
+    def run(self) -> None:
+        for candidate in self.study.finished():
+            self._note(candidate, reused=True)
+        while True:
+            while self._may_go_on() and (shortlist := self.proposer.propose(self.trials)):
+                speed = max((trial.samples_per_s or 0 for trial in standing(self.trials)), default=0)
+                self._note(self.study.run(shortlist, speed, self._trial))
+                self._stop_on_a_bug(SAME_BUG_LIMIT)
+            best = winner(self.trials, self.case)
+            if best is None:
+                return self._stop_on_a_bug(1)
+            if best.verified:
+                return None
+            self._note(self.study.run([best.recipe], 0, self._whole_run))
+            self._stop_on_a_bug(SAME_BUG_LIMIT, whole_runs=True)
+
+    def _may_go_on(self) -> bool:
+        count = sum(not trial.whole_run for trial in self.trials)
+        if self.case.job.max_trials is not None:
+            return count < self.case.job.max_trials
+        return count < (self.proposer.usual_trials if standing(self.trials) else self.proposer.most_trials)
+
+    def _note(self, candidate: Candidate, reused: bool = False) -> None:
+        self.trials.append(self.case.with_epoch(candidate))
+        self.proposer.observe(candidate)
+        self.progress.finished(candidate, reused)
+
+    def _trial(self, recipe: Recipe, is_hopeless: Callable[[float], bool]) -> Candidate:
+        space, predicted = self.case.space, self.proposer.predict(recipe)
+        if predicted is not None and is_among(predicted.recipe, self.trials):
+            predicted = self.case.predict([recipe])[0]
+        blank = space.blank(predicted.recipe if predicted else recipe)
+        setup = space.setup(blank.recipe)
+        self.progress.status(f"Trial {len(self.trials) + 1}: {blank.label}, batch {setup.batch_size}")
+        samples = setup.batch_size * setup.grad_accum * self.case.budget.world_size
+        measured = self.runner.trial(
+            blank, self.workload, setup, lambda seconds: is_hopeless(samples / seconds[-1])
+        )
+        return with_prediction(measured, predicted)
+
+    def _whole_run(self, recipe: Recipe, _: Callable[[float], bool]) -> Candidate:
+        case, blank = self.case, self.case.space.blank(recipe)
+        self.progress.status(f"Checking the export of {blank.label}: train, evaluate, save, resume")
+        setup, folder = case.space.setup(recipe), self.runner.scratch()
+        for name, text in recipe_files(
+            Findings(**case.document(), best=blank, candidates=[], setup=setup)
+        ).items():
+            (folder / name).write_text(text, "utf-8")
+        trial = next(trial for trial in self.trials if is_among(recipe, [trial]))
+        kept = {name: getattr(trial, name) for name in ("predicted", "breakdown", "ram_breakdown")}
+        return self.runner.whole_run(blank, self.workload, setup, folder).but(**kept)
+
+    def _stop_on_a_bug(self, count: int, whole_runs: bool = False) -> None:
+        runs = [trial for trial in self.trials if trial.whole_run or not whole_runs]
+        if len(runs) >= count and all(
+            run.outcome == "crashed" and run.reason == runs[0].reason for run in runs
+        ):
+            what = "whole-run check" if whole_runs else "trial"
+            raise AutofitError(f"every {what} failed with {runs[0].reason}\nThe log is {runs[-1].log}")

@@ -1,0 +1,125 @@
+"""Which recipes are worth a trial next, with dry runs to go by and without."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from autofit.plugin import Recipe
+from autofit.result import Candidate
+from autofit.search.case import Case
+from autofit.search.planner import Lead, Planner, pick
+from autofit.search.predicted import confirm
+from autofit.search.ranking import TIE, rank
+from autofit.search.space import BATCH, METHOD, distance
+
+# Until a trial has corrected them, predictions this far over the budget may still be wrong.
+BENEFIT_OF_DOUBT = 1.5
+
+
+def is_among(recipe: Recipe, candidates: Sequence[Candidate]) -> bool:
+    return any(
+        distance(recipe, other.recipe) == 0 and recipe[BATCH] == other.recipe[BATCH] for other in candidates
+    )
+
+
+class Proposer(ABC):
+    # Trials after which a search that has a fit stops, and after which any search does.
+    usual_trials, most_trials = 6, 20
+
+    @abstractmethod
+    def propose(self, trials: Sequence[Candidate]) -> list[Recipe]:
+        """The untried recipes that could still win, the likeliest first."""
+
+    def observe(self, candidate: Candidate) -> None:  # noqa: B027
+        """Learn from a trial."""
+
+    def predict(self, recipe: Recipe) -> Candidate | None:
+        """The exact dry run of the recipe, or of a remedy that is better."""
+        return None
+
+
+class Guided(Proposer):
+    def __init__(self, planner: Planner) -> None:
+        self.planner = planner
+        # The leads behind the trials. A remedy's trial stands for its lead.
+        self._used: list[Candidate] = []
+
+    def observe(self, candidate: Candidate) -> None:
+        self.planner.observe(candidate)
+
+    def predict(self, recipe: Recipe) -> Candidate | None:
+        self._used.append(self.planner.case.space.blank(recipe))
+        (candidate,) = confirm(self.planner.case, [recipe])
+        return None if candidate.outcome == "unsupported" else candidate
+
+    def propose(self, trials: Sequence[Candidate]) -> list[Recipe]:
+        planner, case = self.planner, self.planner.case
+        tried = [*trials, *self._used, *(seen.candidate for seen in planner.correction.seen)]
+        for candidate in trials[-1:]:
+            if remedies := [
+                recipe for recipe in case.space.remedies(candidate) if not is_among(recipe, tried)
+            ]:
+                return remedies
+        planner.refine()
+        untried = [lead for lead in planner.leads() if not is_among(lead.recipe, tried)]
+        leads = [lead for lead in untried if lead.load <= 1]
+        fitting = standing(trials)
+        if not fitting:
+            if last_crash := next((trial for trial in trials[-1:] if trial.outcome == "crashed"), None):
+                # Another method tells best whether the fault is in the recipe.
+                leads = [lead for lead in leads if lead.recipe[METHOD] != last_crash.recipe[METHOD]] or leads
+            if leads:
+                return [pick(leads).recipe]
+            leanest = min(untried, key=lambda lead: (round(lead.load, 2), lead.cost), default=None)
+            return [leanest.recipe] if leanest and leanest.load <= BENEFIT_OF_DOUBT else []
+        best = rank(fitting, case.budget)[0]
+        speed = max(candidate.samples_per_s or 0 for candidate in fitting)
+
+        def hope(lead: Lead) -> float:
+            """Its best case over what it has to reach. One that gives up less need only tie."""
+            bar = speed * (1 - TIE if lead.cost < best.cost else 1 + TIE)
+            return lead.samples_per_s * (1 + planner.correction.doubt(lead.recipe)) / bar
+
+        hopeful = sorted((lead for lead in leads if hope(lead) > 1), key=hope, reverse=True)
+        # Nobody gets a lesser method without a measurement of the better ones.
+        measured = {candidate.recipe[METHOD] for candidate in fitting}
+        for method in planner.surveys.keys() - measured:
+            if rivals := [lead for lead in leads if lead.recipe[METHOD] == method and lead.cost < best.cost]:
+                return [pick(rivals).recipe]
+        return [lead.recipe for lead in hopeful]
+
+
+class Blind(Proposer):
+    """With no dry run: double the batch size until a trial fails, and then bisect."""
+
+    usual_trials = most_trials = 24
+
+    def __init__(self, case: Case) -> None:
+        self.sizes = [size for size, _ in case.space.batches()]
+        grid = [entry for method in case.space.methods() for entry in case.space.grid(method)]
+        if not grid:
+            raise case.space.contradiction()
+        self.grid = sorted(grid, key=lambda entry: entry[1])
+
+    def propose(self, trials: Sequence[Candidate]) -> list[Recipe]:
+        for recipe, when in self.grid:
+            if when > self.grid[0][1] and standing(trials):
+                break
+            own = [trial for trial in trials if distance(recipe, trial.recipe) == 0]
+            too_large = min((int(trial.recipe[BATCH]) for trial in own if not trial.fits), default=None)
+            fitted = max((int(trial.recipe[BATCH]) for trial in standing(own)), default=0)
+            between = [size for size in self.sizes if fitted < size < (too_large or self.sizes[-1] + 1)]
+            if between and too_large:
+                return [{**recipe, BATCH: between[len(between) // 2]}]
+            if between:
+                return [
+                    {**recipe, BATCH: next((size for size in between if size >= 2 * fitted), between[-1])}
+                ]
+        return []
+
+
+def standing(trials: Sequence[Candidate]) -> list[Candidate]:
+    """The trials that fitted, less those whose recipe then failed the whole-run check."""
+    failed = [trial for trial in trials if trial.whole_run and not trial.fits]
+    return [
+        trial for trial in trials if trial.fits and not trial.whole_run and not is_among(trial.recipe, failed)
+    ]

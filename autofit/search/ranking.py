@@ -1,0 +1,35 @@
+"""The order of candidates: the fastest first, and among equally fast ones the one that gives up least."""
+
+from collections.abc import Sequence
+
+from autofit.budget import Budget
+from autofit.result import Candidate, load_ratio
+
+TIE = 0.03
+# Noise widens a tie only so far: beyond it the timing is of no use either way.
+WIDEST_TIE = 0.1
+
+
+def rank(candidates: Sequence[Candidate], budget: Budget) -> list[Candidate]:
+    """Those that fit, best first, a measured one before any predicted one. Then the others, nearest first."""
+    ranked = []
+    for evidence in ("measured", "predicted"):
+        left = [candidate for candidate in candidates if candidate.fits and candidate.evidence == evidence]
+        while left:
+            fastest = max(left, key=lambda candidate: candidate.samples_per_s or 0)
+            tied = [candidate for candidate in left if _is_tied(candidate, fastest)]
+            ranked.append(min(tied, key=lambda tie: (tie.cost, _fullness(tie, budget))))
+            left = [candidate for candidate in left if candidate is not ranked[-1]]
+    misses = [candidate for candidate in candidates if not candidate.fits]
+    return ranked + sorted(
+        misses, key=lambda miss: load_ratio(miss, budget) if miss.outcome.endswith("oom") else float("inf")
+    )
+
+
+def _is_tied(candidate: Candidate, fastest: Candidate) -> bool:
+    margin = min(max(TIE, candidate.timing_noise, fastest.timing_noise), WIDEST_TIE)
+    return (candidate.samples_per_s or 0) >= (fastest.samples_per_s or 0) * (1 - margin)
+
+
+def _fullness(candidate: Candidate, budget: Budget) -> float:
+    return load_ratio(candidate, budget) or candidate.vram_bytes or candidate.ram_bytes or 0

@@ -1,0 +1,115 @@
+"""One recipe's memory and speed at every combination of some values."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from autofit.errors import BadInput
+from autofit.job import OPTIONS, Job, key_name, literal, make_job
+from autofit.registry import registry
+from autofit.result import Candidate, Point, SweepTable
+from autofit.search.case import Case, Subject
+
+MOST_POINTS = 1000
+# The options that may be varied besides the pins. The budget stays put, since it is the line in the plot.
+_WORKLOAD = ("seq_len", "target_len", "effective_batch", "lora_rank", "gpus", "nodes")
+
+
+def parse_values(vary: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Names as they are in JSON, each with its values."""
+    known = {*_WORKLOAD, *(strategy.key for strategy in registry().strategies.values())}
+    varied = {}
+    for name, given in vary.items():
+        words = (
+            [word.strip() for word in given.split(",") if word.strip()] if isinstance(given, str) else given
+        )
+        if not hasattr(words, "__len__") or not len(words):
+            raise BadInput(f"--vary {name} needs a list of values, as in {name}=1,2,4")
+        if key_name(name) in set(OPTIONS) - known:
+            raise BadInput(
+                f"--vary {name}: only pins, {', '.join(_WORKLOAD)} and the model's own keys can vary"
+            )
+        varied[key_name(name) if key_name(name) in known else name] = words
+    count = math.prod(map(len, varied.values()))
+    if not varied or count > MOST_POINTS:
+        raise BadInput(
+            f"a sweep takes 1 to {MOST_POINTS} points, as in --vary batch-size=1,8,32; this has {count * bool(varied)}"
+        )
+    return {name: [literal(word) for word in words] for name, words in varied.items()}
+
+
+def _case_at(
+    subject: Subject, job: Job, values: Mapping[str, Any], open_case: Callable[[Subject, Job], Case]
+) -> Case:
+    pins = {strategy.key for strategy in registry().strategies.values()}
+    settings = {name: value for name, value in values.items() if name in _WORKLOAD}
+    parsed = make_job(job.model, settings)
+    job = job.but(**{name: getattr(parsed, name) for name in settings})
+    job = job.pinned(**{name: value for name, value in values.items() if name in pins})
+    rest = {name: value for name, value in values.items() if name not in pins and name not in settings}
+    own = subject.workload.own
+    if own is None:
+        return open_case(subject, job.but(overrides={**job.overrides, **rest}))
+    own = replace(own, build=partial(own.build, **rest), identity=repr(rest))
+    return open_case(replace(subject, workload=subject.workload.but(own=own)), job)
+
+
+def sweep(
+    subject: Subject,
+    job: Job,
+    varied: Mapping[str, Sequence[Any]],
+    open_case: Callable[[Subject, Job], Case],
+    measure: Callable[[Case, Candidate], Candidate] | None,
+) -> SweepTable:
+    grid = [dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values())]
+    cases: list[Case | BadInput] = []
+    for values in grid:
+        try:
+            case = _case_at(subject, job, values, open_case)
+            case.space.plain()
+            cases.append(case)
+        except BadInput as error:  # Other points may still make sense, as when only this length is too long.
+            cases.append(error)
+    good = [case for case in cases if isinstance(case, Case)]
+    if not good:
+        raise next(error for error in cases if isinstance(error, BadInput))
+    subject.predictor.exact(
+        [(case.workload, case.space.setup(case.space.plain()), case.budget) for case in good]
+    )
+    points = []
+    for values, case in zip(grid, cases, strict=True):
+        if isinstance(case, BadInput):
+            candidate = Candidate(recipe={}, outcome="unsupported", reason=str(case))
+        else:
+            (candidate,) = case.predict([case.space.plain()])
+            candidate = measure(case, candidate) if measure else candidate
+        points.append(Point(**vars(candidate), values=values))
+    has_budget = good[0].budget.vram_bytes or good[0].budget.ram_bytes
+    return SweepTable(
+        **good[0].document(), points=points, largest=_largest(points, varied) if has_budget else []
+    )
+
+
+def _largest(points: list[Point], varied: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    """Along each numeric name, for each setting of the others."""
+    found = []
+    for name, values in varied.items():
+        if len(values) > 1 and all(type(value) in (int, float) for value in values):
+            lines: dict[str, list[Point]] = {}
+            for point in points:
+                lines.setdefault(
+                    repr([value for other, value in point.values.items() if other != name]), []
+                ).append(point)
+            for line in lines.values():
+                at = {other: value for other, value in line[0].values.items() if other != name}
+                found.append(
+                    {
+                        "name": name,
+                        "at": at,
+                        "value": max((p.values[name] for p in line if p.fits), default=None),
+                    }
+                )
+    return found

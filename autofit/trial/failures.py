@@ -1,0 +1,85 @@
+"""Tell the ways in which a run can die apart. Anything not recognised is a crash, never an OOM."""
+
+import re
+import signal
+from dataclasses import dataclass
+
+from autofit.errors import AutofitError, BadInput
+from autofit.result import Outcome
+from autofit.trial.protocol import Event
+
+# As torch and the CUDA libraries word it. They count only in a RuntimeError, which is what those raise.
+_CARD_IS_FULL = {
+    r"CUDA out of memory": "the allocator ran out of VRAM",
+    r"CUBLAS_STATUS_ALLOC_FAILED": "cuBLAS ran out of VRAM",
+    r"CUDNN_STATUS_(INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED|ALLOC_FAILED)": "cuDNN ran out of VRAM",
+    r"(?s)NCCL.*(out of memory|Failed to CUDA (c|m)?alloc)": "NCCL ran out of VRAM",
+    r"CUDA (driver )?error: out of memory|cudaErrorMemoryAllocation": "CUDA ran out of VRAM outside the allocator",
+}
+_RAM_IS_FULL = (
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|Cannot allocate memory"
+)
+_DISK_IS_FULL = (
+    r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing|unexpected pos \d+ vs"
+)
+_PINNING = r"pin_memory|_pinned|cudaHostAlloc|cudaHostRegister"
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome
+    reason: str | None = None
+
+
+def from_error(error: Event, folder: str) -> Ending:
+    """Raises where no other recipe would fare better."""
+    text, from_library = error.text, bool({"RuntimeError", "OSError"} & set(error.classes))
+    if "BadInput" in error.classes:
+        raise BadInput(text)
+    if "Diverged" in error.classes:
+        return Ending("diverged", text)
+    if re.search(r"/dev/shm|shared memory|</torch_\d", text) and re.search(
+        r"No space left|[Bb]us error|insufficient", text
+    ):
+        return Ending("crashed", _SHARED_MEMORY)
+    if (from_library or "SafetensorError" in error.classes) and re.search(_DISK_IS_FULL, text):
+        raise AutofitError(
+            f"the disk that holds {folder} is full; free some space, or point TMPDIR to another"
+        )
+    last_frame = error.traceback.rpartition('\n  File "')[2]
+    if (
+        from_library
+        and re.search(_PINNING, last_frame)
+        and re.search(r"CUDA.* (out of memory|invalid argument|OS call)", text)
+    ):
+        return Ending("host_oom", "host memory could not be pinned")
+    if "MemoryError" in error.classes or (from_library and re.search(_RAM_IS_FULL, text)):
+        return Ending("host_oom", "the system refused more RAM")
+    if "OutOfMemoryError" in error.classes:
+        return Ending("gpu_oom", "the allocator ran out of VRAM")
+    for pattern, reason in _CARD_IS_FULL.items():
+        if from_library and re.search(pattern, text):
+            return Ending("gpu_oom", reason)
+    line = text.strip().partition("\n")[0][:300]
+    return Ending("crashed", f"{error.classes[0]}: {line}")
+
+
+_SHARED_MEMORY = "shared memory ran out: /dev/shm is too small (docker run --shm-size)"
+
+
+def from_exit(status: int, log: str, cgroup_killed: bool) -> Ending:
+    """For a process that ended without a word."""
+    # torchrun exits with 1 and names its ranks' statuses. It ends the survivors with SIGTERM itself.
+    ranks = [int(code) for code in re.findall(r"exitcode\s*: (-\d+)", log) if int(code) != -signal.SIGTERM]
+    number = -(ranks[0] if ranks and status > 0 else status)
+    if number == getattr(signal, "SIGKILL", None):
+        if cgroup_killed:
+            return Ending("host_oom", "the kernel killed it at its cgroup's memory limit")
+        return Ending("host_oom", "it got SIGKILL, which is how the kernel ends a process when RAM runs out")
+    if number == getattr(signal, "SIGBUS", None):
+        return Ending("crashed", f"SIGBUS: most likely {_SHARED_MEMORY}")
+    if number == signal.SIGABRT and "std::bad_alloc" in log:
+        return Ending("host_oom", "the system refused more RAM")
+    if number in set(signal.Signals):
+        return Ending("crashed", f"it ended on {signal.Signals(number).name}")
+    return Ending("crashed", f"it ended with status {status} before it had finished")

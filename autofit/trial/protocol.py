@@ -1,0 +1,45 @@
+"""What a trial is asked to do, and what it reports while it runs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from autofit.budget import Budget
+from autofit.setup import Frozen, Setup, Workload
+
+REQUEST_FILE = "request"
+LOG_FILE = "log.txt"
+
+# `time` is a trial. The other three, in this order, are the whole-run check of an export.
+Mode = Literal["time", "train", "resume", "reload"]
+
+
+@dataclass(frozen=True)
+class Request:
+    mode: Mode
+    workload: Workload
+    setup: Setup
+    budget: Budget
+    device_class: str
+    # Where checkpoints go.
+    output: str
+    # The export to read the Setup from, in place of `setup`.
+    export: str | None = None
+
+
+class Event(Frozen):
+    """One line of a rank's `events-RANK` file."""
+
+    kind: Literal["phase", "peak", "step", "error", "diverged", "done"]
+    phase: str = ""
+    # peak: since the one before.
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+    context_bytes: int | None = None
+    resident_bytes: int = 0
+    retries: int = 0
+    # step: the time of a whole optimizer step, at the Setup's accumulation.
+    seconds: float = 0
+    # error: the names of its class and bases, its message and its traceback. diverged: the reason.
+    classes: tuple[str, ...] = ()
+    text: str = ""
+    traceback: str = ""

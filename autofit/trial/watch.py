@@ -1,0 +1,128 @@
+"""Follow one running trial: read its events, hold it to the RAM budget and the time limit."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autofit.budget import Budget
+from autofit.hardware.machine import cgroup_oom_kills, free_ram_bytes
+from autofit.process import tree
+from autofit.process.host import Host
+from autofit.sizes import format_size
+from autofit.trial import failures
+from autofit.trial.failures import Ending
+from autofit.trial.protocol import LOG_FILE, Event
+
+POLL_S = 0.02
+# Listing a process's children reads all of /proc, which is slow beside reading their memory.
+POLLS_PER_LISTING = 10
+# When one rank fails the others soon do too, and the first to report may not be the cause.
+GRACE_S = 0.5
+
+
+@dataclass
+class Record:
+    """All that was seen of a trial."""
+
+    events: dict[int, list[Event]] = field(default_factory=lambda: defaultdict(list))
+    # The watchdog's own peaks, by phase.
+    ram_bytes: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    phase: str = "load"
+    ending: Ending = field(default_factory=lambda: Ending("fits"))
+    pruned: bool = False
+
+    def of_kind(self, kind: str) -> list[Event]:
+        return [event for events in self.events.values() for event in events if event.kind == kind]
+
+    @property
+    def step_seconds(self) -> list[float]:
+        return [event.seconds for event in self.events[0] if event.kind == "step"]
+
+
+class Watch:
+    def __init__(self, host: Host, folder: Path, budget: Budget, time_limit_s: float) -> None:
+        self.host, self.folder, self.budget, self.time_limit_s = host, folder, budget, time_limit_s
+        self.record = Record()
+        self._offsets: dict[Path, int] = defaultdict(int)
+        self._oom_kills = cgroup_oom_kills()
+        self._free_bytes = free_ram_bytes()
+
+    def follow(self, pid: int, should_prune: Callable[[list[float]], bool]) -> Record:
+        """Returns when the trial has ended, and nothing of it is left."""
+        record, start, seen = self.record, time.monotonic(), set()
+        # A trial never gets more than is free, whatever the budget says.
+        limit = min(
+            self.budget.ram_limit_bytes or self._free_bytes,
+            self._free_bytes + tree.status_bytes(self.host.pid, "RssAnon"),
+        )
+        polls, steps, status = 0, 0, None
+        try:
+            while True:
+                if polls % POLLS_PER_LISTING == 0:
+                    status = self.host.call("autofit.process.children:exit_status", pid)
+                    family = tree.family(pid) if status is None else []
+                    seen |= set(family)
+                polls += 1
+                # On a CPU the mapped weights are the model itself, read at every step.
+                used = tree.resident_bytes(family, count_mapped=self.budget.card is None)
+                self._read_events()
+                record.ram_bytes[record.phase] = max(record.ram_bytes[record.phase], used)
+                if record.of_kind("error"):
+                    return self._end(self._first_cause())
+                if len(record.of_kind("done")) == self.budget.gpus or (
+                    status == 0 and record.of_kind("done")
+                ):
+                    return record
+                if status is not None:
+                    log = (self.folder / LOG_FILE).read_text(errors="replace")
+                    return self._end(failures.from_exit(status, log, cgroup_oom_kills() > self._oom_kills))
+                if used > limit:
+                    reason = f"the watchdog stopped it at {format_size(limit)} of RAM, in {record.phase}"
+                    return self._end(Ending("host_oom", reason))
+                if time.monotonic() - start > self.time_limit_s:
+                    reason = f"still in {record.phase} after {self.time_limit_s:g} s: it hangs, or needs a longer --trial-timeout"
+                    return self._end(Ending("timeout", reason))
+                if len(record.step_seconds) > steps:
+                    steps = len(record.step_seconds)
+                    if should_prune(record.step_seconds):
+                        record.pruned = True
+                        return record
+                time.sleep(POLL_S)
+        finally:
+            tree.kill([*seen, *(tree.family(pid) if status is None else [])])
+
+    def _end(self, ending: Ending) -> Record:
+        self.record.ending = ending
+        return self.record
+
+    def _first_cause(self) -> Ending:
+        if self.budget.gpus > 1:
+            time.sleep(GRACE_S)
+            self._read_events()
+        errors = self.record.of_kind("error")
+        endings = [failures.from_error(error, str(self.host.folder.parent)) for error in errors]
+        causes = [ending for ending in endings if ending.outcome != "crashed"]
+        if not causes and len(errors) < self.budget.gpus:
+            # Its peer may have been killed, which only the launcher's log tells.
+            time.sleep(2 * GRACE_S)
+            log = (self.folder / LOG_FILE).read_text(errors="replace")
+            peer = failures.from_exit(1, log, cgroup_oom_kills() > self._oom_kills)
+            causes = [peer] if peer.outcome != "crashed" else []
+        return (causes or endings)[0]
+
+    def _read_events(self) -> None:
+        for rank in range(self.budget.gpus):
+            path = self.folder / f"events-{rank}"
+            if not path.exists():
+                continue
+            with path.open("rb") as file:
+                file.seek(self._offsets[path])
+                whole, newline, _ = file.read().rpartition(b"\n")
+            self._offsets[path] += len(whole) + len(newline)
+            for line in whole.splitlines():
+                event = Event.model_validate_json(line)
+                self.record.events[rank].append(event)
+                if rank == 0 and event.kind == "phase":
+                    self.record.phase = event.phase
