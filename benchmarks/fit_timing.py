@@ -20,7 +20,7 @@ from autofit.dryrun.trace import Trace
 PRIORS = {
     "volta": Efficiency(0.7, 0.8, 120, 0.5, 0.3, 0.4, 0.75, 4e-6, 15e-6),
     "turing": Efficiency(0.7, 0.7, 100, 0.5, 0.3, 0.4, 0.75, 4e-6, 15e-6),
-    "ampere": Efficiency(0.7, 0.7, 220, 0.7, 0.35, 0.4, 0.75, 4e-6, 15e-6),
+    "ampere": Efficiency(0.7, 0.7, 200, 0.7, 0.35, 0.4, 0.75, 4e-6, 15e-6),
 }
 # How far each constant may plausibly be from its prior, as a standard deviation of its logarithm.
 PRIOR_SPREAD = np.array(astuple(Efficiency(0.2, 0.2, 0.3, 0.3, 0.5, 0.5, 0.15, 0.5, 0.5)))

@@ -34,9 +34,9 @@ class Efficiency:
 
 # By GPU generation. benchmarks/fit_timing.py fits them to published runs; docs/accuracy.md has the fit.
 EFFICIENCY = {
-    "volta": Efficiency(0.7, 0.8, 120, 0.5, 0.3, 0.4, 0.75, 4e-6, 15e-6),
-    "turing": Efficiency(0.7, 0.6, 80, 0.5, 0.3, 0.4, 0.75, 4e-6, 15e-6),
-    "ampere": Efficiency(0.7, 0.7, 220, 0.7, 0.35, 0.4, 0.75, 4e-6, 15e-6),
+    "volta": Efficiency(0.665, 0.8, 120, 0.5, 0.3, 0.4, 0.692, 6.85e-6, 16.4e-6),
+    "turing": Efficiency(0.949, 0.635, 76.3, 0.5, 0.325, 0.261, 0.66, 10.1e-6, 15e-6),
+    "ampere": Efficiency(0.81, 0.734, 200, 0.7, 0.35, 0.4, 0.68, 7.82e-6, 12.8e-6),
 }
 # A CPU's figures only have to order the first trials, which then correct them.
 CPU_EFFICIENCY = Efficiency(1, 1, math.inf, 0.6, 0.6, 0.6, 1, 15e-6, 0)
