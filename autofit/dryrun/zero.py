@@ -64,6 +64,8 @@ class ZeroEngine(Engine):
         # While this lives, transformers builds models partitioned under stage 3.
         self._announcement = HfDeepSpeedConfig(self.config)
         stack.callback(unset_hf_deepspeed_config)
+        # Stage 3 replaces this for good, with one that keeps the input of a frozen layer too.
+        stack.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)
         recorder.kind_by_caller = _kind_by_caller
 
     def start(self, model: Any) -> Any:
