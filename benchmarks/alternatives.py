@@ -49,7 +49,10 @@ def by_deepspeed(run: PublishedRun) -> float | None:
     row = run.row
     if not is_full_adam(row) or row["zero_stage"] < 2:
         return None
-    total, largest = stage3.model_to_params(fp32_model(run))
+    # Its own count tells tensors apart by address, and on the meta device they all have the same.
+    model = fp32_model(run)
+    total = model.num_parameters()
+    largest = max(sum(p.numel() for p in module.parameters(recurse=False)) for module in model.modules())
     shared = {"num_gpus_per_node": row["gpu_count"], "cpu_offload": "optimizer" in row["offload"]}
     if row["zero_stage"] == 2:
         return stage_1_and_2.estimate_zero2_model_states_mem_needs(total, **shared)[1]

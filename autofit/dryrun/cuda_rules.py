@@ -93,7 +93,7 @@ def _softmax(kernel: Any, values: torch.Tensor, dim: int, dtype: torch.dtype | N
 def _rms_norm(values: torch.Tensor, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
     if weight is not None and weight.dtype != values.dtype:
         return aten.rms_norm.default.decompose(values, shape, weight, eps)
-    return _FusedRmsNorm.apply(values, weight)
+    return _FusedRmsNorm.apply(values, weight)  # type: ignore[no-untyped-call]
 
 
 def _attention(
@@ -154,7 +154,7 @@ class _FusedRmsNorm(torch.autograd.Function):
         return values.clone()
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[Any, Any]:  # type: ignore[override]
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[Any, Any]:
         values, weight, _ = context.saved_tensors
         return values * gradient, torch.zeros_like(weight) if context.needs_input_grad[1] else None
 

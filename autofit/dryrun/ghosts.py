@@ -30,7 +30,7 @@ _storage_at = torch._C._construct_storage_from_data_pointer
 
 class _OnCard(torch.Tensor):
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
 

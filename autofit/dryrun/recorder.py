@@ -36,7 +36,7 @@ def _passes_through(op: Any) -> bool:
 
 class Recorder(TorchDispatchMode):
     def __init__(self, on_cuda: bool, blas_workspace_bytes: int = 0) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace()
         self.on_cuda = on_cuda
         self.device = CARD if on_cuda else HOST
@@ -48,6 +48,8 @@ class Recorder(TorchDispatchMode):
         self._workspaces: set[bool] = set()
         self._watched: dict[Any, int] = {}
         self._sum: tuple[int, int, Any] | None = None
+        # The last operator whose result's shape had to be guessed.
+        self._guessed: Any = None
         self.begin("load")
 
     @classmethod
@@ -64,6 +66,12 @@ class Recorder(TorchDispatchMode):
             try:
                 with self:
                     yield
+            except RuntimeError as error:
+                if self._guessed is None or type(error) is not RuntimeError:
+                    raise
+                raise unknowns.NeedsValues(
+                    f"after a guess at the size of {self._guessed}, which depends on values: {error}"
+                ) from error
             finally:
                 self._watched.clear()
 
@@ -127,6 +135,8 @@ class Recorder(TorchDispatchMode):
         on_card = kwargs["device"].index == 1 if kwargs.get("device") else any(map(is_on_card, tensors))
         place = Place.DEVICE if on_card else Place.PINNED if kwargs.get("pin_memory") else Place.HOST
         if plan is None:
+            if op not in unknowns.BY_VALUE and not all(map(is_known, tensors[-1:])):
+                self._guessed = op
             return self._adopt(unknowns.answer(op, args, kwargs), place, {})
         for work in plan.work:
             self._count(op, work, tensors, place)

@@ -122,6 +122,12 @@ def test_huge_tensors_and_masks_take_no_memory(recorder):
         values.unique()
 
 
+def test_a_failure_after_a_guessed_shape_says_so():
+    with pytest.raises(NeedsValues, match=r"guess at the size of aten\.index"), Recorder(True).recording():
+        values = ghost(10_000)
+        values[values > 0].view(5_000)
+
+
 def test_wrong_shapes_fail_as_they_would_for_real(recorder):
     with pytest.raises(RuntimeError):
         ghost(100, 200) @ ghost(100, 200)
