@@ -112,7 +112,8 @@ def scratch(op: Any, args: Any, inputs: Tensors, outputs: Tensors, on_cuda: bool
         return rule(args)
     if not on_cuda and outputs and (torch.Tag.pointwise in op.tags or _name(op) == "linalg_vector_norm"):
         # TensorIterator casts as it goes on CUDA; on the CPU it copies each input to the common type.
-        dtype = max((tensor.dtype for tensor in (*inputs, outputs[0])), key=lambda dtype: dtype.itemsize)
+        promoting = [*(tensor for tensor in inputs if tensor.dim()), outputs[0]]
+        dtype = max((tensor.dtype for tensor in promoting), key=lambda dtype: dtype.itemsize)
         mixed = [tensor for tensor in inputs if tensor.dtype != dtype and tensor.is_floating_point()]
         copied = [tensor for tensor in mixed if tensor.dim() and dtype.is_floating_point]
         return Scratch(after=tuple(tensor.numel() * dtype.itemsize for tensor in copied))
