@@ -1,9 +1,25 @@
+import io
 import os
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny_models
 
-os.environ.setdefault("HF_HUB_OFFLINE", "1")
+from autofit.process.host import Host
+
+os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+
+
+def pytest_collection_modifyitems(items):
+    from autofit.hardware.machine import probe
+
+    if not probe().gpus:
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no NVIDIA GPU"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -12,6 +28,72 @@ def cache_folder(tmp_path_factory):
     os.environ["AUTOFIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_hosts():
+    """Importing torch takes longer than most tests, so in-process calls share their helper processes."""
+    hosts = {}
+
+    class Lasting(Host):
+        def close(self):
+            if self.busy:  # A reply is still on its way, so it is of no use to the next test.
+                Host.close(self)
+
+        def call(self, function, *args):
+            self.busy = True
+            reply = super().call(function, *args)
+            self.busy = False
+            return reply
+
+    def lasting(env, preload, deadline):
+        key = repr((env, preload))
+        if key not in hosts or not hosts[key].folder.exists():
+            hosts[key] = Lasting(env, preload, deadline)
+        hosts[key].busy, hosts[key]._deadline = False, deadline
+        return hosts[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("autofit.dryrun.predictor", "autofit.trial.runner"):
+            patch.setattr(f"{module}.Host", lasting)
+        yield
+    for host in hosts.values():
+        Host.close(host)
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Training sets variables, as it would in a user's process."""
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
 @pytest.fixture(scope="session")
 def tiny_gpt2(tmp_path_factory):
     return tiny_models.save("causal-lm", tmp_path_factory.mktemp("models") / "tiny-gpt2")
+
+
+@pytest.fixture
+def command(monkeypatch, tmp_path):
+    """Run the command line in this process, from an empty folder."""
+    import signal
+
+    from autofit.cli.main import main
+
+    def run(*arguments):
+        out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+        monkeypatch.setattr(sys, "argv", ["autofit", *map(str, arguments)])
+        with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ended:
+            main()
+        out, err = (stream.buffer.getvalue().decode() for stream in (out, err))
+        return SimpleNamespace(status=ended.value.code, out=out, err=err, words=" ".join(out.split()))
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("AUTOFIT_DEBUG", raising=False)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    return run
+
+
+@pytest.fixture(scope="session")
+def repository():
+    return Path(__file__).parent.parent

@@ -70,8 +70,8 @@ def estimate(model: str | None, options: dict[str, Any]) -> int:
         assessment = session.estimate(call, progress)
     _print(assessment, call.apart.get("json"))
     if not (assessment.fits or call.apart.get("json")):
-        stdout().print(
-            terminal.line("\nTo search for a recipe that fits, use `find` in place of `estimate`.")
+        terminal.emit(
+            stdout(), terminal.line("\nTo search for a recipe that fits, use `find` in place of `estimate`.")
         )
     return 0 if assessment.fits else DOES_NOT_FIT
 
@@ -93,5 +93,5 @@ def sweep(model: str | None, options: dict[str, Any]) -> int:
     _export(Sweep(table), folder)
     _print(table, call.apart.get("json"))
     if not call.apart.get("json"):
-        stdout().print(terminal.line(f"\nWrote {', '.join(SWEEP_FILES)} to {folder}"), soft_wrap=True)
+        terminal.emit(stdout(), terminal.unwrapped(f"\nWrote {', '.join(SWEEP_FILES)} to {folder}"))
     return 0 if any(point.fits for point in table.points) else DOES_NOT_FIT

@@ -15,7 +15,7 @@ from autofit.plugin import Context
 from autofit.process.deadline import Deadline
 from autofit.registry import registry
 from autofit.report.live import showing_progress
-from autofit.report.terminal import indented, line, table_of
+from autofit.report.terminal import emit, indented, line, table_of
 from autofit.result import SCHEMA
 from autofit.sizes import format_size
 from autofit.trial.runner import Runner
@@ -80,16 +80,16 @@ def examine(as_data: bool) -> None:
         ],
         ["cache", str(cache_folder(""))],
     ]
-    console.print(table_of(["this machine", ""], rows, left=(0, 1)), "", sep="\n")
+    emit(console, table_of(["this machine", ""], rows, left=(0, 1)), "")
     rows = [
         [key, ", ".join(value for value, reason in values.items() if reason is None)]
         for key, values in strategies.items()
     ]
-    console.print(table_of(["strategy", "can run here"], rows, left=(0, 1)))
-    console.print(line("\nCannot run here:"))
+    emit(console, table_of(["strategy", "can run here"], rows, left=(0, 1)))
+    emit(console, line("\nCannot run here:"))
     for key, values in strategies.items():
         for value, reason in values.items():
             if reason is not None:
-                console.print(indented(f"{key}={value}: {reason}"))
+                emit(console, indented(f"{key}={value}: {reason}"))
     for problem in problems:
-        console.print(line(f"Problem: {problem}", "bold red"))
+        emit(console, line(f"Problem: {problem}", "bold red"))

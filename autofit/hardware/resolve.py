@@ -72,7 +72,8 @@ def _other_machine(job: Job, budget: Budget, card: Card | None) -> Target:
         )
     if vram_bytes > card.memory_bytes:
         vram_bytes = card.memory_bytes
-        notes.append(f"--vram is lowered to the {format_size(vram_bytes)} that {card.name} can use.")
+        which = card.name if job.gpu else "every card of that size"
+        notes.append(f"--vram is lowered to the {format_size(vram_bytes)} that {which} can use.")
     return Target(budget.but(card=card, gpu=card.name, vram_bytes=vram_bytes), tuple(notes))
 
 

@@ -24,7 +24,7 @@ class Live(Progress):
             self.spinner.update(Text(printable(text)))
             self.spinner.start()
         elif text != self._last:
-            self.console.print(Text(printable(text) + "…"))
+            self.console.print(Text(printable(text) + "…"), soft_wrap=True)
         self._last = text
 
     def finished(self, trial: Candidate, reused: bool) -> None:

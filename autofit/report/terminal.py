@@ -1,6 +1,7 @@
 """Results as text for 80 columns. Colour only adds to what the characters already say."""
 
 import io
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -45,24 +46,38 @@ def table_of(headings: Sequence[str], rows: Sequence[Sequence[str]], left: Seque
     return table
 
 
+def emit(console: Console, *parts: RenderableType) -> None:
+    """Print without the spaces that wrapping and tables leave at the ends of lines."""
+    with console.capture() as captured:
+        for part in parts:
+            # A command has to survive being copied, so it is never wrapped.
+            console.print(part, soft_wrap=isinstance(part, Text) and bool(part.no_wrap))
+    console.file.write(re.sub(r" +((?:\x1b\[[\d;]*m)*)$", r"\1", captured.get(), flags=re.MULTILINE))
+
+
+def unwrapped(text: str) -> Text:
+    return Text(printable(text), no_wrap=True)
+
+
 def show(document: Document | Candidate, console: Console, folder: str | None = None) -> None:
     if isinstance(document, Findings):
-        parts = _findings(document)
+        emit(console, *_findings(document))
+        if document.best is not None and folder is not None:
+            emit(console, *_next_steps(document, folder))
     elif isinstance(document, SweepTable):
-        parts = _sweep(document)
+        emit(console, *_sweep(document))
     elif isinstance(document, Assessment):
-        parts = _assessment(document)
-    else:
-        assert isinstance(document, Candidate)
-        parts = iter([_candidates([document], Budget())])
-    for part in parts:
-        console.print(part)
-    if isinstance(document, Findings) and document.best is not None and folder is not None:
-        if steps := words.own_script_steps(document):
-            console.print(line(f"\nWithout autofit, a script must also: {'; '.join(steps)}.", "dim"))
-        console.print(line(f"\nExported to {folder}"), soft_wrap=True)
-        for purpose, command in words.commands(document, folder):
-            console.print(line(f"{purpose}:\n  {command}"), soft_wrap=True)
+        emit(console, *_assessment(document))
+    elif isinstance(document, Candidate):
+        emit(console, _candidates([document], Budget()))
+
+
+def _next_steps(findings: Findings, folder: str) -> Iterator[RenderableType]:
+    if steps := words.own_script_steps(findings):
+        yield line(f"\nWithout autofit, a script must also: {'; '.join(steps)}.", "dim")
+    yield unwrapped(f"\nExported to {folder}")
+    for purpose, command in words.commands(findings, folder):
+        yield unwrapped(f"{purpose}:\n  {command}")
 
 
 def as_text(document: Document | Candidate) -> str:

@@ -177,7 +177,6 @@ def own_script_steps(findings: Findings) -> list[str]:
         steps.append(f"cut samples to {workload.seq_len} tokens")
     steps += [f"cut targets to {workload.target_len} tokens"] * bool(workload.target_len)
     steps += ["pad on the right and pass no attention_mask"] * (workload.task == "causal-lm")
-    steps += [f"set {name}={value}" for name, value in setup.env.items()]
-    if findings.budget.card is None:
-        steps.append(f"set MALLOC_MMAP_THRESHOLD_={MIB}")
+    env = setup.env | ({} if findings.budget.card else {"MALLOC_MMAP_THRESHOLD_": str(MIB)})
+    steps.append("set " + " ".join(f"{name}={value}" for name, value in env.items()))
     return steps + findings.by_hand

@@ -9,8 +9,9 @@ from autofit.setup import Setup
 
 # By name, so that the caller's process can choose one without importing torch.
 DEVICE_CLASSES = {"cuda": "autofit.training.cuda:Cuda", "cpu": "autofit.training.cpu:Cpu"}
-# Huge pages make up for the page faults of mapping each large tensor afresh (see cpu.py).
-CPU_ENV = {"THP_MEM_ALLOC_ENABLE": "1"}
+# Huge pages make up for the page faults of mapping each large tensor afresh (see cpu.py). Threads that
+# spin while they wait make training many times slower as soon as anything else needs a core.
+CPU_ENV = {"THP_MEM_ALLOC_ENABLE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,105 @@
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import autofit
+from autofit.errors import BadInput
+from autofit.export.folder import EXPORT_FILES, read_export, write_files
+
+NAMES = ("result.json", "train.py", "ds_config.json")
+
+
+def visible(folder):
+    return {path.name: path.read_text() for path in folder.iterdir() if path.name != ".autofit.json"}
+
+
+def test_a_new_export_replaces_ours_and_leaves_theirs(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    write_files(tmp_path, {"result.json": "1", "ds_config.json": "old"}, NAMES)
+    write_files(tmp_path, {"result.json": "2"}, NAMES)
+    assert visible(tmp_path) == {"notes.txt": "mine", "result.json": "2"}
+
+
+def test_a_file_of_theirs_with_one_of_our_names_is_never_overwritten(tmp_path):
+    (tmp_path / "train.py").write_text("mine")
+    with pytest.raises(BadInput, match=r"already holds train\.py"):
+        write_files(tmp_path, {"result.json": "1", "train.py": "ours"}, NAMES)
+    assert visible(tmp_path) == {"train.py": "mine"}
+
+
+def test_an_edited_file_is_set_aside(tmp_path):
+    write_files(tmp_path, {"train.py": "ours"}, NAMES)
+    (tmp_path / "train.py").write_text("edited")
+    (note,) = write_files(tmp_path, {"train.py": "new"}, NAMES)
+    assert visible(tmp_path) == {"train.py": "new", "train.py.edited-1": "edited"}
+    assert "train.py.edited-1" in note
+
+
+def test_a_failed_write_leaves_the_old_export_whole(tmp_path, monkeypatch):
+    write_files(tmp_path, {"result.json": "1", "train.py": "1"}, NAMES)
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    with pytest.raises(BadInput, match="No space left"):
+        write_files(tmp_path, {"result.json": "2", "train.py": "2"}, NAMES)
+    assert visible(tmp_path) == {"result.json": "1", "train.py": "1"}
+
+
+def test_exports_at_the_same_time_do_not_mix(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(
+            pool.map(lambda number: write_files(tmp_path, dict.fromkeys(NAMES, str(number)), NAMES), range(8))
+        )
+    assert (set(visible(tmp_path)), len(set(visible(tmp_path).values()))) == (set(NAMES), 1)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """An export in the first format. It must open in every later release: never change those files."""
+    return Path(shutil.copytree(Path(__file__).parent / "schema-1", tmp_path / "stored"))
+
+
+def test_an_export_of_schema_1_opens_whole(stored):
+    result, document = autofit.load(stored), json.loads((stored / "result.json").read_text())
+    opened = result.to_dict()
+    assert (
+        opened.pop("setup")["deepspeed"] == document.pop("setup")["deepspeed"] == result.best.deepspeed_config
+    )
+    assert opened == document
+    assert result.best.peft_config.r == 16
+    assert {path.name for path in result.export(stored.parent / "again").iterdir()} <= {
+        *EXPORT_FILES,
+        ".autofit.json",
+    }
+
+
+def edit(path, change):
+    values = json.loads(path.read_text())
+    change(values)
+    path.write_text("\ufeff" + json.dumps(values), "utf-8")
+
+
+def test_edits_to_the_config_files_count(stored):
+    edit(stored / "training_args.json", lambda values: values.update(learning_rate=0.5))
+    edit(stored / "ds_config.json", lambda values: values["zero_optimization"].update(reduce_bucket_size=7))
+    edit(stored / "peft_config.json", lambda values: values.update(r=2))
+    setup = read_export(stored).setup
+    assert (setup.training["learning_rate"], setup.zero["reduce_bucket_size"], setup.peft["r"]) == (0.5, 7, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda values: values.update(schema=2), "upgrade"),
+        (lambda values: values.pop("budget"), "damaged at budget"),
+    ],
+)
+def test_a_newer_or_damaged_result_is_refused(stored, change, words):
+    edit(stored / "result.json", change)
+    with pytest.raises(BadInput, match=words):
+        autofit.load(stored)

@@ -1,0 +1,105 @@
+"""Real trials on the CPU, with predictions that are wrong on purpose."""
+
+import model_configs
+import pytest
+
+import autofit
+from autofit.dryrun.predictor import Predictor
+from autofit.sizes import MIB
+from autofit.training.devices import DEVICE_CLASSES
+
+PLAIN = {
+    "device": "cpu",
+    "method": "full",
+    "checkpointing": "off",
+    "optimizer": "adamw",
+    "loss": "standard",
+    "precision": "fp32",
+}
+
+
+@pytest.fixture
+def wordy(tmp_path):
+    return model_configs.write("wordy", tmp_path)
+
+
+def mislead(monkeypatch, memory):
+    """Scale every sketch's memory, and make larger batches look much faster."""
+    run = Predictor.run
+
+    def wrong(self, requests, **keywords):
+        answers = run(self, requests, **keywords)
+        return [
+            [[value * memory for value in row] for row in answer[:-1]]
+            + [[1 / 2**column for column in range(len(answer[-1]))]]
+            if request.function.endswith(":sketch")
+            else answer
+            for request, answer in zip(requests, answers, strict=True)
+        ]
+
+    monkeypatch.setattr(Predictor, "run", wrong)
+
+
+def test_the_search_survives_the_ram_watchdog(monkeypatch, wordy):
+    mislead(monkeypatch, memory=0.3)
+    result = autofit.find(wordy, ram="1500MiB", seq_len=256, effective_batch=8, batch_size=[1, 8], **PLAIN)
+    first = result.trials[0]
+    assert (first.recipe["batch_size"], first.outcome) == (8, "host_oom")
+    assert "watchdog" in first.reason
+    assert (result.best.recipe["batch_size"], result.best.verified) == (1, True)
+    assert result.best.ram_bytes <= 1500 * MIB * 0.95
+    assert list(result.best.phases) == ["load", "training", "evaluation", "save", "resume"]
+
+
+def test_the_search_survives_an_out_of_memory_error_inside_a_step(monkeypatch, wordy):
+    monkeypatch.setitem(DEVICE_CLASSES, "cpu", "faulty_devices:Capped")
+    mislead(monkeypatch, memory=1)
+    result = autofit.find(wordy, ram="8GB", seq_len=64, effective_batch=8, **PLAIN)
+    assert [(trial.recipe["batch_size"], trial.outcome) for trial in result.trials[:2]] == [
+        (8, "gpu_oom"),
+        (4, "gpu_oom"),
+    ]
+    assert result.trials[0].peak_phase == "training"
+    assert result.best.recipe["batch_size"] <= 2
+    assert result.best.verified
+
+
+def test_predictions_that_are_too_high_are_corrected(monkeypatch, wordy):
+    mislead(monkeypatch, memory=1.3)
+    result = autofit.find(wordy, ram="1150MiB", seq_len=64, effective_batch=4, batch_size=[1, 4], **PLAIN)
+    assert [(trial.recipe["batch_size"], trial.outcome) for trial in result.trials[:2]] == [
+        (1, "fits"),
+        (4, "fits"),
+    ]
+
+
+def test_a_winner_that_fails_the_whole_run_gives_way(monkeypatch, tiny_gpt2):
+    monkeypatch.setitem(DEVICE_CLASSES, "cpu", "faulty_devices:FullFineTuningCannotSave")
+    monkeypatch.setattr("autofit.search.ranking.TIE", 0.999)
+    monkeypatch.setattr("autofit.search.ranking.WIDEST_TIE", 0.999)
+    result = autofit.find(tiny_gpt2, seq_len=24, effective_batch=1, **PLAIN | {"method": "full,lora"})
+    checks = [(trial.recipe["method"], trial.outcome) for trial in result.trials if trial.whole_run]
+    assert checks == [("full", "host_oom"), ("lora", "fits")]
+    assert (result.best.recipe["method"], result.best.verified) == ("lora", True)
+
+
+def test_the_same_bug_in_every_trial_ends_the_search_with_that_error(monkeypatch, tiny_gpt2, command):
+    monkeypatch.setitem(DEVICE_CLASSES, "cpu", "faulty_devices:Buggy")
+    ended = command(tiny_gpt2, "--device", "cpu", "--seq-len", 20)
+    assert ended.status == 3
+    assert "every trial failed with KeyError" in ended.err
+    assert ended.err.count("Trial ") <= 3
+    with open(ended.err.split("The log is ")[1].strip()) as log:  # noqa: PTH123
+        assert "faulty_devices.py" in log.read()
+
+
+def test_the_time_limit_reports_the_best_so_far_as_unverified(monkeypatch, tiny_gpt2):
+    from autofit.process.deadline import OutOfTime
+
+    def out_of_time(*_):
+        raise OutOfTime
+
+    monkeypatch.setattr("autofit.trial.runner.Runner.whole_run", out_of_time)
+    result = autofit.find(tiny_gpt2, seq_len=12, effective_batch=1, timeout="1h", **PLAIN)
+    assert (result.stopped, result.best.evidence, result.best.verified) == ("timeout", "measured", False)
+    assert "Out of time. Best so far" in repr(result)

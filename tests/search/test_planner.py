@@ -1,0 +1,57 @@
+"""Each shortcut against the long way."""
+
+import model_configs
+import pytest
+from cases import case_of
+
+from autofit.plugin import When
+from autofit.search.planner import Planner
+from autofit.search.space import identity
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    return model_configs.write("deep", tmp_path_factory.mktemp("models"))
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
+        {},
+        {"precision": "bf16", "checkpointing": "full", "loss": "chunked", "optimizer": "adamw-8bit"},
+        {"method": "qlora", "precision": "bf16", "checkpointing": "partial"},
+        {"precision": "bf16", "zero": 3, "offload": "optimizer"},
+    ],
+    ids=lambda pins: "-".join(map(str, pins.values())) or "plain",
+)
+def test_a_sketch_matches_the_exact_run_at_other_batch_sizes_and_the_full_depth(deep, pins):
+    case = case_of(deep, gpu="A100-80GB", seq_len=512, **pins)
+    assert case.description.facts.sketch_depths == (2, 4)
+    planner, recipe = Planner(case), dict(case.space.plain())
+    planner.sketch([recipe])
+    ((_, sketch),) = planner.sketches()
+    for size, exact in zip(
+        (1, 8), case.predict([{**recipe, "batch_size": size} for size in (1, 8)]), strict=True
+    ):
+        column = sketch[:, list(planner.sizes).index(size)]
+        vram, ram = column[:-1].reshape(2, -1).max(axis=1)
+        assert vram - exact.context_bytes == pytest.approx(exact.allocated_bytes, rel=0.03)
+        assert ram == pytest.approx(exact.ram_bytes, rel=0.05)
+        assert 32 / column[-1] == pytest.approx(exact.samples_per_s, rel=0.03)
+
+
+@pytest.mark.parametrize("vram", ["2.6GB", "3.2GB", "5GB"])
+def test_pruning_finds_what_sketching_everything_finds(deep, vram):
+    case = case_of(deep, gpu="3090", vram=vram, method="full", precision="bf16", seq_len=2048)
+    pruned, exhaustive = Planner(case), Planner(case)
+    pruned.refine()
+    grid = [recipe for recipe, when in case.space.grid("full") if when <= When.MEMORY_BINDS]
+    exhaustive.sketch(grid)
+    assert pruned.best().samples_per_s >= 0.97 * exhaustive.best().samples_per_s
+    assert len({identity(recipe) for recipe, _ in pruned.sketches()}) < len(grid) * 0.7
+
+
+def test_nothing_that_saves_memory_is_sketched_where_memory_is_plenty(deep):
+    planner = Planner(case_of(deep, gpu="A100-80GB", method="full", seq_len=128))
+    planner.refine()
+    assert {(recipe["checkpointing"], recipe["zero"]) for recipe, _ in planner.sketches()} == {("off", 0)}

@@ -1,0 +1,37 @@
+from autofit.budget import Budget
+from autofit.result import Candidate
+from autofit.search.ranking import rank
+
+
+def order(**candidates):
+    made = [
+        Candidate(recipe={}, label=name, **{"ram_bytes": 50} | fields) for name, fields in candidates.items()
+    ]
+    return [candidate.label for candidate in rank(made, Budget(ram_bytes=100))]
+
+
+def test_the_fastest_wins_unless_one_within_3_percent_gives_up_less():
+    lora = {"samples_per_s": 100, "cost": 100}
+    assert order(full={"samples_per_s": 96}, lora=lora) == ["lora", "full"]
+    assert order(full={"samples_per_s": 98}, lora=lora) == ["full", "lora"]
+
+
+def test_timing_noise_widens_a_tie():
+    assert (
+        order(lora={"samples_per_s": 100, "cost": 100}, full={"samples_per_s": 94, "timing_noise": 0.08})[0]
+        == "full"
+    )
+
+
+def test_then_more_room_wins():
+    assert order(tight={"samples_per_s": 100, "ram_bytes": 90}, roomy={"samples_per_s": 99})[0] == "roomy"
+
+
+def test_measured_before_predicted_and_misses_last_nearest_first():
+    assert order(
+        crash={"outcome": "crashed"},
+        far={"outcome": "host_oom", "ram_bytes": 300},
+        near={"outcome": "host_oom", "ram_bytes": 110},
+        guess={"samples_per_s": 9},
+        real={"samples_per_s": 1, "evidence": "measured"},
+    ) == ["real", "guess", "near", "far", "crash"]

@@ -1,0 +1,76 @@
+import pytest
+
+from autofit.budget import Budget
+from autofit.job import Job
+from autofit.plugin import Context
+from autofit.result import Candidate
+from autofit.search.space import Space
+from autofit.search.study import Study
+
+SPACE = Space(Context(Job(model="m", effective_batch=32), Budget()))
+RECIPE = dict(SPACE.plain())
+
+
+@pytest.fixture(autouse=True)
+def empty(monkeypatch, tmp_path):
+    monkeypatch.setenv("AUTOFIT_CACHE", str(tmp_path))
+
+
+def study(ram_bytes=1000, key="key"):
+    return Study(key, SPACE, Budget(ram_bytes=ram_bytes, headroom=0))
+
+
+def record(study, size, **fields):
+    def trial(recipe, _):
+        return Candidate(recipe=recipe, evidence="measured", samples_per_s=size, **fields)
+
+    return study.run([{**RECIPE, "batch_size": size}], 0, trial)
+
+
+def sizes(study):
+    return [candidate.recipe["batch_size"] for candidate in study.finished()]
+
+
+def test_finished_trials_are_reused_while_they_hold():
+    first = study()
+    record(first, 1, ram_bytes=900)
+    record(first, 2, outcome="host_oom")
+    record(first, 4, outcome="crashed")
+    assert sizes(study()) == [1, 2]
+    assert sizes(study(ram_bytes=2000)) == [1]
+    assert sizes(study(ram_bytes=800)) == [2]
+    assert sizes(study(key="another job")) == []
+
+
+def test_two_searches_share_a_study():
+    first, second = study(), study()
+    for size in (1, 2, 4, 8, 16, 32):
+        record(first if size % 3 == 1 else second, size, ram_bytes=1)
+    assert sizes(study()) == [1, 2, 4, 8, 16, 32]
+
+
+def test_a_damaged_study_starts_afresh(tmp_path):
+    record(study(), 1, ram_bytes=1)
+    (tmp_path / "studies" / "key.db").write_bytes(b"not a database" * 100)
+    assert sizes(study()) == []
+
+
+def test_the_pruner_stops_only_a_clearly_slower_trial():
+    verdicts = []
+    for speed in (50, 90):
+        study().run(
+            [RECIPE],
+            100,
+            lambda recipe, is_hopeless, speed=speed: (
+                verdicts.append(is_hopeless(speed)) or Candidate(recipe=recipe)
+            ),
+        )
+    assert verdicts == [True, False]
+
+
+def test_the_sampler_refines_among_the_leaders():
+    refined = study()
+    for size in (1, 2, 4, 8):
+        record(refined, size, ram_bytes=1)
+    shortlist = [{**RECIPE, "batch_size": size} for size in (16, 32, 1)]
+    assert refined.run(shortlist, 0, lambda recipe, _: Candidate(recipe=recipe)).recipe in shortlist[:2]
