@@ -28,16 +28,14 @@ class _Cap(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
-            if (
-                isinstance(tensor, torch.Tensor)
-                and not tensor.is_meta
-                and id(storage := tensor.untyped_storage()) not in self.live
-            ):
-                self.live[id(storage)] = (
-                    weakref.ref(storage, lambda _, key=id(storage): self._forget(key)),
-                    storage.nbytes(),
-                )
-                self.total += storage.nbytes()
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+                storage = tensor.untyped_storage()
+                if (key := id(storage)) not in self.live:
+                    self.live[key] = (
+                        weakref.ref(storage, lambda _, key=key: self._forget(key)),
+                        storage.nbytes(),
+                    )
+                    self.total += storage.nbytes()
         if self.total > CAP_BYTES:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB.")
         return result

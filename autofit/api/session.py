@@ -1,7 +1,7 @@
 """What the commands and the Python functions share: from arguments to a document, leaving nothing behind."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -115,19 +115,19 @@ def _opened(call: Call, progress: Progress) -> Iterator[tuple[Subject, Deadline,
     machine = probe()
     resolve(job, machine, runs_trials=False)  # Bad flags are refused before anything is fetched.
     progress.status("Reading the model")
-    source = None if call.own else locate(job.model)
-    workload = Workload(
-        model=source.name if source else job.model,
-        task=OWN_TASK if call.own else "",
-        seq_len=0,
-        text_column=job.text_column,
-        has_weights=source is None or source.has_weights,
-        trust_remote_code=job.trust_remote_code,
-        own=call.own,
-    )
     with ExitStack() as stack:
-        predictor = Predictor(source, deadline)
-        stack.callback(predictor.close)
+        predictor = stack.enter_context(closing(Predictor(None, deadline)))
+        predictor.expect(job.model)
+        source = predictor.source = None if call.own else locate(job.model)
+        workload = Workload(
+            model=source.name if source else job.model,
+            task=OWN_TASK if call.own else "",
+            seq_len=0,
+            text_column=job.text_column,
+            has_weights=source is None or source.has_weights,
+            trust_remote_code=job.trust_remote_code,
+            own=call.own,
+        )
         try:
             yield Subject(predictor, machine, workload, call.apart.get("data")), deadline, stack
         except OutOfTime:
@@ -181,12 +181,11 @@ def _user_config(call: Call, subject: Subject) -> UserConfig | None:
     if not files and arguments is None:
         return None
     facts = subject.predictor.describe(job, subject.workload.but(overrides=job.overrides), subject.data).facts
-    sizes = {"hidden_size": facts.hidden_size, "world_size": job.gpus * job.nodes}
+    hidden_size, world_size = facts.hidden_size, job.gpus * job.nodes
     if arguments is not None:
-        return from_arguments(arguments.to_dict(), **sizes)  # type: ignore[arg-type]
-    return read_configs(
-        [Path(file) for file in (files if isinstance(files, list | tuple) else [files])], **sizes
-    )  # type: ignore[arg-type]
+        return from_arguments(given.as_dict(arguments), hidden_size=hidden_size, world_size=world_size)
+    paths = [Path(str(file)) for file in (files if isinstance(files, list | tuple) else [files])]
+    return read_configs(paths, hidden_size=hidden_size, world_size=world_size)
 
 
 def estimate(call: Call, progress: Progress) -> Assessment:

@@ -42,7 +42,7 @@ def describe(job: Job, workload: Workload, data: Any) -> Description:
     ):
         # Some configs with no head at all say 1, which would make it a regression.
         workload = workload.but(overrides={"num_labels": 2, **workload.overrides})
-    profile, notes = None, []
+    profile, notes = None, list[str]()
     if data is not None:
         workload, profile, notes = _fitted_to(data, workload, task)
     return Description(workload=workload, facts=_facts(workload, task), data=profile, notes=notes)

@@ -94,6 +94,11 @@ class Predictor:
         batches: Sequence[tuple[int, int]],
     ) -> Request:
         hardware = budget.but(ram_bytes=None, vram_bytes=None, headroom=0, here=False)
+        # A sketch sets its own batch, and has no allocator for the environment to change.
+        batch = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+        setup = setup.but(
+            env={}, training={key: value for key, value in setup.training.items() if key not in batch}
+        )
         return self._request("sketch", workload, setup, hardware, facts, batches)
 
     def exact(self, runs: Sequence[tuple[Workload, Setup, Budget]]) -> list[Prediction | Failure]:
@@ -135,7 +140,17 @@ class Predictor:
             f"autofit.dryrun.jobs:{name}", args, key_of(name, model, workload.trust_remote_code, *args)
         )
 
-    def _call(self, function: str, *args: Any) -> Any:
+    def expect(self, model: str) -> None:
+        """For a model that the cache has never seen, start importing while the caller is still looking it up."""
+        key = key_of("seen", model)
+        if not recall(key):
+            self._started()
+            remember(key, True)
+
+    def _started(self) -> Host:
         if self._host is None:
             self._host = Host(_ENV, ["autofit.dryrun.jobs", "peft"], self._deadline)
-        return self._host.call(function, *args)
+        return self._host
+
+    def _call(self, function: str, *args: Any) -> Any:
+        return self._started().call(function, *args)

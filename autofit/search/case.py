@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from autofit.budget import Budget
-from autofit.dryrun.predictor import Predictor
+from autofit.dryrun.predictor import Predictor, Request
 from autofit.facts import Description
 from autofit.hardware.machine import Machine
 from autofit.hardware.resolve import Target, resolve
@@ -66,6 +66,10 @@ class Case:
             "data": self.description.data,
             "notes": [*self.target.notes, *self.description.notes],
         }
+
+    def sketch_request(self, recipe: Recipe, batches: Sequence[tuple[int, int]]) -> Request:
+        setup, facts = self.space.setup(recipe), self.description.facts
+        return self.subject.predictor.sketch_request(self.workload, setup, self.budget, facts, batches)
 
     def predictions(self, recipes: Sequence[Recipe]) -> list[Prediction | Failure]:
         return self.subject.predictor.exact(

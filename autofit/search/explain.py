@@ -3,14 +3,16 @@
 import numpy as np
 
 from autofit.dryrun.predictor import Request
-from autofit.dryrun.trace import WINDOWS
+from autofit.dryrun.timing import Floats
 from autofit.job import as_flag
 from autofit.plugin import Recipe, When
 from autofit.process.pool import Failure
 from autofit.result import Candidate, Effect
 from autofit.search.case import Case
 from autofit.search.given import BOUND_TO_DEEPSPEED
+from autofit.search.planner import peaks
 from autofit.search.space import ACCUM, BATCH, METHOD
+from autofit.setup import Setup
 from autofit.sizes import format_size
 
 # A change helps if it frees this share of the tensors.
@@ -26,65 +28,69 @@ KIND_NAMES = {
 }
 
 
-def neighbours(case: Case, recipe: Recipe) -> list[tuple[str, Recipe]]:
+def neighbours(case: Case, recipe: Recipe, *, methods: bool) -> list[tuple[str, Recipe]]:
     """The recipes that are one usual option away, each with that option's name."""
-    space, found = case.space, []
+    space, found = case.space, list[tuple[str, Recipe]]()
     recipe = {key: value for key, value in recipe.items() if key != ACCUM}
-    on_deepspeed_file = space.given is not None and space.given.setup.deepspeed is not None
-    for key, offered in space.offered.items():
-        plain = next(iter(offered))
+    own = space.given.setup if space.given else Setup()
+    # What the user's own files tie to much else cannot be changed alone.
+    fixed = {
+        BATCH,
+        *(BOUND_TO_DEEPSPEED if own.deepspeed else ()),
+        *[METHOD] * (not methods or bool(own.peft)),
+    }
+    for key in [key for key in space.offered if key not in fixed]:
+        offered = space.offered[key]
+        now = offered[recipe[key]].option
         for value, choice in offered.items():
-            if value == recipe[key] or choice.strategy is None or key == BATCH:
-                continue
-            # Going back to the plain choice shows what an option is saving.
-            usual = value == plain or choice.strategy.when(choice.option, recipe) <= When.MEMORY_BINDS
-            # A method that is asked for by name is compared with its kin.
-            kin = key == METHOD and offered[recipe[key]].option.when == When.ON_REQUEST
             changed = {**recipe, key: value}
-            if not (usual or kin) or space.conflict(changed):
+            if value == recipe[key] or choice.strategy is None or space.conflict(changed):
                 continue
-            if space.given and space.given.recipe.get(key, plain) != plain and key == METHOD:
-                continue
-            if on_deepspeed_file and key in BOUND_TO_DEEPSPEED:
-                continue
-            found.append((choice.option.label or f"without {offered[recipe[key]].option.label}", changed))
+            # The plain choice shows what an option is saving, and a rare method is compared with its kin.
+            is_plain, is_kin = value == next(iter(offered)), key == METHOD and now.when == When.ON_REQUEST
+            if is_plain or is_kin or choice.strategy.when(choice.option, changed) <= When.MEMORY_BINDS:
+                found.append((choice.option.label or f"without {now.label}", changed))
     return found
 
 
-def effect_requests(case: Case, recipe: Recipe) -> list[Request]:
-    """Sketches of the recipe and of its neighbours, at its batch size and at 1."""
-    setup = case.space.setup(recipe)
-    batches = [(setup.batch_size, setup.grad_accum), (1, setup.batch_size * setup.grad_accum)]
-    predictor, facts = case.subject.predictor, case.description.facts
-    setups = [setup, *(case.space.setup(changed) for _, changed in neighbours(case, recipe))]
-    return [predictor.sketch_request(case.workload, setup, case.budget, facts, batches) for setup in setups]
+def _batches(case: Case, recipe: Recipe) -> list[tuple[int, int]]:
+    """The search's own list where it has the recipe's batch and a batch of 1, so that its sketches serve."""
+    setup, searched = case.space.setup(recipe), case.space.batches()
+    wanted = [(1, setup.batch_size * setup.grad_accum), (setup.batch_size, setup.grad_accum)]
+    return searched if set(wanted) <= set(searched) else wanted
 
 
-def effects(case: Case, recipe: Recipe) -> list[Effect]:
+def effect_requests(case: Case, recipe: Recipe, *, methods: bool = True) -> list[Request]:
+    """Sketches of the recipe and of its neighbours."""
+    recipes = [recipe, *(changed for _, changed in neighbours(case, recipe, methods=methods))]
+    batches = _batches(case, recipe)
+    return [case.sketch_request(recipe, batches) for recipe in recipes]
+
+
+def effects(case: Case, recipe: Recipe, *, methods: bool = True) -> list[Effect]:
     """Largest saving first."""
-    own, *others = case.subject.predictor.run(effect_requests(case, recipe))
+    own, *others = case.subject.predictor.run(effect_requests(case, recipe, methods=methods))
     if isinstance(own, Failure):
         return []
+    batches = _batches(case, recipe)
+    column = [size for size, _ in batches].index(int(recipe[BATCH]))
+    old = np.array(own)[:, column]
 
-    def effect(label: str, flags: str, sketch: list[list[float]], column: int) -> Effect:
-        new, old = np.array(sketch)[:, column], np.array(own)[:, 0]
-        vram, ram = (
-            int(new[side].max() - old[side].max()) for side in (slice(len(WINDOWS)), slice(len(WINDOWS), -1))
-        )
+    def effect(label: str, flags: str, new: Floats) -> Effect:
+        vram, ram = map(int, peaks(new) - peaks(old))
         memory = vram if case.budget.card else ram // case.budget.gpus
         return Effect(
             label=label, flags=flags, memory_bytes=memory, ram_bytes=ram, speed_ratio=old[-1] / new[-1]
         )
 
     found = []
-    if int(recipe[BATCH]) > 1:
-        setup = case.space.setup(recipe)
-        total = setup.batch_size * setup.grad_accum * case.budget.world_size
-        found.append(effect("micro-batch 1", f"{as_flag(BATCH, 1)} --effective-batch {total}", own, 1))
-    for (label, changed), sketch in zip(neighbours(case, recipe), others, strict=True):
+    if column > 0:
+        flags = f"{as_flag(BATCH, 1)} --effective-batch {batches[0][1] * case.budget.world_size}"
+        found.append(effect("micro-batch 1", flags, np.array(own)[:, 0]))
+    for (label, changed), sketch in zip(neighbours(case, recipe, methods=methods), others, strict=True):
         if not isinstance(sketch, Failure):
             flags = " ".join(as_flag(key, value) for key, value in changed.items() if value != recipe[key])
-            found.append(effect(label, flags, sketch, 0))
+            found.append(effect(label, flags, np.array(sketch)[:, column]))
     return sorted(found, key=lambda effect: effect.memory_bytes)
 
 

@@ -46,7 +46,7 @@ class Search:
             planner = Planner(case)
             planner.refine()
             if not planner.sketches():
-                planner, error = None, planner.failures()[0][1]
+                error, planner = planner.failures()[0][1], None
         if runner is None:
             if planner is None:
                 raise AutofitError(
@@ -125,7 +125,7 @@ class Search:
             return findings
         self.progress.status("Explaining the winner")
         (prediction,) = case.predictions([best.recipe])
-        effects = explain.effects(case, best.recipe)
+        effects = explain.effects(case, best.recipe, methods=False)  # The table compares those.
         assert isinstance(prediction, Prediction)
         why = explain.why(case, case.judged(best.recipe, prediction), effects)
         return findings.but(why=why, effects=effects, timeline=prediction.timeline)

@@ -1,7 +1,6 @@
 """The user's own settings as the starting point of an estimate (`--config`) or of a search (`args=`)."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 from autofit.errors import BadInput
@@ -65,11 +64,15 @@ def from_config(config: UserConfig, job: Job, facts: ModelFacts) -> Given:
     return Given(setup, {key: value for key, value in recipe.items() if key != ACCUM}, kept)
 
 
+def as_dict(arguments: Any) -> dict[str, Any]:
+    if not hasattr(arguments, "per_device_train_batch_size"):
+        raise BadInput(f"args= takes a transformers.TrainingArguments, not {type(arguments).__name__}")
+    return dict(arguments.to_dict())
+
+
 def from_arguments(arguments: Any, job: Job) -> tuple[Job, Given]:
     """Keep a TrainingArguments' effective batch, and each of its settings that is not fitted."""
-    if not (dataclasses.is_dataclass(arguments) and hasattr(arguments, "per_device_train_batch_size")):
-        raise BadInput(f"args= takes a transformers.TrainingArguments, not {type(arguments).__name__}")
-    values: Mapping[str, Any] = arguments.to_dict()  # type: ignore[union-attr]
+    values = as_dict(arguments)
     if values.get("fsdp"):
         raise BadInput(
             "args= turns FSDP on, which autofit does not fit; leave it out, and ZeRO is searched instead"

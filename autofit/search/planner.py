@@ -71,14 +71,11 @@ class Planner:
             self.sketch(wanted)
 
     def sketch(self, recipes: Sequence[Recipe]) -> None:
-        case, predictor = self.case, self.case.subject.predictor
-        setups = [case.space.setup({**recipe, BATCH: self.batches[0][0]}) for recipe in recipes]
-        facts = case.description.facts
         requests = [
-            predictor.sketch_request(case.workload, setup, case.budget, facts, self.batches)
-            for setup in setups
+            self.case.sketch_request({**recipe, BATCH: self.batches[0][0]}, self.batches)
+            for recipe in recipes
         ]
-        for recipe, answer in zip(recipes, predictor.run(requests), strict=True):
+        for recipe, answer in zip(recipes, self.case.subject.predictor.run(requests), strict=True):
             self._sketches[identity(recipe)] = (
                 recipe,
                 answer if isinstance(answer, Failure) else np.array(answer),
@@ -106,7 +103,7 @@ class Planner:
         return [lead for recipe, sketch in self.sketches(method) for lead in self.leads_of(recipe, sketch)]
 
     def leads_of(self, recipe: Recipe, sketch: Floats) -> list[Lead]:
-        memory = _memory(sketch)
+        memory = peaks(sketch)
         loads = (memory * (self.correction.memory_factors(recipe) / self._limits)[:, None]).max(axis=0)
         speeds = (
             self._samples / np.maximum(sketch[-1], 1e-9) * self.correction.speed_factors(recipe, self.sizes)
@@ -138,7 +135,7 @@ class Planner:
         recipe, sketch = min(known, key=lambda pair: distance(pair[0], candidate.recipe))
         column = int(np.abs(self.sizes - int(candidate.recipe[BATCH])).argmin())
         only_trained = candidate.evidence == "measured" and not candidate.whole_run
-        vram, ram = _memory(sketch, _TRAINING if only_trained else slice(None))[:, column]
+        vram, ram = peaks(sketch, _TRAINING if only_trained else slice(None))[:, column]
         speed = self._samples[column] / sketch[-1][column]
         self.correction.add(
             Observation(candidate.but(recipe={**candidate.recipe, **recipe}), (vram, ram), speed)
@@ -147,10 +144,10 @@ class Planner:
             survey.rounds = min(survey.rounds, MOST_ROUNDS - 2)
 
 
-def _memory(sketch: Floats, windows: list[int] | slice = slice(None)) -> Floats:
-    """VRAM and RAM at each batch size."""
-    peaks: Floats = sketch[:-1].reshape(2, len(WINDOWS), -1)[:, windows].max(axis=1)
-    return peaks
+def peaks(sketch: Floats, windows: list[int] | slice = slice(None)) -> Floats:
+    """VRAM and RAM, of one column of a sketch or of each."""
+    most: Floats = sketch[:-1].reshape(2, len(WINDOWS), *sketch.shape[1:])[:, windows].max(axis=1)
+    return most
 
 
 class Survey:

@@ -262,7 +262,7 @@ class Space:
 
     def remedies(self, candidate: Candidate) -> list[Recipe]:
         """The variants that strategies suggest, given how this candidate fared."""
-        found = []
+        found: list[Recipe] = []
         for key, allowed in self.allowed.items():
             strategy = self.offered[key][candidate.recipe[key]].strategy
             value = strategy and strategy.remedy(candidate.recipe[key], candidate)

@@ -68,9 +68,9 @@ def sweep(
     cases: list[Case | BadInput] = []
     for values in grid:
         try:
-            case = _case_at(subject, job, values, open_case)
-            case.space.plain()
-            cases.append(case)
+            opened = _case_at(subject, job, values, open_case)
+            opened.space.plain()
+            cases.append(opened)
         except BadInput as error:  # Other points may still make sense, as when only this length is too long.
             cases.append(error)
     good = [case for case in cases if isinstance(case, Case)]

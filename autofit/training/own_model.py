@@ -52,8 +52,10 @@ class WithLoss(torch.nn.Module):
 def _models_own_loss(model: Any, inputs: Any) -> Any:
     if isinstance(inputs, Mapping):
         outputs = model(**inputs)
+    elif isinstance(inputs, list | tuple):
+        outputs = model(*inputs)
     else:
-        outputs = model(*inputs) if isinstance(inputs, list | tuple) else model(inputs)
+        outputs = model(inputs)
     if isinstance(outputs, Mapping):
         return outputs.get("loss")
     return outputs[0] if isinstance(outputs, tuple) else getattr(outputs, "loss", outputs)

@@ -39,7 +39,7 @@ def check_precision(setup: Setup, machine: Machine) -> None:
 
 def for_cpu(setup: Setup) -> Setup:
     """A GPU's Setup in fp32, with nothing that needs CUDA."""
-    training = {"use_cpu": True, "fp16": False, "bf16": False, "tf32": False}
+    training: dict[str, object] = {"use_cpu": True, "fp16": False, "bf16": False, "tf32": False}
     training |= {
         name: {"offload": False}
         for name, value in setup.training.items()

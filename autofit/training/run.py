@@ -101,10 +101,10 @@ class Run:
                 f"trainer() makes its own {clash[0]}; pass the settings as keywords, or to find(args=...)"
             )
         if not self.setup.returns_logits and (
-            clash := [name for name in _READS_LOGITS if keywords.get(name)]
+            readers := [name for name in _READS_LOGITS if keywords.get(name)]
         ):
             raise BadInput(
-                f"{clash[0]} needs logits, which this recipe never holds; search with loss='standard'"
+                f"{readers[0]} needs logits, which this recipe never holds; search with loss='standard'"
             )
         if keywords.get("compute_metrics"):
             keywords = {"prediction_loss_only": False, "eval_accumulation_steps": 1, **keywords}

@@ -58,7 +58,7 @@ def main(folder: str) -> None:
 
 
 def _run(request: Request, emit: Callable[[Event], None]) -> None:
-    setup = request.setup if request.export is None else read_export(Path(request.export)).setup
+    setup = request.setup if request.export is None else read_export(request.export).setup
     assert setup is not None
     run = Run(request.workload, setup, request.budget, request.budget.vram_limit_bytes, request.device_class)
     checkpoints = sorted(Path(request.output).glob("checkpoint-*"))

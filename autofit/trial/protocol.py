@@ -1,6 +1,7 @@
 """What a trial is asked to do, and what it reports while it runs."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from autofit.budget import Budget
@@ -23,7 +24,7 @@ class Request:
     # Where checkpoints go.
     output: str
     # The export to read the Setup from, in place of `setup`.
-    export: str | None = None
+    export: Path | None = None
 
 
 class Event(Frozen):

@@ -16,7 +16,7 @@ class DoesNotLoad(RuntimeError):
 def check_loads(run: Run, checkpoint: Path) -> None:
     """On the meta device where it can be, so that a model which only fits partitioned is checked too."""
     workload, setup = run.workload, run.setup
-    saved = {}
+    saved: dict[str, list[int]] = {}
     for file in checkpoint.glob("*.safetensors"):
         with safe_open(file, "pt") as tensors:  # type: ignore[no-untyped-call, unused-ignore]
             saved |= {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118

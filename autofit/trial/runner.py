@@ -99,9 +99,7 @@ class Runner:
         try:
             for mode in modes:
                 folder = output / mode
-                request = Request(
-                    mode, workload, setup, self.budget, device_class, str(output), export and str(export)
-                )
+                request = Request(mode, workload, setup, self.budget, device_class, str(output), export)
                 record = records[mode] = self._watch(request, folder, should_prune or (lambda _: False))
                 if record.ending.outcome != "fits":
                     log = (

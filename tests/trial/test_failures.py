@@ -10,6 +10,8 @@ from cases import case_of
 
 from autofit.errors import AutofitError
 from autofit.process.deadline import Deadline
+from autofit.registry import registry
+from autofit.result import Candidate
 from autofit.setup import OwnModel
 from autofit.training.devices import DEVICE_CLASSES
 from autofit.trial import failures
@@ -115,9 +117,6 @@ def test_the_libraries_own_words(classes, text, outcome):
 
 
 def test_a_pinning_failure_is_the_hosts_and_is_retried_unpinned():
-    from autofit.result import Candidate
-    from autofit.strategies.pin_memory import PinMemory
-
     frames = (
         'Traceback:\n  File "cuda_accelerator.py", line 1, in pin_memory\n    return tensor.pin_memory()\n'
     )
@@ -125,7 +124,7 @@ def test_a_pinning_failure_is_the_hosts_and_is_retried_unpinned():
         Event(kind="error", classes=RUNTIME, text="CUDA error: out of memory", traceback=frames), ""
     )
     assert (ending.outcome, ending.reason) == ("host_oom", "host memory could not be pinned")
-    assert PinMemory().remedy("on", Candidate(recipe={}, outcome=ending.outcome)) == "off"
+    assert registry().strategies["pin_memory"].remedy("on", Candidate(recipe={}, outcome=ending.outcome)) == "off"
 
 
 @linux
