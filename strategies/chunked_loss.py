@@ -1,6 +1,7 @@
 """A causal language model's loss, computed a slice of positions at a time so that logits never pile up."""
 
 import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -73,12 +74,14 @@ class _Chunker:
         self.hidden: Any = None
         # PEFT calls the model's forward directly, past its hooks.
         self.forward = model.forward
+        self.argument_names = list(inspect.signature(self.forward).parameters)
         model.forward = _with_signature(self.forward, self.run)
         self.head.register_forward_pre_hook(self.hold_back)
-        model.loss_function = self.loss
+        self.own_loss, model.loss_function = model.loss_function, self.loss
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        self.armed = kwargs.get("labels") is not None
+        by_position = dict(zip(self.argument_names, args, strict=False))
+        self.armed = (by_position | kwargs).get("labels") is not None
         try:
             return self.forward(*args, **kwargs)
         finally:
@@ -103,8 +106,8 @@ class _Chunker:
         from torch.nn import functional
         from torch.utils.checkpoint import checkpoint
 
-        if self.hidden is None:
-            raise TypeError("the chunked loss needs labels to be passed by keyword")
+        if self.hidden is None:  # Called from outside the model, with logits that exist already.
+            return self.own_loss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
         if shift_labels is None:
             shift_labels = functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
 
@@ -124,5 +127,4 @@ class _Chunker:
 
 def _with_signature(original: Any, replacement: Any) -> Any:
     """Trainer reads the signature of `forward` to learn which inputs a model takes."""
-
     return functools.update_wrapper(functools.partial(replacement), original)

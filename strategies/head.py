@@ -31,7 +31,12 @@ class HeadOnly(Strategy):
 
         model.base_model.requires_grad_(False)
         head = model.get_output_embeddings()
-        if head is not None and not head.weight.requires_grad:
-            # Training a weight shared with the embeddings would send gradients through every layer.
-            head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        if head is None or head.weight.requires_grad:
+            return
+        # Training a weight shared with the embeddings would send gradients through every layer.
+        # BERT shares the bias too, with a twin that an untied model loads apart and never uses.
+        for name, shared in list(head.named_parameters(recurse=False)):
+            setattr(head, name, torch.nn.Parameter(shared.requires_grad_(False).detach().clone()))
+        # The same key ties an encoder's embeddings to its decoder's, and those stay tied.
+        if not model.config.is_encoder_decoder:
             model.config.tie_word_embeddings = False

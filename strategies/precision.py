@@ -1,5 +1,6 @@
 """The arithmetic's type. Under fp16 and bf16, weights that train keep an fp32 copy."""
 
+from functools import partial
 from typing import Any
 
 from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
@@ -72,6 +73,18 @@ class Precision(Strategy):
         """Give what trains its type: the gradient scaler refuses fp16 weights, as a new head's would be."""
         import torch
 
+        dtype = getattr(torch, str(value))
         for parameter in model.parameters():
             if parameter.requires_grad:
-                parameter.data = parameter.data.to(getattr(torch, str(value)))
+                parameter.data = parameter.data.to(dtype)
+        if dtype != torch.float32:  # With no autocast, nothing else converts audio, images or features.
+            model.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
+
+
+def _cast_inputs(dtype: Any, model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    import torch
+
+    def cast(value: Any) -> Any:
+        return value.to(dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+    return tuple(map(cast, args)), {name: cast(value) for name, value in kwargs.items()}

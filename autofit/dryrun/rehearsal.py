@@ -5,6 +5,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -59,6 +60,10 @@ class Rehearsal:
                     major, minor = self.torch_version
                     stack.enter_context(
                         cuda_rules(self.budget.card.capability, (major, minor), self.budget.system)
+                    )
+                    # It pins only if it finds the accelerator that torch was built for.
+                    stack.enter_context(
+                        mock.patch("transformers.modeling_utils.save_on_cpu", _save_pinned, create=True)
                     )
                 stack.enter_context(self.recorder.recording())
                 yield stack
@@ -156,11 +161,14 @@ class Rehearsal:
         return LabelSmoother(smoothing)(outputs, inputs["labels"], shift_labels=shifts)
 
     def outputs(self, model: Any, inputs: Any) -> Any:
-        if self.setup.mixed_dtype is None or self.setup.deepspeed is not None:
+        if self.setup.mixed_dtype is None:
             return model(**inputs)
+        dtype = getattr(torch, self.setup.mixed_dtype)
+        if self.setup.deepspeed is not None:  # There is no autocast, so Trainer converts the inputs.
+            return model(**each(inputs, torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t))
         from accelerate.utils import convert_to_fp32
 
-        with torch.autocast("cpu", getattr(torch, self.setup.mixed_dtype)):
+        with torch.autocast("cpu", dtype):
             outputs = model(**inputs)
         return convert_to_fp32(outputs)
 
@@ -175,6 +183,10 @@ class Rehearsal:
             self.forward(engine.wrapped, self.batch(size))
         self.recorder.begin("save", self.steps)
         engine.save()
+
+
+def _save_pinned(pin_memory: bool, **_: Any) -> Any:
+    return torch.autograd.graph.save_on_cpu(pin_memory, device_type="cpu")
 
 
 def _stored_bytes(tensor: torch.Tensor) -> float:

@@ -108,9 +108,13 @@ class ZeroEngine(Engine):
         only_adapters = self.setup.peft is not None and self.setup.zero.get("stage") == 3
         saved = [p for p in self.model.parameters() if p.requires_grad or not only_adapters]
         sizes = [getattr(p, "ds_numel", p.numel()) * p.element_size() for p in saved]
-        self.recorder.touch([sum(sizes)], Place.HOST, "saving")
+        recorder = self.recorder
+        clones = recorder.reserve(sum(sizes), Place.HOST, "saving")
+        if self.setup.zero.get("stage") == 3:  # Each weight is gathered whole on its way.
+            recorder.touch([max(sizes)], Place.DEVICE if recorder.on_cuda else Place.HOST, "gathered_weights")
+        recorder.release(clones)
         on_card = [tensor_bytes(tensor) for tensor in self.state_tensors() if is_on_card(tensor)]
-        self.recorder.touch([max(on_card, default=0) * self.budget.gpus], Place.HOST, "saving")
+        recorder.touch([max(on_card, default=0) * self.budget.gpus], Place.HOST, "saving")
         if self.setup.zero.get("offload_optimizer", {}).get("device") == "nvme":
             self._move_to_drive()
 

@@ -1,7 +1,9 @@
 """Load the model that a Setup describes. The dry run shares everything but the reading of weights."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -18,15 +20,21 @@ def load_model(workload: Workload, setup: Setup, config: Any, device: str) -> An
         return adapt(place_own(workload, setup, torch.device(device)), workload, setup)
     partitioned = setup.zero.get("stage") == 3
     quantization = setup.model.get("quantization_config")
+    if partitioned and torch.distributed.is_initialized():
+        import deepspeed
+
+        # On a CPU accelerate leaves this out, and loading would take each rank for the only one.
+        deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
     if workload.has_weights:
         keywords = {**setup.model, "ignore_mismatched_sizes": bool(workload.overrides)}
         if quantization:
             keywords["quantization_config"] = transformers.BitsAndBytesConfig(**quantization)
         if not partitioned and (device != "cpu" or quantization):
             keywords["device_map"] = {"": device}  # Straight onto the card, with no whole copy in RAM.
-        model = auto_class(workload).from_pretrained(
-            workload.model, config=config, trust_remote_code=workload.trust_remote_code, **keywords
-        )
+        with _initialising_only_new_modules() if partitioned else nullcontext():
+            model = auto_class(workload).from_pretrained(
+                workload.model, config=config, trust_remote_code=workload.trust_remote_code, **keywords
+            )
     elif partitioned:
         model = from_config(workload, setup, config)
     else:
@@ -34,6 +42,20 @@ def load_model(workload: Workload, setup: Setup, config: Any, device: str) -> An
         materialise(model, torch.device(device))
         model.initialize_weights()
     return adapt(model, workload, setup)
+
+
+def _initialising_only_new_modules() -> AbstractContextManager[Any]:
+    """from_pretrained initialises loaded modules too, and Whisper's code for that fails on empty shards."""
+    initialise = transformers.PreTrainedModel.initialize_weights
+
+    def skipping(model: Any) -> None:
+        for module in model.modules():
+            loaded = [getattr(weight, "_is_hf_initialized", False) for weight in module.parameters()]
+            if loaded and all(loaded) and next(module.buffers(), None) is None:
+                module._is_hf_initialized = True
+        initialise(model)
+
+    return mock.patch.object(transformers.PreTrainedModel, "initialize_weights", skipping)
 
 
 def auto_class(workload: Workload) -> Any:
