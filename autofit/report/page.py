@@ -1,9 +1,174 @@
-from autofit.result import Findings
+"""A search as HTML: a page that needs no network and no script, and a table for notebooks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from autofit.budget import Budget
+from autofit.report import charts, words
+from autofit.result import Candidate, Effect, Figures, Findings, load_ratio
+from autofit.search.explain import pace, signed
+from autofit.sizes import MIB
 
 
 def report_page(findings: Findings) -> str:
-    return ""
+    """The text of report.html."""
+    budget, ranked, sides = findings.budget, _ranked(findings), _sides(findings.budget)
+    peaks = [(number, one, sides[0].peak_bytes(one)) for number, one in enumerate(ranked, 1)]
+    explained = findings.best or _nearest_miss(findings)
+    bars = words.bars(explained, budget) if explained else []
+    stack = charts.stack(findings.timeline)
+    kinds = [layer.name for layer in stack.layers] if stack else []
+    zero, swings = charts.swings([sides[0].change_bytes(effect) for effect in findings.effects])
+    return _render(
+        "page.html.jinja",
+        findings,
+        effective_batch=_effective_batch(findings.best, budget) if findings.best else None,
+        scatter=charts.scatter(
+            [(number, one, size) for number, one, size in peaks if size],
+            sides[0].budget_bytes,
+            sides[0].limit_bytes,
+        ),
+        undrawn=[number for number, _, size in peaks if not size],
+        stack=stack,
+        explained=explained,
+        steps=[charts.steps(bar) for bar in bars if bar.parts],
+        colours=charts.colours([*kinds, *(name for bar in bars for name, _ in bar.parts)]),
+        zero=zero,
+        swings=swings,
+    )
 
 
 def notebook_table(findings: Findings) -> str:
-    return ""
+    """The verdict and the candidates, as a fragment that takes its colours from the notebook."""
+    return _render("notebook.html.jinja", findings)
+
+
+def _render(template: str, findings: Findings, **values: object) -> str:
+    data = words.data_words(findings, findings.best)
+    return (
+        _environment()
+        .get_template(template)
+        .render(
+            findings=findings,
+            ranked=_ranked(findings),
+            sides=_sides(findings.budget),
+            notes=[*filter(None, [data]), *findings.notes],
+            **values,
+        )
+    )
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("autofit.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_tidy,
+        trim_blocks=True,
+        # Folding constants costs more than it saves in a template that is rendered once.
+        optimized=False,
+    )
+    environment.globals.update(
+        words=words,
+        pace=pace,
+        change_words=_change_words,
+        failure_words=_failure_words,
+        comparisons=_comparisons,
+        plot_height=charts.PLOT_HEIGHT,
+    )
+    return environment
+
+
+def _tidy(value: object) -> object:
+    """Short coordinates, and no control characters. A macro's output is a subclass of str and passes as it is."""
+    if isinstance(value, float):
+        return round(value, 2)
+    return words.printable(value) if type(value) is str else value
+
+
+@dataclass(frozen=True)
+class _Side:
+    """One of the two memories that have a budget."""
+
+    name: str
+    # What the figures are counted over, where the job has several cards or machines.
+    scope: str
+    budget_bytes: int | None
+    limit_bytes: int | None
+
+    def peak_bytes(self, figures: Figures) -> int | None:
+        """None for a run that was stopped, since it had not reached its peak."""
+        if isinstance(figures, Candidate) and _was_stopped(figures):
+            return None
+        return figures.vram_bytes if self.name == "VRAM" else figures.ram_bytes
+
+    def change_bytes(self, effect: Effect) -> int:
+        return effect.memory_bytes if self.name == "VRAM" else effect.ram_bytes
+
+
+def _was_stopped(candidate: Candidate) -> bool:
+    return candidate.evidence == "measured" and not candidate.fits and not candidate.samples_per_s
+
+
+def _sides(budget: Budget) -> list[_Side]:
+    """The memory of the device that trains comes first."""
+    vram = _Side("VRAM", " per card" * (budget.world_size > 1), budget.vram_bytes, budget.vram_limit_bytes)
+    ram = _Side("RAM", " per machine" * (budget.nodes > 1), budget.ram_bytes, budget.ram_limit_bytes)
+    return [vram, ram] if budget.card else [ram]
+
+
+def _ranked(findings: Findings) -> list[Candidate]:
+    """Those that fit come first, so that their numbers are the terminal's."""
+    return sorted(findings.candidates, key=lambda candidate: not candidate.fits)
+
+
+def _nearest_miss(findings: Findings) -> Candidate | None:
+    misses = [miss for miss in findings.candidates if miss.outcome.endswith("_oom") and miss.breakdown]
+    return min(misses, key=lambda miss: load_ratio(miss.predicted or miss, findings.budget), default=None)
+
+
+def _effective_batch(candidate: Candidate, budget: Budget) -> int:
+    return int(candidate.recipe["batch_size"]) * int(candidate.recipe["grad_accum"]) * budget.world_size
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    name: str
+    predicted: str
+    measured: str
+    difference: str
+
+
+def _comparisons(trial: Candidate, sides: Sequence[_Side]) -> list[_Comparison]:
+    predicted, found = trial.predicted or Figures(), []
+    for side in sides:
+        expected, actual = side.peak_bytes(predicted), side.peak_bytes(trial)
+        found.append(
+            _Comparison(
+                side.name, words.size_words(expected), words.size_words(actual), _difference(expected, actual)
+            )
+        )
+    difference = _difference(predicted.samples_per_s, trial.samples_per_s)
+    return [
+        *found,
+        _Comparison("samples/s", words.speed_words(predicted), words.speed_words(trial), difference),
+    ]
+
+
+def _difference(predicted: float | None, measured: float | None) -> str:
+    if not predicted or not measured:
+        return ""
+    return f"{measured / predicted - 1:+z.0%}".replace("-", "−")
+
+
+def _change_words(change_bytes: int) -> str:
+    return signed(change_bytes) if abs(change_bytes) > MIB else "–"
+
+
+def _failure_words(candidate: Candidate) -> str:
+    what = "Does not fit" if candidate.outcome.endswith("_oom") else candidate.outcome.capitalize()
+    return f"{what}: {candidate.reason}" if candidate.reason else what
