@@ -212,6 +212,7 @@ def _stand_ins(recorder: Recorder, world_size: int, stack: ExitStack) -> None:
         if hasattr(import_module(f"deepspeed.runtime.zero.{module}"), "assert_ints_same_as_other_ranks"):
             replace(f"deepspeed.runtime.zero.{module}", "assert_ints_same_as_other_ranks", lambda *_: None)
     replace(deepspeed.ops.op_builder.builder.OpBuilder, "load", lambda *_, **__: _NoOp(recorder))
+    replace("torch._tensor_str", "_str", lambda *_, **__: "ghost")  # Stage 3 formats weights for a log line.
     replace("cpuinfo", "get_cpu_info", dict)  # It starts a subprocess, which takes a second.
     accelerator = get_accelerator()
     replace(accelerator, "is_fp16_supported", lambda: True)
