@@ -111,8 +111,10 @@ class CachingAllocator:
     def _grow(self, size: int, small: bool) -> Block | None:
         if small:
             size = SMALL_SEGMENT
+        elif size < MEDIUM_REQUEST:
+            size = MEDIUM_SEGMENT
         else:
-            size = MEDIUM_SEGMENT if size < MEDIUM_REQUEST else round_up(size, LARGE_ROUNDING)
+            size = round_up(size, LARGE_ROUNDING)
         if not self._has_room(size):
             return None
         self._lowest -= size
