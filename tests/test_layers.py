@@ -12,6 +12,7 @@ LAYERS = [
     {
         "errors",
         "sizes",
+        "phrases",
         "setup",
         "job",
         "budget",

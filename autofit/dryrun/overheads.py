@@ -1,12 +1,17 @@
 """Memory that is in no tensor. docs/prediction.md says where each figure comes from."""
 
+import torch
+
 from autofit.budget import Budget
 from autofit.setup import Setup
 from autofit.sizes import KIB, MIB
 
-# Resident size of a training process whose model is tiny; benchmarks/host.py measures both.
-PROCESS_BYTES = 640 * MIB
-LAUNCHER_BYTES = 240 * MIB
+# Measured on a CPU with a tiny model: the resident size of a training process and of torchrun, and what
+# bitsandbytes and the CUDA build of torch add to a process.
+PROCESS_BYTES = 500 * MIB
+LAUNCHER_BYTES = 220 * MIB
+BITSANDBYTES_BYTES = 50 * MIB
+CUDA_BUILD_BYTES = 330 * MIB
 # Assumed, on the safe side: the driver's and the CUDA libraries' RAM, and NCCL's buffers on the card.
 CUDA_HOST_BYTES = 1024 * MIB
 NCCL_BYTES = 400 * MIB
@@ -27,5 +32,8 @@ def context_bytes(setup: Setup, budget: Budget) -> int | None:
 
 
 def fixed_ram(setup: Setup, budget: Budget) -> dict[str, int]:
-    per_rank = PROCESS_BYTES + CUDA_HOST_BYTES * (budget.card is not None)
-    return {"libraries": per_rank * budget.gpus + LAUNCHER_BYTES * (budget.world_size > 1)}
+    on_card = budget.card is not None
+    build = CUDA_BUILD_BYTES * (on_card or torch.version.cuda is not None)
+    quantises = "quantization_config" in setup.model or "8bit" in setup.training.get("optim", "")
+    per_rank = PROCESS_BYTES + build + BITSANDBYTES_BYTES * quantises + CUDA_HOST_BYTES * on_card
+    return {"libraries": per_rank * budget.gpus + (LAUNCHER_BYTES + build) * (budget.world_size > 1)}

@@ -1,12 +1,14 @@
 """Inside a Host: start children that share its imports, and learn how they ended."""
 
 import ctypes
+import mmap
 import multiprocessing
 import os
 import pkgutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -48,4 +50,23 @@ def _logged(function: str, argument: str, log: str) -> None:
     with Path(log).open("ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
+    _map_what_the_parent_has()
     pkgutil.resolve_name(function)(argument)
+
+
+def _map_what_the_parent_has() -> None:
+    """Touch the library pages that the parent has in memory, so that this process weighs what a new one would.
+
+    A fork starts with none of them mapped, and would seem about 100 MB smaller than the run that it vouches for.
+    """
+    parent, page = Path("/proc", str(os.getppid())), mmap.PAGESIZE
+    with suppress(OSError), (parent / "pagemap").open("rb", buffering=0) as pagemap:
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            extent, permissions, *_, name = line.split()
+            if ".so" in name and permissions.startswith("r"):
+                start, end = (int(address, 16) for address in extent.split("-"))
+                entries = os.pread(pagemap.fileno(), (end - start) // page * 8, start // page * 8)
+                # The top bit of each 8-byte entry says whether the page is present.
+                for index, flags in enumerate(entries[7::8] if sys.byteorder == "little" else entries[::8]):
+                    if flags & 0x80:
+                        ctypes.string_at(start + index * page, 1)

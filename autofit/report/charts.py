@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, cycle, groupby
 
+from autofit.phrases import KIND_NAMES
 from autofit.report import words
 from autofit.result import Candidate, Moment
-from autofit.search.explain import KIND_NAMES
 from autofit.sizes import GIB, KIB, MIB
 
 # In pixels. Labels are laid out for the narrowest plot of a layout: a wider one only gives them more room.

@@ -7,9 +7,9 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from autofit.budget import Budget
+from autofit.phrases import pace, signed
 from autofit.report import charts, words
 from autofit.result import Candidate, Effect, Figures, Findings, load_ratio
-from autofit.search.explain import pace, signed
 from autofit.sizes import MIB
 
 

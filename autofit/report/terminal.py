@@ -12,10 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from autofit.budget import Budget
+from autofit.phrases import pace, signed
 from autofit.report import words
 from autofit.report.words import printable, size_words
 from autofit.result import Assessment, Candidate, Document, Findings, SweepTable
-from autofit.search.explain import pace, signed
 from autofit.sizes import format_size
 
 WIDTH = 80

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from autofit.budget import Budget
 from autofit.export.folder import ACCELERATE, SCRIPT
+from autofit.phrases import KIND_NAMES
 from autofit.result import Candidate, Document, Figures, Findings
-from autofit.search.explain import KIND_NAMES
 from autofit.setup import OWN_TASK
 from autofit.sizes import MIB, format_size
 
@@ -178,5 +178,5 @@ def own_script_steps(findings: Findings) -> list[str]:
     steps += [f"cut targets to {workload.target_len} tokens"] * bool(workload.target_len)
     steps += ["pad on the right and pass no attention_mask"] * (workload.task == "causal-lm")
     env = setup.env | ({} if findings.budget.card else {"MALLOC_MMAP_THRESHOLD_": str(MIB)})
-    steps.append("set " + " ".join(f"{name}={value}" for name, value in env.items()))
+    steps += ["set " + " ".join(f"{name}={value}" for name, value in env.items())] * bool(env)
     return steps + findings.by_hand

@@ -5,6 +5,7 @@ import numpy as np
 from autofit.dryrun.predictor import Request
 from autofit.dryrun.timing import Floats
 from autofit.job import as_flag
+from autofit.phrases import KIND_NAMES, pace, signed
 from autofit.plugin import Recipe, When
 from autofit.process.pool import Failure
 from autofit.result import Candidate, Effect
@@ -19,13 +20,6 @@ from autofit.sizes import format_size
 HELPS = 0.15
 MOST_NAMED = 3
 _STATE = ("weights", "gradients", "optimizer")
-KIND_NAMES = {
-    "optimizer": "optimizer state",
-    "weight_copies": "cast weights",
-    "gathered_weights": "gathered weights",
-    "zero_buffers": "ZeRO buffers",
-    "pinning": "pinning overhead",
-}
 
 
 def neighbours(case: Case, recipe: Recipe, *, methods: bool) -> list[tuple[str, Recipe]]:
@@ -92,16 +86,6 @@ def effects(case: Case, recipe: Recipe, *, methods: bool = True) -> list[Effect]
             flags = " ".join(as_flag(key, value) for key, value in changed.items() if value != recipe[key])
             found.append(effect(label, flags, np.array(sketch)[:, column]))
     return sorted(found, key=lambda effect: effect.memory_bytes)
-
-
-def signed(size_bytes: int) -> str:
-    return ("−" if size_bytes < 0 else "+") + format_size(abs(size_bytes))
-
-
-def pace(speed_ratio: float) -> str:
-    if abs(speed_ratio - 1) < 0.03:
-        return "no faster"
-    return f"{speed_ratio - 1:.0%} faster" if speed_ratio > 1 else f"{1 - speed_ratio:.0%} slower"
 
 
 def why(case: Case, candidate: Candidate, changes: list[Effect]) -> list[str]:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import logging
 import os
 import warnings
 from functools import cached_property
@@ -123,6 +124,7 @@ class Run:
                     if name in parts
                 }
             parts["data_collator"] = Collator(self.workload, self.config, parts.get("data_collator"))
+        logging.getLogger("transformers.modeling_utils").addFilter(_is_not_about_the_mask)
         parts.setdefault("processing_class", self.processor)
         if "model" not in parts:
             set_seed(arguments.seed)  # Adapters and new heads start from random values.
@@ -135,3 +137,8 @@ class Run:
         if data is None or self.workload.own is not None:
             return data
         return prepare(data, self.workload, self.config)
+
+
+def _is_not_about_the_mask(record: logging.LogRecord) -> bool:
+    """A causal model padded on the right needs no attention mask, whatever transformers advises."""
+    return "strongly recommend passing in an `attention_mask`" not in record.getMessage()

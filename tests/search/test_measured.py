@@ -65,8 +65,10 @@ def test_the_search_survives_an_out_of_memory_error_inside_a_step(monkeypatch, w
 
 
 def test_predictions_that_are_too_high_are_corrected(monkeypatch, wordy):
+    job = {"seq_len": 64, "effective_batch": 4, **PLAIN}
+    ram = f"{autofit.estimate(wordy, batch_size=4, **job).ram_bytes * 1.15 / MIB:.0f}MiB"
     mislead(monkeypatch, memory=1.3)
-    result = autofit.find(wordy, ram="1150MiB", seq_len=64, effective_batch=4, batch_size=[1, 4], **PLAIN)
+    result = autofit.find(wordy, ram=ram, batch_size=[1, 4], **job)
     assert [(trial.recipe["batch_size"], trial.outcome) for trial in result.trials[:2]] == [
         (1, "fits"),
         (4, "fits"),

@@ -1,0 +1,48 @@
+"""Time a command and watch its memory from outside, with nothing of autofit's."""
+
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Metered:
+    status: int
+    seconds: float
+    # The resident size of the whole process tree, shared pages counted once for each process.
+    ram_bytes: int
+    output: str
+
+
+def metered(
+    command: Sequence[object],
+    env: dict[str, str] | None = None,
+    cwd: Path | None = None,
+    poll_s: float = 0.01,
+) -> Metered:
+    with tempfile.TemporaryFile("w+") as output:
+        start, peak = time.perf_counter(), 0
+        arguments = [str(word) for word in command]
+        process = psutil.Popen(
+            arguments, env={**os.environ, **(env or {})}, cwd=cwd, stdout=output, stderr=subprocess.STDOUT
+        )
+        tree, listed = [process], 0.0
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            with suppress(psutil.Error):
+                if time.perf_counter() - listed > 0.25:
+                    tree, listed = [process, *process.children(recursive=True)], time.perf_counter()
+                peak = max(peak, sum(member.memory_info().rss for member in tree if member.is_running()))
+            time.sleep(poll_s)
+        seconds = time.perf_counter() - start
+        output.seek(0)
+        # The kernel's own high-water mark, in KiB, has the spikes between two polls.
+        return Metered(
+            os.waitstatus_to_exitcode(ended[1]), seconds, max(peak, ended[2].ru_maxrss * 1024), output.read()
+        )
