@@ -67,6 +67,16 @@ class ZeroEngine(Engine):
         # Stage 3 replaces this for good, with one that keeps the input of a frozen layer too.
         stack.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)
         recorder.kind_by_caller = _kind_by_caller
+        stack.callback(self._dismantle)
+
+    def _dismantle(self) -> None:
+        """The engine's hooks make cycles through autograd, which would keep every dry run's model alive."""
+        events = self.recorder.trace.events
+        end = len(events)
+        if hasattr(self, "wrapped"):
+            self.wrapped.destroy()
+        del events[end:]  # This is no part of the run.
+        self.recorder.trace.cache_flushes.discard(end)
 
     def start(self, model: Any) -> Any:
         self.model, config = model, self.config
