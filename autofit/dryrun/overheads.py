@@ -11,7 +11,7 @@ from autofit.sizes import KIB, MIB
 PROCESS_BYTES = 500 * MIB
 LAUNCHER_BYTES = 220 * MIB
 BITSANDBYTES_BYTES = 50 * MIB
-CUDA_BUILD_BYTES = 330 * MIB
+CUDA_BUILD_BYTES = 360 * MIB
 # Assumed, on the safe side: the driver's and the CUDA libraries' RAM, and NCCL's buffers on the card.
 CUDA_HOST_BYTES = 1024 * MIB
 NCCL_BYTES = 400 * MIB

@@ -10,6 +10,7 @@ from autofit.phrases import KIND_NAMES
 from autofit.result import Candidate, Document, Figures, Findings
 from autofit.setup import OWN_TASK
 from autofit.sizes import MIB, format_size
+from autofit.training.devices import MMAP_THRESHOLD_BYTES
 
 
 def printable(text: str) -> str:
@@ -177,6 +178,6 @@ def own_script_steps(findings: Findings) -> list[str]:
         steps.append(f"cut samples to {workload.seq_len} tokens")
     steps += [f"cut targets to {workload.target_len} tokens"] * bool(workload.target_len)
     steps += ["pad on the right and pass no attention_mask"] * (workload.task == "causal-lm")
-    env = setup.env | ({} if findings.budget.card else {"MALLOC_MMAP_THRESHOLD_": str(MIB)})
+    env = setup.env | ({} if findings.budget.card else {"MALLOC_MMAP_THRESHOLD_": str(MMAP_THRESHOLD_BYTES)})
     steps += ["set " + " ".join(f"{name}={value}" for name, value in env.items())] * bool(env)
     return steps + findings.by_hand

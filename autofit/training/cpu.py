@@ -4,8 +4,7 @@ import ctypes
 import platform
 
 from autofit.setup import Setup
-from autofit.sizes import MIB
-from autofit.training.devices import Device, Reading
+from autofit.training.devices import MMAP_THRESHOLD_BYTES, Device, Reading
 
 # glibc's malloc.h. Left alone, glibc raises this threshold to 32 MB and then keeps freed tensors in a heap
 # that fragments, so that RAM creeps up over a run and no short trial could vouch for a long one.
@@ -18,7 +17,7 @@ class Cpu(Device):
 
     def enter(self, setup: Setup, cap_bytes: int | None) -> None:
         if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MIB)
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES)
 
     def synchronize(self) -> None:
         """CPU operations have finished when they return."""

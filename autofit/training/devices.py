@@ -12,6 +12,8 @@ DEVICE_CLASSES = {"cuda": "autofit.training.cuda:Cuda", "cpu": "autofit.training
 # Huge pages make up for the page faults of mapping each large tensor afresh (see cpu.py). Threads that
 # spin while they wait make training many times slower as soon as anything else needs a core.
 CPU_ENV = {"THP_MEM_ALLOC_ENABLE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+# glibc's own starting value. See cpu.py.
+MMAP_THRESHOLD_BYTES = 128 * 1024
 
 
 @dataclass(frozen=True)
