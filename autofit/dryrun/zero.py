@@ -160,7 +160,7 @@ def _kind_by_caller(code: CodeType) -> str | None:
 
 def _resolved(setup: Setup, world_size: int) -> dict[str, Any]:
     """The config as Trainer hands it over, with what `auto` stands for."""
-    config = copy.deepcopy(setup.deepspeed or {}) | {
+    config: dict[str, Any] = copy.deepcopy(setup.deepspeed or {}) | {
         "train_micro_batch_size_per_gpu": setup.batch_size,
         "gradient_accumulation_steps": setup.grad_accum,
         "train_batch_size": setup.batch_size * setup.grad_accum * world_size,
@@ -233,7 +233,8 @@ def _stand_ins(recorder: Recorder, world_size: int, stack: ExitStack) -> None:
         replace(accelerator, "empty_cache", recorder.empty_cache)
         replace(accelerator, "_torch_pin_memory", lambda tensor: _pinned(tensor, tensor.shape))
         replace(accelerator, "_torch_empty_pinned", _pinned)
-        replace(accelerator, "pin_memory", partial(type(accelerator).__mro__[1].pin_memory, accelerator))
+        base: Any = type(accelerator).__mro__[1]
+        replace(accelerator, "pin_memory", partial(base.pin_memory, accelerator))
     _join_fake_group(world_size, stack)
 
 
