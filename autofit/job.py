@@ -145,7 +145,9 @@ def _add_pin(pins: dict[str, tuple[str, ...]], key: str, value: object) -> None:
 
 
 def _names(value: object, flag: str) -> tuple[str, ...]:
-    items = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    items = (
+        value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    )
     # YAML reads a bare `off` as False.
     texts = [("on" if item else "off") if isinstance(item, bool) else str(item).strip() for item in items]
     names = tuple(dict.fromkeys(filter(None, texts)))

@@ -33,7 +33,7 @@ from autofit.trial.runner import Runner
 from autofit.workload.source import locate
 
 # Model, length and RAM. Each budget rules out over a third of its grid; the output shows the share.
-PAIRS = [("gpt2", 256, "800MiB"), ("bert-mlm", 256, "800MiB"), ("t5", 256, "780MiB")]
+PAIRS = [("bert-mlm", 256, "690MiB"), ("t5", 256, "650MiB"), ("gpt2", 256, "700MiB")]
 JOB = {"device": "cpu", "effective_batch": 8}
 GRID_KEYS = ("method", "checkpointing", "optimizer", "loss", "batch_size")
 # One timing is noisy, so this many of the grid's leaders are timed again, and the best of them counts.

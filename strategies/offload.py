@@ -18,6 +18,11 @@ class Offload(Strategy):
             Option("nvme", When.ON_REQUEST, "wears a drive, and needs libaio", 5, label="optimizer on NVMe"),
         ]
 
+    def when(self, option: Option, recipe: Recipe) -> When:
+        if option.value == "optimizer" and recipe["method"] != "full":
+            return max(option.when, When.LAST_RESORT)  # There is little state to move.
+        return option.when
+
     def conflict(self, value: Value, recipe: Recipe) -> str | None:
         if value == "optimizer" and recipe["zero"] == 0:
             return "offload needs --zero 1, 2 or 3"

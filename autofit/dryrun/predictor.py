@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from autofit.process.parcel import pack
 from autofit.process.pool import Failure
 from autofit.result import Prediction
 from autofit.setup import Setup, Workload
-from autofit.workload.source import Source, file_stamp
+from autofit.workload.source import Source, exists, file_stamp
 
 _ENV = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -65,16 +65,11 @@ class Predictor:
     def describe(self, job: Job, workload: Workload, data: Any) -> Description:
         asked = Job(model=job.model, task=job.task, seq_len=job.seq_len, target_len=job.target_len)
         # Only a local file has a stamp that tells when it changed.
-        is_file = isinstance(data, str | Path) and os.path.isfile(data)  # noqa: PTH113
-        stamp = (
-            (str(Path(data).absolute()), file_stamp(Path(data)))
-            if is_file
-            else id(data)
-            if data is not None
-            else None
-        )
-        request = self._request("describe", asked, workload, stamp)
-        request = Request(request.function, (asked, workload, data), request.key)
+        stamp, is_file = "" if data is None else str(id(data)), False
+        if isinstance(data, str | Path) and exists(path := Path(data).expanduser().absolute()):
+            data, is_file = str(path), path.is_file()
+            stamp = data + file_stamp(path)
+        request = replace(self._request("describe", asked, workload, stamp), args=(asked, workload, data))
         (answer,) = self.run([request], store=is_file or data is None)
         if isinstance(answer, Failure):
             raise AutofitError(f"{job.model} could not be examined: {answer.reason}")

@@ -151,7 +151,12 @@ class _Adviser:
 
     def more_gpus(self) -> Iterator[tuple[str, Candidate]]:
         budget, miss = self.case.budget, self.nearest
-        if budget.card is None or not budget.vram_bytes:
+        # Every rank takes RAM, so more of them help with RAM only by making offload needless.
+        if (
+            budget.card is None
+            or not budget.vram_bytes
+            or (miss.outcome == "host_oom" and "optimizer" not in miss.ram_breakdown)
+        ):
             return
         # More cards split only weights and state, which take two bytes a weight at the least.
         rest_bytes = miss.breakdown.get("activations", 0) + miss.breakdown.get("logits", 0)

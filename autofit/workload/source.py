@@ -32,7 +32,7 @@ def locate(model: str) -> Source:
     path = Path(model).expanduser()
     if not model.strip():
         raise BadInput("the model's name is empty; give a Hub id, a folder or a config.json")
-    if not _exists(path):
+    if not exists(path):
         if model.startswith((".", "/", "~")) or path.suffix == ".json" or model.count("/") > 1:
             raise BadInput(f"there is no file or folder {model}")
         with _hub_errors(model, "config.json"):
@@ -57,7 +57,7 @@ def fetch_weights(model: str) -> None:
     """Download a Hub model's weights now, so that no trial's time limit has to cover it."""
     from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
-    if _exists(Path(model)):
+    if exists(Path(model)):
         return
     for name in _WEIGHT_FILES:
         try:
@@ -75,7 +75,7 @@ def fetch_weights(model: str) -> None:
     )
 
 
-def _exists(path: Path) -> bool:
+def exists(path: Path) -> bool:
     try:
         return path.exists()
     except (OSError, ValueError):  # Too long for a path, or not a path at all.

@@ -115,7 +115,7 @@ def test_a_sweep_varies_the_builders_arguments_and_finds_the_longest_length(tmp_
         {"seq_len": [64, 256, 1024], "dim": [64, 512]},
         **OWN,
         gpu="t4",
-        vram="3GB",
+        vram="1GB",
         batch_size=32,
         out=tmp_path,
     )

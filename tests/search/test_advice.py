@@ -6,7 +6,7 @@ import pytest
 
 JOBS = {
     "too long": (
-        ["--gpu", "t4", "--vram", "2GB", "--seq-len", 4096, "--attention", "eager"],
+        ["--gpu", "t4", "--vram", "2.5GB", "--seq-len", 4096, "--zero", 0],
         {"--seq-len", "--vram"},
     ),
     "method": (["--gpu", "3090", "--vram", "1.5GB", "--seq-len", 128, "--zero", 0], {"--method", "--vram"}),
@@ -18,7 +18,7 @@ JOBS = {
 def test_each_piece_of_advice_fits_as_typed(command, tmp_path_factory, flags, expected):
     model = model_configs.write("deep", tmp_path_factory.getbasetemp())
     job = [model, "--job", "job.yaml", "--json", *flags]
-    pins = "method: full\nprecision: fp32\ncheckpointing: full\noptimizer: adamw\nloss: standard\noffload: none\n"
+    pins = "method: full\nprecision: fp32\ncheckpointing: full\noptimizer: adamw\nloss: standard\noffload: none\nset: {num_hidden_layers: 2}\n"
     with open("job.yaml", "w") as file:  # noqa: PTH123
         file.write(pins)
     refused = command(*job)
