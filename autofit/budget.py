@@ -3,8 +3,11 @@
 from typing import Literal
 
 from autofit.hardware.cards import Card
-from autofit.setup import Frozen
-from autofit.sizes import format_size
+from autofit.setup import Frozen, Setup
+from autofit.sizes import MIB, format_size
+
+# Assumed, on the safe side: NCCL's kernels and buffers.
+NCCL_BYTES = 400 * MIB
 
 
 class Budget(Frozen):
@@ -38,6 +41,12 @@ class Budget(Frozen):
     @property
     def ram_limit_bytes(self) -> int | None:
         return None if self.ram_bytes is None else int(self.ram_bytes * (1 - self.headroom))
+
+    def context_bytes(self, setup: Setup) -> int | None:
+        """What a process is expected to hold on its card outside the allocator."""
+        if self.card is None:
+            return None
+        return self.card.context_bytes + NCCL_BYTES * (self.world_size > 1 or setup.deepspeed is not None)
 
     def describe(self) -> str:
         if self.card is None:

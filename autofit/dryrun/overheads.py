@@ -12,9 +12,8 @@ PROCESS_BYTES = 500 * MIB
 LAUNCHER_BYTES = 220 * MIB
 BITSANDBYTES_BYTES = 50 * MIB
 CUDA_BUILD_BYTES = 360 * MIB
-# Assumed, on the safe side: the driver's and the CUDA libraries' RAM, and NCCL's buffers on the card.
+# Assumed, on the safe side: the driver's and the CUDA libraries' RAM.
 CUDA_HOST_BYTES = 1024 * MIB
-NCCL_BYTES = 400 * MIB
 
 
 def blas_workspace_bytes(budget: Budget) -> int:
@@ -22,13 +21,6 @@ def blas_workspace_bytes(budget: Budget) -> int:
     if budget.card is None:
         return 0
     return 32 * MIB if budget.card.capability[0] >= 9 else 2 * 4096 * KIB + 8 * 16 * KIB
-
-
-def context_bytes(setup: Setup, budget: Budget) -> int | None:
-    if budget.card is None:
-        return None
-    uses_nccl = budget.world_size > 1 or setup.deepspeed is not None
-    return budget.card.context_bytes + NCCL_BYTES * uses_nccl
 
 
 def fixed_ram(setup: Setup, budget: Budget) -> dict[str, int]:

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from autofit.budget import Budget
-from autofit.dryrun import overheads
 from autofit.dryrun.allocator import Block, CachingAllocator, ExpandableAllocator, OutOfMemory
 from autofit.dryrun.timing import RETRY_S, Hardware, step_seconds
 from autofit.dryrun.trace import TRAINING_PHASES, Place, Trace
@@ -93,7 +92,7 @@ def host_copies(kind: str, ranks: int) -> int:
 
 
 def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
-    context = overheads.context_bytes(setup, budget)
+    context = budget.context_bytes(setup)
     limit = budget.vram_limit_bytes
     try:
         replay, retries = _play_all(trace, setup, budget, None if limit is None else limit - (context or 0))

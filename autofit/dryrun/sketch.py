@@ -67,7 +67,7 @@ def sketch(
     else:
         near = far = run(config)
         reach = 0
-    fixed = (overheads.context_bytes(setup, budget) or 0, sum(overheads.fixed_ram(setup, budget).values()))
+    fixed = (budget.context_bytes(setup) or 0, sum(overheads.fixed_ram(setup, budget).values()))
     rows = []
     for side in (0, 1):
         peaks = np.zeros((len(WINDOWS), len(batches)))

@@ -9,15 +9,24 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cache
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-# Forking a process that has loaded torch is sound on Linux only. Elsewhere each child imports again.
-CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 _PR_SET_PDEATHSIG = 1
 
 _STARTED: dict[int, "BaseProcess | subprocess.Popen[bytes]"] = {}
+
+
+@cache
+def context() -> Any:
+    """Fork where that is sound: on Linux, and unless an import has started CUDA. Else each child imports again."""
+    if sys.platform != "linux":
+        return multiprocessing.get_context("spawn")
+    if (pid := os.fork()) == 0:
+        os._exit("torch" in sys.modules and sys.modules["torch"].cuda._is_in_bad_fork())
+    return multiprocessing.get_context("spawn" if os.waitpid(pid, 0)[1] else "fork")
 
 
 def die_with_parent() -> None:
@@ -26,7 +35,7 @@ def die_with_parent() -> None:
 
 
 def fork(function: str, argument: str, log: str) -> int:
-    process = CONTEXT.Process(target=_logged, args=(function, argument, log))
+    process = context().Process(target=_logged, args=(function, argument, log))
     process.start()
     _STARTED[process.pid] = process
     return int(process.pid)
@@ -50,7 +59,8 @@ def _logged(function: str, argument: str, log: str) -> None:
     with Path(log).open("ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
-    _map_what_the_parent_has()
+    if "torch" in sys.modules:
+        _map_what_the_parent_has()
     pkgutil.resolve_name(function)(argument)
 
 

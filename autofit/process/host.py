@@ -34,7 +34,7 @@ _LEFT_OVER = (
 
 class Host:
     def __init__(self, env: dict[str, str], preload: list[str], deadline: Deadline) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="autofit-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="autofit-", dir=_on_disk()))
         self._deadline = deadline
         self._log = self.folder / "host.log"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_LEFT_OVER)}
@@ -98,3 +98,8 @@ class Host:
             while True:
                 self._replies.put(pickle.load(replies))
         self._replies.put(None)
+
+
+def _on_disk() -> str | None:
+    """Checkpoints can be larger than RAM, which is where many systems keep /tmp."""
+    return "/var/tmp" if "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK) else None

@@ -9,7 +9,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from autofit.errors import BadInput, first_line
-from autofit.process.children import CONTEXT, die_with_parent
+from autofit.process.children import context, die_with_parent
 from autofit.process.parcel import unpack
 
 TIME_LIMIT_S = 600
@@ -23,8 +23,8 @@ class Failure:
 
 class _Worker:
     def __init__(self) -> None:
-        self.pipe, theirs = CONTEXT.Pipe()
-        self.process = CONTEXT.Process(target=_serve, args=(theirs,))
+        self.pipe, theirs = context().Pipe()
+        self.process = context().Process(target=_serve, args=(theirs,))
         self.process.start()
         theirs.close()
 

@@ -121,10 +121,16 @@ def _findings(findings: Findings) -> Iterator[RenderableType]:
     yield from _heading(findings)
     best, fitting = findings.best, [candidate for candidate in findings.candidates if candidate.fits]
     misses = [candidate for candidate in findings.candidates if not candidate.fits]
+    # A method with no fit is always shown, by its nearest miss.
+    nearest = {miss.recipe["method"]: miss for miss in reversed(misses)}
+    lost = [
+        miss for method, miss in nearest.items() if all(fit.recipe["method"] != method for fit in fitting)
+    ]
+    misses = [miss for rank, miss in enumerate(misses) if rank < MOST_MISSES or miss in lost]
     if findings.candidates:
-        yield _candidates([*fitting, *misses[:MOST_MISSES]], findings.budget)
+        yield _candidates([*fitting, *misses], findings.budget)
         yield ""
-    for miss in misses[:MOST_MISSES]:
+    for miss in misses:
         if not miss.outcome.endswith("_oom"):
             yield line(f"{miss.label}: {miss.reason}" + (f" (log: {miss.log})" if miss.log else ""), "yellow")
     for flag, reason in findings.skipped.items():
@@ -152,6 +158,8 @@ def _findings(findings: Findings) -> Iterator[RenderableType]:
         yield indented(
             f"Fastest {candidate.label.partition(',')[0]}: #{rank}{relative}. Gives up: {gives_up}."
         )
+    for miss in lost:
+        yield indented(f"No {miss.label.partition(',')[0]} recipe fits. The nearest: {miss.reason}.")
     if data := words.data_words(findings, best):
         yield line(data)
     yield from _memory(best, findings.budget, findings.why)

@@ -10,7 +10,7 @@ from autofit.search.advice import advise
 from autofit.search.case import Case
 from autofit.search.planner import Planner
 from autofit.search.progress import Progress
-from autofit.search.proposers import Blind, Guided, is_among
+from autofit.search.proposers import Blind, Guided, is_among, standing
 from autofit.search.ranking import rank
 from autofit.search.space import METHOD
 from autofit.trial.runner import Runner
@@ -63,6 +63,8 @@ class Search:
         MeasuredSearch(
             case, Guided(planner) if planner else Blind(case), runner, self.progress, self.trials
         ).run()
+        if not standing(self.trials) and len(self.trials) >= (case.job.max_trials or Guided.most_trials):
+            self.notes.append("The search stopped at --max-trials; a recipe that it did not try may fit.")
         if planner is not None:
             self._predict_the_rest(planner)
 

@@ -31,13 +31,18 @@ class Cuda(Device):
             # The variable is read once, which may have happened already.
             torch._C._accelerator_setAllocatorSettings(settings)
         torch.cuda.set_device(self.index)
-        if cap_bytes is not None and self.budget.card is not None:
-            # The fraction is of the whole card and caps the allocator alone. The context comes on top, and
-            # grows as kernels load, so the card's usual figure is its floor.
-            context_bytes = max(self.budget.card.context_bytes, self._context_bytes())
-            total_bytes = torch.cuda.mem_get_info(self.index)[1]
-            fraction = min(max((cap_bytes - context_bytes) / total_bytes, 1e-6), 1.0)
-            torch.cuda.set_per_process_memory_fraction(fraction, self.index)
+        self._cap_bytes, self._expected_bytes = cap_bytes, self.budget.context_bytes(setup) or 0
+        self._cap(self._context_bytes())
+
+    def _cap(self, context_bytes: int) -> None:
+        """The fraction is of the whole card, and caps the allocator alone.
+
+        The context comes on top and grows as kernels load, so it counts at no less than is expected.
+        """
+        if self._cap_bytes is not None:
+            room_bytes = self._cap_bytes - max(context_bytes, self._expected_bytes)
+            fraction = room_bytes / torch.cuda.mem_get_info(self.index)[1]
+            torch.cuda.set_per_process_memory_fraction(min(max(fraction, 1e-6), 1.0), self.index)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.index)
@@ -45,10 +50,11 @@ class Cuda(Device):
     def read(self) -> Reading:
         stats = torch.cuda.memory_stats(self.index)
         torch.cuda.reset_peak_memory_stats(self.index)
+        self._cap(context_bytes := self._context_bytes())
         return Reading(
             allocated_bytes=stats.get("allocated_bytes.all.peak", 0),
             reserved_bytes=stats.get("reserved_bytes.all.peak", 0),
-            context_bytes=self._context_bytes(),
+            context_bytes=context_bytes,
             retries=stats.get("num_alloc_retries", 0),
         )
 
@@ -60,7 +66,7 @@ class Cuda(Device):
         if held_bytes is None and uuid in self._used_before:
             held_bytes = total_bytes - free_bytes - self._used_before[uuid]
         if held_bytes is None:
-            return self.budget.card.context_bytes if self.budget.card else 0
+            return self._expected_bytes
         return max(held_bytes - torch.cuda.memory_reserved(self.index), 0)
 
 

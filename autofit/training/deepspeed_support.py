@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,6 +38,7 @@ def activate(setup: Setup) -> None:
     if reason is not None:
         raise AutofitError(f"this recipe uses DeepSpeed, but {reason}")
     skip_shared_memory_op()
+    _map_checkpoints()
     # DeepSpeed looks for ninja on PATH, which lacks it in an environment that was not activated.
     scripts = sysconfig.get_path("scripts")
     if scripts not in os.environ.get("PATH", "").split(os.pathsep):
@@ -46,6 +48,24 @@ def activate(setup: Setup) -> None:
 def skip_shared_memory_op() -> None:
     """On a CPU, DeepSpeed compiles a faster all-reduce for minutes. gloo's does the same work."""
     import_module("deepspeed.comm.torch").__dict__["build_shm_op"] = lambda: None
+
+
+@cache
+def _map_checkpoints() -> None:
+    """On resuming, DeepSpeed would read a whole checkpoint into RAM beside the state that it replaces."""
+    from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
+    from torch.utils.serialization import config
+
+    load = TorchCheckpointEngine.load
+
+    def mapped(*args: object, **kwargs: object) -> object:
+        before, config.load.mmap = config.load.mmap, True
+        try:
+            return load(*args, **kwargs)
+        finally:
+            config.load.mmap = before
+
+    TorchCheckpointEngine.load = mapped
 
 
 def needed_ops(setup: Setup) -> list[str]:

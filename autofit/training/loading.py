@@ -153,6 +153,10 @@ def adapt(model: Any, workload: Workload, setup: Setup) -> Any:
             raise BadInput(
                 f"--lora-targets {setup.peft['target_modules']} names no linear layer; there are {', '.join(names)}"
             ) from None
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # On such CPUs bitsandbytes repacks its weights at the first evaluation, and cannot train them after.
+            module.support_avx512bf16_for_cpu = False
     strategies = registry().strategies
     for name, value in setup.hooks.items():
         if name not in strategies:

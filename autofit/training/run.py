@@ -44,11 +44,6 @@ class Run:
         device.enter(self.setup, self._cap_bytes)
         deepspeed_support.activate(self.setup)
         launch.join_group(device.backend, even_alone=self.setup.deepspeed is not None)
-        if self.setup.deepspeed is not None:
-            from torch.utils.serialization import config
-
-            # DeepSpeed reads a checkpoint whole while the state that it replaces is still there.
-            config.load.mmap = True
         return device
 
     @cached_property

@@ -1,5 +1,6 @@
 import json
 import shlex
+from pathlib import Path
 
 import model_configs
 import pytest
@@ -18,9 +19,14 @@ JOBS = {
 def test_each_piece_of_advice_fits_as_typed(command, tmp_path_factory, flags, expected):
     model = model_configs.write("deep", tmp_path_factory.getbasetemp())
     job = [model, "--job", "job.yaml", "--json", *flags]
-    pins = "method: full\nprecision: fp32\ncheckpointing: full\noptimizer: adamw\nloss: standard\noffload: none\nset: {num_hidden_layers: 2}\n"
-    with open("job.yaml", "w") as file:  # noqa: PTH123
-        file.write(pins)
+    pins = {
+        "method": "full",
+        "precision": "fp32",
+        "checkpointing": "full",
+        "optimizer": "adamw",
+        "loss": "standard",
+    }
+    Path("job.yaml").write_text(json.dumps({**pins, "offload": "none", "set": {"num_hidden_layers": 2}}))
     refused = command(*job)
     first, *advice = json.loads(refused.out)["advice"]
     assert refused.status == 1

@@ -1,5 +1,7 @@
 """Real trials on the CPU, with predictions that are wrong on purpose."""
 
+from pathlib import Path
+
 import model_configs
 import pytest
 
@@ -91,8 +93,7 @@ def test_the_same_bug_in_every_trial_ends_the_search_with_that_error(monkeypatch
     assert ended.status == 3
     assert "every trial failed with KeyError" in ended.err
     assert ended.err.count("Trial ") <= 3
-    with open(ended.err.split("The log is ")[1].strip()) as log:  # noqa: PTH123
-        assert "faulty_devices.py" in log.read()
+    assert "faulty_devices.py" in Path(ended.err.split("The log is ")[1].strip()).read_text()
 
 
 def test_the_time_limit_reports_the_best_so_far_as_unverified(monkeypatch, tiny_gpt2):

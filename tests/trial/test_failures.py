@@ -124,7 +124,10 @@ def test_a_pinning_failure_is_the_hosts_and_is_retried_unpinned():
         Event(kind="error", classes=RUNTIME, text="CUDA error: out of memory", traceback=frames), ""
     )
     assert (ending.outcome, ending.reason) == ("host_oom", "host memory could not be pinned")
-    assert registry().strategies["pin_memory"].remedy("on", Candidate(recipe={}, outcome=ending.outcome)) == "off"
+    assert (
+        registry().strategies["pin_memory"].remedy("on", Candidate(recipe={}, outcome=ending.outcome))
+        == "off"
+    )
 
 
 @linux
