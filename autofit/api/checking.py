@@ -7,7 +7,7 @@ from autofit.dryrun.predictor import Predictor
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export.folder import read_export
 from autofit.hardware.machine import probe
-from autofit.hardware.resolve import resolve
+from autofit.hardware.resolve import freest, resolve
 from autofit.job import Job
 from autofit.process.deadline import Deadline
 from autofit.result import Assessment, Candidate, Findings, Prediction
@@ -44,10 +44,9 @@ def verify(folder: Path, own: OwnModel | None, options: Job, progress: Progress)
         raise AutofitError(
             f"this export is for {fitted.describe()}, and {len(machine.gpus) or 'no'} GPU is here; verify it there"
         )
-    # The card here may be smaller than the budget. Then the card is the budget.
-    vram_bytes = fitted.card and min(
-        fitted.vram_bytes or 2**60, *sorted(gpu.total_bytes for gpu in machine.gpus)[-fitted.gpus :]
-    )
+    machine = machine.but(gpus=freest(machine, fitted.gpus, fitted.gpu) if fitted.card else ())
+    # A card here may be smaller than the budget. Then the card is the budget.
+    vram_bytes = fitted.vram_bytes and min([fitted.vram_bytes, *(gpu.total_bytes for gpu in machine.gpus)])
     sizes = {
         "vram_bytes": vram_bytes,
         "ram_bytes": fitted.ram_bytes,

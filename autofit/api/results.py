@@ -14,6 +14,7 @@ from autofit.api.checking import require_builder
 from autofit.errors import AutofitError, NothingFits
 from autofit.export.folder import EXPORT_FILES, REPORT, SWEEP_FILES, as_json, recipe_files, write_files
 from autofit.hardware.machine import probe
+from autofit.hardware.resolve import freest
 from autofit.result import Assessment, Candidate, Document, Findings, SweepTable
 from autofit.training import launch, relocate
 from autofit.training.run import Run
@@ -147,15 +148,17 @@ class Best(_View):
 
         Does nothing for one device, or in a process that a launcher started.
         """
-        budget = self._budget
-        ranks = min(budget.gpus, len(probe().gpus)) if budget.card else budget.gpus
+        budget, machine = self._budget, probe()
+        gpus = freest(machine, budget.gpus, budget.gpu) if budget.card else ()
+        ranks = len(gpus) if budget.card else budget.gpus
         if ranks <= 1 or "LOCAL_RANK" in os.environ:
             return
         if not Path(sys.argv[0]).is_file() or "ipykernel" in sys.modules:
             raise AutofitError("several devices train from a script: export the result, and run its train.py")
         with tempfile.TemporaryDirectory(prefix="autofit-") as folder:
             command, env = launch.launcher(ranks, Path(folder))
-            threads = {"OMP_NUM_THREADS": str(max(probe().cores // ranks, 1))}
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
+            threads = {"OMP_NUM_THREADS": str(max(machine.cores // ranks, 1))}
             sys.exit(subprocess.call([*command, *sys.argv], env={**threads, **os.environ, **env}))
 
     @cached_property
@@ -170,7 +173,7 @@ class Best(_View):
             )
             setup, budget = relocate.for_cpu(setup), budget.but(card=None, vram_bytes=None)
         elif budget.card is not None:
-            relocate.check_precision(setup, machine)
+            relocate.check_precision(setup, budget, machine)
         if (ranks := launch.launched_ranks()) != budget.world_size:
             setup = relocate.for_ranks(setup, budget.world_size, ranks)
             notes.append(

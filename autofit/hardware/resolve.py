@@ -21,8 +21,13 @@ class Target:
     gpus: tuple[Gpu, ...] = ()
 
 
-def freest(machine: Machine, count: int) -> tuple[Gpu, ...]:
-    return tuple(sorted(machine.gpus, key=lambda gpu: -gpu.free_bytes)[:count])
+def freest(machine: Machine, count: int, model: str | None = None) -> tuple[Gpu, ...]:
+    """The cards with the most free memory, those of the given model first."""
+    return tuple(
+        sorted(machine.gpus, key=lambda gpu: (model not in (None, card_for(gpu)[0].name), -gpu.free_bytes))[
+            :count
+        ]
+    )
 
 
 def resolve(job: Job, machine: Machine, *, runs_trials: bool) -> Target:

@@ -140,8 +140,11 @@ class Search:
             for miss in self.case.predict([miss.recipe for miss in short if miss.breakdown])
             if miss.breakdown
         ]
-        if not misses:
-            return [f"{candidate.label}: {candidate.reason}" for candidate in candidates[:3]]
+        # More memory is no cure for a run that diverged, hung or crashed.
+        failed = [trial for trial in self.trials if not (trial.fits or trial.outcome.endswith("_oom"))]
+        if failed or not misses:
+            reasons = dict.fromkeys(f"{miss.label}: {miss.reason}" for miss in failed or candidates)
+            return ["; ".join(list(reasons)[:3]) + "."] if reasons else []
         self.progress.status("Nothing fits: looking for what would")
         nearest = min(misses, key=lambda miss: load_ratio(miss, self.case.budget))
         if nearest.fits:

@@ -88,6 +88,7 @@ class MeasuredSearch:
                 self._stop_on_a_bug(SAME_BUG_LIMIT)
             best = winner(self.trials, self.case)
             if best is None:
+                self._stop_on_a_bug(1, whole_runs=True)
                 return self._stop_on_a_bug(1)
             if best.verified:
                 return None

@@ -1,6 +1,7 @@
 """Training on an NVIDIA card. Every CUDA and NVML call of a training process is here."""
 
 import os
+import warnings
 from contextlib import suppress
 
 import torch
@@ -22,15 +23,20 @@ class Cuda(Device):
         self._used_before: dict[str, int] = {}
 
     def enter(self, setup: Setup, cap_bytes: int | None) -> None:
+        machine, meant = probe(), None
+        if "LOCAL_RANK" not in os.environ and len(machine.gpus) > 1:
+            meant = freest(machine, 1, self.budget.gpu)[0].uuid
         if not torch.cuda.is_initialized():
-            machine = probe()
             self._used_before = {gpu.uuid: gpu.total_bytes - gpu.free_bytes for gpu in machine.gpus}
-            if "LOCAL_RANK" not in os.environ and len(machine.gpus) > 1:
-                os.environ["CUDA_VISIBLE_DEVICES"] = freest(machine, 1)[0].uuid
+            if meant is not None:
+                os.environ["CUDA_VISIBLE_DEVICES"] = meant
         if settings := setup.env.get("PYTORCH_CUDA_ALLOC_CONF"):
             # The variable is read once, which may have happened already.
             torch._C._accelerator_setAllocatorSettings(settings)
         torch.cuda.set_device(self.index)
+        if meant is not None and meant.startswith("GPU-") and meant != self._uuid():
+            advice = f"set CUDA_VISIBLE_DEVICES={meant} before Python starts"
+            warnings.warn(f"CUDA was already started, and not on the freest card; {advice}", stacklevel=2)
         self._cap_bytes, self._expected_bytes = cap_bytes, self.budget.context_bytes(setup) or 0
         self._cap(self._context_bytes())
 
@@ -58,10 +64,14 @@ class Cuda(Device):
             retries=stats.get("num_alloc_retries", 0),
         )
 
+    def _uuid(self) -> str:
+        """As NVML spells it."""
+        return f"GPU-{torch.cuda.get_device_properties(self.index).uuid}"
+
     def _context_bytes(self) -> int:
         """What this process holds on the card outside the allocator."""
         free_bytes, total_bytes = torch.cuda.mem_get_info(self.index)
-        uuid = f"GPU-{torch.cuda.get_device_properties(self.index).uuid}"
+        uuid = self._uuid()
         held_bytes = _held_by_this_process(uuid)
         if held_bytes is None and uuid in self._used_before:
             held_bytes = total_bytes - free_bytes - self._used_before[uuid]
@@ -92,7 +102,9 @@ def why_unusable() -> str | None:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is a CPU build; install a CUDA build to use the GPU"
     older_build = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
-    if not torch.cuda.is_available():
+    try:
+        torch.cuda.init()  # is_available() only counts cards, where it is told to ask NVML.
+    except RuntimeError:
         return (
             f"torch's CUDA {torch.version.cuda} does not start with this driver; update it, or {older_build}"
         )

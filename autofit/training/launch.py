@@ -31,6 +31,13 @@ def join_group(backend: str, *, even_alone: bool) -> None:
     """Make the process group. Under a launcher of the user's own, accelerate makes it."""
     import torch.distributed as distributed
 
+    if backend == "nccl":
+        from accelerate.utils import check_cuda_p2p_ib_support
+
+        if (
+            not check_cuda_p2p_ib_support()
+        ):  # accelerate refuses a machine with several RTX 40 cards without these.
+            os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
     if distributed.is_initialized():
         return
     store = os.environ.get(_STORE_VARIABLE)
@@ -42,11 +49,6 @@ def join_group(backend: str, *, even_alone: bool) -> None:
         store = str(Path(folder, "store"))
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
     os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
-    if backend == "nccl":
-        from accelerate.utils import check_cuda_p2p_ib_support
-
-        if not check_cuda_p2p_ib_support():  # accelerate refuses RTX 40 cards without these.
-            os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
     rank = int(os.environ["RANK"])
     distributed.init_process_group(backend, f"file://{store}", rank=rank, world_size=launched_ranks())
     atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())

@@ -18,7 +18,7 @@ def differences(best: Candidate, budget: Budget, machine: Machine) -> list[str]:
         )
     if budget.card is None:
         return notes + ["it was fitted for a CPU, and leaves the GPU unused"] * bool(machine.gpus)
-    for gpu in freest(machine, 1):
+    for gpu in freest(machine, 1, budget.gpu):
         if gpu.capability != budget.card.capability or gpu.total_bytes < (budget.vram_bytes or 0):
             notes.append(f"it was fitted for {budget.describe()}, and this is {gpu.name}")
         if best.vram_bytes is not None and best.vram_bytes > gpu.free_bytes:
@@ -28,9 +28,9 @@ def differences(best: Candidate, budget: Budget, machine: Machine) -> list[str]:
     return notes
 
 
-def check_precision(setup: Setup, machine: Machine) -> None:
+def check_precision(setup: Setup, budget: Budget, machine: Machine) -> None:
     uses_bf16 = "bfloat16" in (setup.mixed_dtype, setup.model.get("dtype")) or setup.training.get("tf32")
-    for gpu in freest(machine, 1):
+    for gpu in freest(machine, 1, budget.gpu):
         if uses_bf16 and gpu.capability < (8, 0):
             raise AutofitError(
                 f"this recipe uses bf16 or TF32, which {gpu.name} lacks; search again on this machine"

@@ -56,6 +56,10 @@ class Observer(TrainerCallback):  # type: ignore[misc]
         self.meter.device.synchronize()
         self._marks.append(time.perf_counter())
 
+    def _loss_scale(self) -> float:
+        scaler = self.trainer.accelerator.scaler
+        return 1.0 if scaler is None else float(scaler.get_scale())
+
     def _fingerprint(self) -> list[float]:
         """A sum over the start of every trainable tensor, or of this rank's part of it."""
         trainable = [getattr(p, "ds_tensor", p) for p in self.trainer.model.parameters() if p.requires_grad]
@@ -66,6 +70,7 @@ class Observer(TrainerCallback):  # type: ignore[misc]
         self.meter.enter("training")
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._scale = self._loss_scale()
         self._marks.clear()
         self._mark()
 
@@ -76,7 +81,8 @@ class Observer(TrainerCallback):  # type: ignore[misc]
         self._mark()
         self.meter.read()
         # An fp16 step that overflows is skipped: it is quicker, and has not allocated the optimizer's state.
-        if self.trainer.accelerator.optimizer_step_was_skipped:
+        # accelerate does not notice when a fused optimizer skips, but the loss scale falls.
+        if self.trainer.accelerator.optimizer_step_was_skipped or self._loss_scale() < self._scale:
             return
         self.applied += 1
         if self.applied > 1:  # The first one is the warm-up.

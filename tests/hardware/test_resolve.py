@@ -1,8 +1,10 @@
+from unittest import mock
+
 import pytest
 
 from autofit.errors import AutofitError, BadInput
 from autofit.hardware.machine import Gpu, Machine
-from autofit.hardware.resolve import resolve
+from autofit.hardware.resolve import freest, resolve
 from autofit.job import make_job
 from autofit.sizes import GIB
 
@@ -75,3 +77,9 @@ def test_contradictions():
         target(gpu="t4", vram="24GB")
     with pytest.raises(AutofitError, match="no NVIDIA GPU"):
         target(device="cuda")
+
+
+def test_an_export_goes_back_to_the_model_of_card_that_it_was_fitted_for():
+    larger = t4("GPU-b", 70 * GIB, name="NVIDIA A100-SXM4-80GB", capability=(8, 0), total_bytes=79 * GIB)
+    machine, fitted = mock.Mock(gpus=(larger, t4())), target(larger, t4(), gpu="t4").budget
+    assert [freest(machine, 1, model)[0].uuid for model in (None, fitted.gpu)] == ["GPU-b", "GPU-a"]

@@ -3,6 +3,7 @@
 import sys
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -136,3 +137,20 @@ def test_a_cgroups_kill_is_told_from_the_kernels_and_read_through_the_launcher()
     log = "  exitcode  : -15 (pid: 8)\nRoot Cause (first observed failure):\n  exitcode  : -9 (pid: 7)"
     assert failures.from_exit(1, log, cgroup_killed=False).outcome == "host_oom"
     assert failures.from_exit(-11, "", cgroup_killed=False).reason == "it ended on SIGSEGV"
+
+
+def test_a_step_that_a_fused_optimizer_skips_is_not_counted():
+    """accelerate reports no skip then, since the optimizer's step is called all the same."""
+    from autofit.trial.observer import Observer
+
+    weight, scaler = torch.nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu")
+    optimizer, observer = torch.optim.AdamW([weight], fused=True), Observer(mock.Mock(), 1, steps=5)
+    observer.trainer = mock.Mock(accelerator=mock.Mock(scaler=scaler, optimizer_step_was_skipped=False))
+    for gradient, applied in ((float("inf"), 0), (1.0, 1)):
+        observer.on_step_begin()
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * gradient).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        observer.on_step_end(None, None, None)
+        assert observer.applied == applied
