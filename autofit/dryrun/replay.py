@@ -97,9 +97,8 @@ def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
     try:
         replay, retries = _play_all(trace, setup, budget, None if limit is None else limit - (context or 0))
     except OutOfMemory:
-        replay, retries = _play_all(
-            trace, setup, budget, None
-        )  # What it takes on a card that is large enough.
+        # What it takes on a card that is large enough.
+        replay, retries = _play_all(trace, setup, budget, None)
     seconds = step_seconds(trace, Hardware.of(budget, setup), setup.grad_accum)[0] + retries * RETRY_S
     meter = replay.host if context is None else replay.device
     # On a CPU the tensors are in RAM, beside the libraries and the other ranks' tensors.

@@ -34,9 +34,8 @@ def join_group(backend: str, *, even_alone: bool) -> None:
     if backend == "nccl":
         from accelerate.utils import check_cuda_p2p_ib_support
 
-        if (
-            not check_cuda_p2p_ib_support()
-        ):  # accelerate refuses a machine with several RTX 40 cards without these.
+        # accelerate refuses a machine with several RTX 40 cards without these.
+        if not check_cuda_p2p_ib_support():
             os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
     if distributed.is_initialized():
         return
