@@ -88,12 +88,14 @@ class Correction:
         doublings = min(abs(math.log2(int(recipe[BATCH]) / int(other[BATCH]))) for other in timed)
         return DOUBT + DOUBT_PER_OPTION * unseen + DOUBT_PER_DOUBLING * doublings
 
-    def memory_factors(self, recipe: Recipe) -> Floats:
+    def memory_factors(self, recipe: Recipe | None) -> Floats:
         """For VRAM and RAM. What was seen of this very recipe goes before what was seen of others."""
         factors = list(self._ratios)
         for seen in self.seen:
-            if distance(recipe, seen.candidate.recipe) == 0 and (
-                seen.candidate.fits or seen.candidate.evidence == "predicted"
+            if (
+                recipe
+                and distance(recipe, seen.candidate.recipe) == 0
+                and (seen.candidate.fits or seen.candidate.evidence == "predicted")
             ):
                 factors = [_ratio(seen, side) or factors[side] for side in (0, 1)]
         return np.array(factors)

@@ -27,6 +27,10 @@ MOST_ROUNDS = 6
 SLACK = 1.04
 # A sketch counts this much less in the model for each choice in which it differs from the best recipe.
 FALL_OFF = 0.3
+# How far over both budgets together a method may be for last resorts to be sketched.
+SPREAD_DOUBT = 1.5
+# Guesses that are looked at closely in a round.
+SHORTLIST = 48
 # The windows that a trial goes through.
 _TRAINING = [index for index, (phase, _) in enumerate(WINDOWS) if phase not in ("evaluation", "save")]
 
@@ -115,16 +119,34 @@ class Planner:
             if not out[index]
         ]
 
+    def shortlist(self, sketches: Floats) -> list[int]:
+        """Of many sketches, the indexes of the quickest that may fit and of the leanest."""
+        stacked = np.moveaxis(sketches, 0, 1)
+        loads = (peaks(stacked) * (self.correction.memory_factors(None) / self._limits)[:, None, None]).max(
+            axis=0
+        )
+        speeds = np.where(loads <= SLACK, self._samples / np.maximum(stacked[-1], 1e-9), 0).max(axis=1)
+        return sorted(
+            {
+                *np.argsort(-speeds, kind="stable")[:SHORTLIST],
+                *np.argsort(loads[:, 0], kind="stable")[:SHORTLIST],
+            }
+        )
+
     def best(self, method: Value | None = None) -> Lead | None:
         fitting = [lead for lead in self.leads(method) if lead.load <= 1]
         return pick(fitting) if fitting else None
 
     def leanest(self, method: Value | None = None) -> Lead | None:
+        smallest = [lead for lead in self.leads(method) if lead.recipe[BATCH] == self.batches[0][0]]
         return min(
-            self.leads(method),
-            key=lambda lead: (round(lead.load, 2), lead.cost, -lead.samples_per_s),
-            default=None,
+            smallest, key=lambda lead: (round(lead.load, 2), lead.cost, -lead.samples_per_s), default=None
         )
+
+    def could_be_spread(self, method: Value) -> bool:
+        """Last resorts mostly move bytes between the card and the host, so both together have to be near enough."""
+        totals = [peaks(sketch, _TRAINING)[:, 0].sum() for _, sketch in self.sketches(method)]
+        return bool(min(totals, default=np.inf) <= SPREAD_DOUBT * self._limits.sum())
 
     def observe(self, candidate: Candidate) -> None:
         """Correct the sketches by what an exact dry run or a trial found."""
@@ -156,7 +178,7 @@ class Survey:
     def __init__(self, planner: Planner, grid: list[tuple[Recipe, When]]) -> None:
         self.planner, self.grid = planner, grid
         self.method = grid[0][0][METHOD]
-        self.level = self.first_level = min(when for _, when in grid)
+        self.level = min(when for _, when in grid)
         self.rounds = 0
 
     def wanted(self) -> list[Recipe]:
@@ -172,7 +194,8 @@ class Survey:
     def _is_pressed(self) -> bool:
         best = self.planner.best(self.method)
         if best is None:
-            return bool(self.planner.sketches(self.method))
+            has_sketches = bool(self.planner.sketches(self.method))
+            return has_sketches and (self.level == When.ALWAYS or self.planner.could_be_spread(self.method))
         # Failures leave no leads, so what memory costs is read off the sketches themselves.
         sketches = self.planner.sketches(self.method)
         seconds = next(sketch[-1] for recipe, sketch in sketches if distance(recipe, best.recipe) == 0)
@@ -182,11 +205,11 @@ class Survey:
         return bool(self.level == When.ALWAYS and quickest < (seconds / per_sample)[column] * (1 - 2 * TIE))
 
     def _centre(self, recipes: list[Recipe]) -> Recipe:
-        leads = self.planner.leads(self.method)
-        if self.level == When.LAST_RESORT:
-            lead = self.planner.best(self.method) or self.planner.leanest(self.method)
-        else:
-            lead = self.planner.best(self.method) or (pick(leads) if leads else None)
+        """The best so far. Failing that the fastest: of all at first, and later of the leanest few."""
+        leads, leanest = self.planner.leads(self.method), self.planner.leanest(self.method)
+        if self.level == When.LAST_RESORT and leanest is not None:
+            leads = [lead for lead in leads if lead.load <= leanest.load * SLACK]
+        lead = self.planner.best(self.method) or (pick(leads) if leads else None)
         return recipes[0] if lead is None else lead.recipe
 
     def _untried_options(self, recipes: list[Recipe]) -> list[Recipe]:
@@ -219,8 +242,8 @@ class Survey:
         guesses = _interpolate(known, unknown, anchor.recipe if anchor else known[0][0])
         leads = [
             lead
-            for recipe, guess in zip(unknown, guesses, strict=True)
-            for lead in planner.leads_of(recipe, guess)
+            for index in planner.shortlist(guesses)
+            for lead in planner.leads_of(unknown[index], guesses[index])
         ]
         fitting = [lead for lead in leads if lead.load <= SLACK]
         chosen = []

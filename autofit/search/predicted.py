@@ -39,7 +39,12 @@ def search(planner: Planner, found: list[Candidate], report: Callable[[str], Non
     for _ in range(MOST_STEPS_DOWN):
         report("Sketching recipes")
         planner.refine()
-        leads = [planner.best(method) or planner.leanest(method) for method in open_methods]
+        # A near miss by sketch is worth one exact run, and not a run for each of its many kin.
+        missed = {candidate.recipe[METHOD] for candidate in found}
+        leads = [
+            planner.best(method) or (None if method in missed else planner.leanest(method))
+            for method in open_methods
+        ]
         recipes = [lead.recipe for lead in leads if lead is not None and lead.load <= NEAR_MISS]
         if not recipes:
             break
