@@ -231,11 +231,16 @@ def _stand_ins(recorder: Recorder, world_size: int, stack: ExitStack) -> None:
             replace(accelerator, name, lambda *_: str(CARD))
         replace(accelerator, "on_accelerator", is_on_card)
         replace(accelerator, "empty_cache", recorder.empty_cache)
-        replace(accelerator, "_torch_pin_memory", lambda tensor: _pinned(tensor, tensor.shape))
+        replace(accelerator, "_torch_pin_memory", _pinned_copy)
         replace(accelerator, "_torch_empty_pinned", _pinned)
         base: Any = type(accelerator).__mro__[1]
         replace(accelerator, "pin_memory", partial(base.pin_memory, accelerator))
     _join_fake_group(world_size, stack)
+
+
+def _pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """DeepSpeed pins whatever has the device type cpu, which here the card's tensors have too."""
+    return tensor if is_on_card(tensor) else _pinned(tensor, tensor.shape)
 
 
 def _pinned(like: torch.Tensor, shape: Any) -> torch.Tensor:
