@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from autofit.budget import Budget
 from autofit.job import assignments, make_job
 from autofit.plugin import Context
-from autofit.process.children import CONTEXT
+from autofit.process.children import context
 from autofit.process.server import import_all
 from autofit.search.space import Space
 from autofit.setup import Setup, Workload
@@ -119,14 +119,14 @@ def real_peak(workload: Workload, setup: Setup, folder: Path) -> int:
 
 def in_a_fork(function: Callable[..., Any], *args: Any) -> Any:
     """DeepSpeed and accelerate keep global state, so no two runs share a process."""
-    ours, theirs = CONTEXT.Pipe()
+    ours, theirs = context().Pipe()
 
     def serve() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         warnings.simplefilter("ignore")
         theirs.send(function(*args))
 
-    process = CONTEXT.Process(target=serve)
+    process = context().Process(target=serve)
     process.start()
     theirs.close()
     try:

@@ -109,6 +109,9 @@ def test_pinning_is_faster_and_takes_more_ram():
 @apart
 def test_partial_offload_moves_the_optimizer_from_ram_to_the_card():
     whole, *parts = (offloaded(offload_percent=percent) for percent in (100, 75, 25))
+    assert offloaded(offload_percent=75, pin_memory="on").allocated_bytes == pytest.approx(
+        parts[0].allocated_bytes, rel=0.1
+    )
     for part, share in zip(parts, (0.25, 0.75), strict=True):
         moved = 12 * parameters() * share
         assert training(whole).ram_bytes - training(part).ram_bytes > 0.8 * moved
