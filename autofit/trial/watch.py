@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from autofit.budget import Budget
 from autofit.hardware.machine import cgroup_oom_kills, free_ram_bytes
 from autofit.process import tree
@@ -51,7 +53,7 @@ class Watch:
 
     def follow(self, pid: int, should_prune: Callable[[list[float]], bool]) -> Record:
         """Returns when the trial has ended, and nothing of it is left."""
-        record, start, seen = self.record, time.monotonic(), set()
+        record, start, seen = self.record, time.monotonic(), set[psutil.Process]()
         # A trial never gets more than is free, whatever the budget says.
         limit = min(
             self.budget.ram_limit_bytes or self._free_bytes,
@@ -62,8 +64,10 @@ class Watch:
             while True:
                 if polls % POLLS_PER_LISTING == 0:
                     status = self.host.call("autofit.process.children:exit_status", pid)
-                    family = tree.family(pid) if status is None else []
-                    seen |= set(family)
+                    listed = tree.family(pid) if status is None else []
+                    # Until a new child has started its own program it shows its parent's memory again.
+                    family = [process for process in listed if process in seen or process.pid == pid]
+                    seen |= set(listed)
                 polls += 1
                 # On a CPU the mapped weights are the model itself, read at every step.
                 used = tree.resident_bytes(family, count_mapped=self.budget.card is None)
