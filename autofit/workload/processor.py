@@ -16,9 +16,16 @@ def load_processor(workload: Workload) -> Any | None:
         return None
 
 
-def require_processor(workload: Workload) -> Any:
+def _auto_class(name: str) -> Any:
     import transformers
 
+    # The top-level name in transformers 5.17 insists on torchvision, which the class itself does without.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    return AutoImageProcessor if name == "AutoImageProcessor" else getattr(transformers, name)
+
+
+def require_processor(workload: Workload) -> Any:
     if workload.own is not None:
         raise BadInput("a model built in Python has no tokenizer; give data that is already encoded")
     task, path = get_task(workload.task), Path(workload.model)
@@ -26,7 +33,7 @@ def require_processor(workload: Workload) -> Any:
     kind = "tokenizer" if task.processor_class == "AutoTokenizer" else "processor"
     step = f"save one beside the model, or give data that is already encoded as {task.input_name}"
     try:
-        processor = getattr(transformers, task.processor_class).from_pretrained(
+        processor = _auto_class(task.processor_class).from_pretrained(
             source, trust_remote_code=workload.trust_remote_code, **task.processor_options
         )
     except Exception as error:  # Each tokenizer class fails in its own way when its files are missing.

@@ -135,7 +135,8 @@ def test_the_autocast_lists_are_the_installed_headers(macro, ours):
     header = Path(torch.__file__).with_name("include").joinpath("ATen", "autocast_mode.h").read_text()
     body = re.search(rf"#define AT_FORALL_{macro}\(_\)(.*?)\n\n", header, re.DOTALL)[1]
     theirs = {entry.replace(", ", ".") for entry in re.findall(r"_\((.*?)\)", body)}
-    public = {name for name in theirs if not name.startswith("_")}
+    # Older releases also list the overloads for named tensors, which no model uses.
+    public = {name for name in theirs if not name.startswith("_") and "dimname" not in name.lower()}
     assert set(ours.split()) >= public if torch.__version__ < "2.13" else set(ours.split()) == public
 
 

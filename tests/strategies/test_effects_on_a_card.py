@@ -50,14 +50,22 @@ def test_tf32_is_faster_in_the_same_memory():
 
 @apart
 def test_activation_offload_moves_each_layers_input_to_pinned_ram():
+    from contextlib import nullcontext
     from unittest import mock
 
     import torch
+    import transformers
 
     size = 8 * LENGTH * WIDTH * 4
     kept, offloaded = (plan(checkpointing=value, batch_size=8) for value in ("full", "offload"))
     # As in a CUDA build of torch on a machine that has no card.
-    with mock.patch("transformers.modeling_utils.get_current_accelerator", return_value=torch.device("cuda")):
+    cuda = mock.Mock(return_value=torch.device("cuda"))
+    with (
+        mock.patch("transformers.modeling_utils.get_current_accelerator", cuda, create=True),
+        mock.patch("torch.accelerator.current_accelerator", cuda)
+        if not hasattr(transformers.PreTrainedModel, "activation_checkpointing_enable")
+        else nullcontext(),
+    ):
         trace = offloaded.trace()
     pinned = [size for size, place in zip(trace.sizes, trace.places, strict=True) if place == Place.PINNED]
     assert pinned == [size] * LAYERS * 2
