@@ -43,7 +43,13 @@ def fork(function: str, argument: str, log: str) -> int:
 
 def execute(command: list[str], env: dict[str, str], log: str) -> int:
     with Path(log).open("ab") as file:
-        process = subprocess.Popen(command, stdout=file, stderr=file, env={**os.environ, **env})
+        process = subprocess.Popen(
+            command,
+            stdout=file,
+            stderr=file,
+            env={**os.environ, **env},
+            preexec_fn=die_with_parent if sys.platform == "linux" else None,
+        )
     _STARTED[process.pid] = process
     return process.pid
 

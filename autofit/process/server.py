@@ -48,8 +48,11 @@ def _outlive_nobody(caller: int, folder: str) -> None:
 
 
 def _end(folder: str) -> None:
-    tree.kill(tree.family(os.getpid())[1:])
-    shutil.rmtree(folder, ignore_errors=True)
+    # The main thread may be in the middle of starting a child, so one sweep is not enough.
+    for _ in range(3):
+        tree.kill(tree.family(os.getpid())[1:])
+        shutil.rmtree(folder, ignore_errors=True)
+        time.sleep(0.05)
     os._exit(0)
 
 
