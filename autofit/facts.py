@@ -1,7 +1,6 @@
-"""What is known about a model before any recipe is tried."""
+"""What is known about a model and its data before any recipe is tried."""
 
 from autofit.setup import Frozen, Workload
-from autofit.workload.data_profile import DataProfile
 
 
 class ModelFacts(Frozen):
@@ -12,7 +11,7 @@ class ModelFacts(Frozen):
     positions: int | None = None
     layers: int | None = None
     # Two small layer counts from which the full depth can be extrapolated; none if layers are not alike.
-    sketch_depths: tuple[int, ...] = ()
+    coarse_depths: tuple[int, ...] = ()
     # Every size that the model's tensors might be a multiple of, whatever the batch.
     dimensions: tuple[int, ...] = ()
     from_transformers: bool = True
@@ -30,6 +29,26 @@ class ModelFacts(Frozen):
     refusals: dict[str, str] = {}
     # Why the model cannot be dry-run, if so.
     dry_run_error: str | None = None
+
+
+class DataProfile(Frozen):
+    """What a pass over the user's data found."""
+
+    samples: int
+    # Tokens in the longest input before any cut; 0 for images and speech.
+    longest: int
+    # Tokens in the longest target before any cut; None for a task without targets.
+    longest_target: int | None = None
+    # Samples that the input length or the target length cuts.
+    cut: int = 0
+    # Rows that have other values but an empty input. They are not among the samples.
+    skipped: int = 0
+    # The column that the input comes from; None for data that is already encoded.
+    column: str | None = None
+    # The classes that a head needs for this data: 1 for scores, None for a task without classes.
+    labels: int | None = None
+    # The name of each class by its number. Empty where the data has only numbers.
+    label_names: tuple[str, ...] = ()
 
 
 class Description(Frozen):

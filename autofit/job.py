@@ -65,7 +65,7 @@ class Job(Frozen):
     random_weights: bool = False
 
     def pinned(self, **values: object) -> "Job":
-        return self.but(pins={**self.pins, **{key: _words(value, key) for key, value in values.items()}})
+        return self.replace(pins={**self.pins, **{key: _words(value, key) for key, value in values.items()}})
 
 
 def key_name(name: object) -> str:

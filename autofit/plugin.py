@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from autofit.budget import Budget
 from autofit.facts import ModelFacts
+from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.result import Candidate
 from autofit.setup import Setup, Value

@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from autofit.budget import Budget
+from autofit.facts import DataProfile
+from autofit.hardware.budget import Budget
 from autofit.setup import Frozen, Setup, Value, Workload
 from autofit.sizes import format_size
-from autofit.workload.data_profile import DataProfile
 
 SCHEMA = 1
 
@@ -103,7 +103,7 @@ class Document(Frozen):
         return {"schema": SCHEMA, **self.model_dump(mode="json")}
 
 
-class Assessment(Document, Candidate):
+class EstimateResult(Document, Candidate):
     """One recipe, estimated or verified."""
 
     why: list[str] = []
@@ -114,7 +114,7 @@ class Assessment(Document, Candidate):
     unaccounted: list[str] = []
 
 
-class Findings(Document):
+class SearchResult(Document):
     """A search."""
 
     best: Candidate | None

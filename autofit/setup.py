@@ -16,8 +16,11 @@ class Frozen(BaseModel):
 
     model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
 
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+    # The name that strategies written for version 0.1 call.
+    but = replace
 
 
 class Setup(Frozen):
@@ -38,7 +41,7 @@ class Setup(Frozen):
 
     def merge(self, **parts: Mapping[str, Any]) -> "Setup":
         """A copy with these keys merged, at any depth, into the named parts."""
-        return self.but(**{name: merged(getattr(self, name) or {}, part) for name, part in parts.items()})
+        return self.replace(**{name: merged(getattr(self, name) or {}, part) for name, part in parts.items()})
 
     @property
     def batch_size(self) -> int:

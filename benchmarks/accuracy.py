@@ -32,7 +32,7 @@ WORST_SHOWN = 8
 def predict_row(row: Row, models: Path, cache: Path | None = None) -> Row:
     from published import PublishedRun
 
-    from autofit.dryrun.replay import predict
+    from autofit.predict.replay import predict
 
     run = PublishedRun(row, models)
     figures = predict(run.trace(cache), run.setup, run.budget).figures

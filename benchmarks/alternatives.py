@@ -15,9 +15,9 @@ from unittest import mock
 from accuracy import Pair, Row, errors, measured, own_stdout, predict_row, row_parser, spread
 from published import PublishedRun, read_rows
 
+from autofit.programs import loading
 from autofit.setup import Setup
 from autofit.sizes import MIB
-from autofit.training import loading
 
 FITCHECK_OPTIMIZERS = {"adamw_torch": "adamw", "paged_adamw_8bit": "adam8bit", "adam_8bit": "adam8bit"}
 

@@ -24,16 +24,16 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from autofit.budget import Budget
-from autofit.dryrun import jobs
-from autofit.dryrun.describe import describe
 from autofit.errors import first_line
+from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.job import Job
+from autofit.predict import jobs
+from autofit.predict.describe import describe
+from autofit.programs import loading
+from autofit.programs.model_config import load_config, position_limit
 from autofit.setup import Setup, Workload
 from autofit.sizes import GIB, format_size
-from autofit.training import loading
-from autofit.workload.model_config import load_config, position_limit
 
 ARCHITECTURES = {
     "causal-lm": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,

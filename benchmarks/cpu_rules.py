@@ -16,7 +16,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autofit.budget import Budget
+from autofit.hardware.budget import Budget
 from autofit.job import assignments, make_job
 from autofit.plugin import Context
 from autofit.process.children import context
@@ -74,7 +74,7 @@ class Peaks(NamedTuple):
 def settle(case: str, folder: Path) -> tuple[Workload, Setup]:
     from transformers import AutoConfig
 
-    from autofit.dryrun.describe import describe
+    from autofit.predict.describe import describe
 
     name, *pins = case.split()
     task, sizes = MODELS[name]
@@ -87,7 +87,7 @@ def settle(case: str, folder: Path) -> tuple[Workload, Setup]:
 
 
 def predicted_peak(workload: Workload, setup: Setup) -> int:
-    from autofit.dryrun.jobs import exact
+    from autofit.predict.jobs import exact
 
     return int(exact(workload, setup, Budget())["figures"]["allocated_bytes"])
 
@@ -97,8 +97,8 @@ def real_peak(workload: Workload, setup: Setup, folder: Path) -> int:
     from torch.profiler import ProfilerActivity, profile
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from autofit.training.batches import WorstCase
-    from autofit.training.run import Run
+    from autofit.programs.batches import WorstCase
+    from autofit.programs.run import Run
 
     if setup.deepspeed is not None:
         # gloo frees tensors on threads of its own, which the profiler misses. One rank has nothing to send.
@@ -150,7 +150,7 @@ def main() -> int:
     words = parser.parse_args().words
     os.environ.update(ENV)
     models = [f"transformers.models.{name}.modeling_{name}" for name in MODELS]
-    import_all(["deepspeed", "bitsandbytes", "peft", "transformers.trainer", "autofit.dryrun.jobs", *models])
+    import_all(["deepspeed", "bitsandbytes", "peft", "transformers.trainer", "autofit.predict.jobs", *models])
     errors = []
     print(f"{'case':60} {'real bytes':>11} {'predicted':>11} {'error':>7}")
     for case in CASES:

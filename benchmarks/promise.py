@@ -23,8 +23,8 @@ LENGTHS = [64, 96, 128, 192]
 TRAIN = """
 import sys
 import autofit
-from autofit.workload.model_config import load_config
-from autofit.workload.tasks import get_task
+from autofit.programs.model_config import load_config
+from autofit.programs.tasks import get_task
 
 result = autofit.load(sys.argv[1])
 best, workload = result.best, result.workload

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from published_libraries import Version, repeated_keys, transformers_4
 
-from autofit.budget import Budget
-from autofit.dryrun.engines import Engine
-from autofit.dryrun.rehearsal import Rehearsal
-from autofit.dryrun.trace import Trace
+from autofit.backends.fake.engines import Engine
+from autofit.backends.fake.trace import Trace
 from autofit.errors import BadInput
+from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card, typical_card
+from autofit.predict.dry_run import DryRun
+from autofit.programs.model_config import load_config
+from autofit.programs.tasks import get_task
 from autofit.setup import Setup, Workload
-from autofit.workload.model_config import load_config
-from autofit.workload.tasks import get_task
 
 Row = dict[str, Any]
 
@@ -74,7 +74,7 @@ def budget_of(row: Row) -> Budget:
         if "gpu_bytes" not in row:
             raise
         card = typical_card(row["gpu_bytes"])
-    card = card.but(memory_bytes=row.get("gpu_bytes", card.memory_bytes))
+    card = card.replace(memory_bytes=row.get("gpu_bytes", card.memory_bytes))
     return Budget(
         card=card,
         gpu=card.name,
@@ -141,8 +141,8 @@ def workload_of(row: Row, models: Path) -> Workload:
     )
 
 
-class PublishedRun(Rehearsal):
-    """The product's rehearsal, in the loop that the row describes."""
+class PublishedRun(DryRun):
+    """The product's dry run, in the loop that the row describes."""
 
     def __init__(self, row: Row, models: Path) -> None:
         self.row = row = filled(row | {"measured": None})

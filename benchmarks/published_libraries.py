@@ -10,7 +10,7 @@ from torch import nn
 from transformers.integrations import sdpa_attention
 from transformers.loss import loss_utils
 
-from autofit.training import loading
+from autofit.programs import loading
 
 Version = tuple[int, int]
 

@@ -19,18 +19,18 @@ from unittest import mock
 import small_models
 from accelerate.utils import find_executable_batch_size
 
-from autofit.api import session
-from autofit.dryrun.predictor import Predictor, Request
+from autofit.api import calls
 from autofit.hardware.machine import probe
 from autofit.job import make_job
 from autofit.plugin import Recipe
+from autofit.predict.predictor import Predictor, Request
 from autofit.process.deadline import Deadline
+from autofit.programs.source import locate
 from autofit.result import Candidate
-from autofit.search.case import Case, Subject
 from autofit.search.progress import Progress
+from autofit.search.resolved import ResolvedJob, Session
 from autofit.setup import Workload
 from autofit.trial.runner import Runner
-from autofit.workload.source import locate
 
 # Model, length and RAM. Each budget rules out over a third of its grid; the output shows the share.
 PAIRS = [("bert-mlm", 256, "690MiB"), ("t5", 256, "650MiB"), ("gpt2", 256, "700MiB")]
@@ -58,7 +58,7 @@ def search(model: Path, job: dict[str, Any], error: float) -> tuple[Recipe, int,
         answers = zip(requests, run(self, requests, **keywords), strict=True)
         return [
             [*([size * error for size in row] for row in answer[:-1]), answer[-1]]
-            if request.function.endswith(":sketch") and isinstance(answer, list)
+            if request.function.endswith(":coarse_estimate") and isinstance(answer, list)
             else answer
             for request, answer in answers
         ]
@@ -68,24 +68,24 @@ def search(model: Path, job: dict[str, Any], error: float) -> tuple[Recipe, int,
         mock.patch.dict(os.environ, AUTOFIT_CACHE=cache),
         mock.patch.object(Predictor, "run", skewed),
     ):
-        findings = session.find(session.Call.of(model, job, takes=()), clock := Clock())
-    assert findings.best is not None and findings.best.verified
-    trials = sum(not trial.whole_run for trial in findings.trials)
-    return findings.best.recipe, trials, clock.last_trial - clock.start, time.perf_counter() - clock.start
+        result = calls.find(calls.Call.of(model, job, takes=()), clock := Clock())
+    assert result.best is not None and result.best.verified
+    trials = sum(not trial.whole_run for trial in result.trials)
+    return result.best.recipe, trials, clock.last_trial - clock.start, time.perf_counter() - clock.start
 
 
 def compare(model: Path, job: dict[str, Any]) -> None:
     searches = {error: search(model, job, error) for error in (1, 0.7, 1.3)}
     source = locate(str(model))
     with closing(Predictor(source, Deadline())) as predictor:
-        subject = Subject(predictor, probe(), Workload(model=source.name, task="", seq_len=0))
-        case = Case.of(subject, make_job(str(model), job))
-    space, plain = case.space, case.space.plain()
+        session = Session(predictor, probe(), Workload(model=source.name, task="", seq_len=0))
+        resolved = ResolvedJob.of(session, make_job(str(model), job))
+    space, plain = resolved.space, resolved.space.plain()
     start = time.perf_counter()
-    with closing(Runner(case.budget, (), 300, Deadline())) as runner:
+    with closing(Runner(resolved.budget, (), 300, Deadline())) as runner:
 
         def trial(recipe: Recipe) -> Candidate:
-            return runner.trial(space.blank(recipe), case.workload, space.setup(recipe))
+            return runner.trial(space.blank(recipe), resolved.workload, space.setup(recipe))
 
         usual = {
             key: [value for value, choice in space.offered[key].items() if choice.option.when <= 1]

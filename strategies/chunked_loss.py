@@ -34,7 +34,9 @@ class ChunkedLoss(Strategy):
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         return (
-            setup.merge(hooks={self.name: value}).but(returns_logits=False) if value == "chunked" else setup
+            setup.merge(hooks={self.name: value}).replace(returns_logits=False)
+            if value == "chunked"
+            else setup
         )
 
     def probe(self, model: Any, inputs: Mapping[str, Any]) -> str | None:

@@ -86,7 +86,7 @@ class Zero(Strategy):
         if setup.mixed_dtype:
             # The engine trains 16-bit weights and keeps the fp32 copy itself.
             hooks = {name: hook for name, hook in setup.hooks.items() if name != "precision"}
-            setup = setup.but(hooks=hooks).merge(model={"dtype": setup.mixed_dtype})
+            setup = setup.replace(hooks=hooks).merge(model={"dtype": setup.mixed_dtype})
         if context.capability is None:
             setup = setup.merge(env={"DS_ACCELERATOR": "cpu"})
         elif context.capability < (7, 0) and setup.mixed_dtype:

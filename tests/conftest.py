@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import tiny_models
 
-from autofit.process.host import Host
+from autofit.process.fork_server import ForkServer
 
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 
@@ -29,14 +29,14 @@ def cache_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def shared_hosts():
+def shared_servers():
     """Importing torch takes longer than most tests, so in-process calls share their helper processes."""
-    hosts = {}
+    servers = {}
 
-    class Lasting(Host):
+    class Lasting(ForkServer):
         def close(self):
             if self.busy:  # A reply is still on its way, so it is of no use to the next test.
-                Host.close(self)
+                ForkServer.close(self)
 
         def call(self, function, *args):
             self.busy = True
@@ -46,17 +46,17 @@ def shared_hosts():
 
     def lasting(env, preload, deadline):
         key = repr((env, preload))
-        if key not in hosts or not hosts[key].folder.exists():
-            hosts[key] = Lasting(env, preload, deadline)
-        hosts[key].busy, hosts[key]._deadline = False, deadline
-        return hosts[key]
+        if key not in servers or not servers[key].folder.exists():
+            servers[key] = Lasting(env, preload, deadline)
+        servers[key].busy, servers[key]._deadline = False, deadline
+        return servers[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("autofit.dryrun.predictor", "autofit.trial.runner"):
-            patch.setattr(f"{module}.Host", lasting)
+        for module in ("autofit.predict.predictor", "autofit.trial.runner"):
+            patch.setattr(f"{module}.ForkServer", lasting)
         yield
-    for host in hosts.values():
-        Host.close(host)
+    for server in servers.values():
+        ForkServer.close(server)
 
 
 @pytest.fixture(autouse=True)

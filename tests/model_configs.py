@@ -8,7 +8,7 @@ CONFIGS = {
     "gpt2-large": {"model_type": "gpt2", "n_embd": 1280, "n_layer": 36, "n_head": 20},
     "distilgpt2": {"model_type": "gpt2", "n_layer": 6},
     "bert-base-uncased": {"model_type": "bert", "architectures": ["BertForMaskedLM"]},
-    # Deep enough to be sketched, and small enough to be searched exhaustively.
+    # Deep enough to be estimated, and small enough to be searched exhaustively.
     "deep": {**_LLAMA, "hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 8}
     | {"num_attention_heads": 8, "vocab_size": 32000},
     # Its logits take 100 MB a sample at 512 tokens, while it computes next to nothing.

@@ -1,6 +1,6 @@
 """Real runs and dry runs of one recipe, for tests that are marked `@apart`.
 
-Trainer, DeepSpeed and ghosts all leave global state behind. So such a test runs in a fork of one helper
+Trainer, DeepSpeed and fake tensors all leave global state behind. So such a test runs in a fork of one helper
 process, which has imported the libraries once.
 """
 
@@ -19,13 +19,13 @@ import cloudpickle
 import pytest
 import tiny_models
 
-from autofit.budget import Budget
 from autofit.facts import Description
+from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.job import make_job
 from autofit.plugin import Context
 from autofit.process.deadline import Deadline
-from autofit.process.host import Host
+from autofit.process.fork_server import ForkServer
 from autofit.result import Figures
 from autofit.search.space import Space
 from autofit.setup import Setup, Workload
@@ -36,20 +36,24 @@ LLAMA |= {"hidden_size": 64, "intermediate_size": 128, "num_key_value_heads": 2,
 
 _ENV = {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
 _PRELOADED = [
-    *("deepspeed", "bitsandbytes", "peft", "transformers.trainer", "autofit.dryrun.jobs", "strategy_lab"),
-    *("autofit.dryrun.zero", "autofit.workload.dataset", "torch.testing._internal.distributed.fake_pg"),
+    *("deepspeed", "bitsandbytes", "peft", "transformers.trainer", "autofit.predict.jobs", "strategy_lab"),
+    *(
+        "autofit.backends.fake.zero",
+        "autofit.programs.dataset",
+        "torch.testing._internal.distributed.fake_pg",
+    ),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "bert", "t5")),
 ]
 
 
 @functools.cache
-def _host():
+def _server():
     if sys.platform != "linux":
         pytest.skip("forking a process that has loaded torch is sound on Linux only")
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-    host = Host(_ENV | {"PYTHONPATH": path}, _PRELOADED, Deadline())
-    atexit.register(host.close)
-    return host
+    server = ForkServer(_ENV | {"PYTHONPATH": path}, _PRELOADED, Deadline())
+    atexit.register(server.close)
+    return server
 
 
 def apart(test):
@@ -58,16 +62,18 @@ def apart(test):
 
     @functools.wraps(test)
     def send(**arguments):
-        failure = _host().call("strategy_lab:serve", cloudpickle.dumps(functools.partial(test, **arguments)))
+        failure = _server().call(
+            "strategy_lab:serve", cloudpickle.dumps(functools.partial(test, **arguments))
+        )
         if failure is not None:
             pytest.fail(failure, pytrace=False)
 
     return send
 
 
-def serve(parcel):
+def serve(payload):
     try:
-        return forked(lambda: pickle.loads(parcel)())
+        return forked(lambda: pickle.loads(payload)())
     except ChildProcessError as error:
         return str(error)
 
@@ -112,7 +118,7 @@ def describe(model, seq_len):
 def _describe(model, folder, seq_len) -> Description:
     from transformers import AutoConfig
 
-    from autofit.dryrun.describe import describe
+    from autofit.predict.describe import describe
 
     has_weights = isinstance(model, str)
     if has_weights:
@@ -142,13 +148,13 @@ class Plan:
     budget: Budget
 
     def run(self):
-        from autofit.training.run import Run
+        from autofit.programs.run import Run
 
         return Run(self.workload, self.setup, self.budget, None)
 
     def trainer(self, steps=1, **keywords):
         """A real Trainer whose every step sees the same samples, however they are split into batches."""
-        from autofit.workload.tasks import get_task
+        from autofit.programs.tasks import get_task
 
         run, task = self.run(), get_task(self.workload.task)
         count = self.setup.batch_size * self.setup.grad_accum
@@ -181,13 +187,13 @@ class Plan:
         return losses(self.trained(callbacks=[Keep()], max_grad_norm=0))[0], gradients
 
     def trace(self):
-        from autofit.dryrun.rehearsal import Rehearsal
-        from autofit.workload.model_config import load_config
+        from autofit.predict.dry_run import DryRun
+        from autofit.programs.model_config import load_config
 
-        return Rehearsal(self.workload, self.setup, self.budget, load_config(self.workload)).run()
+        return DryRun(self.workload, self.setup, self.budget, load_config(self.workload)).run()
 
     def figures(self) -> Figures:
-        from autofit.dryrun.replay import predict
+        from autofit.predict.replay import predict
 
         return predict(self.trace(), self.setup, self.budget).figures
 

@@ -8,30 +8,9 @@ import pytest
 
 import autofit
 
-LAYERS = [
-    {
-        "errors",
-        "sizes",
-        "phrases",
-        "setup",
-        "job",
-        "budget",
-        "facts",
-        "result",
-        "plugin",
-        "registry",
-        "cache",
-        "hardware",
-        "workload",
-    },
-    {"process", "training"},
-    {"dryrun", "export"},
-    {"trial"},
-    {"search"},
-    {"report"},
-    {"api"},
-    {"cli", "__init__", "__main__"},
-]
+# Each may import from those before it, and from none after.
+LAYERS = """errors sizes phrases setup job hardware facts result plugin registry cache data formats process backends
+programs predict export trial search report api cli __init__ __main__""".split()  # noqa: SIM905
 
 
 def imports(path):
@@ -41,7 +20,7 @@ def imports(path):
 
 
 def test_no_module_imports_from_a_layer_above_it(repository):
-    level = {name: index for index, names in enumerate(LAYERS) for name in names}
+    level = {name: index for index, name in enumerate(LAYERS)}
     upward = [
         (str(path), name)
         for path in (repository / "autofit").rglob("*.py")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autofit.workload.tasks import get_task
+from autofit.programs.tasks import get_task
 
 ANIMALS = ("cat", "dog", "bird", "fish")
 COLOURS = ("red", "green", "blue", "black")

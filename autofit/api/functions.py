@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from autofit.api import checking, session
+from autofit.api import calls, checking
+from autofit.api.calls import Call, own_model
 from autofit.api.results import Estimate, Result, Sweep
-from autofit.api.session import Call, own_model
 from autofit.export.folder import EXPORT_FILES, SWEEP_FILES, check_writable, read_export
 from autofit.job import make_job
 from autofit.report.live import showing_progress
@@ -27,10 +27,9 @@ def find(model: Model | None = None, **options: Any) -> Result:
     if out := call.apart.get("out"):
         check_writable(Path(out).expanduser(), EXPORT_FILES)
     with showing_progress() as progress:
-        findings = session.find(call, progress)
-    if findings.stopped == "interrupted":
+        result = Result(calls.find(call, progress))
+    if result.stopped == "interrupted":
         raise KeyboardInterrupt  # A script must not go on to train. The same call resumes the search.
-    result = Result(findings)
     if out:
         result.export(out)
     return result
@@ -40,7 +39,7 @@ def estimate(model: Model | None = None, **options: Any) -> Estimate:
     """Predict one recipe and explain its memory. Choices that are not pinned are plain training."""
     call = Call.of(model, options, takes=["args", "config"])
     with showing_progress() as progress:
-        return Estimate(session.estimate(call, progress))
+        return Estimate(calls.estimate(call, progress))
 
 
 def sweep(
@@ -51,7 +50,7 @@ def sweep(
     if out := call.apart.get("out"):
         check_writable(Path(out).expanduser(), SWEEP_FILES)
     with showing_progress() as progress:
-        result = Sweep(session.sweep(call, progress))
+        result = Sweep(calls.sweep(call, progress))
     if out:
         result.export(out)
     return result
@@ -88,12 +87,12 @@ def load(
     trust_remote_code: bool = False,
 ) -> Result:
     """Open an export. `model` is the builder of your own model, or where the model is on this machine."""
-    findings = read_export(Path(folder).expanduser())
+    result = read_export(Path(folder).expanduser())
     own = OwnModel(model, batch or _no_batch, loss_fn) if callable(model) else None
-    workload = checking.reopened(findings, own, trust_remote_code)
+    workload = checking.reopened(result, own, trust_remote_code)
     if model is not None and own is None:
-        workload = workload.but(model=str(model))
-    return Result(findings.but(workload=workload.but(text_column=text_column or workload.text_column)))
+        workload = workload.replace(model=str(model))
+    return Result(result.replace(workload=workload.replace(text_column=text_column or workload.text_column)))
 
 
 def _no_batch(size: int, length: int) -> Any:

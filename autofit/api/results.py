@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from autofit.api.checking import require_builder
+from autofit.backends import launch
 from autofit.errors import AutofitError, NothingFits
+from autofit.export import relocate
 from autofit.export.folder import EXPORT_FILES, REPORT, SWEEP_FILES, as_json, recipe_files, write_files
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
-from autofit.result import Assessment, Candidate, Document, Findings, SweepTable
-from autofit.training import launch, relocate
-from autofit.training.run import Run
+from autofit.programs.run import Run
+from autofit.result import Candidate, Document, EstimateResult, SearchResult, SweepTable
 
 
 class _View:
@@ -48,7 +49,7 @@ class _View:
 class Estimate(_View):
     """One recipe's figures, from `estimate` or `verify`: `fits`, `outcome`, `vram_bytes`, `breakdown`…"""
 
-    def __init__(self, document: Assessment) -> None:
+    def __init__(self, document: EstimateResult) -> None:
         super().__init__(document)
 
 
@@ -70,30 +71,30 @@ class Sweep(_View):
 class Result(_View):
     """A search: `best`, `candidates`, `trials` and `advice`."""
 
-    def __init__(self, findings: Findings) -> None:
-        super().__init__(findings)
-        self._findings = findings
+    def __init__(self, result: SearchResult) -> None:
+        super().__init__(result)
+        self._result = result
 
     @cached_property
     def best(self) -> "Best":
         """The winner. Raises NothingFits, with the advice, if there is none."""
-        if self._findings.best is None:
-            what = "The search ended before a recipe fitted" if self._findings.stopped else "Nothing fits"
-            raise NothingFits(f"{what} {self._findings.budget.describe()}.", self._findings.advice)
-        return Best(self._findings)
+        if self._result.best is None:
+            what = "The search ended before a recipe fitted" if self._result.stopped else "Nothing fits"
+            raise NothingFits(f"{what} {self._result.budget.describe()}.", self._result.advice)
+        return Best(self._result)
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write the config files, train.py, result.json and report.html. Other files there are left alone."""
         from autofit.report.page import report_page
 
         return _written(
-            Path(folder), {**recipe_files(self._findings), REPORT: report_page(self._findings)}, EXPORT_FILES
+            Path(folder), {**recipe_files(self._result), REPORT: report_page(self._result)}, EXPORT_FILES
         )
 
     def _repr_html_(self) -> str:
         from autofit.report.page import notebook_table
 
-        return notebook_table(self._findings)
+        return notebook_table(self._result)
 
 
 def _written(folder: Path, contents: dict[str, str | bytes], names: tuple[str, ...]) -> Path:
@@ -106,14 +107,14 @@ def _written(folder: Path, contents: dict[str, str | bytes], names: tuple[str, .
 class Best(_View):
     """The winning recipe: its figures, and the objects that train with it."""
 
-    def __init__(self, findings: Findings) -> None:
-        assert findings.best is not None and findings.setup is not None
-        super().__init__(findings.best)
+    def __init__(self, result: SearchResult) -> None:
+        assert result.best is not None and result.setup is not None
+        super().__init__(result.best)
         self._best, self._setup, self._budget, self._workload = (
-            findings.best,
-            findings.setup,
-            findings.budget,
-            findings.workload,
+            result.best,
+            result.setup,
+            result.budget,
+            result.workload,
         )
 
     @property
@@ -171,7 +172,7 @@ class Best(_View):
             notes.append(
                 f"it was fitted for {budget.describe()}, and trains on the CPU in fp32 since torch has no GPU here"
             )
-            setup, budget = relocate.for_cpu(setup), budget.but(card=None, vram_bytes=None)
+            setup, budget = relocate.for_cpu(setup), budget.replace(card=None, vram_bytes=None)
         elif budget.card is not None:
             relocate.check_precision(setup, budget, machine)
         if (ranks := launch.launched_ranks()) != budget.world_size:

@@ -8,9 +8,9 @@ from typing import Any
 
 from rich.console import Console
 
-from autofit.api import checking, session
+from autofit.api import calls, checking
+from autofit.api.calls import Call
 from autofit.api.results import Result, Sweep
-from autofit.api.session import Call
 from autofit.cli.main import INTERRUPTED
 from autofit.errors import AutofitError, NothingFits
 from autofit.export.folder import EXPORT_FILES, SWEEP_FILES, as_json, check_writable
@@ -54,42 +54,42 @@ def find(model: str | None, options: dict[str, Any]) -> int:
     call = Call.of(model, options, takes=())
     folder = _out(call, EXPORT_FILES)
     with showing_progress() as progress:
-        findings = session.find(call, progress)
+        result = calls.find(call, progress)
     # A search that was cut short with nothing leaves an earlier export as it is.
-    if findings.best is not None or findings.stopped is None:
-        _export(Result(findings), folder)
-    _print(findings, call.apart.get("json"), str(folder))
-    if findings.stopped == "interrupted":
+    if result.best is not None or result.stopped is None:
+        _export(Result(result), folder)
+    _print(result, call.apart.get("json"), str(folder))
+    if result.stopped == "interrupted":
         return INTERRUPTED
-    return 0 if findings.best is not None else DOES_NOT_FIT
+    return 0 if result.best is not None else DOES_NOT_FIT
 
 
 def estimate(model: str | None, options: dict[str, Any]) -> int:
     call = Call.of(model, options, takes=["config"])
     with showing_progress() as progress:
-        assessment = session.estimate(call, progress)
-    _print(assessment, call.apart.get("json"))
-    if not (assessment.fits or call.apart.get("json")):
+        result = calls.estimate(call, progress)
+    _print(result, call.apart.get("json"))
+    if not (result.fits or call.apart.get("json")):
         terminal.emit(
             stdout(), terminal.line("\nTo search for a recipe that fits, use `find` in place of `estimate`.")
         )
-    return 0 if assessment.fits else DOES_NOT_FIT
+    return 0 if result.fits else DOES_NOT_FIT
 
 
 def verify(folder: str, options: dict[str, Any], as_data: bool) -> int:
     with showing_progress() as progress:
-        assessment = checking.verify(Path(folder).expanduser(), None, make_job("", options), progress)
-    _print(assessment, as_data)
-    if assessment.outcome in ("crashed", "unsupported"):
+        result = checking.verify(Path(folder).expanduser(), None, make_job("", options), progress)
+    _print(result, as_data)
+    if result.outcome in ("crashed", "unsupported"):
         return AutofitError.exit_status
-    return 0 if assessment.fits else DOES_NOT_FIT
+    return 0 if result.fits else DOES_NOT_FIT
 
 
 def sweep(model: str | None, options: dict[str, Any]) -> int:
     call = Call.of(model, options, takes=["vary", "measure"])
     folder = _out(call, SWEEP_FILES)
     with showing_progress() as progress:
-        table = session.sweep(call, progress)
+        table = calls.sweep(call, progress)
     _export(Sweep(table), folder)
     _print(table, call.apart.get("json"))
     if not call.apart.get("json"):

@@ -14,8 +14,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from autofit.errors import BadInput
-from autofit.result import SCHEMA, Findings
-from autofit.workload.documents import read_document
+from autofit.formats.documents import read_document
+from autofit.result import SCHEMA, SearchResult
 
 RESULT, ARGUMENTS, DEEPSPEED, PEFT = "result.json", "training_args.json", "ds_config.json", "peft_config.json"
 SCRIPT, REPORT, ACCELERATE = "train.py", "report.html", "accelerate_config.yaml"
@@ -29,10 +29,10 @@ def as_json(value: Any) -> str:
     return json.dumps(value, indent=2) + "\n"
 
 
-def recipe_files(findings: Findings) -> dict[str, str]:
+def recipe_files(result: SearchResult) -> dict[str, str]:
     """Every file of an export but the report."""
-    texts = {RESULT: as_json(findings.to_dict())}
-    setup, budget = findings.setup, findings.budget
+    texts = {RESULT: as_json(result.to_dict())}
+    setup, budget = result.setup, result.budget
     if setup is None:
         return texts
     # DeepSpeed's config is inline, since a path would be looked up in the working directory.
@@ -127,7 +127,7 @@ def _manifest(folder: Path) -> dict[str, list[str]]:
     return {}
 
 
-def read_export(folder: Path) -> Findings:
+def read_export(folder: Path) -> SearchResult:
     """The stored result, with the Setup that the config files now describe, so that edits count."""
     if not (folder / RESULT).is_file():
         raise BadInput(f"{folder} is not an export: it has no {RESULT}")
@@ -140,15 +140,15 @@ def read_export(folder: Path) -> Findings:
             f"{folder / RESULT} has schema {schema}, and this autofit reads up to {SCHEMA}; upgrade it"
         )
     try:
-        findings = Findings.model_validate(stored)
+        result = SearchResult.model_validate(stored)
     except ValidationError as error:
         problem = error.errors()[0]
         raise BadInput(
             f"{folder / RESULT} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
         ) from None
-    setup = findings.setup
+    setup = result.setup
     if setup is None:
-        return findings
+        return result
     training = read_document(folder / ARGUMENTS, "the export")
     deepspeed = training.pop("deepspeed", None)
     if isinstance(deepspeed, str):
@@ -156,4 +156,4 @@ def read_export(folder: Path) -> Findings:
     elif deepspeed is not None and deepspeed == setup.deepspeed:
         deepspeed = read_document(folder / DEEPSPEED, "the export")
     peft = read_document(folder / PEFT, "the export") if setup.peft or (folder / PEFT).exists() else None
-    return findings.but(setup=setup.but(training=training, deepspeed=deepspeed, peft=peft))
+    return result.replace(setup=setup.replace(training=training, deepspeed=deepspeed, peft=peft))

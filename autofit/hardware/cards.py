@@ -124,7 +124,7 @@ def typical_card(vram_bytes: int) -> Card:
     typical.sort(key=lambda card: card.box_gb)
     card = next((card for card in typical if card.box_gb * GIB >= vram_bytes), typical[-1])
     peers = [entry.card for entry in _entries() if entry.role and entry.card.box_gb == card.box_gb]
-    return card.but(
+    return card.replace(
         capability=min(peer.capability for peer in peers),
         memory_bytes=min(peer.memory_bytes for peer in peers),
     )
@@ -137,7 +137,9 @@ def card_for(gpu: Gpu) -> tuple[Card, bool]:
     box_gb = nearest.box_gb
     if not 0.85 * box_gb * GIB <= gpu.total_bytes <= box_gb * GIB:
         box_gb = -(-gpu.total_bytes // GIB)
-    card = nearest.but(name=gpu.name, box_gb=box_gb, capability=gpu.capability, memory_bytes=gpu.total_bytes)
+    card = nearest.replace(
+        name=gpu.name, box_gb=box_gb, capability=gpu.capability, memory_bytes=gpu.total_bytes
+    )
     return card, bool(named)
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from autofit.budget import Budget
 from autofit.errors import AutofitError, BadInput
+from autofit.hardware.budget import Budget
 from autofit.hardware.cards import Card, card_for, find_card, typical_card
 from autofit.hardware.machine import Gpu, Machine
 from autofit.job import Job
@@ -68,7 +68,7 @@ def _other_machine(job: Job, budget: Budget, card: Card | None) -> Target:
             f"No --gpu given: assuming {card.name}, and only features that all cards of its size have."
         )
         if job.vram_bytes > card.memory_bytes * BOX_TOLERANCE:
-            card = card.but(memory_bytes=job.vram_bytes)
+            card = card.replace(memory_bytes=job.vram_bytes)
     vram_bytes = job.vram_bytes or card.memory_bytes
     if vram_bytes > max(card.memory_bytes * BOX_TOLERANCE, card.box_gb * 2**30):
         raise BadInput(
@@ -79,14 +79,14 @@ def _other_machine(job: Job, budget: Budget, card: Card | None) -> Target:
         vram_bytes = card.memory_bytes
         which = card.name if job.gpu else "every card of that size"
         notes.append(f"--vram is lowered to the {format_size(vram_bytes)} that {which} can use.")
-    return Target(budget.but(card=card, gpu=card.name, vram_bytes=vram_bytes), tuple(notes))
+    return Target(budget.replace(card=card, gpu=card.name, vram_bytes=vram_bytes), tuple(notes))
 
 
 def _this_machine(job: Job, machine: Machine, budget: Budget, gpus: tuple[Gpu, ...], trials: bool) -> Target:
     notes: list[str] = []
     here = job.nodes == 1
     trials = trials and here
-    budget = budget.but(
+    budget = budget.replace(
         here=here,
         cores=machine.cores,
         cpu_bf16=machine.cpu_bf16,
@@ -104,7 +104,7 @@ def _this_machine(job: Job, machine: Machine, budget: Budget, gpus: tuple[Gpu, .
         ]
         total, free = min(gpu.total_bytes for gpu in gpus), min(gpu.free_bytes for gpu in gpus)
         vram_bytes = _usable("--vram", job.vram_bytes, total, free, trials, notes)
-        budget = budget.but(card=card, gpu=card.name, vram_bytes=vram_bytes)
+        budget = budget.replace(card=card, gpu=card.name, vram_bytes=vram_bytes)
     return Target(budget, tuple(notes), gpus)
 
 

@@ -1,4 +1,4 @@
-"""Inside a Host: start children that share its imports, and learn how they ended."""
+"""Inside a ForkServer: start children that share its imports, and learn how they ended."""
 
 import ctypes
 import mmap

@@ -1,4 +1,4 @@
-"""Inside a Host: long-lived workers, each of which may crash or hang without harm to the others."""
+"""Inside a ForkServer: long-lived workers, each of which may crash or hang without harm to the others."""
 
 import gc
 import pkgutil
@@ -10,7 +10,7 @@ from typing import Any
 
 from autofit.errors import BadInput, first_line
 from autofit.process.children import context, die_with_parent
-from autofit.process.parcel import unpack
+from autofit.process.payload import unpack
 
 TIME_LIMIT_S = 600
 
@@ -37,16 +37,16 @@ class _Worker:
 _IDLE: list[_Worker] = []
 
 
-def run_all(parcels: list[bytes], workers: int) -> list[Any]:
-    """Each parcel is (`module:function`, arguments). Returns each one's result, or its Failure."""
-    results: list[Any] = [None] * len(parcels)
-    waiting = list(enumerate(parcels))
+def run_all(payloads: list[bytes], workers: int) -> list[Any]:
+    """Each payload is (`module:function`, arguments). Returns each one's result, or its Failure."""
+    results: list[Any] = [None] * len(payloads)
+    waiting = list(enumerate(payloads))
     busy: dict[Any, tuple[_Worker, int, float]] = {}
     while waiting or busy:
         while waiting and len(busy) < workers:
             worker = _IDLE.pop() if _IDLE else _Worker()
-            index, parcel = waiting.pop(0)
-            worker.pipe.send_bytes(parcel)
+            index, payload = waiting.pop(0)
+            worker.pipe.send_bytes(payload)
             busy[worker.pipe] = worker, index, time.monotonic() + TIME_LIMIT_S
         ready = wait(list(busy), timeout=1)
         for pipe in [pipe for pipe, (_, _, end) in busy.items() if pipe in ready or time.monotonic() > end]:
@@ -66,9 +66,9 @@ def run_all(parcels: list[bytes], workers: int) -> list[Any]:
 def _serve(pipe: Any) -> None:
     die_with_parent()
     while True:
-        parcel = pipe.recv_bytes()
+        payload = pipe.recv_bytes()
         try:
-            function, args = unpack(parcel)
+            function, args = unpack(payload)
             result = pkgutil.resolve_name(function)(*args)
         except BadInput as error:
             result = Failure(str(error), is_bad_input=True)
@@ -79,9 +79,9 @@ def _serve(pipe: Any) -> None:
         gc.collect()
 
 
-def run_once(parcel: bytes) -> Any:
-    """Run one parcel in a worker that ends with it, and so gives back whatever it took, such as a GPU."""
-    (result,) = run_all([parcel], workers=1)
+def run_once(payload: bytes) -> Any:
+    """Run one payload in a worker that ends with it, and so gives back whatever it took, such as a GPU."""
+    (result,) = run_all([payload], workers=1)
     while _IDLE:
         _IDLE.pop().stop()
     return result

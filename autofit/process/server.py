@@ -1,4 +1,4 @@
-"""The other end of a Host. It ends, with all that it started, when the caller does, however that dies."""
+"""The other end of a ForkServer. It ends, with all that it started, when the caller does, however that dies."""
 
 import gc
 import os
@@ -26,7 +26,7 @@ def import_all(modules: list[str]) -> dict[str, str]:
     for module in modules:
         try:
             if module == "deepspeed":
-                from autofit.training.deepspeed_support import import_or_hide
+                from autofit.backends.deepspeed_support import import_or_hide
 
                 if reason := import_or_hide():
                     failures[module] = reason

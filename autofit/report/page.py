@@ -6,26 +6,26 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from autofit.budget import Budget
+from autofit.hardware.budget import Budget
 from autofit.phrases import pace, signed
 from autofit.report import charts, words
-from autofit.result import Candidate, Effect, Figures, Findings, load_ratio
+from autofit.result import Candidate, Effect, Figures, SearchResult, load_ratio
 from autofit.sizes import MIB
 
 
-def report_page(findings: Findings) -> str:
+def report_page(result: SearchResult) -> str:
     """The text of report.html."""
-    budget, ranked, sides = findings.budget, _ranked(findings), _sides(findings.budget)
+    budget, ranked, sides = result.budget, _ranked(result), _sides(result.budget)
     peaks = [(number, one, sides[0].peak_bytes(one)) for number, one in enumerate(ranked, 1)]
-    explained = findings.best or _nearest_miss(findings)
+    explained = result.best or _nearest_miss(result)
     bars = words.bars(explained, budget) if explained else []
-    stack = charts.stack(findings.timeline)
+    stack = charts.stack(result.timeline)
     kinds = [layer.name for layer in stack.layers] if stack else []
-    zero, swings = charts.swings([sides[0].change_bytes(effect) for effect in findings.effects])
+    zero, swings = charts.swings([sides[0].change_bytes(effect) for effect in result.effects])
     return _render(
         "page.html.jinja",
-        findings,
-        effective_batch=_effective_batch(findings.best, budget) if findings.best else None,
+        result,
+        effective_batch=_effective_batch(result.best, budget) if result.best else None,
         scatter=charts.scatter(
             [(number, one, size) for number, one, size in peaks if size],
             sides[0].budget_bytes,
@@ -41,21 +41,21 @@ def report_page(findings: Findings) -> str:
     )
 
 
-def notebook_table(findings: Findings) -> str:
+def notebook_table(result: SearchResult) -> str:
     """The verdict and the candidates, as a fragment that takes its colours from the notebook."""
-    return _render("notebook.html.jinja", findings)
+    return _render("notebook.html.jinja", result)
 
 
-def _render(template: str, findings: Findings, **values: object) -> str:
-    data = words.data_words(findings, findings.best)
+def _render(template: str, result: SearchResult, **values: object) -> str:
+    data = words.data_words(result, result.best)
     return (
         _environment()
         .get_template(template)
         .render(
-            findings=findings,
-            ranked=_ranked(findings),
-            sides=_sides(findings.budget),
-            notes=[*filter(None, [data]), *findings.notes],
+            result=result,
+            ranked=_ranked(result),
+            sides=_sides(result.budget),
+            notes=[*filter(None, [data]), *result.notes],
             **values,
         )
     )
@@ -121,14 +121,14 @@ def _sides(budget: Budget) -> list[_Side]:
     return [vram, ram] if budget.card else [ram]
 
 
-def _ranked(findings: Findings) -> list[Candidate]:
+def _ranked(result: SearchResult) -> list[Candidate]:
     """Those that fit come first, so that their numbers are the terminal's."""
-    return sorted(findings.candidates, key=lambda candidate: not candidate.fits)
+    return sorted(result.candidates, key=lambda candidate: not candidate.fits)
 
 
-def _nearest_miss(findings: Findings) -> Candidate | None:
-    misses = [miss for miss in findings.candidates if miss.outcome.endswith("_oom") and miss.breakdown]
-    return min(misses, key=lambda miss: load_ratio(miss.predicted or miss, findings.budget), default=None)
+def _nearest_miss(result: SearchResult) -> Candidate | None:
+    misses = [miss for miss in result.candidates if miss.outcome.endswith("_oom") and miss.breakdown]
+    return min(misses, key=lambda miss: load_ratio(miss.predicted or miss, result.budget), default=None)
 
 
 def _effective_batch(candidate: Candidate, budget: Budget) -> int:

@@ -11,11 +11,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from autofit.budget import Budget
+from autofit.hardware.budget import Budget
 from autofit.phrases import pace, signed
 from autofit.report import words
 from autofit.report.words import printable, size_words
-from autofit.result import Assessment, Candidate, Document, Findings, SweepTable
+from autofit.result import Candidate, Document, EstimateResult, SearchResult, SweepTable
 from autofit.sizes import format_size
 
 WIDTH = 80
@@ -60,23 +60,23 @@ def unwrapped(text: str) -> Text:
 
 
 def show(document: Document | Candidate, console: Console, folder: str | None = None) -> None:
-    if isinstance(document, Findings):
-        emit(console, *_findings(document))
+    if isinstance(document, SearchResult):
+        emit(console, *_result(document))
         if document.best is not None and folder is not None:
             emit(console, *_next_steps(document, folder))
     elif isinstance(document, SweepTable):
         emit(console, *_sweep(document))
-    elif isinstance(document, Assessment):
-        emit(console, *_assessment(document))
+    elif isinstance(document, EstimateResult):
+        emit(console, *_estimate(document))
     elif isinstance(document, Candidate):
         emit(console, _candidates([document], Budget()))
 
 
-def _next_steps(findings: Findings, folder: str) -> Iterator[RenderableType]:
-    if steps := words.own_script_steps(findings):
+def _next_steps(result: SearchResult, folder: str) -> Iterator[RenderableType]:
+    if steps := words.own_script_steps(result):
         yield line(f"\nWithout autofit, a script must also: {'; '.join(steps)}.", "dim")
     yield unwrapped(f"\nExported to {folder}")
-    for purpose, command in words.commands(findings, folder):
+    for purpose, command in words.commands(result, folder):
         yield unwrapped(f"{purpose}:\n  {command}")
 
 
@@ -117,35 +117,35 @@ def _candidates(candidates: Sequence[Candidate], budget: Budget) -> Table:
     )
 
 
-def _findings(findings: Findings) -> Iterator[RenderableType]:
-    yield from _heading(findings)
-    best, fitting = findings.best, [candidate for candidate in findings.candidates if candidate.fits]
-    misses = [candidate for candidate in findings.candidates if not candidate.fits]
+def _result(result: SearchResult) -> Iterator[RenderableType]:
+    yield from _heading(result)
+    best, fitting = result.best, [candidate for candidate in result.candidates if candidate.fits]
+    misses = [candidate for candidate in result.candidates if not candidate.fits]
     # A method with no fit is always shown, by its nearest miss.
     nearest = {miss.recipe["method"]: miss for miss in reversed(misses)}
     lost = [
         miss for method, miss in nearest.items() if all(fit.recipe["method"] != method for fit in fitting)
     ]
     misses = [miss for rank, miss in enumerate(misses) if rank < MOST_MISSES or miss in lost]
-    if findings.candidates:
-        yield _candidates([*fitting, *misses], findings.budget)
+    if result.candidates:
+        yield _candidates([*fitting, *misses], result.budget)
         yield ""
     for miss in misses:
         if not miss.outcome.endswith("_oom"):
             yield line(f"{miss.label}: {miss.reason}" + (f" (log: {miss.log})" if miss.log else ""), "yellow")
-    for flag, reason in findings.skipped.items():
+    for flag, reason in result.skipped.items():
         if (
             "import" in reason
             or "installed" in reason
             or flag.startswith(("strategy", "--precision bf16", "--checkpointing full"))
         ):
             yield line(f"Skipped {flag}: {reason}.", "dim")
-    yield line(words.verdict(findings), "bold green" if best else "bold red")
+    yield line(words.verdict(result), "bold green" if best else "bold red")
     if best is None:
-        yield from map(line, findings.advice[:1])
-        if findings.advice[1:]:
+        yield from map(line, result.advice[:1])
+        if result.advice[1:]:
             yield line("Add any one of these:")
-            yield from map(indented, findings.advice[1:])
+            yield from map(indented, result.advice[1:])
         return
     fastest = {
         candidate.recipe["method"]: (rank, candidate)
@@ -160,9 +160,9 @@ def _findings(findings: Findings) -> Iterator[RenderableType]:
         )
     for miss in lost:
         yield indented(f"No {miss.label.partition(',')[0]} recipe fits. The nearest: {miss.reason}.")
-    if data := words.data_words(findings, best):
+    if data := words.data_words(result, best):
         yield line(data)
-    yield from _memory(best, findings.budget, findings.why)
+    yield from _memory(best, result.budget, result.why)
 
 
 def _memory(candidate: Candidate, budget: Budget, why: Sequence[str]) -> Iterator[RenderableType]:
@@ -193,7 +193,7 @@ def _memory(candidate: Candidate, budget: Budget, why: Sequence[str]) -> Iterato
         yield from map(line, why)
 
 
-def _assessment(result: Assessment) -> Iterator[RenderableType]:
+def _estimate(result: EstimateResult) -> Iterator[RenderableType]:
     yield from _heading(result)
     recipe = f"{result.label}, batch {words.batch_words(result)}"
     if not result.fits:
@@ -241,7 +241,7 @@ def _assessment(result: Assessment) -> Iterator[RenderableType]:
         yield from map(indented, result.unaccounted)
 
 
-def _phases(result: Assessment) -> Table:
+def _phases(result: EstimateResult) -> Table:
     sides = [("VRAM", "vram_bytes")] * (result.budget.card is not None) + [("RAM", "ram_bytes")]
     predicted = result.predicted.phases if result.predicted else {}
     rows = [

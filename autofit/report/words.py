@@ -4,13 +4,13 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from autofit.budget import Budget
+from autofit.backends.base import MMAP_THRESHOLD_BYTES
 from autofit.export.folder import ACCELERATE, SCRIPT
+from autofit.hardware.budget import Budget
 from autofit.phrases import KIND_NAMES
-from autofit.result import Candidate, Document, Figures, Findings
+from autofit.result import Candidate, Document, Figures, SearchResult
 from autofit.setup import OWN_TASK
 from autofit.sizes import MIB, format_size
-from autofit.training.devices import MMAP_THRESHOLD_BYTES
 
 
 def printable(text: str) -> str:
@@ -80,9 +80,9 @@ def data_words(document: Document, candidate: Candidate | None) -> str | None:
     return text + "."
 
 
-def verdict(findings: Findings) -> str:
-    best = findings.best
-    stopped = {"interrupted": "Interrupted. ", "timeout": "Out of time. "}.get(findings.stopped or "", "")
+def verdict(result: SearchResult) -> str:
+    best = result.best
+    stopped = {"interrupted": "Interrupted. ", "timeout": "Out of time. "}.get(result.stopped or "", "")
     if best is None:
         return f"{stopped}No recipe had fitted yet." if stopped else "Nothing fits."
     how = "measured, and its export passed a whole run" if best.verified else f"{best.evidence}, unverified"
@@ -133,10 +133,10 @@ def _parts(breakdown: dict[str, int]) -> list[tuple[str, int]]:
     return sorted(parts, key=lambda part: -part[1]) + [("other", rest)] * (rest >= MIB)
 
 
-def commands(findings: Findings, folder: str) -> list[tuple[str, str]]:
+def commands(result: SearchResult, folder: str) -> list[tuple[str, str]]:
     """What to type next, each with what it is for."""
-    budget, folder = findings.budget, f"./{folder}" if folder.startswith("-") else folder
-    if findings.workload.task == OWN_TASK:
+    budget, folder = result.budget, f"./{folder}" if folder.startswith("-") else folder
+    if result.workload.task == OWN_TASK:
         return [
             ("Train, in Python", f"autofit.load({folder!r}, build).best.trainer(train_dataset=data).train()")
         ]
@@ -150,7 +150,7 @@ def commands(findings: Findings, folder: str) -> list[tuple[str, str]]:
                 f"{launch} --machine_rank RANK --main_process_ip HOST --main_process_port 29500 {script}",
             )
         ]
-    if findings.best is not None and not findings.best.verified:
+    if result.best is not None and not result.best.verified:
         steps.append(
             (
                 f"Check it on {'the real card' if budget.card else 'this machine'}",
@@ -160,9 +160,9 @@ def commands(findings: Findings, folder: str) -> list[tuple[str, str]]:
     return steps
 
 
-def own_script_steps(findings: Findings) -> list[str]:
+def own_script_steps(result: SearchResult) -> list[str]:
     """What a script without autofit has to do besides reading the config files."""
-    setup, workload = findings.setup, findings.workload
+    setup, workload = result.setup, result.workload
     if setup is None or workload.task == OWN_TASK:
         return []
     keywords = {**setup.model, **workload.overrides}
@@ -178,6 +178,6 @@ def own_script_steps(findings: Findings) -> list[str]:
         steps.append(f"cut samples to {workload.seq_len} tokens")
     steps += [f"cut targets to {workload.target_len} tokens"] * bool(workload.target_len)
     steps += ["pad on the right and pass no attention_mask"] * (workload.task == "causal-lm")
-    env = setup.env | ({} if findings.budget.card else {"MALLOC_MMAP_THRESHOLD_": str(MMAP_THRESHOLD_BYTES)})
+    env = setup.env | ({} if result.budget.card else {"MALLOC_MMAP_THRESHOLD_": str(MMAP_THRESHOLD_BYTES)})
     steps += ["set " + " ".join(f"{name}={value}" for name, value in env.items())] * bool(env)
-    return steps + findings.by_hand
+    return steps + result.by_hand

@@ -10,9 +10,9 @@ from autofit.job import Job, as_flag
 from autofit.plugin import Recipe
 from autofit.result import Candidate, load_ratio
 from autofit.search import predicted
-from autofit.search.case import Case
 from autofit.search.planner import Planner
 from autofit.search.ranking import rank
+from autofit.search.resolved import ResolvedJob
 from autofit.search.space import BATCH
 from autofit.sizes import GIB, MIB
 
@@ -22,9 +22,9 @@ GPU_COUNTS = (2, 4, 8)
 MARGIN = 1.03
 
 
-def advise(case: Case, nearest: Candidate, misses: list[Candidate]) -> list[str]:
+def advise(resolved: ResolvedJob, nearest: Candidate, misses: list[Candidate]) -> list[str]:
     """Each line after the first is `FLAGS: what then fits`."""
-    adviser = _Adviser(case, nearest)
+    adviser = _Adviser(resolved, nearest)
     lines = [f"The nearest miss ({nearest.label}, batch {nearest.recipe[BATCH]}) {nearest.reason}."]
     for flags, candidate in (
         *adviser.unpinned(),
@@ -37,43 +37,47 @@ def advise(case: Case, nearest: Candidate, misses: list[Candidate]) -> list[str]
 
 
 class _Adviser:
-    def __init__(self, case: Case, nearest: Candidate) -> None:
-        self.case, self.job, self.nearest = case, case.job, nearest
+    def __init__(self, resolved: ResolvedJob, nearest: Candidate) -> None:
+        self.resolved, self.job, self.nearest = resolved, resolved.job, nearest
         # Where trials failed a recipe that was predicted to fit, predictions here run low by at least that.
-        self.margin = MARGIN * max(1, 1.1 / (load_ratio(nearest, case.budget) or 1) if nearest.fits else 1)
+        self.margin = MARGIN * max(
+            1, 1.1 / (load_ratio(nearest, resolved.budget) or 1) if nearest.fits else 1
+        )
 
-    def _case(self, job: Job) -> Case:
-        return Case.of(self.case.subject, job)
+    def _resolved(self, job: Job) -> ResolvedJob:
+        return ResolvedJob.of(self.resolved.session, job)
 
-    def _has_room(self, case: Case, candidate: Candidate) -> bool:
+    def _has_room(self, resolved: ResolvedJob, candidate: Candidate) -> bool:
         # Under its cap the allocator fills the card with cache, which is no sign of a close call.
-        needed = candidate.but(
+        needed = candidate.replace(
             vram_bytes=candidate.vram_bytes
             and (candidate.allocated_bytes or 0) + (candidate.context_bytes or 0)
         )
-        return candidate.fits and load_ratio(needed, case.budget) * self.margin <= 1
+        return candidate.fits and load_ratio(needed, resolved.budget) * self.margin <= 1
 
     def _check(self, job: Job, recipe: Recipe) -> Candidate | None:
         """That recipe under another job, with whatever that job does not offer made plain."""
         with suppress(BadInput):
-            case = self._case(job)
-            offered = case.space.offered
+            resolved = self._resolved(job)
+            offered = resolved.space.offered
             recipe = {
                 key: recipe[key] if recipe[key] in values else next(iter(values))
                 for key, values in offered.items()
             }
-            (candidate,) = predicted.confirm(case, [recipe])
-            return candidate if self._has_room(case, candidate) else None
+            (candidate,) = predicted.confirm(resolved, [recipe])
+            return candidate if self._has_room(resolved, candidate) else None
         return None
 
     def _search(self, job: Job) -> Candidate | None:
         """The fit that gives up least."""
         with suppress(BadInput):
-            case, found = self._case(job), list[Candidate]()
-            case.space.drop_broken(case.subject.predictor.broken_modules)
-            predicted.search(Planner(case), found)
+            resolved, found = self._resolved(job), list[Candidate]()
+            resolved.space.drop_broken(resolved.session.predictor.broken_modules)
+            predicted.search(Planner(resolved), found)
             return min(
-                (fit for fit in found if self._has_room(case, fit)), key=lambda fit: fit.cost, default=None
+                (fit for fit in found if self._has_room(resolved, fit)),
+                key=lambda fit: fit.cost,
+                default=None,
             )
         return None
 
@@ -81,7 +85,7 @@ class _Adviser:
         pins = self.job.pins
         for freed in ([[key] for key in pins], [list(pins)] if len(pins) > 1 else []):
             fits = [
-                self._search(self.job.but(pins={key: pins[key] for key in pins if key not in keys}))
+                self._search(self.job.replace(pins={key: pins[key] for key in pins if key not in keys}))
                 for keys in freed
             ]
             for fit in filter(None, fits):
@@ -94,14 +98,14 @@ class _Adviser:
 
     def shorter(self) -> Iterator[tuple[str, Candidate]]:
         """Bisect the length, to about a sixteenth of it."""
-        low, high = SHORTEST_LENGTH, self.case.workload.seq_len
-        fit = self._check(self.job.but(seq_len=low), self.nearest.recipe) if high > low else None
+        low, high = SHORTEST_LENGTH, self.resolved.workload.seq_len
+        fit = self._check(self.job.replace(seq_len=low), self.nearest.recipe) if high > low else None
         while fit is not None and high - low > max(low // 16, SHORTEST_LENGTH):
             middle = (
                 max(int(math.sqrt(low * high)) // SHORTEST_LENGTH, low // SHORTEST_LENGTH + 1)
                 * SHORTEST_LENGTH
             )
-            if longer := self._check(self.job.but(seq_len=middle), self.nearest.recipe):
+            if longer := self._check(self.job.replace(seq_len=middle), self.nearest.recipe):
                 low, fit = middle, longer
             else:
                 high = middle
@@ -110,7 +114,7 @@ class _Adviser:
 
     def larger(self, misses: list[Candidate]) -> Iterator[tuple[str, Candidate]]:
         """For the nearest miss on each side, the budget that it needs."""
-        ranked = rank([self.nearest, *misses], self.case.budget)
+        ranked = rank([self.nearest, *misses], self.resolved.budget)
         for outcome in ("fits", "gpu_oom", "host_oom"):
             miss = next((candidate for candidate in ranked if candidate.outcome == outcome), None)
             for flags, job in self._budgets_for(miss) if miss else ():
@@ -119,14 +123,14 @@ class _Adviser:
                     break
 
     def _budgets_for(self, miss: Candidate) -> Iterator[tuple[str, Job]]:
-        budget, job, flags = self.case.budget, self.job, []
+        budget, job, flags = self.resolved.budget, self.job, []
 
         def needed(used_bytes: int | None, unit: int) -> int:
             return math.ceil((used_bytes or 0) * self.margin / (1 - budget.headroom) / unit) * unit
 
         ram_bytes = needed(miss.ram_bytes, GIB if (miss.ram_bytes or 0) > 4 * GIB else GIB // 4)
         if budget.ram_bytes is not None and ram_bytes > budget.ram_bytes:
-            job, flags = job.but(ram_bytes=ram_bytes), [f"--ram {ram_bytes / GIB:g}GB"]
+            job, flags = job.replace(ram_bytes=ram_bytes), [f"--ram {ram_bytes / GIB:g}GB"]
         tensors_bytes = (miss.allocated_bytes or 0) + (miss.context_bytes or 0)
         if budget.card is None or (
             miss.outcome == "host_oom" and (miss.vram_bytes or 0) <= (budget.vram_limit_bytes or 0)
@@ -137,7 +141,7 @@ class _Adviser:
         least_bytes = max(needed(tensors_bytes, unit), (budget.vram_bytes or 0) // unit * unit + unit)
         for vram_bytes in (least_bytes, least_bytes + unit):
             if vram_bytes <= budget.card.memory_bytes or job.gpu is None:
-                yield " ".join([f"--vram {vram_bytes / GIB:g}GB", *flags]), job.but(vram_bytes=vram_bytes)
+                yield " ".join([f"--vram {vram_bytes / GIB:g}GB", *flags]), job.replace(vram_bytes=vram_bytes)
         cards = [
             card
             for card in all_cards()
@@ -147,10 +151,10 @@ class _Adviser:
             {card.box_gb: card for card in reversed(cards)}.values(), key=lambda card: card.box_gb
         )[:2]:
             named = f"--gpu {card.name.replace(' ', '-')} --vram {card.box_gb}GB"
-            yield " ".join([named, *flags]), job.but(gpu=card.name, vram_bytes=card.box_gb * GIB)
+            yield " ".join([named, *flags]), job.replace(gpu=card.name, vram_bytes=card.box_gb * GIB)
 
     def more_gpus(self) -> Iterator[tuple[str, Candidate]]:
-        budget, miss = self.case.budget, self.nearest
+        budget, miss = self.resolved.budget, self.nearest
         # Every rank takes RAM, so more of them help with RAM only by making offload needless.
         if (
             budget.card is None
@@ -161,11 +165,11 @@ class _Adviser:
         # More cards split only weights and state, which take two bytes a weight at the least.
         rest_bytes = miss.breakdown.get("activations", 0) + miss.breakdown.get("logits", 0)
         for count in GPU_COUNTS:
-            least_bytes = rest_bytes + 2 * self.case.description.facts.parameters / (count * budget.nodes)
+            least_bytes = rest_bytes + 2 * self.resolved.description.facts.parameters / (count * budget.nodes)
             if (
                 count > budget.gpus
                 and least_bytes < budget.vram_bytes
-                and (fit := self._search(self.job.but(gpus=count)))
+                and (fit := self._search(self.job.replace(gpus=count)))
             ):
                 yield f"--gpus {count}", fit
                 return

@@ -1,4 +1,4 @@
-"""What exact dry runs and trials have shown, as corrections to the sketches of untried recipes."""
+"""What exact dry runs and trials have shown, as corrections to the estimates of untried recipes."""
 
 import math
 import statistics
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from autofit.dryrun.timing import Floats
 from autofit.plugin import Recipe
+from autofit.predict.timing import Floats
 from autofit.result import Candidate
 from autofit.search.space import ACCUM, BATCH, METHOD, distance, identity
 
@@ -25,7 +25,7 @@ _SIDES = ("gpu_oom", "host_oom")
 @dataclass(frozen=True)
 class Observation:
     candidate: Candidate
-    # The sketch's VRAM and RAM, for the phases that the candidate's figures cover, and its speed.
+    # The estimate's VRAM and RAM, for the phases that the candidate's figures cover, and its speed.
     memory_bytes: tuple[float, float]
     samples_per_s: float
 
@@ -101,7 +101,7 @@ class Correction:
         return np.array(factors)
 
     def ruled_out(self, recipe: Recipe, sizes: Floats, memory_bytes: Floats) -> NDArray[np.bool_]:
-        """For each batch size, whether a failure says that it is no use trying. Memory is the sketch's."""
+        """For each batch size, whether a failure says that it is no use trying. Memory is the estimate's."""
         out = np.zeros(len(sizes), dtype=bool)
         failures = [seen for seen in self.seen if not seen.candidate.fits]
         any_fit = any(seen.candidate.fits and seen.candidate.evidence == "measured" for seen in self.seen)

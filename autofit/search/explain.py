@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from autofit.dryrun.predictor import Request
-from autofit.dryrun.timing import Floats
 from autofit.job import as_flag
 from autofit.phrases import KIND_NAMES, pace, signed
 from autofit.plugin import Recipe, When
+from autofit.predict.predictor import Request
+from autofit.predict.timing import Floats
 from autofit.process.pool import Failure
 from autofit.result import Candidate, Effect
-from autofit.search.case import Case
-from autofit.search.given import BOUND_TO_DEEPSPEED
 from autofit.search.planner import peaks
+from autofit.search.resolved import ResolvedJob
 from autofit.search.space import ACCUM, BATCH, METHOD
+from autofit.search.user_settings import BOUND_TO_DEEPSPEED
 from autofit.setup import Setup
 from autofit.sizes import format_size
 
@@ -22,9 +22,9 @@ MOST_NAMED = 3
 _STATE = ("weights", "gradients", "optimizer")
 
 
-def neighbours(case: Case, recipe: Recipe, *, methods: bool) -> list[tuple[str, Recipe]]:
+def neighbours(resolved: ResolvedJob, recipe: Recipe, *, methods: bool) -> list[tuple[str, Recipe]]:
     """The recipes that are one usual option away, each with that option's name."""
-    space, found = case.space, list[tuple[str, Recipe]]()
+    space, found = resolved.space, list[tuple[str, Recipe]]()
     recipe = {key: value for key, value in recipe.items() if key != ACCUM}
     own = space.given.setup if space.given else Setup()
     # What the user's own files tie to much else cannot be changed alone.
@@ -47,54 +47,54 @@ def neighbours(case: Case, recipe: Recipe, *, methods: bool) -> list[tuple[str, 
     return found
 
 
-def _batches(case: Case, recipe: Recipe) -> list[tuple[int, int]]:
-    """The search's own list where it has the recipe's batch and a batch of 1, so that its sketches serve."""
-    setup, searched = case.space.setup(recipe), case.space.batches()
+def _batches(resolved: ResolvedJob, recipe: Recipe) -> list[tuple[int, int]]:
+    """The search's own list where it has the recipe's batch and a batch of 1, so that its estimates serve."""
+    setup, searched = resolved.space.setup(recipe), resolved.space.batches()
     wanted = [(1, setup.batch_size * setup.grad_accum), (setup.batch_size, setup.grad_accum)]
     return searched if set(wanted) <= set(searched) else wanted
 
 
-def effect_requests(case: Case, recipe: Recipe, *, methods: bool = True) -> list[Request]:
-    """Sketches of the recipe and of its neighbours."""
-    recipes = [recipe, *(changed for _, changed in neighbours(case, recipe, methods=methods))]
-    batches = _batches(case, recipe)
-    return [case.sketch_request(recipe, batches) for recipe in recipes]
+def effect_requests(resolved: ResolvedJob, recipe: Recipe, *, methods: bool = True) -> list[Request]:
+    """Coarse estimates of the recipe and of its neighbours."""
+    recipes = [recipe, *(changed for _, changed in neighbours(resolved, recipe, methods=methods))]
+    batches = _batches(resolved, recipe)
+    return [resolved.coarse_request(recipe, batches) for recipe in recipes]
 
 
-def effects(case: Case, recipe: Recipe, *, methods: bool = True) -> list[Effect]:
+def effects(resolved: ResolvedJob, recipe: Recipe, *, methods: bool = True) -> list[Effect]:
     """Largest saving first."""
-    own, *others = case.subject.predictor.run(effect_requests(case, recipe, methods=methods))
+    own, *others = resolved.session.predictor.run(effect_requests(resolved, recipe, methods=methods))
     if isinstance(own, Failure):
         return []
-    batches = _batches(case, recipe)
+    batches = _batches(resolved, recipe)
     column = [size for size, _ in batches].index(int(recipe[BATCH]))
     old = np.array(own)[:, column]
 
     def effect(label: str, flags: str, new: Floats) -> Effect:
         vram, ram = map(int, peaks(new) - peaks(old))
-        memory = vram if case.budget.card else ram // case.budget.gpus
+        memory = vram if resolved.budget.card else ram // resolved.budget.gpus
         return Effect(
             label=label, flags=flags, memory_bytes=memory, ram_bytes=ram, speed_ratio=old[-1] / new[-1]
         )
 
     found = []
     if column > 0:
-        flags = f"{as_flag(BATCH, 1)} --effective-batch {batches[0][1] * case.budget.world_size}"
+        flags = f"{as_flag(BATCH, 1)} --effective-batch {batches[0][1] * resolved.budget.world_size}"
         found.append(effect("micro-batch 1", flags, np.array(own)[:, 0]))
-    for (label, changed), sketch in zip(neighbours(case, recipe, methods=methods), others, strict=True):
-        if not isinstance(sketch, Failure):
+    for (label, changed), estimate in zip(neighbours(resolved, recipe, methods=methods), others, strict=True):
+        if not isinstance(estimate, Failure):
             flags = " ".join(as_flag(key, value) for key, value in changed.items() if value != recipe[key])
-            found.append(effect(label, flags, np.array(sketch)[:, column]))
+            found.append(effect(label, flags, np.array(estimate)[:, column]))
     return sorted(found, key=lambda effect: effect.memory_bytes)
 
 
-def why(case: Case, candidate: Candidate, changes: list[Effect]) -> list[str]:
+def why(resolved: ResolvedJob, candidate: Candidate, changes: list[Effect]) -> list[str]:
     """What dominates, then what would and would not help."""
     total = sum(candidate.breakdown.values())
     if not total:
         return []
-    sentences = [_dominant(case, candidate, total)]
-    if case.budget.card and (
+    sentences = [_dominant(resolved, candidate, total)]
+    if resolved.budget.card and (
         candidate.outcome == "host_oom" or candidate.ram_breakdown.get("optimizer", 0) > total / 4
     ):
         sentences.append(_about_ram(candidate, changes))
@@ -116,8 +116,8 @@ def why(case: Case, candidate: Candidate, changes: list[Effect]) -> list[str]:
     return sentences + [" ".join(parts)] * bool(parts)
 
 
-def _dominant(case: Case, candidate: Candidate, total: int) -> str:
-    breakdown, budget = candidate.breakdown, case.budget
+def _dominant(resolved: ResolvedJob, candidate: Candidate, total: int) -> str:
+    breakdown, budget = candidate.breakdown, resolved.budget
     limit = budget.vram_limit_bytes if budget.card else budget.ram_limit_bytes
     state = sum(breakdown[kind] for kind in _STATE)
     # At the peak some gradients may not exist yet. In the optimizer's step they all do.

@@ -1,56 +1,56 @@
-"""A whole search, from a Case to its Findings."""
+"""A whole search, from a ResolvedJob to its SearchResult."""
 
 from typing import Literal
 
 from autofit.errors import AutofitError
 from autofit.process.deadline import OutOfTime
-from autofit.result import Candidate, Findings, Prediction, load_ratio
+from autofit.programs.source import fetch_weights
+from autofit.result import Candidate, Prediction, SearchResult, load_ratio
 from autofit.search import explain, predicted
 from autofit.search.advice import advise
-from autofit.search.case import Case
 from autofit.search.planner import Planner
 from autofit.search.progress import Progress
 from autofit.search.proposers import Blind, Guided, is_among, standing
 from autofit.search.ranking import rank
+from autofit.search.resolved import ResolvedJob
 from autofit.search.space import METHOD
 from autofit.trial.runner import Runner
-from autofit.workload.source import fetch_weights
 
 
 class Search:
-    def __init__(self, case: Case, runner: Runner | None, progress: Progress) -> None:
+    def __init__(self, resolved: ResolvedJob, runner: Runner | None, progress: Progress) -> None:
         """With no runner it only predicts."""
-        self.case, self.runner, self.progress = case, runner, progress
+        self.resolved, self.runner, self.progress = resolved, runner, progress
         self.notes: list[str] = []
         self.trials: list[Candidate] = []
         self.predictions: list[Candidate] = []
 
-    def run(self) -> Findings:
+    def run(self) -> SearchResult:
         """Ctrl-C and the time limit end it with the best so far."""
         try:
             self._search()
-            return self._explained(self._findings(None))
+            return self._explained(self._result(None))
         except KeyboardInterrupt:
-            return self._findings("interrupted")
+            return self._result("interrupted")
         except OutOfTime:
-            return self._findings("timeout")
+            return self._result("timeout")
 
     def _search(self) -> None:
-        case, runner = self.case, self.runner
-        case.space.drop_broken(case.subject.predictor.broken_modules)
-        if runner is not None and case.budget.card is not None:
-            case.space.drop_broken(runner.broken_modules)
-        planner, error = None, case.description.facts.dry_run_error
+        resolved, runner = self.resolved, self.runner
+        resolved.space.drop_broken(resolved.session.predictor.broken_modules)
+        if runner is not None and resolved.budget.card is not None:
+            resolved.space.drop_broken(runner.broken_modules)
+        planner, error = None, resolved.description.facts.dry_run_error
         if error is None:
-            self.progress.status("Sketching recipes")
-            planner = Planner(case)
+            self.progress.status("Estimating recipes")
+            planner = Planner(resolved)
             planner.refine()
-            if not planner.sketches():
+            if not planner.estimates():
                 error, planner = planner.failures()[0][1], None
         if runner is None:
             if planner is None:
                 raise AutofitError(
-                    f"{case.job.model} cannot be dry-run ({error}); search on the real device, by trials"
+                    f"{resolved.job.model} cannot be dry-run ({error}); search on the real device, by trials"
                 )
             predicted.search(planner, self.predictions, self.progress.status)
             self.predictions += predicted.for_comparison(planner, self.predictions)
@@ -61,18 +61,18 @@ class Search:
             self.notes.append(f"The model cannot be dry-run ({error}), so the search went by trials alone.")
         self._get_weights()
         MeasuredSearch(
-            case, Guided(planner) if planner else Blind(case), runner, self.progress, self.trials
+            resolved, Guided(planner) if planner else Blind(resolved), runner, self.progress, self.trials
         ).run()
-        if not standing(self.trials) and len(self.trials) >= (case.job.max_trials or Guided.most_trials):
+        if not standing(self.trials) and len(self.trials) >= (resolved.job.max_trials or Guided.most_trials):
             self.notes.append("The search stopped at --max-trials; a recipe that it did not try may fit.")
         if planner is not None:
             self._predict_the_rest(planner)
 
     def _get_weights(self) -> None:
-        workload = self.case.workload
+        workload = self.resolved.workload
         if workload.own is not None:
             return
-        if self.case.job.random_weights or not workload.has_weights:
+        if self.resolved.job.random_weights or not workload.has_weights:
             self.notes.append("Trials ran on random weights.")
         else:
             self.progress.status("Fetching the weights")
@@ -81,63 +81,63 @@ class Search:
     def _predict_the_rest(self, planner: Planner) -> None:
         """Each method that no trial has, at the speed that the trials suggest."""
         tried = {trial.recipe[METHOD] for trial in self.trials}
-        leads = [
+        proposals = [
             planner.best(method) or planner.leanest(method)
-            for method in planner.surveys
+            for method in planner.searches
             if method not in tried
         ]
-        for lead in filter(None, leads):
-            (candidate,) = predicted.confirm(self.case, [lead.recipe])
-            speed = lead.samples_per_s if candidate.samples_per_s else None
-            self.predictions.append(self.case.with_epoch(candidate.but(samples_per_s=speed)))
+        for proposal in filter(None, proposals):
+            (candidate,) = predicted.confirm(self.resolved, [proposal.recipe])
+            speed = proposal.samples_per_s if candidate.samples_per_s else None
+            self.predictions.append(self.resolved.with_epoch(candidate.replace(samples_per_s=speed)))
 
-    def _findings(self, stopped: Literal["interrupted", "timeout"] | None) -> Findings:
-        case, measured, best = self.case, [], None
+    def _result(self, stopped: Literal["interrupted", "timeout"] | None) -> SearchResult:
+        resolved, measured, best = self.resolved, [], None
         if self.trials:
             from autofit.search.measured import summary, winner
 
-            measured, best = summary(self.trials), winner(self.trials, case)
-        ranked = rank([*measured, *self.predictions], case.budget)
+            measured, best = summary(self.trials), winner(self.trials, resolved)
+        ranked = rank([*measured, *self.predictions], resolved.budget)
         if self.runner is None:
             best = next((candidate for candidate in ranked if candidate.fits), None)
         elif best is None:
             ranked = [candidate for candidate in ranked if not candidate.fits]
         if best is not None:
             ranked = [best, *(candidate for candidate in ranked if not is_among(candidate.recipe, [best]))]
-        document = case.document()
+        document = resolved.document()
         document["notes"] += self.notes
-        findings = Findings(
+        result = SearchResult(
             **document,
             best=best,
             candidates=ranked,
             trials=self.trials,
-            skipped=case.space.skipped,
+            skipped=resolved.space.skipped,
             stopped=stopped,
         )
         if best is None:
-            return findings
-        by_hand = [option.by_hand for option in case.space.options(best.recipe) if option.by_hand]
-        return findings.but(setup=case.space.setup(best.recipe), by_hand=by_hand)
+            return result
+        by_hand = [option.by_hand for option in resolved.space.options(best.recipe) if option.by_hand]
+        return result.replace(setup=resolved.space.setup(best.recipe), by_hand=by_hand)
 
-    def _explained(self, findings: Findings) -> Findings:
-        case, best = self.case, findings.best
+    def _explained(self, result: SearchResult) -> SearchResult:
+        resolved, best = self.resolved, result.best
         if best is None:
-            return findings.but(advice=self._advice(findings.candidates))
+            return result.replace(advice=self._advice(result.candidates))
         if not best.breakdown:
-            return findings
+            return result
         self.progress.status("Explaining the winner")
-        (prediction,) = case.predictions([best.recipe])
-        effects = explain.effects(case, best.recipe, methods=False)  # The table compares those.
+        (prediction,) = resolved.predictions([best.recipe])
+        effects = explain.effects(resolved, best.recipe, methods=False)  # The table compares those.
         assert isinstance(prediction, Prediction)
-        why = explain.why(case, case.judged(best.recipe, prediction), effects)
-        return findings.but(why=why, effects=effects, timeline=prediction.timeline)
+        why = explain.why(resolved, resolved.judged(best.recipe, prediction), effects)
+        return result.replace(why=why, effects=effects, timeline=prediction.timeline)
 
     def _advice(self, candidates: list[Candidate]) -> list[str]:
         short = [candidate for candidate in candidates if candidate.outcome.endswith("_oom")]
         # A trial that was stopped does not tell how much it needed. Its dry run does.
         misses = [
             miss
-            for miss in self.case.predict([miss.recipe for miss in short if miss.breakdown])
+            for miss in self.resolved.predict([miss.recipe for miss in short if miss.breakdown])
             if miss.breakdown
         ]
         # More memory is no cure for a run that diverged, hung or crashed.
@@ -146,9 +146,9 @@ class Search:
             reasons = dict.fromkeys(f"{miss.label}: {miss.reason}" for miss in failed or candidates)
             return ["; ".join(list(reasons)[:3]) + "."] if reasons else []
         self.progress.status("Nothing fits: looking for what would")
-        nearest = min(misses, key=lambda miss: load_ratio(miss, self.case.budget))
+        nearest = min(misses, key=lambda miss: load_ratio(miss, self.resolved.budget))
         if nearest.fits:
-            nearest = nearest.but(
+            nearest = nearest.replace(
                 reason=f"failed its trial: {next(miss.reason for miss in short if miss.recipe == nearest.recipe)}"
             )
-        return advise(self.case, nearest, misses)
+        return advise(self.resolved, nearest, misses)

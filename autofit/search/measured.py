@@ -6,11 +6,11 @@ from autofit.cache import key_of
 from autofit.errors import AutofitError
 from autofit.export.folder import recipe_files
 from autofit.plugin import Recipe
-from autofit.result import Candidate, Figures, Findings
-from autofit.search.case import Case
+from autofit.result import Candidate, Figures, SearchResult
 from autofit.search.progress import Progress
 from autofit.search.proposers import Proposer, is_among, standing
 from autofit.search.ranking import rank
+from autofit.search.resolved import ResolvedJob
 from autofit.search.study import Study
 from autofit.trial.runner import Runner
 
@@ -23,7 +23,7 @@ def with_prediction(measured: Candidate, predicted: Candidate | None) -> Candida
     if predicted is None:
         return measured
     figures = Figures(**{name: getattr(predicted, name) for name in Figures.model_fields})
-    return measured.but(
+    return measured.replace(
         predicted=figures, breakdown=predicted.breakdown, ram_breakdown=predicted.ram_breakdown
     )
 
@@ -35,48 +35,55 @@ def summary(trials: list[Candidate]) -> list[Candidate]:
         earlier = latest.get(name := repr(sorted(trial.recipe.items())))
         if trial.whole_run and earlier is not None:
             timing = {name: getattr(earlier, name) for name in ("samples_per_s", "timing_noise", "epoch_s")}
-            trial = trial.but(**timing)
+            trial = trial.replace(**timing)
         latest[name] = trial
     return list(latest.values())
 
 
-def winner(trials: list[Candidate], case: Case) -> Candidate | None:
+def winner(trials: list[Candidate], resolved: ResolvedJob) -> Candidate | None:
     """By the trials' own figures, so that a whole run's higher peaks do not reopen a tie."""
-    ranked = rank(standing(trials), case.budget)
+    ranked = rank(standing(trials), resolved.budget)
     return next((candidate for candidate in summary(trials) if is_among(candidate.recipe, ranked[:1])), None)
 
 
 class MeasuredSearch:
     def __init__(
-        self, case: Case, proposer: Proposer, runner: Runner, progress: Progress, trials: list[Candidate]
+        self,
+        resolved: ResolvedJob,
+        proposer: Proposer,
+        runner: Runner,
+        progress: Progress,
+        trials: list[Candidate],
     ) -> None:
         """Appends to `trials` as it goes, so that an interrupted search has its best so far."""
-        self.case, self.proposer, self.runner, self.progress, self.trials = (
-            case,
+        self.resolved, self.proposer, self.runner, self.progress, self.trials = (
+            resolved,
             proposer,
             runner,
             progress,
             trials,
         )
-        self.workload = case.workload.but(
-            has_weights=case.workload.has_weights and not case.job.random_weights
+        self.workload = resolved.workload.replace(
+            has_weights=resolved.workload.has_weights and not resolved.job.random_weights
         )
-        self.study = Study(self._key(), case.space, case.budget)
+        self.study = Study(self._key(), resolved.space, resolved.budget)
 
     def _key(self) -> str | None:
-        case, machine = self.case, self.case.subject.machine
-        source = case.subject.predictor.source
+        resolved, machine = self.resolved, self.resolved.session.machine
+        source = resolved.session.predictor.source
         if source is None:
             return None
         hardware = (
             machine.cpu_name,
             machine.cores,
             machine.ram_total_bytes,
-            [gpu.uuid for gpu in case.target.gpus],
+            [gpu.uuid for gpu in resolved.target.gpus],
         )
-        job = case.job.but(model="", max_trials=None, timeout_s=None)
-        options = {key: list(offered) for key, offered in case.space.offered.items()}
-        return key_of(job, self.workload, source.config, source.stamp, hardware, options, case.subject.given)
+        job = resolved.job.replace(model="", max_trials=None, timeout_s=None)
+        options = {key: list(offered) for key, offered in resolved.space.offered.items()}
+        return key_of(
+            job, self.workload, source.config, source.stamp, hardware, options, resolved.session.given
+        )
 
     def run(self) -> None:
         for candidate in self.study.finished():
@@ -86,7 +93,7 @@ class MeasuredSearch:
                 speed = max((trial.samples_per_s or 0 for trial in standing(self.trials)), default=0)
                 self._note(self.study.run(shortlist, speed, self._trial))
                 self._stop_on_a_bug(SAME_BUG_LIMIT)
-            best = winner(self.trials, self.case)
+            best = winner(self.trials, self.resolved)
             if best is None:
                 self._stop_on_a_bug(1, whole_runs=True)
                 return self._stop_on_a_bug(1)
@@ -97,39 +104,39 @@ class MeasuredSearch:
 
     def _may_go_on(self) -> bool:
         count = sum(not trial.whole_run for trial in self.trials)
-        if self.case.job.max_trials is not None:
-            return count < self.case.job.max_trials
+        if self.resolved.job.max_trials is not None:
+            return count < self.resolved.job.max_trials
         return count < (self.proposer.usual_trials if standing(self.trials) else self.proposer.most_trials)
 
     def _note(self, candidate: Candidate, reused: bool = False) -> None:
-        self.trials.append(self.case.with_epoch(candidate))
+        self.trials.append(self.resolved.with_epoch(candidate))
         self.proposer.observe(candidate)
         self.progress.finished(candidate, reused)
 
     def _trial(self, recipe: Recipe, is_hopeless: Callable[[float], bool]) -> Candidate:
-        space, predicted = self.case.space, self.proposer.predict(recipe)
+        space, predicted = self.resolved.space, self.proposer.predict(recipe)
         if predicted is not None and is_among(predicted.recipe, self.trials):
-            predicted = self.case.predict([recipe])[0]
+            predicted = self.resolved.predict([recipe])[0]
         blank = space.blank(predicted.recipe if predicted else recipe)
         setup = space.setup(blank.recipe)
         self.progress.status(f"Trial {len(self.trials) + 1}: {blank.label}, batch {setup.batch_size}")
-        samples = setup.batch_size * setup.grad_accum * self.case.budget.world_size
+        samples = setup.batch_size * setup.grad_accum * self.resolved.budget.world_size
         measured = self.runner.trial(
             blank, self.workload, setup, lambda seconds: is_hopeless(samples / seconds[-1])
         )
         return with_prediction(measured, predicted)
 
     def _whole_run(self, recipe: Recipe, _: Callable[[float], bool]) -> Candidate:
-        case, blank = self.case, self.case.space.blank(recipe)
+        resolved, blank = self.resolved, self.resolved.space.blank(recipe)
         self.progress.status(f"Checking the export of {blank.label}: train, evaluate, save, resume")
-        setup, folder = case.space.setup(recipe), self.runner.scratch()
+        setup, folder = resolved.space.setup(recipe), self.runner.scratch()
         for name, text in recipe_files(
-            Findings(**case.document(), best=blank, candidates=[], setup=setup)
+            SearchResult(**resolved.document(), best=blank, candidates=[], setup=setup)
         ).items():
             (folder / name).write_text(text, "utf-8")
         trial = next(trial for trial in self.trials if is_among(recipe, [trial]))
         kept = {name: getattr(trial, name) for name in ("predicted", "breakdown", "ram_breakdown")}
-        return self.runner.whole_run(blank, self.workload, setup, folder).but(**kept)
+        return self.runner.whole_run(blank, self.workload, setup, folder).replace(**kept)
 
     def _stop_on_a_bug(self, count: int, whole_runs: bool = False) -> None:
         runs = [trial for trial in self.trials if trial.whole_run or not whole_runs]

@@ -1,8 +1,8 @@
-"""Find each method's most promising recipes while sketching few of the thousands that there are.
+"""Find each method's most promising recipes while estimating few of the thousands that there are.
 
 A method starts with the options that are always tried. Only if memory costs it speed are the others
-sketched, one at a time. From then on a linear model of those sketches says which combination looks best;
-that one is sketched, the model is fitted again, and so on until nothing unsketched looks better.
+estimated, one at a time. From then on a linear model of those estimates says which combination looks best;
+that one is estimated, the model is fitted again, and so on until nothing unestimated looks better.
 """
 
 from collections.abc import Sequence
@@ -10,24 +10,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autofit.dryrun.timing import Floats
-from autofit.dryrun.trace import WINDOWS
+from autofit.backends.fake.trace import WINDOWS
 from autofit.plugin import Recipe, When
+from autofit.predict.timing import Floats
 from autofit.process.pool import Failure
 from autofit.result import Candidate
-from autofit.search.case import Case
 from autofit.search.correction import Correction, Observation
 from autofit.search.ranking import TIE
+from autofit.search.resolved import ResolvedJob
 from autofit.search.space import BATCH, METHOD, distance, identity
 from autofit.setup import Value
 
 # Rounds of the linear model at each level of `When`.
 MOST_ROUNDS = 6
-# The linear model's guess is worth a sketch up to this far over the budget.
+# The linear model's guess is worth a coarse estimate up to this far over the budget.
 SLACK = 1.04
-# A sketch counts this much less in the model for each choice in which it differs from the best recipe.
+# A coarse estimate counts this much less in the model for each choice in which it differs from the best recipe.
 FALL_OFF = 0.3
-# How far over both budgets together a method may be for last resorts to be sketched.
+# How far over both budgets together a method may be for last resorts to be estimated.
 SPREAD_DOUBT = 1.5
 # Guesses that are looked at closely in a round.
 SHORTLIST = 48
@@ -36,8 +36,8 @@ _TRAINING = [index for index, (phase, _) in enumerate(WINDOWS) if phase not in (
 
 
 @dataclass(frozen=True)
-class Lead:
-    """A recipe at one batch size, as its corrected sketch has it."""
+class Proposal:
+    """A recipe at one batch size, as its corrected estimate has it."""
 
     recipe: Recipe
     samples_per_s: float
@@ -46,82 +46,86 @@ class Lead:
     cost: int
 
 
-def pick(leads: Sequence[Lead]) -> Lead:
+def pick(proposals: Sequence[Proposal]) -> Proposal:
     """As ranking does."""
-    fastest = max(lead.samples_per_s for lead in leads)
+    fastest = max(proposal.samples_per_s for proposal in proposals)
     return min(
-        (lead for lead in leads if lead.samples_per_s >= fastest * (1 - TIE)),
-        key=lambda lead: (lead.cost, lead.load),
+        (proposal for proposal in proposals if proposal.samples_per_s >= fastest * (1 - TIE)),
+        key=lambda proposal: (proposal.cost, proposal.load),
     )
 
 
 class Planner:
-    def __init__(self, case: Case) -> None:
-        self.case, self.correction = case, Correction()
-        self.batches = case.space.batches()
+    def __init__(self, resolved: ResolvedJob) -> None:
+        self.resolved, self.correction = resolved, Correction()
+        self.batches = resolved.space.batches()
         self.sizes, accums = (np.array(column, dtype=float) for column in zip(*self.batches, strict=True))
-        self._samples = self.sizes * accums * case.budget.world_size
-        limits = (case.budget.vram_limit_bytes, case.budget.ram_limit_bytes)
+        self._samples = self.sizes * accums * resolved.budget.world_size
+        limits = (resolved.budget.vram_limit_bytes, resolved.budget.ram_limit_bytes)
         self._limits = np.array([limit or np.inf for limit in limits])
-        self._sketches: dict[tuple[Value, ...], tuple[Recipe, Floats | Failure]] = {}
-        grids = {method: case.space.grid(method) for method in case.space.methods()}
-        self.surveys = {method: Survey(self, grid) for method, grid in grids.items() if grid}
-        if not self.surveys:
-            raise case.space.contradiction()
+        self._estimates: dict[tuple[Value, ...], tuple[Recipe, Floats | Failure]] = {}
+        grids = {method: resolved.space.grid(method) for method in resolved.space.methods()}
+        self.searches = {method: MethodSearch(self, grid) for method, grid in grids.items() if grid}
+        if not self.searches:
+            raise resolved.space.contradiction()
 
     def refine(self) -> None:
-        """Sketch until no method has anything left that looks better than its best."""
-        while wanted := [recipe for survey in self.surveys.values() for recipe in survey.wanted()]:
-            self.sketch(wanted)
+        """Estimate until no method has anything left that looks better than its best."""
+        while wanted := [recipe for search in self.searches.values() for recipe in search.wanted()]:
+            self.estimate(wanted)
 
-    def sketch(self, recipes: Sequence[Recipe]) -> None:
+    def estimate(self, recipes: Sequence[Recipe]) -> None:
         requests = [
-            self.case.sketch_request({**recipe, BATCH: self.batches[0][0]}, self.batches)
+            self.resolved.coarse_request({**recipe, BATCH: self.batches[0][0]}, self.batches)
             for recipe in recipes
         ]
-        for recipe, answer in zip(recipes, self.case.subject.predictor.run(requests), strict=True):
-            self._sketches[identity(recipe)] = (
+        for recipe, answer in zip(recipes, self.resolved.session.predictor.run(requests), strict=True):
+            self._estimates[identity(recipe)] = (
                 recipe,
                 answer if isinstance(answer, Failure) else np.array(answer),
             )
 
-    def is_sketched(self, recipe: Recipe) -> bool:
-        return identity(recipe) in self._sketches
+    def is_estimated(self, recipe: Recipe) -> bool:
+        return identity(recipe) in self._estimates
 
-    def sketches(self, method: Value | None = None) -> list[tuple[Recipe, Floats]]:
+    def estimates(self, method: Value | None = None) -> list[tuple[Recipe, Floats]]:
         return [
-            (recipe, sketch)
-            for recipe, sketch in self._sketches.values()
-            if not isinstance(sketch, Failure) and method in (None, recipe[METHOD])
+            (recipe, estimate)
+            for recipe, estimate in self._estimates.values()
+            if not isinstance(estimate, Failure) and method in (None, recipe[METHOD])
         ]
 
     def failures(self) -> list[tuple[Recipe, str]]:
         return [
-            (recipe, sketch.reason)
-            for recipe, sketch in self._sketches.values()
-            if isinstance(sketch, Failure)
+            (recipe, estimate.reason)
+            for recipe, estimate in self._estimates.values()
+            if isinstance(estimate, Failure)
         ]
 
-    def leads(self, method: Value | None = None) -> list[Lead]:
-        """Every sketched recipe at every batch size that no failure rules out, whether it fits or not."""
-        return [lead for recipe, sketch in self.sketches(method) for lead in self.leads_of(recipe, sketch)]
+    def proposals(self, method: Value | None = None) -> list[Proposal]:
+        """Every estimated recipe at every batch size that no failure rules out, whether it fits or not."""
+        return [
+            proposal
+            for recipe, estimate in self.estimates(method)
+            for proposal in self.proposals_of(recipe, estimate)
+        ]
 
-    def leads_of(self, recipe: Recipe, sketch: Floats) -> list[Lead]:
-        memory = peaks(sketch)
+    def proposals_of(self, recipe: Recipe, estimate: Floats) -> list[Proposal]:
+        memory = peaks(estimate)
         loads = (memory * (self.correction.memory_factors(recipe) / self._limits)[:, None]).max(axis=0)
         speeds = (
-            self._samples / np.maximum(sketch[-1], 1e-9) * self.correction.speed_factors(recipe, self.sizes)
+            self._samples / np.maximum(estimate[-1], 1e-9) * self.correction.speed_factors(recipe, self.sizes)
         )
-        out, cost = self.correction.ruled_out(recipe, self.sizes, memory), self.case.space.cost(recipe)
+        out, cost = self.correction.ruled_out(recipe, self.sizes, memory), self.resolved.space.cost(recipe)
         return [
-            Lead({**recipe, BATCH: size}, float(speeds[index]), float(loads[index]), cost)
+            Proposal({**recipe, BATCH: size}, float(speeds[index]), float(loads[index]), cost)
             for index, (size, _) in enumerate(self.batches)
             if not out[index]
         ]
 
-    def shortlist(self, sketches: Floats) -> list[int]:
-        """Of many sketches, the indexes of the quickest that may fit and of the leanest."""
-        stacked = np.moveaxis(sketches, 0, 1)
+    def shortlist(self, estimates: Floats) -> list[int]:
+        """Of many estimates, the indexes of the quickest that may fit and of the leanest."""
+        stacked = np.moveaxis(estimates, 0, 1)
         loads = (peaks(stacked) * (self.correction.memory_factors(None) / self._limits)[:, None, None]).max(
             axis=0
         )
@@ -133,46 +137,50 @@ class Planner:
             }
         )
 
-    def best(self, method: Value | None = None) -> Lead | None:
-        fitting = [lead for lead in self.leads(method) if lead.load <= 1]
+    def best(self, method: Value | None = None) -> Proposal | None:
+        fitting = [proposal for proposal in self.proposals(method) if proposal.load <= 1]
         return pick(fitting) if fitting else None
 
-    def leanest(self, method: Value | None = None) -> Lead | None:
-        smallest = [lead for lead in self.leads(method) if lead.recipe[BATCH] == self.batches[0][0]]
+    def leanest(self, method: Value | None = None) -> Proposal | None:
+        smallest = [
+            proposal for proposal in self.proposals(method) if proposal.recipe[BATCH] == self.batches[0][0]
+        ]
         return min(
-            smallest, key=lambda lead: (round(lead.load, 2), lead.cost, -lead.samples_per_s), default=None
+            smallest,
+            key=lambda proposal: (round(proposal.load, 2), proposal.cost, -proposal.samples_per_s),
+            default=None,
         )
 
     def could_be_spread(self, method: Value) -> bool:
         """Last resorts mostly move bytes between the card and the host, so both together have to be near enough."""
-        totals = [peaks(sketch, _TRAINING)[:, 0].sum() for _, sketch in self.sketches(method)]
+        totals = [peaks(estimate, _TRAINING)[:, 0].sum() for _, estimate in self.estimates(method)]
         return bool(min(totals, default=np.inf) <= SPREAD_DOUBT * self._limits.sum())
 
     def observe(self, candidate: Candidate) -> None:
-        """Correct the sketches by what an exact dry run or a trial found."""
-        known = self.sketches(candidate.recipe[METHOD])
+        """Correct the estimates by what an exact dry run or a trial found."""
+        known = self.estimates(candidate.recipe[METHOD])
         if not known:
             return
-        # A remedy's recipe has no sketch of its own, and stands for the one that it came from.
-        recipe, sketch = min(known, key=lambda pair: distance(pair[0], candidate.recipe))
+        # A remedy's recipe has no estimate of its own, and stands for the one that it came from.
+        recipe, estimate = min(known, key=lambda pair: distance(pair[0], candidate.recipe))
         column = int(np.abs(self.sizes - int(candidate.recipe[BATCH])).argmin())
         only_trained = candidate.evidence == "measured" and not candidate.whole_run
-        vram, ram = peaks(sketch, _TRAINING if only_trained else slice(None))[:, column]
-        speed = self._samples[column] / sketch[-1][column]
+        vram, ram = peaks(estimate, _TRAINING if only_trained else slice(None))[:, column]
+        speed = self._samples[column] / estimate[-1][column]
         self.correction.add(
-            Observation(candidate.but(recipe={**candidate.recipe, **recipe}), (vram, ram), speed)
+            Observation(candidate.replace(recipe={**candidate.recipe, **recipe}), (vram, ram), speed)
         )
-        for survey in self.surveys.values():
-            survey.rounds = min(survey.rounds, MOST_ROUNDS - 2)
+        for search in self.searches.values():
+            search.rounds = min(search.rounds, MOST_ROUNDS - 2)
 
 
-def peaks(sketch: Floats, windows: list[int] | slice = slice(None)) -> Floats:
-    """VRAM and RAM, of one column of a sketch or of each."""
-    most: Floats = sketch[:-1].reshape(2, len(WINDOWS), *sketch.shape[1:])[:, windows].max(axis=1)
+def peaks(estimate: Floats, windows: list[int] | slice = slice(None)) -> Floats:
+    """VRAM and RAM, of one column of a coarse estimate or of each."""
+    most: Floats = estimate[:-1].reshape(2, len(WINDOWS), *estimate.shape[1:])[:, windows].max(axis=1)
     return most
 
 
-class Survey:
+class MethodSearch:
     """The search within one method."""
 
     def __init__(self, planner: Planner, grid: list[tuple[Recipe, When]]) -> None:
@@ -182,7 +190,7 @@ class Survey:
         self.rounds = 0
 
     def wanted(self) -> list[Recipe]:
-        """The recipes to sketch next."""
+        """The recipes to estimate next."""
         while True:
             recipes = [recipe for recipe, when in self.grid if when <= self.level]
             if wanted := self._untried_options(recipes) or self._most_promising(recipes):
@@ -194,29 +202,29 @@ class Survey:
     def _is_pressed(self) -> bool:
         best = self.planner.best(self.method)
         if best is None:
-            has_sketches = bool(self.planner.sketches(self.method))
-            return has_sketches and (self.level == When.ALWAYS or self.planner.could_be_spread(self.method))
-        # Failures leave no leads, so what memory costs is read off the sketches themselves.
-        sketches = self.planner.sketches(self.method)
-        seconds = next(sketch[-1] for recipe, sketch in sketches if distance(recipe, best.recipe) == 0)
+            has_estimates = bool(self.planner.estimates(self.method))
+            return has_estimates and (self.level == When.ALWAYS or self.planner.could_be_spread(self.method))
+        # Failures leave no proposals, so what memory costs is read off the estimates themselves.
+        estimates = self.planner.estimates(self.method)
+        seconds = next(estimate[-1] for recipe, estimate in estimates if distance(recipe, best.recipe) == 0)
         column = [size for size, _ in self.planner.batches].index(int(best.recipe[BATCH]))
         per_sample = np.array([size * accum for size, accum in self.planner.batches])
-        quickest = min((sketch[-1] / per_sample).min() for _, sketch in sketches)
+        quickest = min((estimate[-1] / per_sample).min() for _, estimate in estimates)
         return bool(self.level == When.ALWAYS and quickest < (seconds / per_sample)[column] * (1 - 2 * TIE))
 
     def _centre(self, recipes: list[Recipe]) -> Recipe:
         """The best so far. Failing that the fastest: of all at first, and later of the leanest few."""
-        leads, leanest = self.planner.leads(self.method), self.planner.leanest(self.method)
+        proposals, leanest = self.planner.proposals(self.method), self.planner.leanest(self.method)
         if self.level == When.LAST_RESORT and leanest is not None:
-            leads = [lead for lead in leads if lead.load <= leanest.load * SLACK]
-        lead = self.planner.best(self.method) or (pick(leads) if leads else None)
-        return recipes[0] if lead is None else lead.recipe
+            proposals = [proposal for proposal in proposals if proposal.load <= leanest.load * SLACK]
+        proposal = self.planner.best(self.method) or (pick(proposals) if proposals else None)
+        return recipes[0] if proposal is None else proposal.recipe
 
     def _untried_options(self, recipes: list[Recipe]) -> list[Recipe]:
-        """For each option that no sketch has had, the recipe with it that is nearest to the best so far."""
+        """For each option that no estimate has had, the recipe with it that is nearest to the best so far."""
         centre = self._centre(recipes)
         covered = {
-            choice for recipe in recipes if self.planner.is_sketched(recipe) for choice in recipe.items()
+            choice for recipe in recipes if self.planner.is_estimated(recipe) for choice in recipe.items()
         }
         wanted = []
         for recipe in sorted(recipes, key=lambda recipe: distance(recipe, centre)):
@@ -227,12 +235,12 @@ class Survey:
 
     def _most_promising(self, recipes: list[Recipe]) -> list[Recipe]:
         planner = self.planner
-        known = planner.sketches(self.method)
+        known = planner.estimates(self.method)
         working = {choice for recipe, _ in known for choice in recipe.items()}
         unknown = [
             recipe
             for recipe in recipes
-            if not planner.is_sketched(recipe) and working.issuperset(recipe.items())
+            if not planner.is_estimated(recipe) and working.issuperset(recipe.items())
         ]
         if not unknown or self.rounds >= MOST_ROUNDS:
             return []
@@ -240,42 +248,46 @@ class Survey:
         best, leanest = planner.best(self.method), planner.leanest(self.method)
         anchor = best or leanest
         guesses = _interpolate(known, unknown, anchor.recipe if anchor else known[0][0])
-        leads = [
-            lead
+        proposals = [
+            proposal
             for index in planner.shortlist(guesses)
-            for lead in planner.leads_of(unknown[index], guesses[index])
+            for proposal in planner.proposals_of(unknown[index], guesses[index])
         ]
-        fitting = [lead for lead in leads if lead.load <= SLACK]
+        fitting = [proposal for proposal in proposals if proposal.load <= SLACK]
         chosen = []
         if fitting:
-            chosen = [pick(fitting), max(fitting, key=lambda lead: lead.samples_per_s)]
+            chosen = [pick(fitting), max(fitting, key=lambda proposal: proposal.samples_per_s)]
         if best is not None:
-            chosen = [lead for lead in chosen if _may_beat(lead, best)]
-        elif leads:
-            leaner = min(leads, key=lambda lead: (round(lead.load, 2), lead.cost))
+            chosen = [proposal for proposal in chosen if _may_beat(proposal, best)]
+        elif proposals:
+            leaner = min(proposals, key=lambda proposal: (round(proposal.load, 2), proposal.cost))
             chosen += [leaner] if leanest is None or leaner.load < leanest.load * 0.99 else []
-        recipes = [{key: value for key, value in lead.recipe.items() if key != BATCH} for lead in chosen]
+        recipes = [
+            {key: value for key, value in proposal.recipe.items() if key != BATCH} for proposal in chosen
+        ]
         return list({identity(recipe): recipe for recipe in recipes}.values())
 
 
-def _may_beat(lead: Lead, best: Lead) -> bool:
+def _may_beat(proposal: Proposal, best: Proposal) -> bool:
     """It has to be clearly faster if it gives up more, and only about as fast if it gives up less."""
-    return lead.samples_per_s > best.samples_per_s * (1 + TIE * (np.sign(lead.cost - best.cost) or 0.5))
+    return proposal.samples_per_s > best.samples_per_s * (
+        1 + TIE * (np.sign(proposal.cost - best.cost) or 0.5)
+    )
 
 
 def _interpolate(known: list[tuple[Recipe, Floats]], recipes: list[Recipe], centre: Recipe) -> Floats:
-    """Guess sketches as the sum of each option's own effect, fitted most closely around `centre`."""
+    """Guess estimates as the sum of each option's own effect, fitted most closely around `centre`."""
     choices = sorted({choice for recipe, _ in known for choice in recipe.items()}, key=str)
 
     def features(recipes: Sequence[Recipe]) -> Floats:
         return np.array([[recipe[key] == value for key, value in choices] for recipe in recipes], dtype=float)
 
     weights = np.array([FALL_OFF ** distance(recipe, centre) for recipe, _ in known])[:, None]
-    sketches = np.array([sketch.ravel() for _, sketch in known])
+    estimates = np.array([estimate.ravel() for _, estimate in known])
     effects = np.linalg.lstsq(
-        features([recipe for recipe, _ in known]) * weights, sketches * weights, rcond=1e-9
+        features([recipe for recipe, _ in known]) * weights, estimates * weights, rcond=1e-9
     )[0]
     guesses: Floats = (features(recipes) @ effects).reshape(len(recipes), *known[0][1].shape)
     # Savings do not add up without end: no step is much quicker than the quickest seen.
-    guesses[:, -1] = np.maximum(guesses[:, -1], 0.7 * np.min([sketch[-1] for _, sketch in known], axis=0))
+    guesses[:, -1] = np.maximum(guesses[:, -1], 0.7 * np.min([estimate[-1] for _, estimate in known], axis=0))
     return guesses

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from autofit.plugin import Recipe
 from autofit.result import Candidate
-from autofit.search.case import Case
-from autofit.search.planner import Lead, Planner, pick
+from autofit.search.planner import Planner, Proposal, pick
 from autofit.search.predicted import confirm
 from autofit.search.ranking import TIE, rank
+from autofit.search.resolved import ResolvedJob
 from autofit.search.space import BATCH, METHOD, distance
 
 # Until a trial has corrected them, predictions this far over the budget may still be wrong.
@@ -40,52 +40,60 @@ class Proposer(ABC):
 class Guided(Proposer):
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
-        # The leads behind the trials. A remedy's trial stands for its lead.
+        # The proposals behind the trials. A remedy's trial stands for its proposal.
         self._used: list[Candidate] = []
 
     def observe(self, candidate: Candidate) -> None:
         self.planner.observe(candidate)
 
     def predict(self, recipe: Recipe) -> Candidate | None:
-        self._used.append(self.planner.case.space.blank(recipe))
-        (candidate,) = confirm(self.planner.case, [recipe])
+        self._used.append(self.planner.resolved.space.blank(recipe))
+        (candidate,) = confirm(self.planner.resolved, [recipe])
         return None if candidate.outcome == "unsupported" else candidate
 
     def propose(self, trials: Sequence[Candidate]) -> list[Recipe]:
-        planner, case = self.planner, self.planner.case
+        planner, resolved = self.planner, self.planner.resolved
         tried = [*trials, *self._used, *(seen.candidate for seen in planner.correction.seen)]
         for candidate in trials[-1:]:
             if remedies := [
-                recipe for recipe in case.space.remedies(candidate) if not is_among(recipe, tried)
+                recipe for recipe in resolved.space.remedies(candidate) if not is_among(recipe, tried)
             ]:
                 return remedies
         planner.refine()
-        untried = [lead for lead in planner.leads() if not is_among(lead.recipe, tried)]
-        leads = [lead for lead in untried if lead.load <= 1]
+        untried = [proposal for proposal in planner.proposals() if not is_among(proposal.recipe, tried)]
+        proposals = [proposal for proposal in untried if proposal.load <= 1]
         fitting = standing(trials)
         if not fitting:
             if last_crash := next((trial for trial in trials[-1:] if trial.outcome == "crashed"), None):
                 # Another method tells best whether the fault is in the recipe.
-                leads = [lead for lead in leads if lead.recipe[METHOD] != last_crash.recipe[METHOD]] or leads
-            if leads:
-                return [pick(leads).recipe]
-            leanest = min(untried, key=lambda lead: (round(lead.load, 2), lead.cost), default=None)
+                proposals = [
+                    proposal for proposal in proposals if proposal.recipe[METHOD] != last_crash.recipe[METHOD]
+                ] or proposals
+            if proposals:
+                return [pick(proposals).recipe]
+            leanest = min(
+                untried, key=lambda proposal: (round(proposal.load, 2), proposal.cost), default=None
+            )
             return [leanest.recipe] if leanest and leanest.load <= BENEFIT_OF_DOUBT else []
-        best = rank(fitting, case.budget)[0]
+        best = rank(fitting, resolved.budget)[0]
         speed = max(candidate.samples_per_s or 0 for candidate in fitting)
 
-        def hope(lead: Lead) -> float:
+        def hope(proposal: Proposal) -> float:
             """Its best case over what it has to reach. One that gives up less need only tie."""
-            bar = speed * (1 - TIE if lead.cost < best.cost else 1 + TIE)
-            return lead.samples_per_s * (1 + planner.correction.doubt(lead.recipe)) / bar
+            bar = speed * (1 - TIE if proposal.cost < best.cost else 1 + TIE)
+            return proposal.samples_per_s * (1 + planner.correction.doubt(proposal.recipe)) / bar
 
-        hopeful = sorted((lead for lead in leads if hope(lead) > 1), key=hope, reverse=True)
+        hopeful = sorted((proposal for proposal in proposals if hope(proposal) > 1), key=hope, reverse=True)
         # Nobody gets a lesser method without a measurement of the better ones.
         measured = {candidate.recipe[METHOD] for candidate in fitting}
-        for method in planner.surveys.keys() - measured:
-            if rivals := [lead for lead in leads if lead.recipe[METHOD] == method and lead.cost < best.cost]:
+        for method in planner.searches.keys() - measured:
+            if rivals := [
+                proposal
+                for proposal in proposals
+                if proposal.recipe[METHOD] == method and proposal.cost < best.cost
+            ]:
                 return [pick(rivals).recipe]
-        return [lead.recipe for lead in hopeful]
+        return [proposal.recipe for proposal in hopeful]
 
 
 class Blind(Proposer):
@@ -93,11 +101,11 @@ class Blind(Proposer):
 
     usual_trials = most_trials = 24
 
-    def __init__(self, case: Case) -> None:
-        self.sizes = [size for size, _ in case.space.batches()]
-        grid = [entry for method in case.space.methods() for entry in case.space.grid(method)]
+    def __init__(self, resolved: ResolvedJob) -> None:
+        self.sizes = [size for size, _ in resolved.space.batches()]
+        grid = [entry for method in resolved.space.methods() for entry in resolved.space.grid(method)]
         if not grid:
-            raise case.space.contradiction()
+            raise resolved.space.contradiction()
         self.grid = sorted(grid, key=lambda entry: entry[1])
 
     def propose(self, trials: Sequence[Candidate]) -> list[Recipe]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from autofit.budget import Budget
+from autofit.hardware.budget import Budget
 from autofit.result import Candidate, load_ratio
 
 TIE = 0.03

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from autofit.backends.base import CPU_ENV
 from autofit.errors import AutofitError, BadInput
 from autofit.job import as_flag
 from autofit.plugin import Context, Option, Recipe, Strategy, When
 from autofit.registry import registry
 from autofit.result import Candidate
 from autofit.setup import Setup, Value
-from autofit.training.devices import CPU_ENV
 
 # The two keys that the search itself knows: it shows each method's best, and scales by the batch size.
 METHOD, BATCH, ACCUM = "method", "batch_size", "grad_accum"
@@ -37,7 +37,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Given:
+class UserSettings:
     """Settings of the user's own, which the strategies start from."""
 
     setup: Setup
@@ -58,7 +58,7 @@ def identity(recipe: Recipe) -> tuple[Value, ...]:
 
 
 class Space:
-    def __init__(self, context: Context, given: Given | None = None) -> None:
+    def __init__(self, context: Context, given: UserSettings | None = None) -> None:
         self.context, self.given = context, given
         self.skipped = {f"strategy {name}": reason for name, reason in registry().broken.items()}
         # Every option that can work, and of those the ones that the pins allow.
@@ -224,7 +224,7 @@ class Space:
     def setup(self, recipe: Recipe) -> Setup:
         on_cpu = self.context.budget.card is None
         setup = Setup(training={**_COMMON, "use_cpu": on_cpu}, env=CPU_ENV if on_cpu else {})
-        given = self.given or Given(Setup(training=_CONVENIENT), {})
+        given = self.given or UserSettings(Setup(training=_CONVENIENT), {})
         setup = setup.merge(
             **{name: part for name, part in vars(given.setup).items() if isinstance(part, dict)}
         )

@@ -13,8 +13,8 @@ from filelock import FileLock
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from autofit.budget import Budget
 from autofit.cache import cache_folder
+from autofit.hardware.budget import Budget
 from autofit.plugin import Recipe
 from autofit.result import Candidate, judge
 from autofit.search.space import Space

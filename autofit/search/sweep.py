@@ -11,7 +11,7 @@ from autofit.errors import BadInput
 from autofit.job import OPTIONS, Job, key_name, literal, make_job
 from autofit.registry import registry
 from autofit.result import Candidate, Point, SweepTable
-from autofit.search.case import Case, Subject
+from autofit.search.resolved import ResolvedJob, Session
 
 MOST_POINTS = 1000
 # The options that may be varied besides the pins. The budget stays put, since it is the line in the plot.
@@ -41,51 +41,54 @@ def parse_values(vary: Mapping[str, Any]) -> dict[str, list[Any]]:
     return {name: [literal(word) for word in words] for name, words in varied.items()}
 
 
-def _case_at(
-    subject: Subject, job: Job, values: Mapping[str, Any], open_case: Callable[[Subject, Job], Case]
-) -> Case:
+def _job_at(
+    session: Session, job: Job, values: Mapping[str, Any], resolve_job: Callable[[Session, Job], ResolvedJob]
+) -> ResolvedJob:
     pins = {strategy.key for strategy in registry().strategies.values()}
     settings = {name: value for name, value in values.items() if name in _WORKLOAD}
     parsed = make_job(job.model, settings)
-    job = job.but(**{name: getattr(parsed, name) for name in settings})
+    job = job.replace(**{name: getattr(parsed, name) for name in settings})
     job = job.pinned(**{name: value for name, value in values.items() if name in pins})
     rest = {name: value for name, value in values.items() if name not in pins and name not in settings}
-    own = subject.workload.own
+    own = session.workload.own
     if own is None:
-        return open_case(subject, job.but(overrides={**job.overrides, **rest}))
+        return resolve_job(session, job.replace(overrides={**job.overrides, **rest}))
     own = replace(own, build=partial(own.build, **rest), identity=repr(rest))
-    return open_case(replace(subject, workload=subject.workload.but(own=own)), job)
+    return resolve_job(replace(session, workload=session.workload.replace(own=own)), job)
 
 
 def sweep(
-    subject: Subject,
+    session: Session,
     job: Job,
     varied: Mapping[str, Sequence[Any]],
-    open_case: Callable[[Subject, Job], Case],
-    measure: Callable[[Case, Candidate], Candidate] | None,
+    resolve_job: Callable[[Session, Job], ResolvedJob],
+    measure: Callable[[ResolvedJob, Candidate], Candidate] | None,
 ) -> SweepTable:
     grid = [dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values())]
-    cases: list[Case | BadInput] = []
+    jobs: list[ResolvedJob | BadInput] = []
     for values in grid:
         try:
-            opened = _case_at(subject, job, values, open_case)
+            opened = _job_at(session, job, values, resolve_job)
             opened.space.plain()
-            cases.append(opened)
+            jobs.append(opened)
         except BadInput as error:  # Other points may still make sense, as when only this length is too long.
-            cases.append(error)
-    good = [case for case in cases if isinstance(case, Case)]
+            jobs.append(error)
+    good = [resolved for resolved in jobs if isinstance(resolved, ResolvedJob)]
     if not good:
-        raise next(error for error in cases if isinstance(error, BadInput))
-    subject.predictor.exact(
-        [(case.workload, case.space.setup(case.space.plain()), case.budget) for case in good]
+        raise next(error for error in jobs if isinstance(error, BadInput))
+    session.predictor.exact(
+        [
+            (resolved.workload, resolved.space.setup(resolved.space.plain()), resolved.budget)
+            for resolved in good
+        ]
     )
     points = []
-    for values, case in zip(grid, cases, strict=True):
-        if isinstance(case, BadInput):
-            candidate = Candidate(recipe={}, outcome="unsupported", reason=str(case))
+    for values, resolved in zip(grid, jobs, strict=True):
+        if isinstance(resolved, BadInput):
+            candidate = Candidate(recipe={}, outcome="unsupported", reason=str(resolved))
         else:
-            (candidate,) = case.predict([case.space.plain()])
-            candidate = measure(case, candidate) if measure else candidate
+            (candidate,) = resolved.predict([resolved.space.plain()])
+            candidate = measure(resolved, candidate) if measure else candidate
         points.append(Point(**vars(candidate), values=values))
     has_budget = good[0].budget.vram_bytes or good[0].budget.ram_bytes
     return SweepTable(

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from autofit.export.folder import read_export
-from autofit.process.parcel import unpack
-from autofit.training.run import Run
+from autofit.process.payload import unpack
+from autofit.programs.run import Run
 from autofit.trial.protocol import REQUEST_FILE, Event, Request
 
 # fp16's loss scale may have to halve many times before a step is applied.
@@ -67,7 +67,7 @@ def _run(request: Request, emit: Callable[[Event], None]) -> None:
 
         return check_loads(run, checkpoints[-1])
     _ = run.device
-    from autofit.training.batches import WorstCase
+    from autofit.programs.batches import WorstCase
     from autofit.trial.observer import Meter, Observer
 
     meter = Meter(run.device, emit)

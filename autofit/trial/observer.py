@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from autofit.backends.base import Device
 from autofit.process.tree import status_bytes
-from autofit.training.devices import Device
 from autofit.trial.protocol import Event
 
 # A trial goes on to this many timed steps while they are short, since short steps are noisy.

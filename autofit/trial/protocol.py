@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from autofit.budget import Budget
+from autofit.hardware.budget import Budget
 from autofit.setup import Frozen, Setup, Workload
 
 REQUEST_FILE = "request"

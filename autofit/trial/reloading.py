@@ -4,9 +4,9 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from autofit.training import loading
-from autofit.training.own_model import build_own
-from autofit.training.run import Run
+from autofit.programs import loading
+from autofit.programs.module import build_own
+from autofit.programs.run import Run
 
 
 class DoesNotLoad(RuntimeError):
@@ -28,7 +28,7 @@ def check_loads(run: Run, checkpoint: Path) -> None:
     elif setup.peft is not None:
         import peft
 
-        plain = setup.but(model={}, hooks={})
+        plain = setup.replace(model={}, hooks={})
         base = loading.skeleton(workload, plain, run.config)
         model = peft.get_peft_model(base, peft.PeftConfig.from_pretrained(str(checkpoint)))
         wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)

@@ -8,19 +8,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from autofit.budget import Budget
+from autofit.backends import base
+from autofit.backends.deepspeed_support import needed_ops
+from autofit.backends.launch import launcher
 from autofit.cache import cache_folder
 from autofit.errors import AutofitError
+from autofit.hardware.budget import Budget
 from autofit.hardware.machine import Gpu
 from autofit.process.deadline import Deadline
-from autofit.process.host import Host
-from autofit.process.parcel import pack
+from autofit.process.fork_server import ForkServer
+from autofit.process.payload import pack
 from autofit.process.pool import Failure
 from autofit.result import Candidate, Usage, judge
 from autofit.setup import Setup, Workload
-from autofit.training import devices
-from autofit.training.deepspeed_support import needed_ops
-from autofit.training.launch import launcher
 from autofit.trial.protocol import LOG_FILE, REQUEST_FILE, Mode, Request
 from autofit.trial.watch import Record, Watch
 
@@ -47,19 +47,19 @@ class Runner:
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         }
         if budget.card is None:
-            env |= {"DS_ACCELERATOR": "cpu", **devices.CPU_ENV}
-        self._host = Host(env, _PRELOAD, deadline)
+            env |= {"DS_ACCELERATOR": "cpu", **base.CPU_ENV}
+        self._server = ForkServer(env, _PRELOAD, deadline)
         self._compiled: dict[tuple[str, ...], str | None] = {(): None}
 
     def close(self) -> None:
-        self._host.close()
+        self._server.close()
 
     def scratch(self) -> Path:
         """A folder that is removed with this runner, even if the caller is killed."""
-        return Path(tempfile.mkdtemp(dir=self._host.folder))
+        return Path(tempfile.mkdtemp(dir=self._server.folder))
 
     def why_unusable(self) -> str | None:
-        return self._ask("autofit.training.cuda:why_unusable") if self.budget.card else None
+        return self._ask("autofit.backends.cuda:why_unusable") if self.budget.card else None
 
     def broken_modules(self, modules: Sequence[str]) -> dict[str, str]:
         """A library can import for a dry run, with the GPU hidden, and fail with it in sight."""
@@ -78,7 +78,7 @@ class Runner:
     def whole_run(self, blank: Candidate, workload: Workload, setup: Setup, export: Path) -> Candidate:
         """Run an export's files: load, train, evaluate and save; then resume; then load what was saved."""
         candidate = self._run(blank, workload, setup, ["train", "resume", "reload"], export, None)
-        return candidate.but(whole_run=True, verified=candidate.fits)
+        return candidate.replace(whole_run=True, verified=candidate.fits)
 
     def _run(
         self,
@@ -91,11 +91,11 @@ class Runner:
     ) -> Candidate:
         ops = tuple(needed_ops(setup))
         if ops not in self._compiled:
-            self._compiled[ops] = self._ask("autofit.training.deepspeed_support:compile_ops", setup)
+            self._compiled[ops] = self._ask("autofit.backends.deepspeed_support:compile_ops", setup)
         if reason := self._compiled[ops]:
-            return blank.but(evidence="measured", outcome="unsupported", reason=reason)
+            return blank.replace(evidence="measured", outcome="unsupported", reason=reason)
         output, records, log = self.scratch(), {}, None
-        device_class = devices.DEVICE_CLASSES[self.budget.device]
+        device_class = base.DEVICE_CLASSES[self.budget.device]
         try:
             for mode in modes:
                 folder = output / mode
@@ -112,16 +112,16 @@ class Runner:
             ) from None
         finally:
             shutil.rmtree(output, ignore_errors=True)
-        return _measured(blank, records, setup, self.budget).but(log=log)
+        return _measured(blank, records, setup, self.budget).replace(log=log)
 
     def _watch(self, request: Request, folder: Path, should_prune: Callable[[list[float]], bool]) -> Record:
         folder.mkdir()
         (folder / REQUEST_FILE).write_bytes(pack(request))
         log, budget, module = str(folder / LOG_FILE), self.budget, ["-m", "autofit.trial.child", str(folder)]
         if request.mode == "reload":  # Not part of training, so held only to what is free.
-            budget = budget.but(gpus=1, ram_bytes=None)
+            budget = budget.replace(gpus=1, ram_bytes=None)
         watch = Watch(
-            self._host,
+            self._server,
             folder,
             budget,
             self.time_limit_s * (1 if request.mode == "time" else _CHECK_TIME_FACTOR),
@@ -130,19 +130,19 @@ class Runner:
         if budget.gpus > 1:
             command, env = launcher(budget.gpus, folder)
             env |= {"PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": str(max(budget.cores // budget.gpus, 1))}
-            pid = self._host.call("autofit.process.children:execute", [*command, *module], env, log)
+            pid = self._server.call("autofit.process.children:execute", [*command, *module], env, log)
         elif request.mode == "train":
-            pid = self._host.call(
+            pid = self._server.call(
                 "autofit.process.children:execute", [sys.executable, "-P", *module], {}, log
             )
         else:
-            pid = self._host.call(
+            pid = self._server.call(
                 "autofit.process.children:fork", "autofit.trial.child:main", str(folder), log
             )
         return watch.follow(pid, should_prune)
 
     def _call_in_child(self, function: str, *args: Any) -> Any:
-        return self._host.call("autofit.process.pool:run_once", pack((function, args)))
+        return self._server.call("autofit.process.pool:run_once", pack((function, args)))
 
     def _ask(self, function: str, *args: Any) -> str | None:
         """A reason, or None, from a function that runs in a child of its own."""
@@ -181,7 +181,7 @@ def _measured(blank: Candidate, records: dict[Mode, Record], setup: Setup, budge
         noise = statistics.median(abs(step - middle) for step in seconds) / middle
     # The first step's retries only clear what loading left behind.
     retries = [peak.retries for peak in first.events[0] if peak.kind == "peak" and peak.phase == "training"]
-    return blank.but(
+    return blank.replace(
         **vars(whole),
         evidence="measured",
         outcome=outcome,

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import psutil
 
-from autofit.budget import Budget
+from autofit.hardware.budget import Budget
 from autofit.hardware.machine import cgroup_oom_kills, free_ram_bytes
 from autofit.process import tree
-from autofit.process.host import Host
+from autofit.process.fork_server import ForkServer
 from autofit.sizes import format_size
 from autofit.trial import failures
 from autofit.trial.failures import Ending
@@ -44,8 +44,8 @@ class Record:
 
 
 class Watch:
-    def __init__(self, host: Host, folder: Path, budget: Budget, time_limit_s: float) -> None:
-        self.host, self.folder, self.budget, self.time_limit_s = host, folder, budget, time_limit_s
+    def __init__(self, server: ForkServer, folder: Path, budget: Budget, time_limit_s: float) -> None:
+        self.server, self.folder, self.budget, self.time_limit_s = server, folder, budget, time_limit_s
         self.record = Record()
         self._offsets: dict[Path, int] = defaultdict(int)
         self._oom_kills = cgroup_oom_kills()
@@ -57,13 +57,13 @@ class Watch:
         # A trial never gets more than is free, whatever the budget says.
         limit = min(
             self.budget.ram_limit_bytes or self._free_bytes,
-            self._free_bytes + tree.status_bytes(self.host.pid, "RssAnon"),
+            self._free_bytes + tree.status_bytes(self.server.pid, "RssAnon"),
         )
         polls, steps, status = 0, 0, None
         try:
             while True:
                 if polls % POLLS_PER_LISTING == 0:
-                    status = self.host.call("autofit.process.children:exit_status", pid)
+                    status = self.server.call("autofit.process.children:exit_status", pid)
                     listed = tree.family(pid) if status is None else []
                     # Until a new child has started its own program it shows its parent's memory again.
                     family = [process for process in listed if process in seen or process.pid == pid]
@@ -106,7 +106,7 @@ class Watch:
             time.sleep(GRACE_S)
             self._read_events()
         errors = self.record.of_kind("error")
-        endings = [failures.from_error(error, str(self.host.folder.parent)) for error in errors]
+        endings = [failures.from_error(error, str(self.server.folder.parent)) for error in errors]
         causes = [ending for ending in endings if ending.outcome != "crashed"]
         if not causes and len(errors) < self.budget.gpus:
             # Its peer may have been killed, which only the launcher's log tells.

@@ -127,7 +127,7 @@ def test_a_sweep_varies_the_builders_arguments_and_finds_the_longest_length(tmp_
 
 
 def test_a_model_that_cannot_be_dry_run_is_searched_by_doubling_and_bisecting(monkeypatch):
-    from autofit.training.devices import DEVICE_CLASSES
+    from autofit.backends.base import DEVICE_CLASSES
 
     class Fussy(torch.nn.Linear):
         def forward(self, values):

@@ -8,11 +8,11 @@ from html.parser import HTMLParser
 
 import pytest
 
-from autofit.budget import Budget
+from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.report import charts, words
 from autofit.report.page import notebook_table, report_page
-from autofit.result import Candidate, Effect, Figures, Findings, Moment
+from autofit.result import Candidate, Effect, Figures, Moment, SearchResult
 from autofit.setup import OWN_TASK, Setup, Workload
 from autofit.sizes import GIB
 
@@ -34,12 +34,12 @@ def predicted(label, vram_gb, speed, **changes):
         peak_phase="backward",
         breakdown={"weights": 3 * GIB, "activations": vram_bytes - 4 * GIB},
         ram_breakdown={"libraries": 2 * GIB},
-    ).but(**changes)
+    ).replace(**changes)
 
 
 def measured(prediction, **changes):
     figures = Figures(**{name: getattr(prediction, name) for name in Figures.model_fields})
-    return prediction.but(evidence="measured", predicted=figures, **changes)
+    return prediction.replace(evidence="measured", predicted=figures, **changes)
 
 
 WINNER = measured(predicted("LoRA, fp16", 8, 20), vram_bytes=int(8.4 * GIB), samples_per_s=18, verified=True)
@@ -53,7 +53,7 @@ CRASH = measured(
     vram_bytes=int(1.3 * GIB),
     samples_per_s=None,
 )
-FOUND = Findings(
+FOUND = SearchResult(
     budget=GPU,
     workload=Workload(model="gpt2-large", task="causal-lm", seq_len=1024),
     parameters=774_000_000,
@@ -88,20 +88,23 @@ FOUND = Findings(
         ]
     ],
 )
-NOTHING_FITS = Findings(
+NOTHING_FITS = SearchResult(
     budget=GPU,
     workload=FOUND.workload,
     best=None,
-    candidates=[MISS.but(label="full, fp32", vram_bytes=200 * GIB), MISS],
+    candidates=[MISS.replace(label="full, fp32", vram_bytes=200 * GIB), MISS],
     advice=["The nearest miss needs 14.0 GB of VRAM.", "--seq-len 512: then full, fp16 fits (predicted)"],
 )
 
 
 def named(text):
-    """Findings with this text wherever a user or a library has a say."""
-    best, crash = WINNER.but(label=text, gives_up=[text]), CRASH.but(label=text, reason=text, log=text)
-    return FOUND.but(
-        workload=FOUND.workload.but(model=text, overrides={"key": text}),
+    """SearchResult with this text wherever a user or a library has a say."""
+    best, crash = (
+        WINNER.replace(label=text, gives_up=[text]),
+        CRASH.replace(label=text, reason=text, log=text),
+    )
+    return FOUND.replace(
+        workload=FOUND.workload.replace(model=text, overrides={"key": text}),
         best=best,
         candidates=[best, crash],
         trials=[best, crash],
@@ -109,7 +112,7 @@ def named(text):
         why=[text],
         by_hand=[text],
         skipped={text: text},
-        effects=[FOUND.effects[0].but(label=text, flags=text)],
+        effects=[FOUND.effects[0].replace(label=text, flags=text)],
         timeline=[Moment(phase=text, breakdown={text: GIB})],
     )
 
@@ -129,9 +132,9 @@ class Parsed(HTMLParser):
         self.pieces.append(data)
 
 
-def sections(findings):
+def sections(result):
     """The text of each of the page's sections, in order."""
-    found = re.findall(r'<(header|section) id="(\w+)"[^>]*>(.*?)</\1>', report_page(findings), re.DOTALL)
+    found = re.findall(r'<(header|section) id="(\w+)"[^>]*>(.*?)</\1>', report_page(result), re.DOTALL)
     return {name: Parsed(body).text for _, name, body in found}
 
 
@@ -197,10 +200,10 @@ def test_the_stack_rests_on_the_weights_and_marks_the_phases():
 
 @pytest.mark.parametrize("render", [report_page, notebook_table])
 @pytest.mark.parametrize(
-    "findings", [named(MARKUP), NOTHING_FITS.but(advice=[MARKUP, MARKUP, f"{MARKUP}: {MARKUP}"])]
+    "result", [named(MARKUP), NOTHING_FITS.replace(advice=[MARKUP, MARKUP, f"{MARKUP}: {MARKUP}"])]
 )
-def test_names_stay_text(render, findings):
-    page = Parsed(render(findings))
+def test_names_stay_text(render, result):
+    page = Parsed(render(result))
     assert not page.tags & {"script", "img"}
     assert MARKUP in page.text
 
@@ -225,8 +228,8 @@ def test_nothing_fits():
 
 
 def test_interrupted():
-    assert "Interrupted. Best so far" in sections(FOUND.but(stopped="interrupted"))["verdict"]
-    empty = NOTHING_FITS.but(stopped="interrupted", candidates=[], advice=[])
+    assert "Interrupted. Best so far" in sections(FOUND.replace(stopped="interrupted"))["verdict"]
+    empty = NOTHING_FITS.replace(stopped="interrupted", candidates=[], advice=[])
     assert "No recipe had fitted yet" in sections(empty)["verdict"]
     assert "table" not in Parsed(notebook_table(empty)).tags
 
@@ -241,15 +244,19 @@ def test_a_crashed_trial_shows_its_reason_and_no_peak():
 @pytest.mark.parametrize("figures", [{}, {"vram_bytes": 8 * GIB, "samples_per_s": 3}])
 def test_without_a_dry_run(figures):
     best = Candidate(recipe=WINNER.recipe, label="full", evidence="measured", **figures)
-    page = sections(FOUND.but(best=best, candidates=[best], trials=[best], why=[], effects=[], timeline=[]))
+    page = sections(
+        FOUND.replace(best=best, candidates=[best], trials=[best], why=[], effects=[], timeline=[])
+    )
     assert list(page) == ["verdict", *["throughput"] * bool(figures), "candidates", "trials", "train"]
     assert "None" not in " ".join(page.values())
 
 
 @pytest.mark.parametrize("ram_bytes", [3 * GIB, None])
 def test_on_a_cpu_the_budget_is_ram(ram_bytes):
-    best = RUNNER_UP.but(vram_bytes=None, reserved_bytes=None)
-    page = sections(FOUND.but(budget=Budget(ram_bytes=ram_bytes), best=best, candidates=[best], trials=[]))
+    best = RUNNER_UP.replace(vram_bytes=None, reserved_bytes=None)
+    page = sections(
+        FOUND.replace(budget=Budget(ram_bytes=ram_bytes), best=best, candidates=[best], trials=[])
+    )
     assert "VRAM" not in " ".join(page.values())
     assert "peak RAM" in page["throughput"]
     assert ("budget 3.0 GB" in page["throughput"]) == bool(ram_bytes)
@@ -257,14 +264,14 @@ def test_on_a_cpu_the_budget_is_ram(ram_bytes):
 
 
 def test_several_machines():
-    page = sections(FOUND.but(budget=GPU.but(gpus=4, nodes=2)))
+    page = sections(FOUND.replace(budget=GPU.replace(gpus=4, nodes=2)))
     assert "VRAM per card" in page["verdict"] and "RAM per machine" in page["verdict"]
     assert "Effective batch 256" in page["verdict"]
     assert "accelerate launch" in page["train"]
 
 
 def test_own_model():
-    page = sections(FOUND.but(workload=Workload(model="build", task=OWN_TASK, seq_len=64)))
+    page = sections(FOUND.replace(workload=Workload(model="build", task=OWN_TASK, seq_len=64)))
     assert "autofit.load('.', build)" in page["train"]
     assert "Without autofit" not in page["train"]
 
@@ -309,8 +316,8 @@ def test_in_a_browser_on_a_narrow_screen(tmp_path):
         (named("/models/" + "x" * 200), "light"),
     ]
     frames = "".join(
-        f'<iframe style="width: 360px; height: 9000px; color-scheme: {scheme}" srcdoc="{html.escape(report_page(findings))}"></iframe>'
-        for findings, scheme in cases
+        f'<iframe style="width: 360px; height: 9000px; color-scheme: {scheme}" srcdoc="{html.escape(report_page(result))}"></iframe>'
+        for result, scheme in cases
     )
     (outer := tmp_path / "frames.html").write_text(f'<meta charset="utf-8">{MEASURE}{frames}', "utf-8")
     command = [

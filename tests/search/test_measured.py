@@ -6,9 +6,9 @@ import model_configs
 import pytest
 
 import autofit
-from autofit.dryrun.predictor import Predictor
+from autofit.backends.base import DEVICE_CLASSES
+from autofit.predict.predictor import Predictor
 from autofit.sizes import MIB
-from autofit.training.devices import DEVICE_CLASSES
 
 PLAIN = {
     "device": "cpu",
@@ -26,7 +26,7 @@ def wordy(tmp_path):
 
 
 def mislead(monkeypatch, memory):
-    """Scale every sketch's memory, and make larger batches look much faster."""
+    """Scale every estimate's memory, and make larger batches look much faster."""
     run = Predictor.run
 
     def wrong(self, requests, **keywords):
@@ -34,7 +34,7 @@ def mislead(monkeypatch, memory):
         return [
             [[value * memory for value in row] for row in answer[:-1]]
             + [[1 / 2**column for column in range(len(answer[-1]))]]
-            if request.function.endswith(":sketch")
+            if request.function.endswith(":coarse_estimate")
             else answer
             for request, answer in zip(requests, answers, strict=True)
         ]

@@ -2,7 +2,7 @@
 
 import model_configs
 import pytest
-from cases import case_of
+from jobs import resolved_job
 
 from autofit.plugin import When
 from autofit.search.planner import Planner
@@ -24,16 +24,16 @@ def deep(tmp_path_factory):
     ],
     ids=lambda pins: "-".join(map(str, pins.values())) or "plain",
 )
-def test_a_sketch_matches_the_exact_run_at_other_batch_sizes_and_the_full_depth(deep, pins):
-    case = case_of(deep, gpu="A100-80GB", seq_len=512, **pins)
-    assert case.description.facts.sketch_depths == (2, 4)
-    planner, recipe = Planner(case), dict(case.space.plain())
-    planner.sketch([recipe])
-    ((_, sketch),) = planner.sketches()
+def test_a_coarse_estimate_matches_the_exact_run_at_other_batch_sizes_and_the_full_depth(deep, pins):
+    resolved = resolved_job(deep, gpu="A100-80GB", seq_len=512, **pins)
+    assert resolved.description.facts.coarse_depths == (2, 4)
+    planner, recipe = Planner(resolved), dict(resolved.space.plain())
+    planner.estimate([recipe])
+    ((_, estimate),) = planner.estimates()
     for size, exact in zip(
-        (1, 8), case.predict([{**recipe, "batch_size": size} for size in (1, 8)]), strict=True
+        (1, 8), resolved.predict([{**recipe, "batch_size": size} for size in (1, 8)]), strict=True
     ):
-        column = sketch[:, list(planner.sizes).index(size)]
+        column = estimate[:, list(planner.sizes).index(size)]
         vram, ram = column[:-1].reshape(2, -1).max(axis=1)
         assert vram - exact.context_bytes == pytest.approx(exact.allocated_bytes, rel=0.03)
         assert ram == pytest.approx(exact.ram_bytes, rel=0.05)
@@ -41,17 +41,17 @@ def test_a_sketch_matches_the_exact_run_at_other_batch_sizes_and_the_full_depth(
 
 
 @pytest.mark.parametrize("vram", ["2.6GB", "3.2GB", "5GB"])
-def test_pruning_finds_what_sketching_everything_finds(deep, vram):
-    case = case_of(deep, gpu="3090", vram=vram, method="full", precision="bf16", seq_len=2048)
-    pruned, exhaustive = Planner(case), Planner(case)
+def test_pruning_finds_what_estimating_everything_finds(deep, vram):
+    resolved = resolved_job(deep, gpu="3090", vram=vram, method="full", precision="bf16", seq_len=2048)
+    pruned, exhaustive = Planner(resolved), Planner(resolved)
     pruned.refine()
-    grid = [recipe for recipe, when in case.space.grid("full") if when <= When.MEMORY_BINDS]
-    exhaustive.sketch(grid)
+    grid = [recipe for recipe, when in resolved.space.grid("full") if when <= When.MEMORY_BINDS]
+    exhaustive.estimate(grid)
     assert pruned.best().samples_per_s >= 0.97 * exhaustive.best().samples_per_s
-    assert len({identity(recipe) for recipe, _ in pruned.sketches()}) < len(grid) * 0.7
+    assert len({identity(recipe) for recipe, _ in pruned.estimates()}) < len(grid) * 0.7
 
 
-def test_nothing_that_saves_memory_is_sketched_where_memory_is_plenty(deep):
-    planner = Planner(case_of(deep, gpu="A100-80GB", method="full", seq_len=128))
+def test_nothing_that_saves_memory_is_estimated_where_memory_is_plenty(deep):
+    planner = Planner(resolved_job(deep, gpu="A100-80GB", method="full", seq_len=128))
     planner.refine()
-    assert {(recipe["checkpointing"], recipe["zero"]) for recipe, _ in planner.sketches()} == {("off", 0)}
+    assert {(recipe["checkpointing"], recipe["zero"]) for recipe, _ in planner.estimates()} == {("off", 0)}

@@ -1,4 +1,4 @@
-from autofit.budget import Budget
+from autofit.hardware.budget import Budget
 from autofit.result import Candidate
 from autofit.search.ranking import rank
 

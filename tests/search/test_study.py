@@ -1,6 +1,6 @@
 import pytest
 
-from autofit.budget import Budget
+from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.plugin import Context
 from autofit.result import Candidate

@@ -12,9 +12,9 @@ from autofit.errors import BadInput
 from autofit.facts import ModelFacts
 from autofit.job import make_job
 from autofit.plugin import Context
+from autofit.programs.tasks import TASKS
 from autofit.search.space import Space
 from autofit.setup import OWN_TASK, OwnModel, Workload
-from autofit.workload.tasks import TASKS
 
 METHODS = ("full", "lora", "qlora", "prompt", "head")
 NO_PROMPT = ("masked-lm", "token-classification", "image-classification", "speech-seq2seq")
@@ -89,7 +89,7 @@ def logits(model, inputs):
 def trains_and_reloads(plan):
     import peft
 
-    from autofit.training.loading import auto_class
+    from autofit.programs.loading import auto_class
 
     trainer = plan.trainer()
     changed = changed_by_training(trainer)
@@ -103,7 +103,7 @@ def trains_and_reloads(plan):
     if plan.setup.peft is None:
         saved = auto_class(plan.workload).from_pretrained(folder)
     else:
-        base = dataclasses.replace(plan, setup=plan.setup.but(peft=None)).run().model()
+        base = dataclasses.replace(plan, setup=plan.setup.replace(peft=None)).run().model()
         saved = peft.PeftModel.from_pretrained(base, folder)
     torch.testing.assert_close(logits(saved, inputs), logits(trainer.model, inputs))
 
@@ -120,7 +120,7 @@ def test_every_method_trains_every_task_or_says_why_not(task):
         for has_weights in (True, False):
             try:
                 trains_and_reloads(
-                    dataclasses.replace(plan, workload=plan.workload.but(has_weights=has_weights))
+                    dataclasses.replace(plan, workload=plan.workload.replace(has_weights=has_weights))
                 )
             except Exception as error:
                 raise AssertionError(f"{method}, {has_weights=}") from error
@@ -129,9 +129,9 @@ def test_every_method_trains_every_task_or_says_why_not(task):
 @pytest.mark.parametrize("task", TASKS)
 @apart
 def test_every_method_dry_runs_every_task_in_fp16(task):
-    from autofit.dryrun.rehearsal import Rehearsal
+    from autofit.predict.dry_run import DryRun
 
-    Rehearsal.steps = 1
+    DryRun.steps = 1
     for method in METHODS:
         if not (method == "prompt" and task in NO_PROMPT):
             plan = lab.plan(task, lab.card("t4"), method=method, precision="fp16")
@@ -141,10 +141,10 @@ def test_every_method_dry_runs_every_task_in_fp16(task):
 @pytest.mark.parametrize("model", [lab.LLAMA, "masked-lm"], ids=["llama", "bert"])
 @apart
 def test_a_model_without_weights_starts_as_its_constructor_would_start_it(model):
-    from autofit.training import loading
+    from autofit.programs import loading
 
     plan = lab.plan(model)
-    run = dataclasses.replace(plan, workload=plan.workload.but(has_weights=False)).run()
+    run = dataclasses.replace(plan, workload=plan.workload.replace(has_weights=False)).run()
     ours, theirs = run.model(), loading.from_config(run.workload, run.setup, run.config)
     torch.testing.assert_close(dict(ours.named_buffers()), dict(theirs.named_buffers()))
     spreads = [{name: weight.std() for name, weight in one.named_parameters()} for one in (ours, theirs)]
@@ -153,8 +153,8 @@ def test_a_model_without_weights_starts_as_its_constructor_would_start_it(model)
 
 @apart
 def test_lora_adapts_a_model_of_the_users_own(tmp_path: Path):
-    from autofit.training.batches import WorstCase
-    from autofit.training.run import Run
+    from autofit.programs.batches import WorstCase
+    from autofit.programs.run import Run
 
     own = OwnModel(
         build=lambda: torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Linear(32, 8)),

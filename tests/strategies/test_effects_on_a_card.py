@@ -4,7 +4,7 @@ import pytest
 import strategy_lab as lab
 from strategy_lab import apart
 
-from autofit.dryrun.trace import Place
+from autofit.backends.fake.trace import Place
 from autofit.result import Candidate
 from autofit.sizes import MIB
 

@@ -98,7 +98,7 @@ def test_stage_3_loads_whisper_whose_initialiser_needs_whole_weights():
 @apart
 def test_stage_3_trains_a_model_that_has_no_weights():
     plan = lab.plan("sequence-classification", zero=3)
-    trainer = lab.Plan(plan.workload.but(has_weights=False), plan.setup, plan.budget).trained(
+    trainer = lab.Plan(plan.workload.replace(has_weights=False), plan.setup, plan.budget).trained(
         2, learning_rate=1e-3
     )
     assert all(hasattr(weight, "ds_tensor") for weight in trainer.model.parameters())

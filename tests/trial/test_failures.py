@@ -7,14 +7,14 @@ from unittest import mock
 
 import pytest
 import torch
-from cases import case_of
+from jobs import resolved_job
 
+from autofit.backends.base import DEVICE_CLASSES
 from autofit.errors import AutofitError
 from autofit.process.deadline import Deadline
 from autofit.registry import registry
 from autofit.result import Candidate
 from autofit.setup import OwnModel
-from autofit.training.devices import DEVICE_CLASSES
 from autofit.trial import failures
 from autofit.trial.protocol import Event
 from autofit.trial.runner import Runner
@@ -25,13 +25,13 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="causes the failure b
 @pytest.fixture
 def trial(monkeypatch, tiny_gpt2):
     def run(device=None, time_limit_s=300, own=None, **options):
-        case = case_of(tiny_gpt2, device="cpu", seq_len=16, **options)
+        case = resolved_job(tiny_gpt2, device="cpu", seq_len=16, **options)
         if device:
             monkeypatch.setitem(DEVICE_CLASSES, "cpu", f"faulty_devices:{device}")
         recipe = case.space.plain()
         with closing(Runner(case.budget, (), time_limit_s, Deadline())) as runner:
             return runner.trial(
-                case.space.blank(recipe), case.workload.but(own=own), case.space.setup(recipe)
+                case.space.blank(recipe), case.workload.replace(own=own), case.space.setup(recipe)
             )
 
     return run

@@ -2,11 +2,11 @@
 
 import model_configs
 import pytest
-from cases import case_of
+from jobs import resolved_job
 
 import autofit
-from autofit.dryrun.predictor import Predictor
 from autofit.hardware.machine import probe
+from autofit.predict.predictor import Predictor
 from autofit.sizes import GIB
 
 pytestmark = pytest.mark.gpu
@@ -25,7 +25,7 @@ def test_a_capped_search_survives_a_real_oom_and_its_export_passes_a_whole_run(m
         return [
             [[value / 10 for value in row] for row in answer[:-1]]
             + [[2.0**-n for n in range(len(answer[-1]))]]
-            if request.function.endswith(":sketch")
+            if request.function.endswith(":coarse_estimate")
             else answer
             for request, answer in answers
         ]
@@ -79,5 +79,5 @@ def test_predicted_against_measured(deep, pins):
 def test_two_cards(deep):
     if len(probe().gpus) < 2:
         pytest.skip("needs two GPUs")
-    assert case_of(deep, gpus=2).budget.here
+    assert resolved_job(deep, gpus=2).budget.here
     assert autofit.find(deep, gpus=2, vram="6GB", method="full", seq_len=256, max_trials=2).best.verified

@@ -1,0 +1,26 @@
+"""Training on the CPU, whose only budget is RAM. The watchdog holds that one."""
+
+import ctypes
+import platform
+
+from autofit.backends.base import MMAP_THRESHOLD_BYTES, Device, Reading
+from autofit.setup import Setup
+
+# glibc's malloc.h. Left alone, glibc raises this threshold to 32 MB and then keeps freed tensors in a heap
+# that fragments, so that RAM creeps up over a run and no short trial could vouch for a long one.
+_M_MMAP_THRESHOLD = -3
+
+
+class Cpu(Device):
+    name = "cpu"
+    backend = "gloo"
+
+    def enter(self, setup: Setup, cap_bytes: int | None) -> None:
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES)
+
+    def synchronize(self) -> None:
+        """CPU operations have finished when they return."""
+
+    def read(self) -> Reading:
+        return Reading()

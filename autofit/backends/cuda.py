@@ -1,0 +1,118 @@
+"""Training on an NVIDIA card. Every CUDA and NVML call of a training process is here."""
+
+import os
+import warnings
+from contextlib import suppress
+
+import torch
+
+from autofit.backends.base import Device, Reading
+from autofit.hardware.budget import Budget
+from autofit.hardware.machine import probe
+from autofit.hardware.resolve import freest
+from autofit.setup import Setup
+
+
+class Cuda(Device):
+    backend = "nccl"
+
+    def __init__(self, budget: Budget) -> None:
+        super().__init__(budget)
+        self.index = int(os.environ.get("LOCAL_RANK", 0))
+        self.name = f"cuda:{self.index}"
+        self._used_before: dict[str, int] = {}
+
+    def enter(self, setup: Setup, cap_bytes: int | None) -> None:
+        machine, meant = probe(), None
+        if "LOCAL_RANK" not in os.environ and len(machine.gpus) > 1:
+            meant = freest(machine, 1, self.budget.gpu)[0].uuid
+        if not torch.cuda.is_initialized():
+            self._used_before = {gpu.uuid: gpu.total_bytes - gpu.free_bytes for gpu in machine.gpus}
+            if meant is not None:
+                os.environ["CUDA_VISIBLE_DEVICES"] = meant
+        if settings := setup.env.get("PYTORCH_CUDA_ALLOC_CONF"):
+            # The variable is read once, which may have happened already.
+            torch._C._accelerator_setAllocatorSettings(settings)
+        torch.cuda.set_device(self.index)
+        if meant is not None and meant.startswith("GPU-") and meant != self._uuid():
+            advice = f"set CUDA_VISIBLE_DEVICES={meant} before Python starts"
+            warnings.warn(f"CUDA was already started, and not on the freest card; {advice}", stacklevel=2)
+        self._cap_bytes, self._expected_bytes = cap_bytes, self.budget.context_bytes(setup) or 0
+        self._cap(self._context_bytes())
+
+    def _cap(self, context_bytes: int) -> None:
+        """The fraction is of the whole card, and caps the allocator alone.
+
+        The context comes on top and grows as kernels load, so it counts at no less than is expected.
+        """
+        if self._cap_bytes is not None:
+            room_bytes = self._cap_bytes - max(context_bytes, self._expected_bytes)
+            fraction = room_bytes / torch.cuda.mem_get_info(self.index)[1]
+            torch.cuda.set_per_process_memory_fraction(min(max(fraction, 1e-6), 1.0), self.index)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.index)
+
+    def read(self) -> Reading:
+        stats = torch.cuda.memory_stats(self.index)
+        torch.cuda.reset_peak_memory_stats(self.index)
+        self._cap(context_bytes := self._context_bytes())
+        return Reading(
+            allocated_bytes=stats.get("allocated_bytes.all.peak", 0),
+            reserved_bytes=stats.get("reserved_bytes.all.peak", 0),
+            context_bytes=context_bytes,
+            retries=stats.get("num_alloc_retries", 0),
+        )
+
+    def _uuid(self) -> str:
+        """As NVML spells it."""
+        return f"GPU-{torch.cuda.get_device_properties(self.index).uuid}"
+
+    def _context_bytes(self) -> int:
+        """What this process holds on the card outside the allocator."""
+        free_bytes, total_bytes = torch.cuda.mem_get_info(self.index)
+        uuid = self._uuid()
+        held_bytes = _held_by_this_process(uuid)
+        if held_bytes is None and uuid in self._used_before:
+            held_bytes = total_bytes - free_bytes - self._used_before[uuid]
+        if held_bytes is None:
+            return self._expected_bytes
+        return max(held_bytes - torch.cuda.memory_reserved(self.index), 0)
+
+
+def _held_by_this_process(uuid: str) -> int | None:
+    """NVML's figure. It has none in a container with its own process ids, under MIG, or on Windows."""
+    import pynvml
+
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(
+                pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            ):
+                if process.pid == os.getpid() and process.usedGpuMemory:
+                    return int(process.usedGpuMemory)
+        finally:
+            pynvml.nvmlShutdown()
+    return None
+
+
+def why_unusable() -> str | None:
+    """Why the installed torch cannot train on the visible card. Initialises CUDA."""
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is a CPU build; install a CUDA build to use the GPU"
+    older_build = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+    try:
+        torch.cuda.init()  # is_available() only counts cards, where it is told to ask NVML.
+    except RuntimeError:
+        return (
+            f"torch's CUDA {torch.version.cuda} does not start with this driver; update it, or {older_build}"
+        )
+    major, minor = torch.cuda.get_device_capability(0)
+    built = [int("".join(filter(str.isdigit, arch))) for arch in torch.cuda.get_arch_list()]
+    if built and 10 * major + minor < min(built):
+        return (
+            f"this torch has no kernels for {torch.cuda.get_device_name(0)} (compute capability {major}.{minor}); "
+            f"the CUDA 12.6 build has: {older_build}"
+        )
+    return None

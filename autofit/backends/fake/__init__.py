@@ -1,0 +1,1 @@
+"""Fake tensors that follow CUDA's rules, and the trace of what they allocate."""

@@ -1,0 +1,53 @@
+"""Start several ranks on one machine, and join them. Nothing listens beyond loopback."""
+
+import atexit
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+_STORE_VARIABLE = "AUTOFIT_STORE"
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def launcher(ranks: int, folder: Path) -> tuple[list[str], dict[str, str]]:
+    """The start of a torchrun command, and its environment. The ranks meet on files in `folder`."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={ranks}"]
+    command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder / 'agent'}"]
+    env = {
+        _STORE_VARIABLE: str(folder / "store"),
+        # Otherwise the launcher opens a TCP store on every interface.
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    }
+    return [*command, "--local-addr=127.0.0.1"], env
+
+
+def launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def join_group(backend: str, *, even_alone: bool) -> None:
+    """Make the process group. Under a launcher of the user's own, accelerate makes it."""
+    import torch.distributed as distributed
+
+    if backend == "nccl":
+        from accelerate.utils import check_cuda_p2p_ib_support
+
+        # accelerate refuses a machine with several RTX 40 cards without these.
+        if not check_cuda_p2p_ib_support():
+            os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
+    if distributed.is_initialized():
+        return
+    store = os.environ.get(_STORE_VARIABLE)
+    if store is None:
+        if launched_ranks() > 1 or "MASTER_ADDR" in os.environ or not even_alone:
+            return
+        folder = tempfile.mkdtemp(prefix="autofit-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        store = str(Path(folder, "store"))
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+    os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
+    rank = int(os.environ["RANK"])
+    distributed.init_process_group(backend, f"file://{store}", rank=rank, world_size=launched_ranks())
+    atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)

@@ -1,0 +1,1 @@
+"""A virtual GPU: the CUDA build of torch on a library that counts memory and computes nothing."""

@@ -1,0 +1,65 @@
+"""A recipe on a machine that is not the one it was fitted for: say so, and change only what cannot run."""
+
+from autofit.errors import AutofitError
+from autofit.hardware.budget import Budget
+from autofit.hardware.machine import Machine
+from autofit.hardware.resolve import freest
+from autofit.result import Candidate
+from autofit.setup import Setup
+from autofit.sizes import format_size
+
+
+def differences(best: Candidate, budget: Budget, machine: Machine) -> list[str]:
+    """What about this machine could keep the recipe from fitting."""
+    notes = []
+    if best.ram_bytes is not None and best.ram_bytes > machine.ram_total_bytes:
+        notes.append(
+            f"it needs {format_size(best.ram_bytes)} of RAM, and there is {format_size(machine.ram_total_bytes)}"
+        )
+    if budget.card is None:
+        return notes + ["it was fitted for a CPU, and leaves the GPU unused"] * bool(machine.gpus)
+    for gpu in freest(machine, 1, budget.gpu):
+        if gpu.capability != budget.card.capability or gpu.total_bytes < (budget.vram_bytes or 0):
+            notes.append(f"it was fitted for {budget.describe()}, and this is {gpu.name}")
+        if best.vram_bytes is not None and best.vram_bytes > gpu.free_bytes:
+            notes.append(
+                f"it needs {format_size(best.vram_bytes)} of VRAM, and {format_size(gpu.free_bytes)} is free"
+            )
+    return notes
+
+
+def check_precision(setup: Setup, budget: Budget, machine: Machine) -> None:
+    uses_bf16 = "bfloat16" in (setup.mixed_dtype, setup.model.get("dtype")) or setup.training.get("tf32")
+    for gpu in freest(machine, 1, budget.gpu):
+        if uses_bf16 and gpu.capability < (8, 0):
+            raise AutofitError(
+                f"this recipe uses bf16 or TF32, which {gpu.name} lacks; search again on this machine"
+            )
+
+
+def for_cpu(setup: Setup) -> Setup:
+    """A GPU's Setup in fp32, with nothing that needs CUDA."""
+    training: dict[str, object] = {"use_cpu": True, "fp16": False, "bf16": False, "tf32": False}
+    training |= {
+        name: {"offload": False}
+        for name, value in setup.training.items()
+        if isinstance(value, dict) and value.get("offload")
+    }
+    setup = setup.merge(training=training, model={"dtype": "float32"}, env={"DS_ACCELERATOR": "cpu"})
+    if "flash" in setup.model.get("attn_implementation", ""):
+        setup = setup.merge(model={"attn_implementation": "sdpa"})
+    if "quantization_config" in setup.model:
+        setup = setup.merge(model={"quantization_config": {"bnb_4bit_compute_dtype": "float32"}})
+    if setup.deepspeed is not None:
+        setup = setup.merge(deepspeed={"fp16": {"enabled": False}, "bf16": {"enabled": False}})
+    return setup.replace(hooks={name: value for name, value in setup.hooks.items() if value != "bfloat16"})
+
+
+def for_ranks(setup: Setup, fitted: int, ranks: int) -> Setup:
+    """The same effective batch on another number of devices."""
+    if setup.grad_accum * fitted % ranks:
+        total = setup.batch_size * setup.grad_accum * fitted
+        raise AutofitError(
+            f"this recipe is for {fitted} devices, and its effective batch of {total} does not divide among {ranks}"
+        )
+    return setup.merge(training={"gradient_accumulation_steps": setup.grad_accum * fitted // ranks})

@@ -1,0 +1,1 @@
+"""Config files: Trainer's, DeepSpeed's and those of the training frameworks."""

@@ -1,0 +1,1 @@
+"""Memory and speed from a dry run's trace."""

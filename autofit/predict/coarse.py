@@ -1,0 +1,120 @@
+"""A rough dry run of one recipe at every batch size, for a fraction of the cost of one exact run.
+
+Two shortcuts. The batch is a prime that divides none of the model's dimensions, so the tensors that grow with
+the batch are those whose size it divides. And the model is traced at two small depths and extrapolated.
+A coarse estimate only orders and prunes candidates: whatever is said to fit has had an exact run.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autofit.backends.fake.trace import WINDOWS, Place, Trace
+from autofit.facts import ModelFacts
+from autofit.hardware.budget import Budget
+from autofit.predict import overheads
+from autofit.predict.dry_run import DryRun
+from autofit.predict.replay import host_copies
+from autofit.predict.timing import Floats, Hardware, step_seconds
+from autofit.setup import Setup, Workload
+
+DEPTH_KEYS = ("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")
+_PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
+# Counts of weights, which have to shrink with the model for the extrapolation to hold.
+_ZERO_COUNTS = ("sub_group_size",)
+
+Peaks = dict[tuple[int, int], Floats]
+
+
+def at_depth(config: Any, layers: int, depth: int) -> Any:
+    config = copy.deepcopy(config)
+    text = config if config.is_encoder_decoder else config.get_text_config()
+    for key in DEPTH_KEYS:
+        if getattr(text, key, None) == layers:
+            setattr(text, key, depth)
+    return config
+
+
+def estimate(
+    workload: Workload,
+    setup: Setup,
+    budget: Budget,
+    config: Any,
+    facts: ModelFacts,
+    batches: Sequence[tuple[int, int]],
+) -> list[list[float]]:
+    """One column for each (batch size, accumulation). Rows: VRAM by window, RAM by window, and step time."""
+    sizes, accums = (np.array(column, dtype=float) for column in zip(*batches, strict=True))
+    prime = _prime(facts, workload, setup)
+    batch = {"per_device_train_batch_size": prime, "per_device_eval_batch_size": prime}
+    setup = setup.merge(training={**batch, "gradient_accumulation_steps": 2})
+    hardware, factors = Hardware.of(budget, setup), sizes / prime
+
+    def run(config: Any, share: float = 1) -> tuple[Peaks, Peaks, Floats]:
+        counts = {key: max(int(setup.zero[key] * share), 1) for key in _ZERO_COUNTS if key in setup.zero}
+        shrunk = setup.merge(deepspeed={"zero_optimization": counts}) if counts else setup
+        trace = DryRun(workload, shrunk, budget, config, brief=True).run()
+        device, host = (_peaks(trace, on_card, prime, factors, budget.gpus) for on_card in (True, False))
+        return device, host, step_seconds(trace, hardware, accums, prime, factors)
+
+    # A partial offload is cut at whole sub-groups, too coarsely to extrapolate.
+    if facts.coarse_depths and facts.layers and "ratio" not in setup.zero.get("offload_optimizer", {}):
+        (low, high), layers = facts.coarse_depths, facts.layers
+        near, far = (run(at_depth(config, layers, depth), depth / layers) for depth in (low, high))
+        reach = (layers - high) / (high - low)
+    else:
+        near = far = run(config)
+        reach = 0
+    fixed = (budget.context_bytes(setup) or 0, sum(overheads.fixed_ram(setup, budget).values()))
+    rows = []
+    for side in (0, 1):
+        peaks = np.zeros((len(WINDOWS), len(batches)))
+        nearer, farther = (near[0], far[0]) if side == 0 else (near[1], far[1])
+        for key in nearer.keys() & farther.keys():
+            peaks[key[0]] = np.maximum(peaks[key[0]], farther[key] + reach * (farther[key] - nearer[key]))
+        peaks[-2:, accums == 1] = peaks[1:3, accums == 1]
+        rows += (peaks + fixed[side]).tolist()
+    return [*rows, np.maximum(far[2] + reach * (far[2] - near[2]), far[2]).tolist()]
+
+
+def _prime(facts: ModelFacts, workload: Workload, setup: Setup) -> int:
+    prompt = (setup.peft or {}).get("num_virtual_tokens", 0)
+    lengths = [
+        length + extra
+        for length in (workload.seq_len, workload.target_len or 1)
+        for extra in (-1, 0, 1, prompt)
+    ]
+    taken = [size for size in (*facts.dimensions, *lengths, (setup.peft or {}).get("r", 0)) if size]
+    return next((prime for prime in _PRIMES if all(size % prime for size in taken)), _PRIMES[-1])
+
+
+def _peaks(trace: Trace, on_card: bool, prime: int, factors: Floats, ranks: int) -> Peaks:
+    """The most live bytes in each window, and in it just after a block of each size was made.
+
+    The peak of a window alone is not linear in the depth, as it may move from the loss to a layer.
+    A block's size tells those places apart.
+    """
+    sizes, kinds = np.array(trace.sizes), np.array(trace.kinds)
+    here = (np.array(trace.places) == Place.DEVICE) == on_card
+    weights = here * (1 if on_card else np.array([host_copies(kind, ranks) for kind in trace.kinds]))
+    scales = (sizes % prime == 0) & np.isin(kinds, ("activations", "logits"))
+    events = np.array(trace.events)
+    numbers = np.maximum(events, ~events)
+    change = np.where(events >= 0, 1, -1) * (sizes * weights)[numbers]
+    constant, scaling = np.cumsum(change * ~scales[numbers]), np.cumsum(change * scales[numbers])
+    peaks: Peaks = {}
+    for index, span in enumerate(trace.spans):
+        extent = trace.extent(index)
+        if (span.phase, span.micro_step) not in WINDOWS or (span.step == 0 and span.phase != "load"):
+            continue
+        window = WINDOWS.index((span.phase, span.micro_step))
+        # From the event before, so that a window in which nothing happens has a peak too.
+        at = np.arange(max(extent.start - 1, 0), max(extent.stop, 1))
+        live = constant[at, None] + scaling[at, None] * factors
+        peaks[window, 0] = live.max(axis=0)
+        made = change[at] * (change[at] > 0)
+        for size in np.unique(made[made > 0]):
+            peaks[window, int(size)] = live[made == size].max(axis=0)
+    return peaks

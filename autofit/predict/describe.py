@@ -1,0 +1,201 @@
+"""Settle a job's task and lengths against its model and data, and gather the facts that strategies ask for."""
+
+import inspect
+from dataclasses import fields
+from typing import Any
+
+from autofit.errors import BadInput, first_line
+from autofit.facts import DataProfile, Description, ModelFacts
+from autofit.hardware.budget import Budget
+from autofit.job import Job
+from autofit.plugin import Strategy
+from autofit.predict.coarse import at_depth
+from autofit.predict.dry_run import DryRun
+from autofit.programs import loading
+from autofit.programs.model_config import load_config, position_limit
+from autofit.programs.tasks import Task, get_task, infer_task
+from autofit.registry import registry
+from autofit.setup import Setup, Workload
+
+DEFAULT_SEQ_LEN = 1024
+DEFAULT_TARGET_LEN = 128
+# Depths to estimate at, the cheapest first. Even ones, since layers and checkpointing often alternate.
+_DEPTH_PAIRS = ((2, 4), (4, 8), (6, 12))
+_PROBE_LENGTH = 16
+
+
+def describe(job: Job, workload: Workload, data: Any) -> Description:
+    if workload.own is not None:
+        return _describe_own(workload.replace(seq_len=job.seq_len or DEFAULT_SEQ_LEN))
+    config = load_config(workload)
+    task = get_task(job.task) if job.task else infer_task(config)
+    if not task.supports(config):
+        raise BadInput(
+            f"transformers has no {task.name} model of type {config.model_type}; choose another --task"
+        )
+    workload = _with_lengths(job, workload.replace(task=task.name), task, config)
+    if (
+        task.new_head
+        and config.num_labels == 1
+        and not (task.owns(_architecture(config), config) or data is not None)
+    ):
+        # Some configs with no head at all say 1, which would make it a regression.
+        workload = workload.replace(overrides={"num_labels": 2, **workload.overrides})
+    profile, notes = None, list[str]()
+    if data is not None:
+        workload, profile, notes = _fitted_to(data, workload, task)
+    return Description(workload=workload, facts=_facts(workload, task), data=profile, notes=notes)
+
+
+def _architecture(config: Any) -> str:
+    return str((config.architectures or [""])[0])
+
+
+def _with_lengths(job: Job, workload: Workload, task: Task, config: Any) -> Workload:
+    if job.target_len and not task.has_target:
+        raise BadInput(f"--target-len is for seq2seq tasks, and this is {task.name}")
+    limit, key = position_limit(config) or (None, "")
+    for flag, length in (("--seq-len", task.has_length and job.seq_len), ("--target-len", job.target_len)):
+        if limit is not None and length and length > limit:
+            raise BadInput(
+                f"{flag} {length} is above {job.model}'s {limit} positions; lower it, or pass --set {key}={length}"
+            )
+    if task.has_length and job.seq_len == 1:
+        raise BadInput("--seq-len 1 leaves nothing to learn from; give 2 or more")
+    # T5's positions are relative, so its n_positions is a usual length and no limit.
+    seq_len = job.seq_len or min(
+        limit or getattr(config, "n_positions", None) or DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN
+    )
+    target_len = job.target_len or min(limit or seq_len, seq_len, DEFAULT_TARGET_LEN)
+    return workload.replace(seq_len=seq_len, target_len=target_len if task.has_target else None)
+
+
+def _fitted_to(data: Any, workload: Workload, task: Task) -> tuple[Workload, DataProfile, list[str]]:
+    """The workload of the worst batch that the data can make."""
+    from autofit.programs.dataset import profile as profile_of
+
+    config = load_config(workload)
+    profile, notes = profile_of(data, workload, config), []
+    if task.has_length and 0 < profile.longest < workload.seq_len:
+        workload = workload.replace(seq_len=max(profile.longest, 2))
+        notes.append(
+            f"Sized for the data's longest sample, {profile.longest} tokens; longer ones will be cut."
+        )
+    if workload.target_len and profile.longest_target:
+        workload = workload.replace(target_len=max(min(workload.target_len, profile.longest_target), 2))
+    if profile.labels and task.new_head and profile.labels != config.num_labels:
+        wanted = workload.overrides.get("num_labels", profile.labels)
+        if wanted < profile.labels:
+            raise BadInput(f"the data has {profile.labels} classes, more than --set num_labels={wanted}")
+        workload = workload.replace(overrides={**workload.overrides, "num_labels": wanted})
+    names = profile.label_names
+    if len(names) == workload.overrides.get("num_labels", config.num_labels) and set(names) != set(
+        config.label2id or ()
+    ):
+        labels = {"label2id": {name: number for number, name in enumerate(names)}}
+        workload = workload.replace(overrides={**workload.overrides, **labels})
+    return workload, profile, notes
+
+
+def _facts(workload: Workload, task: Task) -> ModelFacts:
+    config = load_config(workload)
+    try:
+        model = loading.skeleton(workload, Setup(), config)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise BadInput(
+                f"{workload.model} needs its own code; pass --trust-remote-code to let that run"
+            ) from None
+        raise BadInput(f"{workload.model} does not build from its config: {first_line(error)}") from None
+    text = config.get_text_config()
+    layers = getattr(config if config.is_encoder_decoder else text, "num_hidden_layers", None)
+    flash = getattr(model, "_supports_flash_attn", False)
+    numbers = [value for value in vars(text).values() if type(value) is int and value > 0]
+    facts = _common_facts(model)
+    facts = facts.replace(
+        hidden_size=getattr(text, "hidden_size", None),
+        positions=(position_limit(config) or (None,))[0],
+        layers=layers,
+        coarse_depths=_coarse_depths(workload, config, layers, facts.parameters) if layers else (),
+        dimensions=tuple(sorted({*facts.dimensions, *(number for number in numbers if number != layers)})),
+        attention_kernels=("eager", *["sdpa"] * bool(model._supports_sdpa), *["flash"] * bool(flash)),
+        peft_task=task.peft_task,
+        new_head=task.new_head,
+        head_modules=tuple(
+            name for name, child in model.named_children() if child is not model.base_model and _count(child)
+        ),
+    )
+    if facts.coarse_depths and layers:
+        config = at_depth(config, layers, facts.coarse_depths[0])
+    return facts.replace(refusals=_refusals(workload, config))
+
+
+def _count(model: Any) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _common_facts(model: Any) -> ModelFacts:
+    from transformers import PreTrainedModel, TrainingArguments
+
+    renamed = any(field.name == "activation_checkpointing" for field in fields(TrainingArguments))
+    argument = "activation_checkpointing" if renamed else "gradient_checkpointing"
+    return ModelFacts(
+        parameters=_count(model),
+        largest_tensor=max((parameter.numel() for parameter in model.parameters()), default=0),
+        dimensions=tuple(sorted({size for parameter in model.parameters() for size in parameter.shape})),
+        supports_checkpointing=bool(getattr(model, "supports_gradient_checkpointing", False)),
+        checkpointing_argument=argument,
+        checkpointing_keywords=tuple(
+            inspect.signature(getattr(PreTrainedModel, f"{argument}_enable")).parameters
+        ),
+    )
+
+
+def _coarse_depths(workload: Workload, config: Any, layers: int, parameters: int) -> tuple[int, ...]:
+    """The first pair of depths from which the number of weights extrapolates, as a sign that layers repeat."""
+    for low, high in _DEPTH_PAIRS:
+        if low + high >= layers:
+            break
+        try:
+            near, far = (
+                _count(loading.skeleton(workload, Setup(), at_depth(config, layers, depth)))
+                for depth in (low, high)
+            )
+        except Exception:  # The config ties other keys to the depth.
+            continue
+        if (
+            far > near
+            and abs(far + (far - near) * (layers - high) / (high - low) - parameters) <= 0.01 * parameters
+        ):
+            return low, high
+    return ()
+
+
+def _refusals(workload: Workload, config: Any) -> dict[str, str]:
+    refusals = {}
+    for name, strategy in registry().strategies.items():
+        if type(strategy).probe is Strategy.probe:
+            continue
+        dry_run = DryRun(
+            workload.replace(seq_len=min(workload.seq_len, _PROBE_LENGTH)), Setup(), Budget(), config
+        )
+        try:
+            with dry_run.stage():
+                reason = strategy.probe(dry_run.build(), dry_run.batch(1))
+        except Exception as error:
+            reason = f"it does not work on this model ({first_line(error)})"
+        if reason is not None:
+            refusals[name] = reason
+    return refusals
+
+
+def _describe_own(workload: Workload) -> Description:
+    dry_run = DryRun(workload, Setup(), Budget(), None)
+    try:
+        with dry_run.stage():
+            facts = _common_facts(dry_run.build())
+    except BadInput:
+        raise
+    except Exception as error:
+        facts = ModelFacts(dry_run_error=first_line(error))
+    return Description(workload=workload.replace(own=None), facts=facts.replace(from_transformers=False))

@@ -1,0 +1,31 @@
+"""Memory that is in no tensor. docs/prediction.md says where each figure comes from."""
+
+import torch
+
+from autofit.hardware.budget import Budget
+from autofit.setup import Setup
+from autofit.sizes import KIB, MIB
+
+# Measured on a CPU with a tiny model: the resident size of a training process and of torchrun, and what
+# bitsandbytes and the CUDA build of torch add to a process.
+PROCESS_BYTES = 500 * MIB
+LAUNCHER_BYTES = 220 * MIB
+BITSANDBYTES_BYTES = 50 * MIB
+CUDA_BUILD_BYTES = 360 * MIB
+# Assumed, on the safe side: the driver's and the CUDA libraries' RAM.
+CUDA_HOST_BYTES = 1024 * MIB
+
+
+def blas_workspace_bytes(budget: Budget) -> int:
+    """CublasHandlePool.cpp, parseChosenWorkspaceSize."""
+    if budget.card is None:
+        return 0
+    return 32 * MIB if budget.card.capability[0] >= 9 else 2 * 4096 * KIB + 8 * 16 * KIB
+
+
+def fixed_ram(setup: Setup, budget: Budget) -> dict[str, int]:
+    on_card = budget.card is not None
+    build = CUDA_BUILD_BYTES * (on_card or torch.version.cuda is not None)
+    quantises = "quantization_config" in setup.model or "8bit" in setup.training.get("optim", "")
+    per_rank = PROCESS_BYTES + build + BITSANDBYTES_BYTES * quantises + CUDA_HOST_BYTES * on_card
+    return {"libraries": per_rank * budget.gpus + (LAUNCHER_BYTES + build) * (budget.world_size > 1)}

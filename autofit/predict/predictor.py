@@ -1,0 +1,151 @@
+"""The caller's side of dry runs: ask the cache, then a child process. No torch is imported here."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from autofit.cache import key_of, recall, remember
+from autofit.errors import AutofitError, BadInput
+from autofit.facts import Description, ModelFacts
+from autofit.hardware.budget import Budget
+from autofit.job import Job
+from autofit.process.deadline import Deadline
+from autofit.process.fork_server import ForkServer
+from autofit.process.payload import pack
+from autofit.process.pool import Failure
+from autofit.programs.source import Source, exists, file_stamp
+from autofit.result import Prediction
+from autofit.setup import Setup, Workload
+
+_ENV = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "DS_ACCELERATOR": "cpu",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+_MOST_WORKERS = 4
+
+
+@dataclass(frozen=True)
+class Request:
+    function: str
+    args: tuple[Any, ...]
+    key: str
+
+
+class Predictor:
+    """Dry runs of one model. Its process starts only when the cache has no answer."""
+
+    def __init__(self, source: Source | None, deadline: Deadline) -> None:
+        """A model of the user's own has no source. Nothing tells when it changed, so it is not stored."""
+        self.source, self._deadline = source, deadline
+        self._server: ForkServer | None = None
+        self._answers: dict[str, Any] = {}
+        self._modules: dict[str, str | None] = {}
+
+    def close(self) -> None:
+        if self._server is not None:
+            self._server.close()
+            self._server = None
+
+    def broken_modules(self, modules: Sequence[str]) -> dict[str, str]:
+        """The reason for each of these that does not import."""
+        for module in modules:
+            if module not in self._modules:
+                key = key_of("imports", module)
+                failures = {} if recall(key) else self._call("autofit.process.server:import_all", [module])
+                self._modules[module] = failures.get(module)
+                if not failures and self._server is not None:
+                    remember(key, True)
+        return {module: reason for module in modules if (reason := self._modules[module])}
+
+    def describe(self, job: Job, workload: Workload, data: Any) -> Description:
+        asked = Job(model=job.model, task=job.task, seq_len=job.seq_len, target_len=job.target_len)
+        # Only a local file has a stamp that tells when it changed.
+        stamp, is_file = "" if data is None else str(id(data)), False
+        if isinstance(data, str | Path) and exists(path := Path(data).expanduser().absolute()):
+            data, is_file = str(path), path.is_file()
+            stamp = data + file_stamp(path)
+        request = replace(self._request("describe", asked, workload, stamp), args=(asked, workload, data))
+        (answer,) = self.run([request], store=is_file or data is None)
+        if isinstance(answer, Failure):
+            raise AutofitError(f"{job.model} could not be examined: {answer.reason}")
+        description = Description.model_validate(answer)
+        private = {"own": workload.own, "trust_remote_code": workload.trust_remote_code}
+        return description.replace(workload=description.workload.replace(**private))
+
+    def exact_request(self, workload: Workload, setup: Setup, budget: Budget) -> Request:
+        return self._request("exact", workload, setup, budget.replace(ram_bytes=None, here=False))
+
+    def coarse_request(
+        self,
+        workload: Workload,
+        setup: Setup,
+        budget: Budget,
+        facts: ModelFacts,
+        batches: Sequence[tuple[int, int]],
+    ) -> Request:
+        hardware = budget.replace(ram_bytes=None, vram_bytes=None, headroom=0, here=False)
+        # A coarse estimate sets its own batch, and has no allocator for the environment to change.
+        batch = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+        setup = setup.replace(
+            env={}, training={key: value for key, value in setup.training.items() if key not in batch}
+        )
+        return self._request("coarse_estimate", workload, setup, hardware, facts, batches)
+
+    def exact(self, runs: Sequence[tuple[Workload, Setup, Budget]]) -> list[Prediction | Failure]:
+        answers = self.run([self.exact_request(*run) for run in runs])
+        return [
+            answer if isinstance(answer, Failure) else Prediction.model_validate(answer) for answer in answers
+        ]
+
+    def run(self, requests: Sequence[Request], *, store: bool = True) -> list[Any]:
+        """Each request's answer or Failure. They run side by side."""
+        self._deadline.check()
+        store = store and self.source is not None
+        missing = {}
+        for request in requests:
+            if request.key not in self._answers:
+                if store and (answer := recall(request.key)) is not None:
+                    self._answers[request.key] = answer
+                else:
+                    missing[request.key] = pack((request.function, request.args))
+        if missing:
+            workers = min(
+                len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1, _MOST_WORKERS
+            )
+            answers = self._call("autofit.process.pool:run_all", list(missing.values()), workers)
+            for key, answer in zip(missing, answers, strict=True):
+                if isinstance(answer, Failure) and answer.is_bad_input:
+                    raise BadInput(answer.reason)
+                self._answers[key] = answer
+                if store and not isinstance(answer, Failure):
+                    remember(key, answer)
+        return [self._answers[request.key] for request in requests]
+
+    def _request(self, name: str, *args: Any) -> Request:
+        workload = next(arg for arg in args if isinstance(arg, Workload))
+        model = (
+            (self.source.config, self.source.stamp) if self.source else workload.own and workload.own.identity
+        )
+        return Request(
+            f"autofit.predict.jobs:{name}", args, key_of(name, model, workload.trust_remote_code, *args)
+        )
+
+    def expect(self, model: str) -> None:
+        """For a model that the cache has never seen, start importing while the caller is still looking it up."""
+        key = key_of("seen", model)
+        if not recall(key):
+            self._started()
+            remember(key, True)
+
+    def _started(self) -> ForkServer:
+        if self._server is None:
+            self._server = ForkServer(_ENV, ["autofit.predict.jobs", "peft"], self._deadline)
+        return self._server
+
+    def _call(self, function: str, *args: Any) -> Any:
+        return self._started().call(function, *args)

@@ -1,0 +1,1 @@
+"""What trains. Dry runs, trials and exports all train through this package."""

@@ -1,0 +1,100 @@
+"""A workload's transformers config, with the user's overrides."""
+
+from pathlib import Path
+from typing import Any
+
+from autofit.errors import BadInput, first_line
+from autofit.formats.documents import read_document
+from autofit.programs.tasks import TASKS
+from autofit.setup import Workload
+
+# Not every config has these before they are set.
+_ALWAYS_KNOWN = ("num_labels", "problem_type")
+_POSITION_KEYS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
+# These count positions from the padding index + 1.
+_OFFSET_POSITIONS = (
+    "roberta",
+    "xlm-roberta",
+    "xlm-roberta-xl",
+    "camembert",
+    "data2vec-text",
+    "longformer",
+    "mpnet",
+)
+
+
+def load_config(workload: Workload) -> Any:
+    config = _read(workload)
+    text = config.get_text_config()
+    for key, value in workload.overrides.items():
+        owner = config if hasattr(config, key) or key in _ALWAYS_KNOWN else text
+        if not (hasattr(owner, key) or key in _ALWAYS_KNOWN):
+            raise BadInput(f"--set {key}: the config of a {config.model_type} model has no such key")
+        current = getattr(owner, key, None)
+        if isinstance(current, int | float) and not isinstance(value, int | float | None):
+            raise BadInput(f"--set {key}={value}: it takes a value like {current}")
+        try:
+            setattr(owner, key, value)
+        except Exception as error:
+            raise BadInput(f"--set {key}={value}: {' '.join(str(error).split())[:300]}") from None
+    if "label2id" in workload.overrides:
+        config.id2label = {number: name for name, number in config.label2id.items()}
+    _fit_layer_lists(text)
+    task = TASKS.get(workload.task)
+    if task is not None and task.new_head and getattr(text, "pad_token_id", 0) is None:
+        # A decoder finds the last token of each sample by its padding.
+        end = getattr(text, "eos_token_id", None)
+        text.pad_token_id = (end[0] if isinstance(end, list) else end) or 0
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        # Labels cannot be shifted without one. T5 and its kin start from the padding token.
+        config.decoder_start_token_id = getattr(config, "pad_token_id", None) or 0
+    if hasattr(text, "use_cache"):
+        text.use_cache = False
+    return config
+
+
+def _read(workload: Workload) -> Any:
+    from huggingface_hub import try_to_load_from_cache
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    path = Path(workload.model)
+    file = path / "config.json" if path.is_dir() else path
+    try:
+        if not path.exists():  # The config that the job was settled on, with no trip to the Hub.
+            file = Path(str(try_to_load_from_cache(workload.model, "config.json")))
+        if file.is_file():
+            # Read as people save it; transformers alone refuses a byte-order mark.
+            values = read_document(file, "model config")
+            remote = workload.trust_remote_code and "auto_map" in values
+            if values["model_type"] in CONFIG_MAPPING and not remote:
+                kind = CONFIG_MAPPING[values["model_type"]]
+                # transformers saves an infinite number, as in every Mamba-2 config, as {"__float__": ...}.
+                return kind.from_dict(kind._decode_special_floats(values), name_or_path=workload.model)
+        return AutoConfig.from_pretrained(workload.model, trust_remote_code=workload.trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise BadInput(
+                f"{workload.model} needs its own code; pass --trust-remote-code to let that run"
+            ) from None
+        raise BadInput(
+            f"transformers cannot read the config of {workload.model}: {first_line(error)}"
+        ) from None
+
+
+def _fit_layer_lists(config: Any) -> None:
+    """Repeat or cut the per-layer list of attention types after the depth was changed."""
+    kinds, depth = vars(config).get("layer_types"), getattr(config, "num_hidden_layers", None)
+    if isinstance(kinds, list) and kinds and isinstance(depth, int) and len(kinds) != depth:
+        config.layer_types = (kinds * depth)[:depth]
+
+
+def position_limit(config: Any) -> tuple[int, str] | None:
+    """The most tokens that the model takes, and the config key that says so."""
+    text = config.get_text_config()
+    for key in _POSITION_KEYS:
+        positions = getattr(text, key, None)
+        if isinstance(positions, int) and positions > 0:
+            if config.model_type in _OFFSET_POSITIONS:
+                positions -= text.pad_token_id + 1
+            return positions, text.attribute_map.get(key, key)
+    return None

@@ -1,0 +1,49 @@
+"""Loads what turns raw data into a model's inputs: its tokenizer or its processor."""
+
+from pathlib import Path
+from typing import Any
+
+from autofit.errors import BadInput, first_line
+from autofit.programs.tasks import get_task
+from autofit.setup import Workload
+
+
+def load_processor(workload: Workload) -> Any | None:
+    """The model's tokenizer or processor, or None if it has none."""
+    try:
+        return require_processor(workload)
+    except BadInput:
+        return None
+
+
+def _auto_class(name: str) -> Any:
+    import transformers
+
+    # The top-level name in transformers 5.17 insists on torchvision, which the class itself does without.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    return AutoImageProcessor if name == "AutoImageProcessor" else getattr(transformers, name)
+
+
+def require_processor(workload: Workload) -> Any:
+    if workload.own is not None:
+        raise BadInput("a model built in Python has no tokenizer; give data that is already encoded")
+    task, path = get_task(workload.task), Path(workload.model)
+    source = str(path.parent) if path.is_file() else workload.model
+    kind = "tokenizer" if task.processor_class == "AutoTokenizer" else "processor"
+    step = f"save one beside the model, or give data that is already encoded as {task.input_name}"
+    try:
+        processor = _auto_class(task.processor_class).from_pretrained(
+            source, trust_remote_code=workload.trust_remote_code, **task.processor_options
+        )
+    except Exception as error:  # Each tokenizer class fails in its own way when its files are missing.
+        raise BadInput(f"{source} has no {kind} that loads ({first_line(error)}); {step}") from error
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if hasattr(tokenizer, "all_special_ids") and _is_empty(tokenizer):
+        raise BadInput(f"{source} has no tokenizer; {step}")
+    return processor
+
+
+def _is_empty(tokenizer: Any) -> bool:
+    """From a config alone, transformers builds a tokenizer that has little but its special tokens."""
+    return len(tokenizer) - len(set(tokenizer.all_special_ids)) < 4

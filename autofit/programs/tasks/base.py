@@ -1,0 +1,79 @@
+"""What a task is: its model class, its worst sample, and how data becomes its batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from autofit.data.columns import ColumnFinder, Roles
+from autofit.programs.tasks.encoding import Encoder, Raw
+from autofit.programs.tasks.tokens import IGNORED, Batch, Row, as_ids, required
+from autofit.setup import Workload
+
+Columns = dict[str, list[Any]]
+
+
+class Task(ABC):
+    name: str
+    # The transformers Auto class, and its table of model types in `modeling_auto`.
+    auto_class: str
+    auto_mapping: str
+    # How the names of this task's model classes end, for those that transformers does not list.
+    class_ending: str
+    # None where PEFT's wrappers would pass arguments that the model does not take.
+    peft_task: str | None = None
+    new_head = False
+    has_target = False
+    # False where --seq-len means nothing.
+    has_length = True
+    # The model's input: data that has this column is already encoded.
+    input_name = "input_ids"
+    # Whether a sample has a label for each token, and not one in all.
+    labels_tokens = False
+    processor_class = "AutoTokenizer"
+    processor_options: Mapping[str, Any] = MappingProxyType({})
+    # Whether `finish` has work to do.
+    finishes_on_read = False
+
+    def supports(self, config: Any) -> bool:
+        return bool(self._class_names(config))
+
+    def owns(self, architecture: str, config: Any) -> bool:
+        """Whether this entry of a config's `architectures` is a model for this task."""
+        return architecture in self._class_names(config) or architecture.endswith(self.class_ending)
+
+    def _class_names(self, config: Any) -> tuple[str, ...]:
+        from transformers.models.auto import modeling_auto
+
+        if remote := (getattr(config, "auto_map", None) or {}).get(self.auto_class):
+            return (remote.rpartition(".")[2],)
+        names = getattr(modeling_auto, self.auto_mapping).get(config.model_type, ())
+        return (names,) if isinstance(names, str) else tuple(names)
+
+    @abstractmethod
+    def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
+        """A seeded, encoded sample. Any batch of consecutive ones is the worst batch for memory."""
+
+    @abstractmethod
+    def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
+        """Encoded rows as the model's inputs, with `labels`, cut to the workload's lengths."""
+
+    @abstractmethod
+    def roles(self, finder: ColumnFinder) -> Roles:
+        """The columns of raw data that this task reads."""
+
+    @abstractmethod
+    def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
+        """Raw samples as the columns to store. Trainer drops any that is not named as a model input."""
+
+    def finish(self, stored: Columns, encoder: Encoder) -> Columns:
+        """The part of encoding that is done at each read, because it is random or its result is large."""
+        return stored
+
+    def is_encoded(self, names: Collection[str]) -> bool:
+        """Whether `collate` takes rows with these columns."""
+        return self.input_name in names
+
+    def target_length(self, row: Row, config: Any) -> int:
+        """The tokens in an encoded row's target, without padding."""
+        return int((as_ids(required(row, "labels", "label")) != IGNORED).sum())

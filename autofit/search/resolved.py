@@ -1,0 +1,92 @@
+"""A job with everything settled that a search or an estimate needs: hardware, model, data and recipes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autofit.facts import Description
+from autofit.hardware.budget import Budget
+from autofit.hardware.machine import Machine
+from autofit.hardware.resolve import Target, resolve
+from autofit.job import Job
+from autofit.plugin import Context, Recipe
+from autofit.predict.predictor import Predictor, Request
+from autofit.process.pool import Failure
+from autofit.result import Candidate, Prediction, judge
+from autofit.search.space import Space, UserSettings
+from autofit.setup import Workload
+
+
+@dataclass(frozen=True)
+class Session:
+    """What stays the same while flags vary."""
+
+    predictor: Predictor
+    machine: Machine
+    # Before its task and lengths are settled.
+    workload: Workload
+    data: Any = None
+    given: UserSettings | None = None
+
+
+@dataclass(frozen=True)
+class ResolvedJob:
+    session: Session
+    job: Job
+    target: Target
+    description: Description
+    space: Space
+
+    @classmethod
+    def of(cls, session: Session, job: Job, target: Target | None = None) -> "ResolvedJob":
+        target = target or resolve(job, session.machine, runs_trials=False)
+        description = session.predictor.describe(
+            job, session.workload.replace(overrides=job.overrides), session.data
+        )
+        context = Context(job, target.budget, description.facts, description.workload.seq_len)
+        return cls(session, job, target, description, Space(context, session.given))
+
+    @property
+    def budget(self) -> Budget:
+        return self.target.budget
+
+    @property
+    def workload(self) -> Workload:
+        return self.description.workload
+
+    def with_budget(self, budget: Budget) -> "ResolvedJob":
+        return replace(self, target=replace(self.target, budget=budget))
+
+    def document(self) -> dict[str, Any]:
+        """The fields that every result document has."""
+        return {
+            "budget": self.budget,
+            "workload": self.workload,
+            "parameters": self.description.facts.parameters,
+            "data": self.description.data,
+            "notes": [*self.target.notes, *self.description.notes],
+        }
+
+    def coarse_request(self, recipe: Recipe, batches: Sequence[tuple[int, int]]) -> Request:
+        setup, facts = self.space.setup(recipe), self.description.facts
+        return self.session.predictor.coarse_request(self.workload, setup, self.budget, facts, batches)
+
+    def predictions(self, recipes: Sequence[Recipe]) -> list[Prediction | Failure]:
+        return self.session.predictor.exact(
+            [(self.workload, self.space.setup(recipe), self.budget) for recipe in recipes]
+        )
+
+    def predict(self, recipes: Sequence[Recipe]) -> list[Candidate]:
+        """Exact dry runs, side by side."""
+        return [self.judged(*pair) for pair in zip(recipes, self.predictions(recipes), strict=True)]
+
+    def judged(self, recipe: Recipe, prediction: Prediction | Failure) -> Candidate:
+        blank = self.space.blank(recipe)
+        if isinstance(prediction, Failure):
+            return blank.replace(outcome="unsupported", reason=f"the dry run failed: {prediction.reason}")
+        outcome, reason = judge(prediction.figures, self.budget)
+        return self.with_epoch(blank.replace(**vars(prediction.figures), outcome=outcome, reason=reason))
+
+    def with_epoch(self, candidate: Candidate) -> Candidate:
+        data, speed = self.description.data, candidate.samples_per_s
+        return candidate.replace(epoch_s=data.samples / speed) if data and speed else candidate

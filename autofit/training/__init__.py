@@ -1,1 +1,0 @@
-"""A Setup turned into a real Trainer. Trials and exports both train through this package."""

@@ -1,1 +1,0 @@
-"""What is trained: the model, its task and the user's data."""
