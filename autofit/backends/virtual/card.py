@@ -1,0 +1,58 @@
+"""The caller's side of the virtual GPU: the environment that puts a child process on it."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from autofit.backends.virtual import library
+from autofit.cache import cache_folder
+from autofit.errors import AutofitError
+from autofit.hardware.budget import Budget
+from autofit.process import startup
+
+_PREFIX = "AUTOFIT_VIRTUAL_"
+# For a card whose count is not known. It only sizes the scratch memory of a few kernels.
+_USUAL_MULTIPROCESSORS = 80
+
+
+def why_unavailable() -> str | None:
+    """Compiles the library, if this is its first use."""
+    if reason := library.why_unavailable():
+        return f"the virtual GPU cannot run here: {reason}"
+    try:
+        library.build(cache_folder("virtual-gpu"))
+    except AutofitError as error:
+        return str(error)
+    return None
+
+
+def startup_environment() -> dict[str, str]:
+    """What a Python needs from its start. The cards may be described later, until it first uses CUDA."""
+    # Another stand-in for the driver, as GPU-sharing tools preload, would go before ours.
+    preloaded = re.split(r"[:\s]+", os.environ.get("LD_PRELOAD", ""))
+    return {
+        **startup.environment("autofit.backends.virtual.install:install"),
+        f"{_PREFIX}CACHE": str(cache_folder("virtual-gpu")),
+        "LD_PRELOAD": ":".join(path for path in preloaded if not re.search(r"cuda|nvidia|vgpu", Path(path).name)),
+    }
+
+
+def card_environment(budget: Budget, folder: Path, nccl_bytes: int = 0, ranks: Sequence[int] = ()) -> dict[str, str]:
+    """The budget's cards. Processes that share `folder` share them. With `ranks`, only those ranks run."""
+    card = budget.card
+    assert card is not None
+    settings = {
+        "FOLDER": folder,
+        "NAME": card.name,
+        "BYTES": card.memory_bytes,
+        "CAPABILITY": 10 * card.capability[0] + card.capability[1],
+        "MULTIPROCESSORS": getattr(card, "multiprocessors", None) or _USUAL_MULTIPROCESSORS,
+        "COUNT": budget.gpus,
+        "CONTEXT_BYTES": card.context_bytes,
+        "NCCL_BYTES": nccl_bytes,
+        "WORLD_SIZE": budget.world_size,
+        "RANKS": ",".join(map(str, ranks)) if len(ranks) < budget.world_size else "",
+    }
+    visible = ",".join(map(str, range(budget.gpus)))
+    return {"CUDA_VISIBLE_DEVICES": visible, **{_PREFIX + name: str(value) for name, value in settings.items()}}

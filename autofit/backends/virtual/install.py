@@ -1,0 +1,65 @@
+"""Put this process on the virtual card that its environment describes. It runs as Python starts."""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from autofit.backends.virtual import library
+from autofit.process.startup import when_imported
+from autofit.process.upstream import replace, wrap
+
+
+def install() -> None:
+    # A launcher's helper may have no torch, and a dry run hides the cards.
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or find_spec("torch") is None:
+        return
+    cache = Path(os.environ["AUTOFIT_VIRTUAL_CACHE"])
+    os.environ["TRITON_LIBCUDA_PATH"] = str(library.load(cache))
+    # What autotuning learns here is noise, and must not reach the caches of real runs.
+    os.environ.update(TRITON_CACHE_DIR=str(cache / "triton"), TORCHINDUCTOR_CACHE_DIR=str(cache / "inductor"))
+    when_imported("torch", _on_torch)
+    when_imported("safetensors.torch", lambda _: _ours("weights").skip_safetensors_data())
+    when_imported("transformers.modeling_utils", lambda _: _ours("weights").load_blank_checkpoints())
+    when_imported("deepspeed.ops.op_builder.builder", _skip_compiled_ops)
+
+
+def _ours(name: str) -> Any:
+    return import_module(f"autofit.backends.virtual.{name}")
+
+
+def _on_torch(torch: Any) -> None:
+    # There is no cuDNN here, so convolutions and attention take torch's other kernels.
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    _ours("values").register()
+    _ours("weights").skip_pickled_data()
+    wrap("torch.distributed.distributed_c10d:_new_process_group_helper", _without_gloo)
+
+
+def _without_gloo(make_group: Any, size: int, rank: int, ranks: Any, backend: str, *args: Any, **kwargs: Any) -> Any:
+    """gloo would wait for the ranks that do not run. torch's fake group answers for them."""
+    if os.environ.get("AUTOFIT_VIRTUAL_RANKS"):
+        import_module("torch.testing._internal.distributed.fake_pg")
+        named = "cpu:gloo,cuda:nccl" if backend == "undefined" else backend
+        backend = type(backend)(named.replace("gloo", "fake"))
+    return make_group(size, rank, ranks, backend, *args, **kwargs)
+
+
+class _NoKernels:
+    """In place of a compiled DeepSpeed op. They allocate nothing, and would touch the offloaded state."""
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *_, **__: 0
+
+
+def _skip_compiled_ops(builder: Any) -> None:
+    import torch
+
+    replace(f"{builder.__name__}:OpBuilder.load", lambda *_, **__: _NoKernels())
+    # It would run the CUDA toolkit's compiler, which a machine with no card rarely has.
+    version = tuple(map(int, str(torch.version.cuda).split(".")[:2]))
+    replace(f"{builder.__name__}:installed_cuda_version", lambda *_: version)

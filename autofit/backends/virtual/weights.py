@@ -1,0 +1,133 @@
+"""Load and save checkpoints without their weights, which a virtual card neither needs nor has."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from autofit.backends.virtual.values import COPIED_BYTES
+from autofit.process.upstream import changed, lookup, replace, wrap
+
+# The kernel refuses to map a file for writing that is larger than RAM.
+SHARD_BYTES = 2**31
+_MARK = b"autofit: saved on a virtual GPU, without its weights\n"
+_SAFETENSORS_TYPES = {"float": "F", "bfloat": "BF", "int": "I", "uint": "U", "bool": "BOOL"}
+
+
+def write_blank(tensors: Mapping[str, Any], path: str | os.PathLike[str], metadata: Any = None) -> None:
+    """A safetensors file of zeros, as a sparse file that takes no disk."""
+    header: dict[str, Any] = {"__metadata__": metadata or {"format": "pt"}}
+    end = 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        kind = str(tensor.dtype).removeprefix("torch.").replace("fn", "").upper()
+        for word, letters in _SAFETENSORS_TYPES.items():
+            kind = letters + kind[len(word) :] if kind.startswith(word.upper()) else kind
+        header[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": [end, end + tensor.nbytes]}
+        end += tensor.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with Path(path).open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+
+
+def skip_safetensors_data() -> None:
+    replace("safetensors.torch:save_file", lambda tensors, filename, metadata=None: write_blank(tensors, filename, metadata))
+
+
+def load_blank_checkpoints() -> None:
+    """from_pretrained runs as it is, but where it would fetch the weights it gets files of zeros."""
+    replace("transformers.modeling_utils:_get_resolved_checkpoint_files", _blank_checkpoint)
+
+
+def _blank_checkpoint(*_: Any, **__: Any) -> tuple[list[str], dict[str, Any]]:
+    caller = sys._getframe(1).f_locals  # Only from_pretrained knows the model's class and its final config.
+    if not {"cls", "config", "hf_quantizer"} <= caller.keys():
+        raise changed("transformers", "from_pretrained with the variables cls, config and hf_quantizer")
+    tensors = _stored_tensors(caller["cls"], copy.deepcopy(caller["config"]))
+    folder = Path(tempfile.mkdtemp(prefix="blank-", dir=os.environ["AUTOFIT_VIRTUAL_FOLDER"]))
+    shards: list[dict[str, Any]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if tensor.nbytes > room:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    files = [folder / f"model-{number:05}.safetensors" for number in range(len(shards))]
+    weight_map = {}
+    for file, shard in zip(files, shards):  # noqa: B905
+        write_blank(shard, file)
+        weight_map |= dict.fromkeys(shard, file.name)
+    return list(map(str, files)), {"weight_map": weight_map, "all_checkpoint_keys": list(weight_map)}
+
+
+def _stored_tensors(kind: Any, config: Any) -> dict[str, Any]:
+    """What save_pretrained would write for this model, on the meta device."""
+    dtype = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None) or torch.float32
+    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    config._attn_implementation = "eager"
+    with torch.device("meta"):
+        model = kind(config)
+    tensors = {name: torch.empty(weight.shape, dtype=dtype, device="meta") for name, weight in model.named_parameters()}
+    # From transformers 5 the files' layout may differ from the model's, and loading converts it on the card.
+    to_stored_layout = getattr(sys.modules["transformers.modeling_utils"], "revert_weight_conversion", None)
+    return dict(to_stored_layout(model, tensors)) if to_stored_layout else tensors
+
+
+def skip_pickled_data() -> None:
+    """torch.save keeps only the size of a large storage, and torch.load makes an empty one in its place."""
+    wrap("torch:save", _save)
+    wrap("torch:load", _load)
+
+
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, torch.storage.TypedStorage):
+            return None
+        storage = value._untyped_storage
+        data = storage.cpu().tolist() if storage.nbytes() <= COPIED_BYTES // 16 else None
+        return storage._cdata, value.dtype, str(storage.device), storage.nbytes(), data and bytes(data)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], map_location: Any) -> None:
+        super().__init__(file)
+        self.restore = lookup("torch.serialization:_get_restore_location")(map_location)
+        self.storages: dict[int, Any] = {}
+
+    def persistent_load(self, saved: Any) -> Any:
+        key, dtype, device, size_bytes, data = saved
+        if key not in self.storages:
+            on_host = torch.UntypedStorage(list(data)) if data else torch.UntypedStorage(size_bytes)
+            self.storages[key] = self.restore(on_host, device)
+        return torch.storage.TypedStorage(wrap_storage=self.storages[key], dtype=dtype, _internal=True)
+
+
+def _save(save: Any, value: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(f, (str, os.PathLike)):  # noqa: UP038, RUF100
+        return save(value, f, *args, **kwargs)  # A buffer, as when an object is sent to another rank.
+    with Path(f).open("wb") as file:
+        file.write(_MARK + os.environ["AUTOFIT_VIRTUAL_FOLDER"].encode() + b"\n")
+        return _Pickler(file).dump(value)
+
+
+def _load(load: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Only what this run has saved is unpickled freely. Any other file goes through torch's own checks."""
+    with ExitStack() as stack:
+        if isinstance(f, (str, os.PathLike)):  # noqa: UP038, RUF100
+            file = stack.enter_context(Path(f).open("rb"))
+            mark = _MARK + os.environ["AUTOFIT_VIRTUAL_FOLDER"].encode() + b"\n"
+            if file.read(len(mark)) == mark:
+                return _Unpickler(file, map_location).load()
+    return load(f, map_location, *args, **kwargs)
