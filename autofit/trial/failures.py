@@ -15,7 +15,19 @@ _CARD_IS_FULL = {
     r"CUDNN_STATUS_(INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED|ALLOC_FAILED)": "cuDNN ran out of VRAM",
     r"(?s)NCCL.*(out of memory|Failed to CUDA (c|m)?alloc)": "NCCL ran out of VRAM",
     r"CUDA (driver )?error: out of memory|cudaErrorMemoryAllocation": "CUDA ran out of VRAM outside the allocator",
+    # To word its error the allocator asks NVML for the card's processes, which MIG and Jetson refuse
+    # (github.com/pytorch/pytorch/issues/112377 and 185240).
+    r"NVML_SUCCESS == r INTERNAL ASSERT FAILED": "the allocator ran out of VRAM, which MIG and Jetson report as an NVML assertion",
+    # Windows could not make the memory resident (github.com/microsoft/WSL/issues/41176).
+    r"CUDA (driver )?error: device not ready": "the driver ran out of VRAM, which WSL reports as 'device not ready'",
+    r"Error out of memory at line \d+": "bitsandbytes ran out of VRAM",
 }
+# The lines of a log that tell why a process ended, unlike a warning or a traceback's source code: torch's
+# exceptions in Python and in C++, and what bitsandbytes prints before it calls exit(1).
+_FATAL_LINE = re.compile(
+    r"\b(?:Runtime|OutOfMemory|Accelerator|DistBackend)Error: .*"
+    r"|\bwhat\(\): .*|Error out of memory at line \d+.*"
+)
 _RAM_IS_FULL = (
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|Cannot allocate memory"
 )
@@ -57,11 +69,15 @@ def from_error(error: Event, folder: str) -> Ending:
         return Ending("host_oom", "the system refused more RAM")
     if "OutOfMemoryError" in error.classes:
         return Ending("gpu_oom", "the allocator ran out of VRAM")
-    for pattern, reason in _CARD_IS_FULL.items():
-        if from_library and re.search(pattern, text):
-            return Ending("gpu_oom", reason)
+    if from_library and (ending := _full_card(text)):
+        return ending
     line = text.strip().partition("\n")[0][:300]
     return Ending("crashed", f"{error.classes[0]}: {line}")
+
+
+def _full_card(text: str) -> Ending | None:
+    reasons = (reason for pattern, reason in _CARD_IS_FULL.items() if re.search(pattern, text))
+    return next((Ending("gpu_oom", reason) for reason in reasons), None)
 
 
 _SHARED_MEMORY = "shared memory ran out: /dev/shm is too small (docker run --shm-size)"
@@ -80,6 +96,8 @@ def from_exit(status: int, log: str, cgroup_killed: bool) -> Ending:
         return Ending("crashed", f"SIGBUS: most likely {_SHARED_MEMORY}")
     if number == signal.SIGABRT and "std::bad_alloc" in log:
         return Ending("host_oom", "the system refused more RAM")
+    if status != 0 and (ending := _full_card("\n".join(_FATAL_LINE.findall(log)))):
+        return ending
     if number in set(signal.Signals):
         return Ending("crashed", f"it ended on {signal.Signals(number).name}")
     return Ending("crashed", f"it ended with status {status} before it had finished")
