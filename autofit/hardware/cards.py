@@ -32,15 +32,34 @@ class Card(Frozen):
     link_gbs: float
     # What a training process holds outside torch's allocator.
     context_bytes: int
+    # None for a card that is not in the table, and in exports of version 0.1.
+    multiprocessors: int | None = None
+    # One direction of NVLink, on the card's board or over an optional bridge. None where it has neither.
+    nvlink_gbs: float | None = None
+    # Whether it has no memory of its own, and takes the machine's RAM.
+    unified_memory: bool = False
 
+    @property
+    def on_nvlink_board(self) -> bool:
+        """Whether several of it are always joined by NVLink, as SXM cards are."""
+        return self.link_gbs > self.pcie_gbs or self.link_gbs == self.nvlink_gbs
+
+
+# Above the table's largest card, the share of the box that counts. A B200 has 178.3 of 192 GB, a B300 267.7 of 288.
+USABLE_SHARE = 0.928
 
 # Words that never tell two cards apart.
-_FILLER = re.compile(r"nvidia|geforce|tesla|quadro|[gr]tx|gpu|generation|with max-q design|hbm\de?")
+_FILLER = re.compile(
+    r"nvidia|geforce|tesla|quadro|[gr]tx|gpu|generation|workstation|edition|superchip|grace|hopper"
+    r"|with max-q design|hbm\de?"
+)
 # The "10g" of an A10G is no size.
 _SIZE = re.compile(r"(?<!\d)(?<!\ba)(\d{1,3})\s*g(?:i?b)?(?![a-z])")
-_FORM = re.compile(r"(sxm)(?:[2-5](?!\dg))?|(pci)-?e")
+_FORM = re.compile(r"(sxm)(?:[2-6](?!\dg))?|(pci)-?e")
 # Where a space is missing, as in "a10080gb".
-_MODEL_THEN_SIZE = re.compile(r"([ahpv][12]00|[1-5]0[5-9]0)(?=\d{1,3}g)")
+_MODEL_THEN_SIZE = re.compile(r"([abhpv][1238]00|h20(?=96|141)|[1-5][06][5-9]0|[2-6][05]00)(?=\d{1,3}g)")
+# "RTX PRO 6000 Blackwell" is also written with only one of its two words, or with PRO last.
+_PRO = re.compile(r"^(?:pro(\d{4})|(\d[05]00)(?:pro|(?=blackwell)))")
 
 
 @dataclass(frozen=True)
@@ -53,11 +72,13 @@ class _Name:
 
     @classmethod
     def parse(cls, written: str) -> "_Name":
-        text = _FILLER.sub(" ", written.lower()).replace("mobile", "laptop")
+        text = _FILLER.sub(" ", written.lower())
+        text, laptops = re.subn("laptop|mobile|notebook", " ", text)
         form = _FORM.search(text)
         text = _MODEL_THEN_SIZE.sub(r"\1 ", _FORM.sub(" ", text))
         size = _SIZE.search(text)
         model = re.sub(r"[\W_]", "", _SIZE.sub("", text, count=1))
+        model = _PRO.sub(r"pro\1\2", model).replace("blackwell", "") + "laptop" * bool(laptops)
         return cls(model, form and (form[1] or form[2]), int(size[1]) if size else None)
 
 
@@ -67,10 +88,13 @@ class _Entry:
     names: tuple[_Name, ...]
     # "typical" stands for its size, and is also "common".
     role: str | None
+    rare: bool
 
     def answers_to(self, asked: _Name) -> bool:
-        return asked.box_gb in (None, self.card.box_gb) and any(
-            name.model == asked.model and asked.form in (None, name.form or "pci") for name in self.names
+        form = "sxm" if self.card.on_nvlink_board else "pci"
+        return asked.form in (None, form) and any(
+            name.model == asked.model and asked.box_gb in (None, self.card.box_gb, name.box_gb)
+            for name in self.names
         )
 
 
@@ -82,6 +106,7 @@ def _entries() -> tuple[_Entry, ...]:
             _card(row, table["context_mib"][row["context"]] * MIB),
             tuple(_Name.parse(name) for name in [row["name"], *row.get("aliases", [])]),
             row.get("role"),
+            row.get("rare", False),
         )
         for row in table["card"]
     )
@@ -102,6 +127,9 @@ def _card(row: dict[str, Any], context_bytes: int) -> Card:
         pcie_gbs=row["pcie_gbs"],
         link_gbs=row.get("nvlink_gbs", row["pcie_gbs"]),
         context_bytes=context_bytes,
+        multiprocessors=row["multiprocessors"],
+        nvlink_gbs=row.get("nvlink_gbs", row.get("bridge_gbs")),
+        unified_memory=row.get("unified_memory", False),
     )
 
 
@@ -111,9 +139,10 @@ def all_cards() -> tuple[Card, ...]:
 
 def find_card(name: str, vram_bytes: int | None = None) -> Card:
     """The card that people call `name`; of several sizes, the smallest that holds `vram_bytes`."""
-    cards = _named(name)
-    if not cards:
+    entries = _named(name)
+    if not entries:
         raise BadInput(_unknown(name))
+    cards = [entry.card for entry in entries if not entry.rare] or [entry.card for entry in entries]
     holding = [card for card in cards if card.box_gb * GIB >= (vram_bytes or 0)]
     return min(holding or cards, key=lambda card: card.box_gb)
 
@@ -123,7 +152,14 @@ def typical_card(vram_bytes: int) -> Card:
     typical = [entry.card for entry in _entries() if entry.role == "typical"]
     typical.sort(key=lambda card: card.box_gb)
     card = next((card for card in typical if card.box_gb * GIB >= vram_bytes), typical[-1])
+    if vram_bytes > card.box_gb * GIB:
+        memory_bytes = max(int(USABLE_SHARE * vram_bytes), card.memory_bytes)
+        return card.replace(box_gb=-(-vram_bytes // GIB), memory_bytes=memory_bytes)
     peers = [entry.card for entry in _entries() if entry.role and entry.card.box_gb == card.box_gb]
+    if vram_bytes < card.box_gb * GIB:
+        # A size between two typical ones may still be the size on some card's box.
+        sized = [other for other in all_cards() if other.box_gb * GIB == vram_bytes]
+        peers += [card.replace(memory_bytes=other.memory_bytes) for other in sized]
     return card.replace(
         capability=min(peer.capability for peer in peers),
         memory_bytes=min(peer.memory_bytes for peer in peers),
@@ -132,15 +168,28 @@ def typical_card(vram_bytes: int) -> Card:
 
 def card_for(gpu: Gpu) -> tuple[Card, bool]:
     """The card for a GPU in this machine, and whether its rates are its own rather than a similar card's."""
-    named = _named(gpu.name)
+    named = [entry.card for entry in _named(gpu.name)]
     nearest = min(named or all_cards(), key=lambda card: _distance(card, gpu))
     box_gb = nearest.box_gb
     if not 0.85 * box_gb * GIB <= gpu.total_bytes <= box_gb * GIB:
         box_gb = -(-gpu.total_bytes // GIB)
     card = nearest.replace(
-        name=gpu.name, box_gb=box_gb, capability=gpu.capability, memory_bytes=gpu.total_bytes
+        name=gpu.name,
+        box_gb=box_gb,
+        capability=gpu.capability,
+        memory_bytes=gpu.total_bytes,
+        multiprocessors=nearest.multiprocessors if named else None,
     )
     return card, bool(named)
+
+
+def is_model(gpu: Gpu, card: Card) -> bool:
+    """Whether a GPU in this machine is what someone who names this card of the table means."""
+    named = [entry.card for entry in _named(gpu.name)]
+    if not named:
+        return False
+    nearest = min(named, key=lambda other: _distance(other, gpu))
+    return card.name in (nearest.name, find_card(gpu.name, gpu.total_bytes).name)
 
 
 def _distance(card: Card, gpu: Gpu) -> tuple[int, int, int]:
@@ -151,9 +200,9 @@ def _distance(card: Card, gpu: Gpu) -> tuple[int, int, int]:
     )
 
 
-def _named(name: str) -> list[Card]:
+def _named(name: str) -> list[_Entry]:
     asked = _Name.parse(name)
-    return [entry.card for entry in _entries() if entry.answers_to(asked)]
+    return [entry for entry in _entries() if entry.answers_to(asked)]
 
 
 def _unknown(name: str) -> str:

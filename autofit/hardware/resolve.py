@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from autofit.errors import AutofitError, BadInput
 from autofit.hardware.budget import Budget
-from autofit.hardware.cards import Card, card_for, find_card, typical_card
+from autofit.hardware.cards import Card, card_for, find_card, is_model, typical_card
 from autofit.hardware.machine import Gpu, Machine
 from autofit.job import Job
 from autofit.sizes import format_size
@@ -51,12 +51,7 @@ def resolve(job: Job, machine: Machine, *, runs_trials: bool) -> Target:
 def _is_meant(gpu: Gpu, job: Job, named: Card | None) -> bool:
     if job.vram_bytes is not None and job.vram_bytes > gpu.total_bytes * BOX_TOLERANCE:
         return False
-    if named is None:
-        return True
-    try:
-        return find_card(gpu.name, gpu.total_bytes).name == named.name
-    except BadInput:
-        return False
+    return named is None or is_model(gpu, named)
 
 
 def _other_machine(job: Job, budget: Budget, card: Card | None) -> Target:
@@ -67,8 +62,6 @@ def _other_machine(job: Job, budget: Budget, card: Card | None) -> Target:
         notes.append(
             f"No --gpu given: assuming {card.name}, and only features that all cards of its size have."
         )
-        if job.vram_bytes > card.memory_bytes * BOX_TOLERANCE:
-            card = card.replace(memory_bytes=job.vram_bytes)
     vram_bytes = job.vram_bytes or card.memory_bytes
     if vram_bytes > max(card.memory_bytes * BOX_TOLERANCE, card.box_gb * 2**30):
         raise BadInput(

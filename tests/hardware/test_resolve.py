@@ -83,3 +83,10 @@ def test_an_export_goes_back_to_the_model_of_card_that_it_was_fitted_for():
     larger = t4("GPU-b", 70 * GIB, name="NVIDIA A100-SXM4-80GB", capability=(8, 0), total_bytes=79 * GIB)
     machine, fitted = mock.Mock(gpus=(larger, t4())), target(larger, t4(), gpu="t4").budget
     assert [freest(machine, 1, model)[0].uuid for model in (None, fitted.gpu)] == ["GPU-b", "GPU-a"]
+
+
+@pytest.mark.parametrize(("size", "usable_gb"), [("96GB", 94.5), ("192GB", 178.35), ("1TB", 950.3)])
+def test_a_large_size_is_not_wholly_usable(size, usable_gb):
+    found = target(vram=size)
+    assert found.budget.vram_bytes / GIB == pytest.approx(usable_gb, abs=0.05)
+    assert "--vram is lowered" in found.notes[-1]
