@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from autofit.errors import BadInput
 from autofit.setup import Frozen
-from autofit.sizes import parse_size
+from autofit.sizes import parse_share, parse_size
 
 DEFAULT_EFFECTIVE_BATCH = 32
 # Recipe keys that have a flag of their own. Any other goes through --pin.
@@ -41,6 +41,9 @@ class Job(Frozen):
     model: str
     vram_bytes: int | None = None
     ram_bytes: int | None = None
+    # Budgets given as `80%`. They count only where there is no size.
+    vram_share: float | None = None
+    ram_share: float | None = None
     gpu: str | None = None
     gpus: Annotated[Count, Field(le=64)] = 1
     nodes: Annotated[Count, Field(le=1024)] = 1
@@ -63,6 +66,14 @@ class Job(Frozen):
     timeout_s: float | None = None
     trial_timeout_s: float = 900
     random_weights: bool = False
+
+    @property
+    def names_a_card(self) -> bool:
+        return bool(self.vram_bytes or self.vram_share or self.gpu)
+
+    @property
+    def names_a_budget(self) -> bool:
+        return self.names_a_card or bool(self.ram_bytes or self.ram_share)
 
     def pinned(self, **values: object) -> "Job":
         return self.replace(pins={**self.pins, **{key: _words(value, key) for key, value in values.items()}})
@@ -94,6 +105,8 @@ def make_job(model: str, options: Mapping[str, Any]) -> Job:
         elif key == "pin":
             for name, pinned in assignments(value, "--pin").items():
                 _add_pin(pins, key_name(name), pinned)
+        elif key in ("vram", "ram") and "%" in str(value):
+            fields[f"{key}_share"] = parse_share(value, flag_name(key))
         elif key in _PARSED:
             field, parse = _PARSED[key]
             fields[field] = parse(value, flag_name(key))

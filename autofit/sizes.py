@@ -9,21 +9,41 @@ MIB = 2**20
 GIB = 2**30
 
 _UNITS = {"k": KIB, "m": MIB, "g": GIB, "t": 2**40}
-_SIZE = re.compile(r"(\d{1,12}(?:\.\d*)?|\.\d+)\s*([kmgt])(?:i?b)?", re.IGNORECASE)
+_NUMBER = r"(\d{1,12}(?:\.\d*|,\d+)?|\.\d+)"
+_SIZE = re.compile(_NUMBER + r"\s*([kmgt])i?b?", re.IGNORECASE)
+# A comma before three digits is a decimal point in some countries, and groups thousands in others.
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
 def parse_size(text: object, flag: str) -> int:
-    """Bytes from `11GB`, `11 gb`, `11G`, `10.5GiB` or `11264MiB`."""
+    """Bytes from `11GB`, `11 gb`, `11G`, `11Gi`, `10.5GiB`, `10,5GB` or `11264MiB`."""
     written = str(text).strip()
     match = _SIZE.fullmatch(written)
     if match is None:
-        if re.fullmatch(r"\d{1,4}(\.\d+)?", written):
+        if re.fullmatch(r"\d{1,4}(\.\d+|,\d\d?)?", written):
             raise BadInput(f"{flag} {written} has no unit; write {flag} {written}GB")
         raise BadInput(f"{flag} {written!r} is not a size with a unit; write it like 11GB or 11264MiB")
-    size_bytes = int(float(match[1]) * _UNITS[match[2].lower()])
+    if _AMBIGUOUS.fullmatch(match[1]):
+        raise BadInput(
+            f"{flag} {written} is ambiguous, since its comma may group thousands or be a decimal point; "
+            f"write {written.replace(',', '')} or {written.replace(',', '.')}"
+        )
+    size_bytes = int(float(match[1].replace(",", ".")) * _UNITS[match[2].lower()])
     if size_bytes == 0:
         raise BadInput(f"{flag} {written} leaves no memory; give a size above zero, such as 11GB")
     return size_bytes
+
+
+def parse_share(text: object, flag: str) -> float:
+    """0.8 from `80%`."""
+    written = str(text).strip()
+    match = re.fullmatch(_NUMBER + r"\s*%", written)
+    share = float(match[1].replace(",", ".")) / 100 if match else 0
+    if not 0 < share <= 1:
+        raise BadInput(
+            f"{flag} {written!r} is not a share above 0% and up to 100%; write it like 80% or 11GB"
+        )
+    return share
 
 
 def format_size(size_bytes: float) -> str:

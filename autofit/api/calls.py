@@ -170,7 +170,7 @@ def single_recipe(session: Session, job: Job, *, runs_trials: bool = False) -> R
                 f"{as_flag(key, ','.join(words))} names several recipes; give one value, or use sweep --vary"
             )
     resolved = ResolvedJob.of(session, job, resolve(job, session.machine, runs_trials=runs_trials))
-    if not (job.vram_bytes or job.ram_bytes or job.gpu):
+    if not job.names_a_budget:
         resolved = resolved.with_budget(resolved.budget.replace(vram_bytes=None, ram_bytes=None))
     resolved.space.drop_broken(session.predictor.broken_modules, most=None)
     return resolved

@@ -9,8 +9,8 @@ import typer
 # Panel, then for each flag its name, the word for its value (None for a switch), and its help.
 _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
     "Budget": [
-        ("vram", "SIZE", "Per card, such as 11GB. Default: what is free."),
-        ("ram", "SIZE", "Per machine, such as 24GB."),
+        ("vram", "SIZE", "Per card, such as 11GB or 80%. Default: what is free."),
+        ("ram", "SIZE", "Per machine, such as 24GB or 80%."),
         ("gpu", "NAME", "The card to predict for: t4, 3090, A100-80GB…"),
         ("gpus", "N", "Cards per machine."),
         ("nodes", "N", "Machines. More than one is predicted."),

@@ -31,13 +31,13 @@ def freest(machine: Machine, count: int, model: str | None = None) -> tuple[Gpu,
 
 
 def resolve(job: Job, machine: Machine, *, runs_trials: bool) -> Target:
-    names_a_card = job.vram_bytes is not None or job.gpu is not None
+    names_a_card = job.names_a_card
     if job.device == "cpu" and names_a_card:
         raise BadInput("--device cpu has no VRAM; drop --vram and --gpu, or drop --device cpu")
     if job.device == "cuda" and not names_a_card and not machine.gpus:
         raise AutofitError("--device cuda, but no NVIDIA GPU is here; add --gpu NAME to predict for one")
     named = find_card(job.gpu, job.vram_bytes) if job.gpu else None
-    budget = Budget(gpus=job.gpus, nodes=job.nodes, headroom=job.headroom, ram_bytes=job.ram_bytes)
+    budget = Budget(gpus=job.gpus, nodes=job.nodes, headroom=job.headroom)
     if job.device == "cpu" or not (names_a_card or machine.gpus):
         return _this_machine(job, machine, budget, (), runs_trials)
     suitable = tuple(gpu for gpu in freest(machine, len(machine.gpus)) if _is_meant(gpu, job, named))
@@ -45,7 +45,7 @@ def resolve(job: Job, machine: Machine, *, runs_trials: bool) -> Target:
         return _this_machine(job, machine, budget, suitable[: job.gpus], runs_trials)
     if named is None and suitable:
         named = card_for(suitable[0])[0]
-    return _other_machine(job, budget, named)
+    return _other_machine(job, machine, budget, named)
 
 
 def _is_meant(gpu: Gpu, job: Job, named: Card | None) -> bool:
@@ -54,15 +54,24 @@ def _is_meant(gpu: Gpu, job: Job, named: Card | None) -> bool:
     return named is None or is_model(gpu, named)
 
 
-def _other_machine(job: Job, budget: Budget, card: Card | None) -> Target:
+def _asked(size_bytes: int | None, share: float | None, whole_bytes: int) -> int | None:
+    """A budget that was given as a size or as a share of the whole."""
+    return size_bytes or (None if share is None else max(int(share * whole_bytes), 1))
+
+
+def _other_machine(job: Job, machine: Machine, budget: Budget, card: Card | None) -> Target:
     notes = []
     if card is None:
-        assert job.vram_bytes is not None
+        if job.vram_bytes is None:
+            raise BadInput(
+                "--vram is a share, and there is no card here to take it of; "
+                "name one with --gpu, or give a size such as --vram 11GB"
+            )
         card = typical_card(job.vram_bytes)
         notes.append(
             f"No --gpu given: assuming {card.name}, and only features that all cards of its size have."
         )
-    vram_bytes = job.vram_bytes or card.memory_bytes
+    vram_bytes = _asked(job.vram_bytes, job.vram_share, card.memory_bytes) or card.memory_bytes
     if vram_bytes > max(card.memory_bytes * BOX_TOLERANCE, card.box_gb * 2**30):
         raise BadInput(
             f"--vram {format_size(vram_bytes)} is more than {card.name} has "
@@ -72,21 +81,24 @@ def _other_machine(job: Job, budget: Budget, card: Card | None) -> Target:
         vram_bytes = card.memory_bytes
         which = card.name if job.gpu else "every card of that size"
         notes.append(f"--vram is lowered to the {format_size(vram_bytes)} that {which} can use.")
-    return Target(budget.replace(card=card, gpu=card.name, vram_bytes=vram_bytes), tuple(notes))
+    ram_bytes = _asked(job.ram_bytes, job.ram_share, machine.ram_total_bytes)
+    if ram_bytes and not job.ram_bytes:
+        notes.append(f"--ram is a share of this machine's {format_size(machine.ram_total_bytes)}.")
+    budget = budget.replace(card=card, gpu=card.name, vram_bytes=vram_bytes, ram_bytes=ram_bytes)
+    return Target(budget, tuple(notes))
 
 
 def _this_machine(job: Job, machine: Machine, budget: Budget, gpus: tuple[Gpu, ...], trials: bool) -> Target:
     notes: list[str] = []
     here = job.nodes == 1
     trials = trials and here
+    ram_bytes = _asked(job.ram_bytes, job.ram_share, machine.ram_total_bytes)
     budget = budget.replace(
         here=here,
         cores=machine.cores,
         cpu_bf16=machine.cpu_bf16,
         system=machine.system,
-        ram_bytes=_usable(
-            "--ram", job.ram_bytes, machine.ram_total_bytes, machine.ram_free_bytes, trials, notes
-        ),
+        ram_bytes=_usable("--ram", ram_bytes, machine.ram_total_bytes, machine.ram_free_bytes, trials, notes),
     )
     if gpus:
         card, known = card_for(min(gpus, key=lambda gpu: gpu.capability))
@@ -96,7 +108,9 @@ def _this_machine(job: Job, machine: Machine, budget: Budget, gpus: tuple[Gpu, .
             f"{gpu.name} is also used by {', '.join(gpu.other_users)}." for gpu in gpus if gpu.other_users
         ]
         total, free = min(gpu.total_bytes for gpu in gpus), min(gpu.free_bytes for gpu in gpus)
-        vram_bytes = _usable("--vram", job.vram_bytes, total, free, trials, notes)
+        vram_bytes = _usable(
+            "--vram", _asked(job.vram_bytes, job.vram_share, total), total, free, trials, notes
+        )
         budget = budget.replace(card=card, gpu=card.name, vram_bytes=vram_bytes)
     return Target(budget, tuple(notes), gpus)
 

@@ -93,6 +93,6 @@ def from_arguments(arguments: Any, job: Job) -> tuple[Job, UserSettings]:
         values["per_device_train_batch_size"] * values["gradient_accumulation_steps"] * job.gpus * job.nodes
     )
     job = job.replace(effective_batch=job.effective_batch or total)
-    if values["use_cpu"] and job.device == "auto" and not (job.vram_bytes or job.gpu):
+    if values["use_cpu"] and job.device == "auto" and not job.names_a_card:
         job = job.replace(device="cpu")
     return job, UserSettings(Setup(), recipe, kept)

@@ -90,3 +90,23 @@ def test_a_large_size_is_not_wholly_usable(size, usable_gb):
     found = target(vram=size)
     assert found.budget.vram_bytes / GIB == pytest.approx(usable_gb, abs=0.05)
     assert "--vram is lowered" in found.notes[-1]
+
+
+def test_a_share_is_of_the_card_and_the_ram_here():
+    budget = target(t4(), vram="50%", ram="50%").budget
+    assert (budget.here, budget.vram_bytes, budget.ram_bytes) == (True, T4_BYTES // 2, int(11.75 * GIB))
+    assert target(t4(free_bytes=GIB), vram="50%").budget.vram_bytes == GIB
+    assert target(t4(), vram="50%", gpus=2).budget.vram_bytes == T4_BYTES // 2
+
+
+def test_a_share_for_another_machine_says_whose_ram_it_is():
+    found = target(gpu="t4", vram="50%", ram="50%")
+    assert (found.budget.vram_bytes, found.budget.ram_bytes) == (T4_BYTES // 2, int(11.75 * GIB))
+    assert found.notes == ("--ram is a share of this machine's 23.5 GB.",)
+
+
+def test_a_share_of_no_card_is_refused():
+    with pytest.raises(BadInput, match="no card here to take it of; name one with --gpu"):
+        target(vram="80%")
+    with pytest.raises(BadInput, match="--device cpu has no VRAM"):
+        target(t4(), vram="80%", device="cpu")
