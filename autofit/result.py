@@ -142,15 +142,27 @@ class SweepTable(Document):
     largest: list[dict[str, Any]] = []
 
 
+def _checks(usage: Usage, budget: Budget) -> list[tuple[Outcome, str, int | None, int | None]]:
+    """For each budget: the outcome of going over it, its name, what is used, and its limit."""
+    vram, ram = usage.vram_bytes, usage.ram_bytes
+    if not budget.unified_memory:
+        return [
+            ("gpu_oom", "VRAM", vram, budget.vram_limit_bytes),
+            ("host_oom", "RAM", ram, budget.ram_limit_bytes),
+        ]
+    # The two peaks are added as if they came at one moment, and the larger takes the blame.
+    blamed: Outcome = "gpu_oom" if (vram or 0) >= (ram or 0) else "host_oom"
+    together = (blamed, "unified memory", (vram or 0) + (ram or 0), budget.ram_limit_bytes)
+    if budget.vram_bytes == budget.ram_bytes:
+        return [together]
+    return [("gpu_oom", "VRAM", vram, budget.vram_limit_bytes), together]
+
+
 def judge(usage: Usage, budget: Budget) -> tuple[Outcome, str | None]:
     """Whether these peaks stay under both budgets less the headroom."""
-    checks: tuple[tuple[Outcome, str, int | None, int | None], ...] = (
-        ("gpu_oom", "VRAM", usage.vram_bytes, budget.vram_limit_bytes),
-        ("host_oom", "RAM", usage.ram_bytes, budget.ram_limit_bytes),
-    )
     short = [
         (outcome, f"needs {format_size(used)} of {name}, {format_size(used - limit)} over the limit")
-        for outcome, name, used, limit in checks
+        for outcome, name, used, limit in _checks(usage, budget)
         if used is not None and limit is not None and used > limit
     ]
     return (short[0][0], "; ".join(reason for _, reason in short)) if short else ("fits", None)
@@ -158,5 +170,4 @@ def judge(usage: Usage, budget: Budget) -> tuple[Outcome, str | None]:
 
 def load_ratio(usage: Usage, budget: Budget) -> float:
     """The fuller budget's share in use: above 1 does not fit."""
-    pairs = ((usage.vram_bytes, budget.vram_limit_bytes), (usage.ram_bytes, budget.ram_limit_bytes))
-    return max((used / limit for used, limit in pairs if used and limit), default=0.0)
+    return max((used / limit for _, _, used, limit in _checks(usage, budget) if used and limit), default=0.0)

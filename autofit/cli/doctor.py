@@ -51,6 +51,7 @@ def examine(as_data: bool) -> None:
             for reason in (runner.why_unusable(), broken.get("torch"), broken.get("transformers"))
             if reason
         ]
+    problems += machine.dropped_gpus
     problems += [f"strategy {name} does not load: {reason}" for name, reason in registry().broken.items()]
     strategies: dict[str, dict[str, str | None]] = {}
     for key, option in options:
@@ -66,6 +67,7 @@ def examine(as_data: bool) -> None:
     gpus = [
         f"{gpu.name}, {format_size(gpu.free_bytes)} free of {format_size(gpu.total_bytes)}, "
         f"compute capability {gpu.capability[0]}.{gpu.capability[1]}"
+        + "; unified memory, shared with the CPU" * gpu.unified_memory
         + "".join(f"; used by {user}" for user in gpu.other_users)
         for gpu in machine.gpus
     ]

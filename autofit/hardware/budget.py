@@ -11,7 +11,7 @@ NCCL_BYTES = 400 * MIB
 
 
 class Budget(Frozen):
-    # Per card and per machine. None is no limit.
+    # Per card and per machine. None is no limit. With unified memory, VRAM counts against the RAM too.
     vram_bytes: int | None = None
     ram_bytes: int | None = None
     gpu: str | None = None
@@ -28,6 +28,10 @@ class Budget(Frozen):
     @property
     def device(self) -> Literal["cuda", "cpu"]:
         return "cpu" if self.card is None else "cuda"
+
+    @property
+    def unified_memory(self) -> bool:
+        return self.card is not None and self.card.unified_memory
 
     @property
     def world_size(self) -> int:
@@ -54,7 +58,11 @@ class Budget(Frozen):
         else:
             hardware = self.card.name if self.gpus == 1 else f"{self.gpus} × {self.card.name}"
         parts = [hardware if self.nodes == 1 else f"{self.nodes} machines of {hardware}"]
-        for name, size_bytes in (("VRAM", self.vram_bytes), ("RAM", self.ram_bytes)):
+        sizes = {"VRAM": self.vram_bytes, "RAM": self.ram_bytes}
+        if self.unified_memory:
+            capped = self.vram_bytes != self.ram_bytes
+            sizes = {"VRAM": self.vram_bytes if capped else None, "unified memory": self.ram_bytes}
+        for name, size_bytes in sizes.items():
             if size_bytes is not None:
                 parts.append(f"{format_size(size_bytes)} {name}")
         return ", ".join(parts)

@@ -179,6 +179,7 @@ def card_for(gpu: Gpu) -> tuple[Card, bool]:
         capability=gpu.capability,
         memory_bytes=gpu.total_bytes,
         multiprocessors=nearest.multiprocessors if named else None,
+        unified_memory=gpu.unified_memory,
     )
     return card, bool(named)
 

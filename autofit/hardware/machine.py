@@ -5,35 +5,20 @@ import platform
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
 import psutil
-import pynvml
 
+from autofit.hardware.nvml import Gpu as Gpu
+from autofit.hardware.nvml import read_driver
 from autofit.setup import Frozen
-from autofit.sizes import format_size
 
 System = Literal["linux", "wsl", "windows", "macos"]
-T = TypeVar("T")
 
 # Where /proc, /sys and /dev are looked for.
 _ROOT = Path("/")
-
-
-class Gpu(Frozen):
-    """A card, or a MIG slice of one, that CUDA would show to this process."""
-
-    uuid: str
-    name: str
-    capability: tuple[int, int]
-    # What CUDA can use: the card's memory less what the driver reserves.
-    total_bytes: int
-    free_bytes: int
-    # Such as "python (pid 123, 2.1 GB)", the largest first.
-    other_users: tuple[str, ...] = ()
 
 
 class Machine(Frozen):
@@ -48,14 +33,20 @@ class Machine(Frozen):
     shm_bytes: int | None
     system: System
     compiler: bool
+    driver_version: str | None = None
+    # For each card that is here and is not among `gpus`, a sentence that says why.
+    dropped_gpus: tuple[str, ...] = ()
 
 
 def probe() -> Machine:
     cpu = _cpu_info()
     flags = set(cpu.get("flags", cpu.get("Features", "")).split())
     total_bytes, free_bytes = _ram_bytes()
+    driver = read_driver(total_bytes, free_bytes)
     return Machine(
-        gpus=_gpus(),
+        gpus=driver.gpus,
+        driver_version=driver.version,
+        dropped_gpus=driver.dropped,
         ram_total_bytes=total_bytes,
         ram_free_bytes=free_bytes,
         cores=_cores(),
@@ -182,104 +173,3 @@ def _has_compiler() -> bool:
         # torch's extension builder runs CXX, where that is set, and no other.
         names = shlex.split(os.environ.get("CXX", ""), posix=os.name == "posix")[:1] or names
     return any(shutil.which(name) for name in names)
-
-
-def _gpus() -> tuple[Gpu, ...]:
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return ()
-    try:
-        count = _ask(pynvml.nvmlDeviceGetCount) or 0
-        cards = [_ask(_devices_of_card, index) or [] for index in range(count)]
-    finally:
-        _ask(pynvml.nvmlShutdown)
-    visible = list(_visible(cards, os.environ.get("CUDA_VISIBLE_DEVICES")))
-    # Once CUDA sees a MIG slice, it uses that slice alone.
-    return tuple([gpu for gpu in visible if gpu.uuid.startswith("MIG-")][:1] or visible)
-
-
-def _ask(query: Callable[..., T], *arguments: Any) -> T | None:
-    """NVML's answer, or None where this driver or card has none."""
-    try:
-        return query(*arguments)
-    except pynvml.NVMLError:
-        return None
-
-
-def _devices_of_card(index: int) -> list[tuple[str, Gpu]]:
-    """The card, or its MIG slices, each with the card's UUID."""
-    card = pynvml.nvmlDeviceGetHandleByIndex(index)
-    handles = [card]
-    mig_mode = _ask(pynvml.nvmlDeviceGetMigMode, card)
-    if mig_mode and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-        slots = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card))
-        handles = [_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot) for slot in slots]
-    uuid = pynvml.nvmlDeviceGetUUID(card)
-    capability = pynvml.nvmlDeviceGetCudaComputeCapability(card)
-    return [(uuid, _describe(handle, capability)) for handle in handles if handle is not None]
-
-
-def _describe(handle: Any, capability: tuple[int, int]) -> Gpu:
-    total_bytes, free_bytes = _gpu_memory_bytes(handle)
-    return Gpu(
-        uuid=pynvml.nvmlDeviceGetUUID(handle),
-        name=pynvml.nvmlDeviceGetName(handle),
-        capability=capability,
-        total_bytes=total_bytes,
-        free_bytes=free_bytes,
-        other_users=_other_users(handle),
-    )
-
-
-def _gpu_memory_bytes(handle: Any) -> tuple[int, int]:
-    """Total and free memory."""
-    if memory := _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
-        return memory.total - memory.reserved, memory.free
-    # Older drivers have only the first version of this query.
-    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-    return memory.total, memory.free
-
-
-def _other_users(handle: Any) -> tuple[str, ...]:
-    queries = (pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetGraphicsRunningProcesses)
-    # Windows and WSL give None for a process's memory.
-    used = {user.pid: user.usedGpuMemory or 0 for query in queries for user in _ask(query, handle) or []}
-    used.pop(os.getpid(), None)
-    return tuple(_user(pid, used[pid]) for pid in sorted(used, key=lambda pid: -used[pid]))
-
-
-def _user(pid: int, used_bytes: int) -> str:
-    try:
-        name = psutil.Process(pid).name()
-    except psutil.Error:
-        name = "a process"
-    return f"{name} (pid {pid}, {format_size(used_bytes)})" if used_bytes else f"{name} (pid {pid})"
-
-
-def _visible(cards: list[list[tuple[str, Gpu]]], selection: str | None) -> Iterator[Gpu]:
-    """The GPUs that CUDA_VISIBLE_DEVICES selects, in its order. An invalid entry ends the list."""
-    if selection is None:
-        yield from (gpu for devices in cards for _, gpu in devices)
-        return
-    chosen: list[Gpu] = []
-    for entry in selection.split(","):
-        gpu = _selected(cards, entry.strip())
-        if gpu is None:
-            break
-        if gpu in chosen:
-            # CUDA shows no device at all when one is named twice.
-            return
-        chosen.append(gpu)
-    yield from chosen
-
-
-def _selected(cards: list[list[tuple[str, Gpu]]], entry: str) -> Gpu | None:
-    matches: list[Gpu] = []
-    if entry.isdecimal() and int(entry) < len(cards):
-        matches = [gpu for _, gpu in cards[int(entry)][:1]]
-    elif entry.startswith("GPU-"):
-        matches = [gpu for devices in cards for uuid, gpu in devices[:1] if uuid.startswith(entry)]
-    elif entry.startswith("MIG-"):
-        matches = [gpu for devices in cards for _, gpu in devices if gpu.uuid.startswith(entry)]
-    return matches[0] if len(matches) == 1 else None

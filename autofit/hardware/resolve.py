@@ -35,17 +35,43 @@ def resolve(job: Job, machine: Machine, *, runs_trials: bool) -> Target:
     if job.device == "cpu" and names_a_card:
         raise BadInput("--device cpu has no VRAM; drop --vram and --gpu, or drop --device cpu")
     if job.device == "cuda" and not names_a_card and not machine.gpus:
-        raise AutofitError("--device cuda, but no NVIDIA GPU is here; add --gpu NAME to predict for one")
+        problem = "--device cuda, but no NVIDIA GPU is here; add --gpu NAME to predict for one"
+        raise AutofitError("\n".join([problem, *machine.dropped_gpus]))
     named = find_card(job.gpu, job.vram_bytes) if job.gpu else None
     budget = Budget(gpus=job.gpus, nodes=job.nodes, headroom=job.headroom)
     if job.device == "cpu" or not (names_a_card or machine.gpus):
-        return _this_machine(job, machine, budget, (), runs_trials)
+        return _completed(job, machine, _this_machine(job, machine, budget, (), runs_trials))
     suitable = tuple(gpu for gpu in freest(machine, len(machine.gpus)) if _is_meant(gpu, job, named))
     if len(suitable) >= job.gpus and job.nodes == 1:
-        return _this_machine(job, machine, budget, suitable[: job.gpus], runs_trials)
+        return _completed(
+            job, machine, _this_machine(job, machine, budget, suitable[: job.gpus], runs_trials)
+        )
     if named is None and suitable:
         named = card_for(suitable[0])[0]
-    return _other_machine(job, machine, budget, named)
+    return _completed(job, machine, _other_machine(job, machine, budget, named))
+
+
+def _completed(job: Job, machine: Machine, target: Target) -> Target:
+    """What is the same for this machine and for another."""
+    budget = target.budget
+    notes = [*(machine.dropped_gpus if job.device != "cpu" else ()), *target.notes]
+    if budget.unified_memory:
+        budget = _one_budget(budget)
+        notes.append(f"{budget.gpu} has unified memory, so VRAM and RAM must fit together.")
+    return Target(budget, tuple(notes), target.gpus)
+
+
+def _one_budget(budget: Budget) -> Budget:
+    """With unified memory --ram is the budget of both, and --vram caps the GPU's part of it."""
+    assert budget.card is not None
+    assert budget.vram_bytes is not None
+    if budget.gpus > 1:
+        raise BadInput(
+            f"a machine has only one {budget.gpu}; use --nodes {budget.world_size} in place of --gpus"
+        )
+    whole_bytes = budget.card.memory_bytes
+    ram_bytes = whole_bytes if budget.ram_bytes is None else min(budget.ram_bytes, whole_bytes)
+    return budget.replace(ram_bytes=ram_bytes, vram_bytes=min(budget.vram_bytes, ram_bytes))
 
 
 def _is_meant(gpu: Gpu, job: Job, named: Card | None) -> bool:
@@ -81,9 +107,12 @@ def _other_machine(job: Job, machine: Machine, budget: Budget, card: Card | None
         vram_bytes = card.memory_bytes
         which = card.name if job.gpu else "every card of that size"
         notes.append(f"--vram is lowered to the {format_size(vram_bytes)} that {which} can use.")
-    ram_bytes = _asked(job.ram_bytes, job.ram_share, machine.ram_total_bytes)
-    if ram_bytes and not job.ram_bytes:
-        notes.append(f"--ram is a share of this machine's {format_size(machine.ram_total_bytes)}.")
+    whole_ram_bytes = card.memory_bytes if card.unified_memory else machine.ram_total_bytes
+    ram_bytes = _asked(job.ram_bytes, job.ram_share, whole_ram_bytes)
+    if ram_bytes and not (job.ram_bytes or card.unified_memory):
+        notes.append(f"--ram is a share of this machine's {format_size(whole_ram_bytes)}.")
+    if ram_bytes and card.unified_memory and ram_bytes > whole_ram_bytes:
+        notes.append(f"--ram is lowered to the {format_size(whole_ram_bytes)} that {card.name} can use.")
     budget = budget.replace(card=card, gpu=card.name, vram_bytes=vram_bytes, ram_bytes=ram_bytes)
     return Target(budget, tuple(notes))
 

@@ -110,9 +110,19 @@ class Planner:
             for proposal in self.proposals_of(recipe, estimate)
         ]
 
+    def _loads(self, memory: Floats, recipe: Recipe | None) -> Floats:
+        """As result.load_ratio, for corrected estimates of VRAM and RAM."""
+        vram, ram = (
+            side * factor for side, factor in zip(memory, self.correction.memory_factors(recipe), strict=True)
+        )
+        if self.resolved.budget.unified_memory:
+            ram = ram + vram
+        loads: Floats = np.maximum(vram / self._limits[0], ram / self._limits[1])
+        return loads
+
     def proposals_of(self, recipe: Recipe, estimate: Floats) -> list[Proposal]:
         memory = peaks(estimate)
-        loads = (memory * (self.correction.memory_factors(recipe) / self._limits)[:, None]).max(axis=0)
+        loads = self._loads(memory, recipe)
         speeds = (
             self._samples / np.maximum(estimate[-1], 1e-9) * self.correction.speed_factors(recipe, self.sizes)
         )
@@ -126,9 +136,7 @@ class Planner:
     def shortlist(self, estimates: Floats) -> list[int]:
         """Of many estimates, the indexes of the quickest that may fit and of the leanest."""
         stacked = np.moveaxis(estimates, 0, 1)
-        loads = (peaks(stacked) * (self.correction.memory_factors(None) / self._limits)[:, None, None]).max(
-            axis=0
-        )
+        loads = self._loads(peaks(stacked), None)
         speeds = np.where(loads <= SLACK, self._samples / np.maximum(stacked[-1], 1e-9), 0).max(axis=1)
         return sorted(
             {

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pynvml
 import pytest
@@ -106,8 +107,8 @@ def refuse(*arguments):
     raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
 
-def device(uuid, slices=(), users=()):
-    return SimpleNamespace(uuid=uuid, slices=slices, users=list(users))
+def device(uuid, slices=None, users=(), name="Tesla T4", capability=(7, 5)):
+    return SimpleNamespace(uuid=uuid, slices=slices, users=list(users), name=name, capability=capability)
 
 
 @pytest.fixture
@@ -126,15 +127,19 @@ def cards(monkeypatch):
         "nvmlDeviceGetCount": lambda: len(found),
         "nvmlDeviceGetHandleByIndex": lambda index: found[index] or refuse(),
         "nvmlDeviceGetUUID": lambda card: card.uuid,
-        "nvmlDeviceGetName": lambda card: "Tesla T4",
-        "nvmlDeviceGetCudaComputeCapability": lambda card: (7, 5),
+        "nvmlDeviceGetName": lambda card: card.name,
+        "nvmlDeviceGetCudaComputeCapability": lambda card: card.capability,
+        "nvmlSystemGetDriverVersion": lambda: "580.82.07",
         "nvmlDeviceGetMemoryInfo": memory,
-        "nvmlDeviceGetMigMode": lambda card: [1, 1] if card.slices else refuse(),
+        "nvmlDeviceGetMigMode": lambda card: refuse() if card.slices is None else [1, 1],
         "nvmlDeviceGetMaxMigDeviceCount": lambda card: 7,
         "nvmlDeviceGetMigDeviceHandleByIndex": lambda card, n: (card.slices[n:] or refuse())[0],
         "nvmlDeviceGetComputeRunningProcesses": lambda card: card.users,
         "nvmlDeviceGetGraphicsRunningProcesses": refuse,
     }
+    for name in dir(pynvml):
+        if name.startswith("nvmlDeviceGet"):
+            monkeypatch.setattr(pynvml, name, refuse)
     for name, fake in fakes.items():
         monkeypatch.setattr(pynvml, name, fake)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -199,6 +204,61 @@ def test_a_lost_card_is_skipped_and_no_driver_means_no_gpus(cards, monkeypatch):
     assert uuids() == ["GPU-aa11", "GPU-bb33"]
     monkeypatch.setattr(pynvml, "nvmlInit", refuse)
     assert uuids() == []
+
+
+@pytest.mark.parametrize("answers", [False, True])
+@pytest.mark.parametrize(("name", "capability"), [("NVIDIA GB10", (12, 1)), ("Orin (nvgpu)", (8, 7))])
+def test_a_card_with_unified_memory_has_the_ram(cards, tree, monkeypatch, name, capability, answers):
+    cards[:] = [device("9f16", name=name, capability=capability)]
+    if not answers:
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", refuse)
+    found = machine.probe()
+    (gpu,) = found.gpus
+    assert (gpu.uuid, gpu.unified_memory, gpu.total_bytes, gpu.free_bytes) == (
+        "GPU-9f16",
+        True,
+        64 * GIB,
+        50 * GIB,
+    )
+    assert (found.dropped_gpus, found.driver_version) == ((), "580.82.07")
+
+
+def dropped():
+    return " ".join(machine.probe().dropped_gpus)
+
+
+def test_a_card_with_memory_of_its_own_is_never_given_the_ram(cards, monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", refuse)
+    assert uuids() == []
+    assert "GPU 2 (Tesla T4) is not used, since NVML cannot read it (Not Supported)" in dropped()
+
+
+def test_every_dropped_card_is_named_unless_it_is_hidden(cards, monkeypatch):
+    assert dropped() == ""
+    cards[0], cards[1].slices = None, []
+    assert "GPU 0 is not used" in dropped()
+    assert "GPU 1 (Tesla T4) is not used, since it is in MIG mode and has no slice" in dropped()
+    cards[1].slices = [device("MIG-c1"), device("MIG-c2")]
+    assert "(MIG-c2) is not used" in dropped()
+    assert "(GPU-bb33) is not used" in dropped()
+    for selection in ("2", "MIG-c2", "", "-1", "2,"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", selection)
+        assert dropped() == ""
+
+
+@pytest.mark.parametrize(("selection", "words"), [("0,7,1", "only up to '7'"), ("0,0", "names one twice")])
+def test_a_mistake_in_the_visible_devices_is_named(cards, monkeypatch, selection, words):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", selection)
+    assert words in dropped()
+
+
+@pytest.mark.parametrize(
+    ("code", "is_named"),
+    [(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, True), (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, False)],
+)
+def test_a_broken_driver_is_named_and_a_missing_one_is_not(cards, monkeypatch, code, is_named):
+    monkeypatch.setattr(pynvml, "nvmlInit", mock.Mock(side_effect=pynvml.NVMLError(code)))
+    assert ("driver does not answer" in dropped()) == is_named
 
 
 def test_probing_the_real_machine_imports_no_torch():

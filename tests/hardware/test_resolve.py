@@ -25,10 +25,17 @@ def t4(uuid="GPU-a", free_bytes=T4_BYTES, **more):
     )
 
 
-def target(*gpus, trials=True, **options):
+def target(*gpus, trials=True, dropped=(), **options):
     ram = {"ram_total_bytes": int(23.5 * GIB), "ram_free_bytes": 20 * GIB, "shm_bytes": None}
     machine = Machine(
-        gpus=gpus, cores=2, cpu_name="cpu", cpu_bf16=False, system="linux", compiler=True, **ram
+        gpus=gpus,
+        cores=2,
+        cpu_name="cpu",
+        cpu_bf16=False,
+        system="linux",
+        compiler=True,
+        dropped_gpus=dropped,
+        **ram,
     )
     return resolve(make_job("m", options), machine, runs_trials=trials)
 
@@ -110,3 +117,47 @@ def test_a_share_of_no_card_is_refused():
         target(vram="80%")
     with pytest.raises(BadInput, match="--device cpu has no VRAM"):
         target(t4(), vram="80%", device="cpu")
+
+
+def test_a_dropped_card_is_named_wherever_a_card_was_wanted():
+    dropped = ("GPU 0 is not used.",)
+    assert target(dropped=dropped).notes == target(t4(), dropped=dropped).notes == dropped
+    assert target(dropped=dropped, gpu="t4").notes == dropped
+    assert target(dropped=dropped, device="cpu").notes == ()
+    with pytest.raises(AutofitError, match="GPU 0 is not used"):
+        target(dropped=dropped, device="cuda")
+
+
+def test_unified_memory_here_is_one_budget_of_what_is_free():
+    orin = t4(
+        name="Orin (nvgpu)",
+        capability=(8, 7),
+        total_bytes=int(23.5 * GIB),
+        free_bytes=20 * GIB,
+        unified_memory=True,
+    )
+    found = target(orin)
+    assert (found.budget.here, found.budget.describe()) == (True, "Orin (nvgpu), 20.0 GB unified memory")
+    assert "VRAM and RAM must fit together" in found.notes[-1]
+    assert target(orin, ram="8GB").budget.vram_bytes == 8 * GIB
+
+
+@pytest.mark.parametrize(
+    ("options", "vram_gb", "ram_gb"),
+    [
+        ({}, 113, 113),
+        ({"vram": "128GB", "ram": "1TB"}, 113, 113),
+        ({"ram": "64GB"}, 64, 64),
+        ({"ram": "50%"}, 56.5, 56.5),
+        ({"vram": "64GB"}, 64, 113),
+        ({"nodes": 2}, 113, 113),
+    ],
+)
+def test_a_named_gb10_has_one_budget(options, vram_gb, ram_gb):
+    budget = target(gpu="GB10", **options).budget
+    assert (budget.unified_memory, budget.vram_bytes, budget.ram_bytes) == (True, vram_gb * GIB, ram_gb * GIB)
+
+
+def test_a_machine_has_one_gb10():
+    with pytest.raises(BadInput, match="use --nodes 2"):
+        target(gpu="GB10", gpus=2)

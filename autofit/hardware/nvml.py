@@ -1,0 +1,208 @@
+"""This machine's NVIDIA cards, as NVML describes them. Asking it never initialises CUDA."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import psutil
+import pynvml
+
+from autofit.setup import Frozen
+from autofit.sizes import format_size
+
+T = TypeVar("T")
+
+# The GPUs that are part of a CPU's chip and take its RAM: the Jetsons from TX1 to Thor, and GB10. Most of their
+# drivers have no answer about memory, and some answer with the RAM (github.com/XuehaiPan/nvitop/pull/208).
+_UNIFIED_CAPABILITIES = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0), (12, 1)}
+_UNIFIED_NAME = re.compile(r"\b(GB10|Jetson|Tegra|Orin|Thor|nvgpu)\b", re.IGNORECASE)
+
+
+class Gpu(Frozen):
+    """A card, or a MIG slice of one, that CUDA would show to this process."""
+
+    uuid: str
+    name: str
+    capability: tuple[int, int]
+    # What CUDA can use: the card's memory less what the driver reserves, or with unified memory the RAM.
+    total_bytes: int
+    free_bytes: int
+    # Such as "python (pid 123, 2.1 GB)", the largest first.
+    other_users: tuple[str, ...] = ()
+    unified_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Driver:
+    """All that NVML tells."""
+
+    version: str | None = None
+    gpus: tuple[Gpu, ...] = ()
+    # A sentence for each card that cannot be used, unless the user has hidden it.
+    dropped: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """One of nvidia-smi's indexes: a card, its MIG slices, or the reason why there is neither."""
+
+    uuid: str
+    gpus: tuple[Gpu, ...] = ()
+    problem: str | None = None
+
+
+def read_driver(ram_total_bytes: int, ram_free_bytes: int) -> Driver:
+    """The RAM is what a card with unified memory has."""
+    selection = os.environ.get("CUDA_VISIBLE_DEVICES")
+    try:
+        pynvml.nvmlInit()
+        try:
+            version = _ask(pynvml.nvmlSystemGetDriverVersion)
+            slots = [
+                _slot(index, (ram_total_bytes, ram_free_bytes))
+                for index in range(pynvml.nvmlDeviceGetCount())
+            ]
+        finally:
+            _ask(pynvml.nvmlShutdown)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND or _hides_all(selection):
+            return Driver()
+        return Driver(
+            dropped=(f"No GPU is used, since the NVIDIA driver does not answer ({error}); check nvidia-smi.",)
+        )
+    slots, dropped = _visible(slots, selection)
+    dropped += [slot.problem for slot in slots if slot.problem]
+    gpus = [gpu for slot in slots for gpu in slot.gpus]
+    if first := next((gpu for gpu in gpus if gpu.uuid.startswith("MIG-")), None):
+        dropped += [
+            f"{gpu.name} ({gpu.uuid}) is not used, since CUDA takes only the first MIG slice that it sees; "
+            "choose with CUDA_VISIBLE_DEVICES."
+            for gpu in gpus
+            if gpu != first
+        ]
+        gpus = [first]
+    return Driver(version, tuple(gpus), tuple(dropped))
+
+
+def _ask(query: Callable[..., T], *arguments: Any) -> T | None:
+    """NVML's answer, or None where this driver or card has none."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _slot(index: int, ram_bytes: tuple[int, int]) -> _Slot:
+    label, uuid = f"GPU {index}", ""
+    try:
+        card = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid = _uuid(card)
+        label += f" ({pynvml.nvmlDeviceGetName(card)})"
+        capability = pynvml.nvmlDeviceGetCudaComputeCapability(card)
+        gpus = tuple(_describe(handle, capability, ram_bytes) for handle in _handles(card))
+    except pynvml.NVMLError as error:
+        return _Slot(
+            uuid, problem=f"{label} is not used, since NVML cannot read it ({error}); check nvidia-smi."
+        )
+    if not gpus:
+        return _Slot(
+            uuid,
+            problem=f"{label} is not used, since it is in MIG mode and has no slice; create one, or turn MIG off.",
+        )
+    return _Slot(uuid, gpus)
+
+
+def _handles(card: Any) -> list[Any]:
+    """The card, or its MIG slices."""
+    mig_mode = _ask(pynvml.nvmlDeviceGetMigMode, card)
+    if not mig_mode or mig_mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return [card]
+    indexes = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card))
+    handles = [_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, index) for index in indexes]
+    return [handle for handle in handles if handle is not None]
+
+
+def _uuid(handle: Any) -> str:
+    """As CUDA_VISIBLE_DEVICES takes it. A Jetson's comes without the prefix."""
+    uuid: str = pynvml.nvmlDeviceGetUUID(handle)
+    return uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"
+
+
+def _describe(handle: Any, capability: tuple[int, int], ram_bytes: tuple[int, int]) -> Gpu:
+    name = pynvml.nvmlDeviceGetName(handle)
+    unified = tuple(capability) in _UNIFIED_CAPABILITIES or bool(_UNIFIED_NAME.search(name))
+    total_bytes, free_bytes = ram_bytes if unified else _memory_bytes(handle)
+    return Gpu(
+        uuid=_uuid(handle),
+        name=name,
+        capability=capability,
+        total_bytes=total_bytes,
+        free_bytes=free_bytes,
+        other_users=_other_users(handle),
+        unified_memory=unified,
+    )
+
+
+def _memory_bytes(handle: Any) -> tuple[int, int]:
+    """Total and free memory."""
+    if memory := _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
+        return memory.total - memory.reserved, memory.free
+    # Older drivers have only the first version of this query.
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    return memory.total, memory.free
+
+
+def _other_users(handle: Any) -> tuple[str, ...]:
+    queries = (pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetGraphicsRunningProcesses)
+    # Windows and WSL give None for a process's memory.
+    used = {user.pid: user.usedGpuMemory or 0 for query in queries for user in _ask(query, handle) or []}
+    used.pop(os.getpid(), None)
+    return tuple(_user(pid, used[pid]) for pid in sorted(used, key=lambda pid: -used[pid]))
+
+
+def _user(pid: int, used_bytes: int) -> str:
+    try:
+        name = psutil.Process(pid).name()
+    except psutil.Error:
+        name = "a process"
+    return f"{name} (pid {pid}, {format_size(used_bytes)})" if used_bytes else f"{name} (pid {pid})"
+
+
+def _hides_all(selection: str | None) -> bool:
+    return selection is not None and selection.strip() in ("", "-1")
+
+
+def _visible(slots: list[_Slot], selection: str | None) -> tuple[list[_Slot], list[str]]:
+    """What CUDA_VISIBLE_DEVICES selects, in its order, and what a mistake in it leaves out."""
+    if selection is None or not slots:
+        return slots, []
+    chosen: list[_Slot] = []
+    for entry in (entry.strip() for entry in selection.split(",")):
+        if _hides_all(entry):
+            break
+        slot = _selected(slots, entry)
+        if slot is None:
+            return chosen, [
+                f"CUDA_VISIBLE_DEVICES={selection} is read only up to {entry!r}, which names no single GPU here; correct it."
+            ]
+        if slot in chosen:
+            return [], [
+                f"No GPU is used, since CUDA_VISIBLE_DEVICES={selection} names one twice; correct it."
+            ]
+        chosen.append(slot)
+    return chosen, []
+
+
+def _selected(slots: list[_Slot], entry: str) -> _Slot | None:
+    matches: list[_Slot] = []
+    if entry.isdecimal() and int(entry) < len(slots):
+        matches = [slots[int(entry)]]
+    elif entry.startswith("GPU-"):
+        matches = [slot for slot in slots if slot.uuid.startswith(entry)]
+    elif entry.startswith("MIG-"):
+        matches = [
+            _Slot(slot.uuid, (gpu,)) for slot in slots for gpu in slot.gpus if gpu.uuid.startswith(entry)
+        ]
+    return matches[0] if len(matches) == 1 else None
