@@ -3,11 +3,9 @@
 from typing import Literal
 
 from autofit.hardware.cards import Card
+from autofit.hardware.nccl import nccl_bytes
 from autofit.setup import Frozen, Setup
-from autofit.sizes import MIB, format_size
-
-# Assumed, on the safe side: NCCL's kernels and buffers.
-NCCL_BYTES = 400 * MIB
+from autofit.sizes import format_size
 
 
 class Budget(Frozen):
@@ -50,7 +48,7 @@ class Budget(Frozen):
         """What a process is expected to hold on its card outside the allocator."""
         if self.card is None:
             return None
-        return self.card.context_bytes + NCCL_BYTES * (self.world_size > 1 or setup.deepspeed is not None)
+        return self.card.context_bytes + nccl_bytes(self.card, self.gpus, self.nodes, setup)
 
     def describe(self) -> str:
         if self.card is None:
