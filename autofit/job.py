@@ -47,6 +47,7 @@ class Job(Frozen):
     gpu: str | None = None
     gpus: Annotated[Count, Field(le=64)] = 1
     nodes: Annotated[Count, Field(le=1024)] = 1
+    link: str | None = None
     headroom: float = 0.05
     task: str | None = None
     seq_len: Count | None = None
@@ -206,6 +207,7 @@ _PARSED: dict[str, tuple[str, Callable[[Any, str], Any]]] = {
     "vram": ("vram_bytes", parse_size),
     "ram": ("ram_bytes", parse_size),
     "gpu": ("gpu", _text),
+    "link": ("link", _text),
     "headroom": ("headroom", _headroom),
     "effective_batch": ("effective_batch", _lower),
     "text_column": ("text_column", _text),

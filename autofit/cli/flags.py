@@ -14,6 +14,7 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
         ("gpu", "NAME", "The card to predict for: t4, 3090, A100-80GB…"),
         ("gpus", "N", "Cards per machine."),
         ("nodes", "N", "Machines. More than one is predicted."),
+        ("link", "NAME", "Between the cards: nvlink, pcie, pcie4, 300GB/s…"),
         ("headroom", "SHARE", "Kept free of both budgets. Default: 5%."),
     ],
     "Workload": [

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from autofit.hardware.cards import Card
+from autofit.hardware.link import Link
 from autofit.hardware.nccl import nccl_bytes
 from autofit.setup import Frozen, Setup
 from autofit.sizes import format_size
@@ -16,6 +17,8 @@ class Budget(Frozen):
     card: Card | None = None
     gpus: int = 1
     nodes: int = 1
+    # Between the cards of one machine. None is the card's usual link.
+    link: Link | None = None
     headroom: float = 0.05
     # Whether the hardware is this machine's, so that trials can run.
     here: bool = False

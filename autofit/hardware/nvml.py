@@ -18,6 +18,10 @@ T = TypeVar("T")
 # drivers have no answer about memory, and some answer with the RAM (github.com/XuehaiPan/nvitop/pull/208).
 _UNIFIED_CAPABILITIES = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0), (12, 1)}
 _UNIFIED_NAME = re.compile(r"\b(GB10|Jetson|Tegra|Orin|Thor|nvgpu)\b", re.IGNORECASE)
+# The far end of an NVLink that reaches every card.
+SWITCH = "switch"
+# NVML_P2P_CAPS_INDEX_READ, which nvidia-ml-py defines as a tuple by mistake.
+_P2P_READ = 0
 
 
 class Gpu(Frozen):
@@ -32,6 +36,12 @@ class Gpu(Frozen):
     # Such as "python (pid 123, 2.1 GB)", the largest first.
     other_users: tuple[str, ...] = ()
     unified_memory: bool = False
+    # The generation and the lanes of its PCIe connection.
+    pcie: tuple[int, int] | None = None
+    # For each active NVLink, the UUID of the card at its far end, or SWITCH.
+    nvlinks: tuple[str, ...] = ()
+    # The UUIDs of the cards whose memory it cannot read directly.
+    no_p2p_with: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,8 @@ class _Slot:
     uuid: str
     gpus: tuple[Gpu, ...] = ()
     problem: str | None = None
+    # NVML's handle, of a card that is used whole.
+    card: Any = None
 
 
 def read_driver(ram_total_bytes: int, ram_free_bytes: int) -> Driver:
@@ -60,10 +72,8 @@ def read_driver(ram_total_bytes: int, ram_free_bytes: int) -> Driver:
         pynvml.nvmlInit()
         try:
             version = _ask(pynvml.nvmlSystemGetDriverVersion)
-            slots = [
-                _slot(index, (ram_total_bytes, ram_free_bytes))
-                for index in range(pynvml.nvmlDeviceGetCount())
-            ]
+            indexes = range(pynvml.nvmlDeviceGetCount())
+            slots = _with_links([_slot(index, (ram_total_bytes, ram_free_bytes)) for index in indexes])
         finally:
             _ask(pynvml.nvmlShutdown)
     except pynvml.NVMLError as error:
@@ -111,7 +121,50 @@ def _slot(index: int, ram_bytes: tuple[int, int]) -> _Slot:
             uuid,
             problem=f"{label} is not used, since it is in MIG mode and has no slice; create one, or turn MIG off.",
         )
-    return _Slot(uuid, gpus)
+    return _Slot(uuid, gpus, card=card if gpus[0].uuid == uuid else None)
+
+
+def _with_links(slots: list[_Slot]) -> list[_Slot]:
+    cards = {slot.uuid: slot.card for slot in slots if slot.card is not None}
+    if len(cards) < 2:
+        return slots
+    addresses = {
+        pci.busId: uuid for uuid, card in cards.items() if (pci := _ask(pynvml.nvmlDeviceGetPciInfo, card))
+    }
+
+    def linked(slot: _Slot) -> _Slot:
+        # An idle card drops to a lower generation. Its current width is its slot's.
+        generation = _ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, slot.card)
+        lanes = _ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, slot.card) or _ask(
+            pynvml.nvmlDeviceGetMaxPcieLinkWidth, slot.card
+        )
+        ends = (_far_end(slot.card, link, addresses) for link in range(pynvml.NVML_NVLINK_MAX_LINKS))
+        gpu = slot.gpus[0].replace(
+            pcie=(generation, lanes) if generation and lanes else None,
+            nvlinks=tuple(filter(None, ends)),
+            no_p2p_with=tuple(
+                uuid for uuid in cards if uuid != slot.uuid and _lacks_p2p(slot.card, cards[uuid])
+            ),
+        )
+        return _Slot(slot.uuid, (gpu,))
+
+    return [slot if slot.card is None else linked(slot) for slot in slots]
+
+
+def _far_end(card: Any, link: int, addresses: dict[str, str]) -> str | None:
+    """None for an NVLink that is down, or that leads to a CPU or to a card out of sight."""
+    if _ask(pynvml.nvmlDeviceGetNvLinkState, card, link) != pynvml.NVML_FEATURE_ENABLED:
+        return None
+    if _ask(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, card, link) == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+        return SWITCH
+    # A switch that a virtual machine cannot see has no address.
+    pci = _ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, card, link)
+    return SWITCH if pci is None else addresses.get(pci.busId)
+
+
+def _lacks_p2p(card: Any, other: Any) -> bool:
+    status = _ask(pynvml.nvmlDeviceGetP2PStatus, card, other, _P2P_READ)
+    return status not in (None, pynvml.NVML_P2P_STATUS_OK, pynvml.NVML_P2P_STATUS_UNKNOWN)
 
 
 def _handles(card: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from autofit.errors import AutofitError, BadInput
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import Card, card_for, find_card, is_model, typical_card
+from autofit.hardware.link import assumed_link, parse_link, read_link
 from autofit.hardware.machine import Gpu, Machine
 from autofit.job import Job
 from autofit.sizes import format_size
@@ -58,6 +59,20 @@ def _completed(job: Job, machine: Machine, target: Target) -> Target:
     if budget.unified_memory:
         budget = _one_budget(budget)
         notes.append(f"{budget.gpu} has unified memory, so VRAM and RAM must fit together.")
+    if budget.card is not None:
+        named = None if job.link is None else parse_link(job.link, budget.card)
+        if budget.gpus > 1:
+            link = named or (read_link(target.gpus) if target.gpus else None) or assumed_link(budget.card)
+            budget = budget.replace(link=link)
+            notes.append(link.note())
+        elif named:
+            notes.append("--link has no effect with one card in a machine.")
+        if budget.nodes > 1:
+            notes.append("The speed of the network between the machines is assumed.")
+    elif job.link is not None:
+        raise BadInput(
+            "--link is between cards, and this run is on the CPU; drop it, or name a card with --gpu"
+        )
     return Target(budget, tuple(notes), target.gpus)
 
 

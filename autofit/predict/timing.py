@@ -69,14 +69,13 @@ class Hardware:
     @classmethod
     def of(cls, budget: Budget, setup: Setup) -> "Hardware":
         card, ranks = budget.card, budget.world_size
-        link = CPU_CORE_BYTES_PER_S if card is None else card.link_gbs * 1e9
+        bus = COLLECTIVE_SHARE * (CPU_CORE_BYTES_PER_S if card is None else card.link_gbs * 1e9)
+        if link := budget.link:
+            bus = link.gbs * 1e9 * (1 if link.measured else COLLECTIVE_SHARE)
+        if budget.nodes > 1:
+            bus = min(bus, COLLECTIVE_SHARE * NETWORK_BYTES_PER_S)
         # In a ring, each rank sends all but its own share.
-        ring = (
-            COLLECTIVE_SHARE
-            * (min(link, NETWORK_BYTES_PER_S) if budget.nodes > 1 else link)
-            * ranks
-            / max(ranks - 1, 1)
-        )
+        ring = bus * ranks / max(ranks - 1, 1)
         transfers = {"all_gather": ring, "all_reduce": ring / 2, "nvme": NVME_BYTES_PER_S}
         if card is None:
             cores = max(budget.cores / budget.gpus, 1)

@@ -261,6 +261,31 @@ def test_a_broken_driver_is_named_and_a_missing_one_is_not(cards, monkeypatch, c
     assert ("driver does not answer" in dropped()) == is_named
 
 
+def test_the_links_between_cards(cards, monkeypatch):
+    """The first two cards share a bridge of two links, and the third has one link to a switch."""
+    first, second, third = cards
+    ends = {first.uuid: [second, second], second.uuid: [first, first], third.uuid: [None]}
+    fakes = {
+        "PciInfo": lambda card: SimpleNamespace(busId=card.uuid.lower()),
+        "MaxPcieLinkGeneration": lambda card: 4,
+        "CurrPcieLinkWidth": lambda card: 8 if card is third else 16,
+        "NvLinkState": lambda card, link: int(link < len(ends[card.uuid])) if link < 4 else refuse(),
+        "NvLinkRemoteDeviceType": lambda card, link: pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH * (card is third),
+        "NvLinkRemotePciInfo": lambda card, link: SimpleNamespace(busId=ends[card.uuid][link].uuid.lower()),
+        "P2PStatus": lambda card, other, index: (
+            pynvml.NVML_P2P_STATUS_NOT_SUPPORTED * (third in (card, other))
+        ),
+    }
+    assert {(gpu.pcie, gpu.nvlinks, gpu.no_p2p_with) for gpu in machine.probe().gpus} == {(None, (), ())}
+    for name, fake in fakes.items():
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", fake)
+    assert [(gpu.pcie, gpu.nvlinks, gpu.no_p2p_with) for gpu in machine.probe().gpus] == [
+        ((4, 16), (second.uuid, second.uuid), (third.uuid,)),
+        ((4, 16), (first.uuid, first.uuid), (third.uuid,)),
+        ((4, 8), ("switch",), (first.uuid, second.uuid)),
+    ]
+
+
 def test_probing_the_real_machine_imports_no_torch():
     code = (
         "import sys; from autofit.hardware.machine import probe; found = probe();"

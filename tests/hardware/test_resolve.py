@@ -161,3 +161,25 @@ def test_a_named_gb10_has_one_budget(options, vram_gb, ram_gb):
 def test_a_machine_has_one_gb10():
     with pytest.raises(BadInput, match="use --nodes 2"):
         target(gpu="GB10", gpus=2)
+
+
+def test_the_notes_say_where_the_link_comes_from():
+    pair = [t4(uuid, pcie=(3, 8)) for uuid in ("GPU-a", "GPU-b")]
+    for found, gbs, words in [
+        (target(*pair, gpus=2), 7.9, "is PCIe 3.0 x8 at 7.9 GB/s, as read from NVML"),
+        (target(*pair, gpus=2, link="5GB/s"), 5, "a measured all-reduce at 5 GB/s, as --link says"),
+        (target(t4(), t4("GPU-b"), gpus=2), 15.8, "assumed to be PCIe at 15.8 GB/s"),
+        (target(gpu="h100", gpus=8), 450, "assumed to be NVLink at 450 GB/s; name another with --link"),
+    ]:
+        assert found.budget.link.gbs == gbs
+        assert words in found.notes[-1]
+    assert "network" in target(gpu="h100", nodes=2).notes[-1]
+
+
+def test_a_link_needs_several_cards():
+    assert target(t4()).budget.link is None
+    assert "no effect" in target(gpu="t4", link="pcie").notes[-1]
+    with pytest.raises(BadInput, match="is not a link"):
+        target(gpu="t4", link="fast")
+    with pytest.raises(BadInput, match="this run is on the CPU"):
+        target(gpus=2, link="pcie")
