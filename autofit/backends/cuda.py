@@ -7,6 +7,8 @@ from contextlib import suppress
 import torch
 
 from autofit.backends.base import Device, Reading
+from autofit.errors import first_line
+from autofit.hardware import torch_builds
 from autofit.hardware.budget import Budget
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
@@ -98,21 +100,18 @@ def _held_by_this_process(uuid: str) -> int | None:
 
 
 def why_unusable() -> str | None:
-    """Why the installed torch cannot train on the visible card. Initialises CUDA."""
+    """Why the installed torch cannot train on the visible cards. Initialises CUDA."""
+    machine = probe()
+    cards, driver = {gpu.name: gpu.capability for gpu in machine.gpus}, machine.driver_version
     if torch.version.cuda is None:
-        return f"torch {torch.__version__} is a CPU build; install a CUDA build to use the GPU"
-    older_build = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+        return (
+            f"torch {torch.__version__} is a CPU build; {torch_builds.advice(list(cards.values()), driver)}"
+        )
     try:
         torch.cuda.init()  # is_available() only counts cards, where it is told to ask NVML.
-    except RuntimeError:
-        return (
-            f"torch's CUDA {torch.version.cuda} does not start with this driver; update it, or {older_build}"
-        )
-    major, minor = torch.cuda.get_device_capability(0)
-    built = [int("".join(filter(str.isdigit, arch))) for arch in torch.cuda.get_arch_list()]
-    if built and 10 * major + minor < min(built):
-        return (
-            f"this torch has no kernels for {torch.cuda.get_device_name(0)} (compute capability {major}.{minor}); "
-            f"the CUDA 12.6 build has: {older_build}"
-        )
-    return None
+    except RuntimeError as error:
+        build = torch_builds.Build(torch.version.cuda)
+        return torch_builds.why_no_start(build, first_line(error), list(cards.values()), driver)
+    cards[torch.cuda.get_device_name(0)] = torch.cuda.get_device_capability(0)
+    build = torch_builds.Build(torch.version.cuda, torch.cuda.get_arch_list())
+    return torch_builds.why_no_kernels(build, cards, driver)
