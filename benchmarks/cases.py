@@ -38,7 +38,8 @@ ARCHITECTURES: dict[str, dict[str, dict[str, Any]]] = {
         "qwen3_moe": _DECODER | _EXPERTS | {"num_experts": 8},
         **dict.fromkeys(("gpt_neox", "phi", "biogpt"), _PLAIN),
         **dict.fromkeys(("gpt2", "gpt_bigcode", "gptj"), _GPT),
-        "gpt_neo": _WORDS | {"hidden_size": 1024, "num_layers": 2, "attention_types": [[["global", "local"], 1]]},
+        "gpt_neo": _WORDS
+        | {"hidden_size": 1024, "num_layers": 2, "attention_types": [[["global", "local"], 1]]},
         "opt": _ENCODER,
         "bloom": _WORDS | {"hidden_size": 1024, "n_layer": 3, "n_head": 16},
         "falcon": _WORDS | {"hidden_size": 1024, "num_hidden_layers": 3, "num_attention_heads": 16},

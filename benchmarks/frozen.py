@@ -3,14 +3,11 @@
 python benchmarks/frozen.py [--freeze COUNT] [--only REGEX]
 """
 
-import argparse
 import json
-import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from cases import draw, resolver
+from cases import draw
 
 from autofit.errors import BadInput
 

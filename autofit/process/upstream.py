@@ -31,7 +31,9 @@ def attribute(owner: object, name: str) -> Any:
 def changed(module: str, what: str) -> AutofitError:
     library = module.partition(".")[0]
     version = getattr(sys.modules.get(library), "__version__", "of an unknown version")
-    return AutofitError(f"{library} {version} has no {what}, which autofit needs; upgrade autofit, or use another {library}")
+    return AutofitError(
+        f"{library} {version} has no {what}, which autofit needs; upgrade autofit, or use another {library}"
+    )
 
 
 def replace(path: str, value: object, stack: ExitStack | None = None) -> Any:

@@ -34,11 +34,15 @@ def startup_environment() -> dict[str, str]:
     return {
         **startup.environment("autofit.backends.virtual.install:install"),
         f"{_PREFIX}CACHE": str(cache_folder("virtual-gpu")),
-        "LD_PRELOAD": ":".join(path for path in preloaded if not re.search(r"cuda|nvidia|vgpu", Path(path).name)),
+        "LD_PRELOAD": ":".join(
+            path for path in preloaded if not re.search(r"cuda|nvidia|vgpu", Path(path).name)
+        ),
     }
 
 
-def card_environment(budget: Budget, folder: Path, nccl_bytes: int = 0, ranks: Sequence[int] = ()) -> dict[str, str]:
+def card_environment(
+    budget: Budget, folder: Path, nccl_bytes: int = 0, ranks: Sequence[int] = ()
+) -> dict[str, str]:
     """The budget's cards. Processes that share `folder` share them. With `ranks`, only those ranks run."""
     card = budget.card
     assert card is not None
@@ -55,4 +59,7 @@ def card_environment(budget: Budget, folder: Path, nccl_bytes: int = 0, ranks: S
         "RANKS": ",".join(map(str, ranks)) if len(ranks) < budget.world_size else "",
     }
     visible = ",".join(map(str, range(budget.gpus)))
-    return {"CUDA_VISIBLE_DEVICES": visible, **{_PREFIX + name: str(value) for name, value in settings.items()}}
+    return {
+        "CUDA_VISIBLE_DEVICES": visible,
+        **{_PREFIX + name: str(value) for name, value in settings.items()},
+    }

@@ -40,7 +40,9 @@ def _on_torch(torch: Any) -> None:
     wrap("torch.distributed.distributed_c10d:_new_process_group_helper", _without_gloo)
 
 
-def _without_gloo(make_group: Any, size: int, rank: int, ranks: Any, backend: str, *args: Any, **kwargs: Any) -> Any:
+def _without_gloo(
+    make_group: Any, size: int, rank: int, ranks: Any, backend: str, *args: Any, **kwargs: Any
+) -> Any:
     """gloo would wait for the ranks that do not run. torch's fake group answers for them."""
     if os.environ.get("AUTOFIT_VIRTUAL_RANKS"):
         import_module("torch.testing._internal.distributed.fake_pg")

@@ -19,11 +19,23 @@ from autofit.errors import AutofitError
 SOURCES = Path(__file__).with_name("src")
 CUDA, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 # The signatures are NVIDIA's, so most parameters are unused.
-_FLAGS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
+_FLAGS = (
+    "-O2",
+    "-std=gnu11",
+    "-shared",
+    "-fPIC",
+    "-pthread",
+    "-Wall",
+    "-Wextra",
+    "-Wno-unused-parameter",
+    "-Werror",
+)
 # Each of these that the sources do not define gets a stub that succeeds.
 _STUBBED = re.compile(r"_*cuda[A-Z]|cu[A-Z](?!ile)|cublas|nccl[A-Z]")
 # torch and Triton look these up by name, so no library lists them as imports.
-_LOOKED_UP = "cuCtxGetLimit cuCtxSetLimit cuLaunchKernelEx cuOccupancyMaxActiveClusters cuTensorMapEncodeIm2col"
+_LOOKED_UP = (
+    "cuCtxGetLimit cuCtxSetLimit cuLaunchKernelEx cuOccupancyMaxActiveClusters cuTensorMapEncodeIm2col"
+)
 
 
 def why_unavailable() -> str | None:
@@ -75,7 +87,9 @@ def build(cache: Path) -> Path:
 
 def _compile(torch: Path, folder: Path) -> None:
     stubs = folder / "stubs.c"
-    stubs.write_text("".join(f"__attribute__((weak)) int {name}(void) {{ return 0; }}\n" for name in _stub_names(torch)))
+    stubs.write_text(
+        "".join(f"__attribute__((weak)) int {name}(void) {{ return 0; }}\n" for name in _stub_names(torch))
+    )
     nvml = SOURCES / "nvml.c"
     others = [path for path in sorted(SOURCES.glob("*.c")) if path != nvml]
     flags = [*(_compiler() or ()), *_FLAGS, f"-DCUDA_VERSION={cuda_version()}"]
@@ -87,7 +101,9 @@ def _compile(torch: Path, folder: Path) -> None:
 def _stub_names(torch: Path) -> list[str]:
     """What torch imports, and all of the runtime and cuBLAS, which other packages' kernels call too."""
     imported = _output(["nm", "--dynamic", "--undefined-only", *sorted(torch.glob("lib/lib*.so"))])
-    linked = re.findall(r"=> (.*/lib(?:cudart|cublas|cublasLt)\.so\S*) ", _output(["ldd", torch / "lib/libtorch_cuda.so"]))
+    linked = re.findall(
+        r"=> (.*/lib(?:cudart|cublas|cublasLt)\.so\S*) ", _output(["ldd", torch / "lib/libtorch_cuda.so"])
+    )
     exported = _output(["nm", "--dynamic", "--defined-only", *linked]) if linked else ""
     header = torch / "include/c10/cuda/driver_api.h"
     names = {*re.findall(r" [UT] (\w+)", imported + exported), *_LOOKED_UP.split()}

@@ -38,7 +38,9 @@ _COMPUTED = """
     index_fill_ gather scatter scatter_ scatter_add scatter_add_ _index_put_impl_ flip roll sort topk histc
     searchsorted bucketize tril tril_ triu triu_ isin multinomial randperm random_
 """
-_SHAPED_BY_VALUES = "nonzero _unique _unique2 unique_dim unique_consecutive bincount masked_select repeat_interleave"
+_SHAPED_BY_VALUES = (
+    "nonzero _unique _unique2 unique_dim unique_consecutive bincount masked_select repeat_interleave"
+)
 # Their results steer the loss scaler, gradient clipping and logging, so they must be finite.
 _ZEROED = "linalg_vector_norm _foreach_norm nll_loss_forward"
 # What initialisation and offloaded optimizers run on the host, besides the above.
@@ -57,13 +59,20 @@ _library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call
 def register() -> None:
     """BackendSelect is the last stop before every device's kernel, and these operators do not use it."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    groups = ((_COMPUTED, _computed), (_SHAPED_BY_VALUES, _shaped_by_values), (_ZEROED, _zeroed), (_HOST_ONLY, None))
+    groups = (
+        (_COMPUTED, _computed),
+        (_SHAPED_BY_VALUES, _shaped_by_values),
+        (_ZEROED, _zeroed),
+        (_HOST_ONLY, None),
+    )
     for names, on_card in groups:
         for name in names.split():
             packet = getattr(torch.ops.aten, name)
             for op in (getattr(packet, overload) for overload in packet.overloads()):
                 is_native = torch._C._dispatch_has_kernel(op.name()) and (
-                    op.name() == "aten::copy_" or has_kernel(op.name(), "CUDA") or has_kernel(op.name(), "CPU")
+                    op.name() == "aten::copy_"
+                    or has_kernel(op.name(), "CUDA")
+                    or has_kernel(op.name(), "CPU")
                 )
                 if is_native and not has_kernel(op.name(), "BackendSelect"):
                     _library.impl(op, _kernel(op, on_card), "BackendSelect", with_keyset=True)
@@ -110,13 +119,17 @@ def _each(change: Callable[[Tensor], Any], value: Any) -> Any:
 
 def _number(value: Any, tensors: list[Tensor]) -> Any:
     """Python is handed a wrapped number as a plain one, which the dispatcher does not take back."""
-    return value if value is None else _scalar(value, torch.result_type(tensors[0], value) if tensors else None)
+    return (
+        value if value is None else _scalar(value, torch.result_type(tensors[0], value) if tensors else None)
+    )
 
 
 @lru_cache(maxsize=1024, typed=True)
 def _scalar(value: Any, dtype: torch.dtype | None) -> Tensor:
     with torch.inference_mode(False):
-        return make_tensor(value, device="cpu", dtype=torch.float64 if isinstance(value, float) else None).to(dtype)
+        return make_tensor(value, device="cpu", dtype=torch.float64 if isinstance(value, float) else None).to(
+            dtype
+        )
 
 
 # Which tensors hold values.
@@ -141,7 +154,9 @@ def _has_room(tensor: Tensor) -> bool:
 
 def _holds_values(tensor: Tensor) -> bool:
     """A large mask that came from tensors with no values is marked with the one value that it has."""
-    return _has_room(tensor) and (tensor.nbytes <= COPIED_BYTES or not hasattr(tensor.untyped_storage(), "uniform"))
+    return _has_room(tensor) and (
+        tensor.nbytes <= COPIED_BYTES or not hasattr(tensor.untyped_storage(), "uniform")
+    )
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
@@ -150,7 +165,9 @@ def _on_cpu(tensor: Tensor) -> Tensor:
         return tensor
     storage = tensor.untyped_storage()
     alias = _storage_at(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
-    return empty(0, dtype=tensor.dtype, device="cpu").set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return empty(0, dtype=tensor.dtype, device="cpu").set_(
+        alias, tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
 
 
 def _tidied(tensor: Tensor) -> Tensor:
@@ -187,7 +204,9 @@ def _computed(op: Any, run: Any, args: Any, kwargs: Any, tensors: list[Tensor]) 
     name = op.overloadpacket.__name__
     if name in ("topk", "sort") and args[0].is_floating_point():
         _spread(outputs, args[0], kwargs.get("dim", args[2] if name == "topk" and len(args) > 2 else -1))
-    elif name == "multinomial" or not (all(map(_holds_values, tensors[op._schema.is_mutable :])) and all(map(_has_room, outputs))):
+    elif name == "multinomial" or not (
+        all(map(_holds_values, tensors[op._schema.is_mutable :])) and all(map(_has_room, outputs))
+    ):
         _answer_without_values(op, args, kwargs, outputs)
     else:
         _compute(op, args, kwargs, outputs)
@@ -221,7 +240,9 @@ def _answer_without_values(op: Any, args: Any, kwargs: Any, outputs: list[Tensor
         elif _is_index(output):
             with suppress(RuntimeError, IndexError):
                 small_args, small_kwargs = _each(_one_element, (args, kwargs))
-                value = _tensors([op.redispatch(_CPU, *small_args, **small_kwargs)])[position].flatten()[0].item()
+                value = (
+                    _tensors([op.redispatch(_CPU, *small_args, **small_kwargs)])[position].flatten()[0].item()
+                )
         _fill(output, value)
 
 
@@ -242,7 +263,11 @@ def _spread(outputs: list[Tensor], scores: Tensor, dim: int) -> None:
 
 def _shaped_by_values(op: Any, run: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
     def values(tensor: Tensor) -> Tensor:
-        return _tidied(tensor) if _holds_values(tensor) else _one_element(tensor).to(tensor.dtype).expand(tensor.shape)
+        return (
+            _tidied(tensor)
+            if _holds_values(tensor)
+            else _one_element(tensor).to(tensor.dtype).expand(tensor.shape)
+        )
 
     out = kwargs.pop("out", None)
     functional = op if out is None else op.overloadpacket.default

@@ -32,7 +32,11 @@ def write_blank(tensors: Mapping[str, Any], path: str | os.PathLike[str], metada
         kind = str(tensor.dtype).removeprefix("torch.").replace("fn", "").upper()
         for word, letters in _SAFETENSORS_TYPES.items():
             kind = letters + kind[len(word) :] if kind.startswith(word.upper()) else kind
-        header[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": [end, end + tensor.nbytes]}
+        header[name] = {
+            "dtype": kind,
+            "shape": list(tensor.shape),
+            "data_offsets": [end, end + tensor.nbytes],
+        }
         end += tensor.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -42,7 +46,10 @@ def write_blank(tensors: Mapping[str, Any], path: str | os.PathLike[str], metada
 
 
 def skip_safetensors_data() -> None:
-    replace("safetensors.torch:save_file", lambda tensors, filename, metadata=None: write_blank(tensors, filename, metadata))
+    replace(
+        "safetensors.torch:save_file",
+        lambda tensors, filename, metadata=None: write_blank(tensors, filename, metadata),
+    )
 
 
 def load_blank_checkpoints() -> None:
@@ -79,7 +86,10 @@ def _stored_tensors(kind: Any, config: Any) -> dict[str, Any]:
     config._attn_implementation = "eager"
     with torch.device("meta"):
         model = kind(config)
-    tensors = {name: torch.empty(weight.shape, dtype=dtype, device="meta") for name, weight in model.named_parameters()}
+    tensors = {
+        name: torch.empty(weight.shape, dtype=dtype, device="meta")
+        for name, weight in model.named_parameters()
+    }
     # From transformers 5 the files' layout may differ from the model's, and loading converts it on the card.
     to_stored_layout = getattr(sys.modules["transformers.modeling_utils"], "revert_weight_conversion", None)
     return dict(to_stored_layout(model, tensors)) if to_stored_layout else tensors

@@ -1,0 +1,48 @@
+"""Makes one virtual environment for each training framework, since they pin other versions than autofit.
+
+    python benchmarks/frameworks.py FOLDER [trl axolotl llamafactory]
+
+It needs uv, which takes the CUDA build of torch that the virtual card runs. The environments share torch's files.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+# Axolotl pins this torch, and the others take it too so that it is downloaded once.
+TORCH = "torch==2.13.0"
+REQUIREMENTS = {
+    "llamafactory": ["llamafactory==0.9.5", "bitsandbytes"],
+    "axolotl": ["axolotl==0.19.*"],
+    "trl": ["trl", "peft", "bitsandbytes"],
+}
+
+
+def environment(folder: Path, name: str) -> Path:
+    """The `bin` folder of a framework's environment, which is made if it is not there."""
+    home = folder.absolute() / name
+    if not (home / "ready").exists():
+        uv = shutil.which("uv") or sys.exit("uv is not installed; run `pip install uv`")
+        subprocess.run([uv, "venv", "-q", "--allow-existing", "--python", sys.executable, home], check=True)
+        install = [uv, "pip", "install", "-q", "--compile-bytecode", TORCH, *REQUIREMENTS[name]]
+        subprocess.run(install, env=os.environ | {"VIRTUAL_ENV": str(home)}, check=True)
+        (home / "ready").touch()
+    return home / "bin"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=list(REQUIREMENTS), metavar="FRAMEWORK")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(REQUIREMENTS):
+        parser.error(f"{unknown.pop()} is not one of {', '.join(REQUIREMENTS)}")
+    for name in arguments.names:
+        print(name, environment(arguments.folder, name), flush=True)
+
+
+if __name__ == "__main__":
+    main()
