@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+# The exit status after Ctrl-C, as shells give it.
+INTERRUPTED = 130
+
 
 class AutofitError(Exception):
     """The machine or a library failed. Also the base of every other autofit error."""
@@ -13,6 +16,10 @@ class BadInput(AutofitError, ValueError):
     """Something that the user gave is wrong. The message names the value and the next step."""
 
     exit_status = 2
+
+
+class Unsupported(BadInput):
+    """Something that could change the verdict was not run, so there is none. The message says what can judge it."""
 
 
 class NothingFits(AutofitError):

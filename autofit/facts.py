@@ -20,6 +20,8 @@ class ModelFacts(Frozen):
     # The task's PEFT task_type, and whether the task adds an untrained head.
     peft_task: str | None = None
     new_head: bool = False
+    # False where an input is no sequence of tokens, as with images.
+    has_length: bool = True
     # The model's children beside its body.
     head_modules: tuple[str, ...] = ()
     # What the installed transformers calls checkpointing, and the keywords that it takes.

@@ -61,7 +61,7 @@ class Job(Frozen):
     pins: dict[str, tuple[str, ...]] = {}
     lora_rank: Annotated[Count, Field(le=4096)] = 16
     lora_targets: tuple[str, ...] = ()
-    device: Literal["auto", "cuda", "cpu"] = "auto"
+    device: Literal["auto", "cuda", "cpu", "virtual"] = "auto"
     predict: bool = False
     max_trials: Count | None = None
     timeout_s: float | None = None

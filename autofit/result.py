@@ -1,6 +1,9 @@
 """What a search, an estimate or a check found. These classes are the JSON documents."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
 
 from autofit.facts import DataProfile
 from autofit.hardware.budget import Budget
@@ -10,6 +13,7 @@ from autofit.sizes import format_size
 SCHEMA = 1
 
 Outcome = Literal["fits", "gpu_oom", "host_oom", "diverged", "unsupported", "timeout", "crashed"]
+RanOn = Literal["dry-run", "virtual-gpu", "gpu", "cpu"]
 
 
 class Usage(Frozen):
@@ -21,6 +25,16 @@ class Usage(Frozen):
     allocated_bytes: int | None = None
     # The whole process tree of one machine.
     ram_bytes: int | None = None
+
+    @staticmethod
+    def highest(usages: Sequence["Usage"]) -> "Usage":
+        return Usage(
+            **{name: highest([getattr(usage, name) for usage in usages]) for name in Usage.model_fields}
+        )
+
+
+def highest(values: Sequence[int | None]) -> int | None:
+    return max((value for value in values if value is not None), default=None)
 
 
 class Figures(Usage):
@@ -36,6 +50,23 @@ class Figures(Usage):
     # These two come from the dry run, and add up to its allocated_bytes and its ram_bytes.
     breakdown: dict[str, int] = {}
     ram_breakdown: dict[str, int] = {}
+    fullest_rank: int = 0
+
+    def with_peaks_of(self, ranks: Sequence["Figures"]) -> Self:
+        """Each phase at its highest over the ranks. RAM is the first's, since that rank saves."""
+        phases = {
+            name: Usage.highest([rank.phases.get(name, usage) for rank in ranks]).replace(
+                ram_bytes=usage.ram_bytes
+            )
+            for name, usage in ranks[0].phases.items()
+        }
+        return self.replace(
+            phases=phases,
+            vram_bytes=highest([rank.vram_bytes for rank in ranks]),
+            reserved_bytes=highest([rank.reserved_bytes for rank in ranks]),
+            ram_bytes=ranks[0].ram_bytes,
+            ram_breakdown=ranks[0].ram_breakdown,
+        )
 
 
 class Candidate(Figures):
@@ -44,6 +75,8 @@ class Candidate(Figures):
     recipe: dict[str, Value]
     evidence: Literal["predicted", "measured"] = "predicted"
     verified: bool = False
+    # Where the VRAM figures come from. Speed and RAM are the dry run's on a virtual GPU too.
+    ran_on: RanOn = "dry-run"
     outcome: Outcome = "fits"
     reason: str | None = None
     # The recipe in a few words, and what the user gives up by it.
@@ -56,9 +89,24 @@ class Candidate(Figures):
     whole_run: bool = False
     pruned: bool = False
     epoch_s: float | None = None
+    tokens_per_s: float | None = None
     # The dry run's figures, beside a measurement.
     predicted: Figures | None = None
     log: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_ran_on(cls, stored: Any) -> Any:
+        """Version 0.1 stored none, and measured only on real devices."""
+        if isinstance(stored, dict) and "ran_on" not in stored and stored.get("evidence") == "measured":
+            on_gpu = stored.get("vram_bytes") or (stored.get("predicted") or {}).get("vram_bytes")
+            return {**stored, "ran_on": "gpu" if on_gpu else "cpu"}
+        return stored
+
+    @property
+    def ran(self) -> bool:
+        """Whether it had a trial, on a real or a virtual device."""
+        return self.ran_on != "dry-run"
 
     @property
     def fits(self) -> bool:

@@ -10,6 +10,10 @@ Value = str | int | float
 # The task of a model that the user builds.
 OWN_TASK = "own"
 
+# On a card, from_pretrained would swap in kernels from the Hub, which no dry run has seen. And for a model with
+# only .bin weights it would start a thread that asks the Hub to convert them.
+LOADING_ENV = {"USE_HUB_KERNELS": "0", "DISABLE_SAFETENSORS_CONVERSION": "1"}
+
 
 class Frozen(BaseModel):
     """An immutable value that round-trips through JSON."""
@@ -81,8 +85,8 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 @dataclass(frozen=True)
-class OwnModel:
-    """A model that the user builds in Python. It is never stored."""
+class Builder:
+    """The user's functions that make a model, its batches and its loss. It is never stored."""
 
     build: Callable[[], Any]
     batch: Callable[[int, int], Any]
@@ -105,4 +109,4 @@ class Workload(Frozen):
     has_weights: bool = True
     # Neither of these is stored: whoever opens an export gives them again.
     trust_remote_code: bool = Field(default=False, exclude=True)
-    own: OwnModel | None = Field(default=None, exclude=True)
+    builder: Builder | None = Field(default=None, exclude=True)

@@ -50,3 +50,7 @@ def format_size(size_bytes: float) -> str:
     if abs(size_bytes) >= 0.095 * GIB:
         return f"{size_bytes / GIB:.1f} GB"
     return f"{size_bytes / MIB:.0f} MB" if abs(size_bytes) >= MIB else f"{size_bytes / KIB:.0f} KB"
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -1,6 +1,6 @@
 """Score the dry run against training runs that other people measured on GPUs.
 
-python benchmarks/accuracy.py ../shared/measurements/runs.jsonl --models ../shared [--predict]
+python benchmarks/accuracy.py ../shared/measurements/runs.jsonl --models ../shared [--predict] [--virtual]
 """
 
 import argparse
@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -29,19 +30,27 @@ TIE = 1.12
 WORST_SHOWN = 8
 
 
-def predict_row(row: Row, models: Path, cache: Path | None = None) -> Row:
+def predict_row(row: Row, models: Path, cache: Path | None = None, virtual: bool = False) -> Row:
+    """With `virtual`, memory is the virtual GPU's. Speed is always the dry run's."""
     from published import PublishedRun
 
     from autofit.predict.replay import predict
 
     run = PublishedRun(row, models)
-    figures = predict(run.trace(cache), run.setup, run.budget).figures
-    return {
-        "allocated_bytes": figures.allocated_bytes,
-        "reserved_bytes": figures.reserved_bytes,
-        "tokens_per_s": round(figures.samples_per_s * row["seq_len"], 1),
-        "oom": figures.vram_bytes > run.budget.vram_bytes,
+    first = run.trace(cache)
+    traces = [first, *(run.trace(cache, rank) for rank in first.other_ranks)]
+    ranks = [predict(trace, run.setup, run.budget).figures for trace in traces]
+    predicted = {
+        "allocated_bytes": max(figures.allocated_bytes for figures in ranks),
+        "reserved_bytes": max(figures.reserved_bytes for figures in ranks),
+        "tokens_per_s": round(ranks[0].samples_per_s * row["seq_len"], 1),
+        "oom": max(figures.vram_bytes for figures in ranks) > run.budget.vram_bytes,
     }
+    if virtual:
+        from published_virtual import peaks
+
+        predicted |= peaks(run, models, [0, *sorted(first.other_ranks)])
+    return predicted
 
 
 def predictions(options: argparse.Namespace) -> Iterator[Pair]:
@@ -51,7 +60,7 @@ def predictions(options: argparse.Namespace) -> Iterator[Pair]:
             row = dict(json.loads(line))
             if not re.search(options.only, str(row.get("run"))):
                 continue
-            predicted = predict_row(row, options.models, options.cache)
+            predicted = predict_row(row, options.models, options.cache, options.virtual)
         except Exception as error:
             predicted = {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
         gc.collect()
@@ -97,6 +106,9 @@ def grouped(pairs: list[Pair], label: Callable[[Row], str]) -> list[tuple[str, l
 
 
 def report(pairs: list[Pair]) -> Iterator[str]:
+    unscored = Counter(line["error"] for _, line in pairs if line.get("error", "").startswith("Unsupported"))
+    pairs = [pair for pair in pairs if pair[1].get("error") not in unscored]
+    yield from (f"{count} rows are {reason.partition(' ')[2]}" for reason, count in unscored.items())
     yield f"{'rows, median error, 90th percentile':36}" + "".join(f"{name:>22}" for name in FIGURES)
     for label in (
         lambda row: f"quality {row.get('quality')}",
@@ -148,6 +160,7 @@ def own_stdout() -> TextIO:
 def main() -> None:
     parser = row_parser(__doc__)
     parser.add_argument("--predict", action="store_true", help="print one JSON line a row, and no scores")
+    parser.add_argument("--virtual", action="store_true", help="take memory from the virtual GPU")
     options = parser.parse_args()
     if not options.runs.is_file():
         sys.exit(f"{options.runs} is not a file")

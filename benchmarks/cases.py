@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,11 @@ from autofit.job import make_job
 from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline
 from autofit.programs.source import locate
+from autofit.result import Candidate
 from autofit.search.resolved import ResolvedJob, Session
 from autofit.setup import Workload
+from autofit.trial.runner import Runner
+from autofit.trial.virtual import VirtualRunner
 
 Case = dict[str, Any]
 
@@ -121,3 +125,34 @@ def resolver(folder: Path) -> Iterator[Any]:
             return ResolvedJob.of(Session(predictor, machine, workload), job)
 
         yield resolve
+
+
+def figures_of(candidate: Any) -> dict[str, int]:
+    phases = {name: usage.allocated_bytes for name, usage in candidate.phases.items()}
+    return {"allocated": candidate.allocated_bytes, "reserved": candidate.reserved_bytes, **phases}
+
+
+@contextmanager
+def virtual_gpu(kept: Path | None) -> Iterator[Any]:
+    """A function that runs a case on the virtual GPU. `kept` is a file of earlier runs, which are not repeated."""
+    known = json.loads(kept.read_text()) if kept and kept.exists() else {}
+    runners: list[Runner] = []
+
+    def run(case: Case, resolved: ResolvedJob, predicted: Candidate) -> dict[str, Any]:
+        if case["name"] not in known:
+            runners[:] = runners or [VirtualRunner(replace(resolved.target, virtual=True), 300, Deadline())]
+            runners[0].budget = resolved.budget
+            blank, setup = resolved.space.blank(predicted.recipe), resolved.space.setup(predicted.recipe)
+            trial = runners[0].trial(blank, resolved.workload, setup, predicted)
+            if not (trial.fits or trial.outcome == "gpu_oom"):
+                return {"failure": f"{trial.reason} ({trial.log})"}
+            known[case["name"]] = figures_of(trial) if trial.fits else {"failure": "out of memory"}
+            if kept:
+                kept.write_text(json.dumps(known))
+        return dict(known[case["name"]])
+
+    try:
+        yield run
+    finally:
+        for runner in runners:
+            runner.close()

@@ -29,8 +29,8 @@ from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.job import Job
 from autofit.predict import jobs
-from autofit.predict.describe import describe
 from autofit.programs import loading
+from autofit.programs.base import program_of
 from autofit.programs.model_config import load_config, position_limit
 from autofit.setup import Setup, Workload
 from autofit.sizes import GIB, format_size
@@ -65,7 +65,7 @@ def attempt(task: str, model_type: str, seq_len: int, folder: str, verbose: bool
     try:
         limit, _ = position_limit(load_config(workload)) or (seq_len, "")
         job = Job(model=folder, task=task, seq_len=min(seq_len, limit))
-        workload = describe(job, workload, None).workload
+        workload = program_of(workload).describe(job, None).workload
         figures = jobs.exact(workload, Setup(), Budget(card=card, gpu=card.name))["figures"]
     except Exception as error:
         if verbose:

@@ -16,6 +16,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from autofit.facts import Description
 from autofit.hardware.budget import Budget
 from autofit.job import assignments, make_job
 from autofit.plugin import Context
@@ -74,14 +75,15 @@ class Peaks(NamedTuple):
 def settle(case: str, folder: Path) -> tuple[Workload, Setup]:
     from transformers import AutoConfig
 
-    from autofit.predict.describe import describe
+    from autofit.predict.jobs import describe
 
     name, *pins = case.split()
     task, sizes = MODELS[name]
     AutoConfig.for_model(name, **sizes).save_pretrained(folder)
     options = {"task": task, "seq_len": SEQ_LEN, "effective_batch": BATCH_SIZE * ACCUMULATION}
     job = make_job(name, options | {"pin": {"batch_size": BATCH_SIZE} | assignments(pins, "case")})
-    description = describe(job, Workload(model=str(folder), task=task, seq_len=0, has_weights=False), None)
+    workload = Workload(model=str(folder), task=task, seq_len=0, has_weights=False)
+    description = Description.model_validate(describe(job, workload, None))
     space = Space(Context(job, Budget(), description.facts, SEQ_LEN))
     return description.workload, space.setup(space.plain())
 
@@ -97,21 +99,24 @@ def real_peak(workload: Workload, setup: Setup, folder: Path) -> int:
     from torch.profiler import ProfilerActivity, profile
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from autofit.programs.batches import WorstCase
+    from autofit.backends.cpu import Cpu
+    from autofit.programs.base import program_of
     from autofit.programs.run import Run
+    from autofit.programs.worst_case import Schedule, trainer_of
 
     if setup.deepspeed is not None:
         # gloo frees tensors on threads of its own, which the profiler misses. One rank has nothing to send.
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
-    run = Run(workload, setup, Budget(), None)
-    data = WorstCase(workload, run.config, 4 * setup.batch_size * setup.grad_accum)
-    quiet = {"disable_tqdm": True, "save_strategy": "no", "processing_class": None}
+    run = Run(program_of(workload), setup, Cpu(Budget()))
+    schedule = Schedule(lambda state: state.global_step == 2, saves=True)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        trainer = run.trainer(train_dataset=data, data_collator=data, output_dir=folder, max_steps=2, **quiet)
-        trainer.train()
-        trainer.evaluate(WorstCase(workload, run.config, setup.batch_size))
-        trainer._save_checkpoint(trainer.model_wrapped, None)
+        keywords: dict[str, Any] = {
+            "most_micro_steps": None,
+            "evaluation_batches": 1,
+            "processing_class": None,
+        }
+        trainer_of(run, str(folder), [schedule], lambda *_: None, **keywords).train()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return int(max(accumulate(event.nbytes() for event in events)))

@@ -1,24 +1,30 @@
-"""A row of published measurements as the inputs of a dry run: its setup, loop, loss and library versions."""
+"""A row of published measurements as a program, a Setup and a budget, with its loop and library versions."""
 
+import copy
 import hashlib
 import json
 import pickle
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
+from loops import plain_loop, trainer_loop
 from published_libraries import Version, repeated_keys, transformers_4
 
-from autofit.backends.fake.engines import Engine
+from autofit.backends import launch
+from autofit.backends.base import Backend
+from autofit.backends.fake import distributed
+from autofit.backends.fake.backend import Fake
 from autofit.backends.fake.trace import Trace
-from autofit.errors import BadInput
+from autofit.errors import BadInput, Unsupported
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card, typical_card
-from autofit.predict.dry_run import DryRun
-from autofit.programs.model_config import load_config
+from autofit.hardware.link import parse_link
+from autofit.programs import loading
+from autofit.programs.run import Run
+from autofit.programs.task import TaskProgram
 from autofit.programs.tasks import get_task
 from autofit.setup import Setup, Workload
 
@@ -26,6 +32,7 @@ Row = dict[str, Any]
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 OPTIMIZERS = {"adam_8bit": "adamw_bnb_8bit", "adamw_hf": "adamw_torch", "none": "adamw_torch"}
+OPTIMIZERS |= {"deepspeed_fused_adam": "adamw_torch", "deepspeed_cpu_adam": "adamw_torch"}
 TASKS = {"pooled_encoder": "sequence-classification", "seq2seq_lm": "seq2seq"}
 # What a field means when it is absent or null.
 DEFAULTS: Row = {
@@ -42,6 +49,7 @@ DEFAULTS: Row = {
     "zero_stage": 0,
     "offload": "none",
     "loop": "plain",
+    "sharding": "none",
     "extra": {},
 }
 
@@ -75,10 +83,13 @@ def budget_of(row: Row) -> Budget:
             raise
         card = typical_card(row["gpu_bytes"])
     card = card.replace(memory_bytes=row.get("gpu_bytes", card.memory_bytes))
+    link, capped_bytes = row.get("interconnect", ""), row.get("memory_fraction", 1) * card.memory_bytes
+    named = link if "GB/s" in link else "pcie"
     return Budget(
         card=card,
         gpu=card.name,
-        vram_bytes=card.memory_bytes,
+        link=parse_link(named, card) if link else None,
+        vram_bytes=min(card.memory_bytes, int(capped_bytes) + card.context_bytes),
         headroom=0,
         gpus=row["gpu_count"],
         system=(row["versions"].get("os") or "linux").split()[0].lower(),
@@ -87,6 +98,11 @@ def budget_of(row: Row) -> Budget:
 
 def setup_of(row: Row) -> Setup:
     extra, dtype = row["extra"], DTYPES[row["weights_dtype"]]
+    unknown = [name for name in ("fsdp", "liger", "compile") if row.get(name)]
+    if unknown := unknown + [name for name in ("other_kernels", "checkpoint_every") if extra.get(name)]:
+        raise Unsupported(f"unscored: the benchmark cannot express its {unknown[0]}")
+    # The cache of keys and values is on unless checkpointing or today's Trainer turns it off.
+    is_todays_trainer = row["loop"] == "trainer" and (transformers_version(row) or (5, 0)) >= (5, 0)
     setup = Setup(
         model={"dtype": dtype, "attn_implementation": row.get("attention")},
         training={
@@ -96,7 +112,8 @@ def setup_of(row: Row) -> Setup:
             "fp16": row["autocast"] == "fp16",
             "bf16": row["autocast"] == "bf16",
             "tf32": extra.get("tf32", False),
-            "max_grad_norm": 1.0 if row["loop"] == "trainer" else 0,
+            "max_grad_norm": extra.get("max_grad_norm", 1.0 if row["loop"] == "trainer" else 0),
+            "use_cache": extra.get("use_cache", not (row["checkpointing"] or is_todays_trainer)),
             "gradient_checkpointing": row["checkpointing"],
             "gradient_checkpointing_kwargs": {"use_reentrant": extra.get("use_reentrant", False)},
         },
@@ -112,6 +129,10 @@ def setup_of(row: Row) -> Setup:
     if lora := row.get("lora"):
         peft = {"r": lora["r"], "target_modules": lora.get("targets")}
         setup = setup.merge(peft={"peft_type": "LORA", "lora_dropout": lora.get("dropout") or 0.0, **peft})
+    if extra.get("loss") == "chunked":
+        setup = setup.merge(hooks={"chunked_loss": "chunked"})
+    if extra.get("allocator") == "expandable":
+        setup = setup.merge(env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
     if row.get("method") == "head":
         setup = setup.merge(hooks={"head": "head"})
     return setup.merge(deepspeed=_deepspeed_config(row)) if row["zero_stage"] else setup
@@ -123,6 +144,10 @@ def _deepspeed_config(row: Row) -> dict[str, Any]:
     config: dict[str, Any] = {
         "zero_optimization": {key: int(size) if type(size) is float else size for key, size in zero.items()},
         **{name: {"enabled": name in (row["weights_dtype"], row["autocast"])} for name in ("fp16", "bf16")},
+        "train_micro_batch_size_per_gpu": row["batch_size"],
+        "gradient_clipping": row["extra"].get("max_grad_norm", 1.0 if row["loop"] == "trainer" else 0),
+        "communication_data_type": row["extra"].get("communication_data_type"),
+        "zero_force_ds_cpu_optimizer": False,
     }
     if row["optimizer"].startswith("deepspeed"):
         config["optimizer"] = {"type": "AdamW", "params": {}}
@@ -141,102 +166,65 @@ def workload_of(row: Row, models: Path) -> Workload:
     )
 
 
-class PublishedRun(DryRun):
-    """The product's dry run, in the loop that the row describes."""
+class PublishedRun(TaskProgram):
+    """The product's program for the row's task, loaded and fed as the row describes."""
 
     def __init__(self, row: Row, models: Path) -> None:
         self.row = row = filled(row | {"measured": None})
-        workload = workload_of(row, models)
-        super().__init__(workload, setup_of(row), budget_of(row), load_config(workload))
-        self.torch_version = version(row, "torch") or self.torch_version
+        self.setup, self.budget = setup_of(row), budget_of(row)
+        super().__init__(workload_of(row, models))
         self.transformers_version = transformers_version(row) or (5, 0)
-        self.loss = row["extra"].get("loss") or (
-            "mean of states" if row["task"] == "pooled_encoder" else None
-        )
-        self.held: Any = None
 
-    def trace(self, cache: Path | None) -> Trace:
-        """The trace, kept in `cache` under the row's settings. Empty that folder when the code changes."""
-        if cache is None:
-            return self.run()
-        file = cache / hashlib.sha256(json.dumps(self.row, sort_keys=True).encode()).hexdigest()
-        if not file.exists():
-            cache.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(pickle.dumps(self.run()))
-        return pickle.loads(file.read_bytes())
-
-    @contextmanager
-    def stage(self) -> Iterator[ExitStack]:
-        with super().stage() as stack:
-            if self.transformers_version < (5, 0):
-                stack.enter_context(transformers_4(self.transformers_version))
-            # Before Ampere, `sdpa` is read as the memory-efficient kernel, which needs equal head counts.
-            if self.transformers_version < (4, 54) or self.budget.card.capability < (8, 0):
-                stack.enter_context(repeated_keys())
-            yield stack
-
-    def warm_up_allocator(self, model_bytes: int) -> None:
-        """Only a load with a device map does that, and a plain loop needs one only to quantise."""
+    def load(self, setup: Setup, backend: Backend) -> Any:
+        """Only a load with a device map warms the allocator up, and a plain loop needs one only to quantise."""
         is_mapped = self.row["quantization"] != "none" or self.row["loop"] == "trainer"
-        if is_mapped and self.transformers_version >= (4, 50):
-            super().warm_up_allocator(model_bytes)
-
-    def build(self) -> Any:
-        model = super().build()
+        if self.row["zero_stage"] == 3 or (is_mapped and self.transformers_version >= (4, 50)):
+            model = super().load(setup, backend)
+        else:
+            model = loading.skeleton(self.workload, setup, copy.deepcopy(self.config))
+            loading.materialise(model, torch.device(backend.device))
         if upcast := self.row["extra"].get("kbit_upcast"):
             for name, parameter in model.named_parameters():
                 if parameter.is_floating_point() and (upcast is True or "norm" in name):
                     parameter.data = parameter.data.float()
             if upcast is True and (version(self.row, "peft") or (0, 20)) >= (0, 20):
-                self.recorder.empty_cache()  # prepare_model_for_kbit_training does so.
+                # prepare_model_for_kbit_training does so.
+                (backend.recorder if isinstance(backend, Fake) else torch.cuda).empty_cache()
         return model
 
-    def load(self, engine: Engine) -> Any:
-        model = super().load(engine)
-        # The cache of keys and values is on unless checkpointing or today's Trainer turns it off.
-        is_turned_off = self.row["loop"] == "trainer" and self.transformers_version >= (5, 0)
-        self.config.use_cache = not (self.row["checkpointing"] or is_turned_off)
-        return model
-
-    def batch(self, size: int) -> Any:
+    def worst_batch(self, size: int) -> Any:
         """These runs fed full-length samples, with no padding."""
-        inputs = super().batch(size)
-        for name in ("attention_mask", "decoder_attention_mask"):
-            inputs.pop(name, None)
-        if self.loss is not None:
-            self.labels = inputs.pop("labels")
-            if self.workload.target_len:
-                inputs["decoder_input_ids"] = self.labels.clamp(min=0)
-        return inputs
+        return {
+            name: value for name, value in super().worst_batch(size).items() if "attention_mask" not in name
+        }
 
-    def outputs(self, model: Any, inputs: Any) -> Any:
-        if self.row["task"] != "pooled_encoder":
-            return super().outputs(model, inputs)
-        # The bare encoder, a mean over the sequence, and the last Linear of the classification model.
-        model = model.get_base_model() if self.setup.peft else model
-        *_, head = (module for module in model.modules() if isinstance(module, torch.nn.Linear))
-        return {"logits": head(super().outputs(model.base_model, inputs)[0].mean(1))}
+    def train(self, backend: Backend) -> None:
+        run = Run(self, self.setup, backend)
+        _ = run.entered
+        if self.row["sharding"] == "ddp" and not torch.distributed.is_initialized():  # Even on one card.
+            if isinstance(backend, Fake):
+                distributed.join(backend.recorder, 0, 1, backend.stack)
+            launch.join_group(backend.collectives, even_alone=True)
+        with ExitStack() as stack:
+            if self.transformers_version < (5, 0):
+                stack.enter_context(transformers_4(self.transformers_version))
+            # Before Ampere, `sdpa` is read as the memory-efficient kernel, which needs equal head counts.
+            if self.transformers_version < (4, 54) or self.budget.card.capability < (8, 0):
+                stack.enter_context(repeated_keys())
+            (trainer_loop if self.row["loop"] == "trainer" else plain_loop)(run, self.row)
 
-    def forward(self, model: Any, inputs: Any) -> Any:
-        outputs = self.outputs(model, inputs)
-        if self.row["outputs_live"] != "loss_only":
-            self.held = outputs
-        if self.loss is None:
-            return outputs["loss"]
-        if self.loss == "logits.sum()":
-            return outputs["logits"].sum()
-        return torch.nn.functional.cross_entropy(outputs["logits"].flatten(0, -2), self.labels.flatten())
-
-    def update(self, engine: Engine) -> None:
-        if self.row["optimizer"] == "adamw_hf":  # It went through the tensors one by one.
-            for group in engine.optimizer.param_groups:
-                group["foreach"] = False
-        if self.row["optimizer"] == "none":
-            engine.wrapped.zero_grad()
-        else:
-            engine.step()
-        if self.row["outputs_live"] != "into_next_forward":
-            self.held = None
-
-    def finish(self, model: Any, engine: Engine) -> None:
-        """None of them evaluated or saved while measuring."""
+    def trace(self, cache: Path | None, rank: int = 0) -> Trace:
+        """The dry run, kept in `cache` under the row's settings. Empty that folder when the code changes."""
+        file = (
+            cache
+            and cache / hashlib.sha256(json.dumps([self.row, rank], sort_keys=True).encode()).hexdigest()
+        )
+        if file and file.exists():
+            return pickle.loads(file.read_bytes())
+        with Fake(self.budget, rank) as backend:
+            backend.torch_version = version(self.row, "torch") or backend.torch_version
+            self.train(backend)
+        if file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(pickle.dumps(backend.trace))
+        return backend.trace

@@ -82,7 +82,7 @@ def compare(model: Path, job: dict[str, Any]) -> None:
         resolved = ResolvedJob.of(session, make_job(str(model), job))
     space, plain = resolved.space, resolved.space.plain()
     start = time.perf_counter()
-    with closing(Runner(resolved.budget, (), 300, Deadline())) as runner:
+    with closing(Runner(resolved.target, 300, Deadline())) as runner:
 
         def trial(recipe: Recipe) -> Candidate:
             return runner.trial(space.blank(recipe), resolved.workload, space.setup(recipe))

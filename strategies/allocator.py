@@ -8,7 +8,7 @@ class Allocator(Strategy):
     order = 90
 
     def options(self, context: Context) -> list[Option]:
-        supported = context.budget.card is not None and context.budget.system == "linux"
+        supported = context.budget.on_gpu and context.budget.system == "linux"
         reason = None if supported else "expandable segments need CUDA on Linux"
         return [
             Option("default"),
@@ -20,6 +20,6 @@ class Allocator(Strategy):
         return "expandable" if value == "default" and fragmented else None
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
-        if context.budget.card is None:
+        if not context.budget.on_gpu:
             return setup
         return setup.merge(env={"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{value == 'expandable'}"})

@@ -24,7 +24,11 @@ class Attention(Strategy):
             Option("sdpa", unavailable=lacks("sdpa")),
             Option("eager", eager_when, label="eager attention") if "sdpa" in kernels else Option("eager"),
             Option(
-                "flash", When.ON_REQUEST, needs=("flash_attn",), unavailable=no_flash, label="FlashAttention"
+                "flash",
+                When.ON_REQUEST,
+                needs=("flash_attn",) * context.budget.here,
+                unavailable=no_flash,
+                label="FlashAttention",
             ),
         ]
 

@@ -9,7 +9,7 @@ class Offload(Strategy):
 
     def options(self, context: Context) -> list[Option]:
         def when(on_a_gpu: When) -> When:
-            return on_a_gpu if context.budget.card else When.ON_REQUEST
+            return on_a_gpu if context.budget.on_gpu else When.ON_REQUEST
 
         return [
             Option("none"),

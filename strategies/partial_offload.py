@@ -8,7 +8,7 @@ class PartialOffload(Strategy):
     order = 53
 
     def options(self, context: Context) -> list[Option]:
-        when = When.LAST_RESORT if context.budget.card else When.ON_REQUEST
+        when = When.LAST_RESORT if context.budget.on_gpu else When.ON_REQUEST
         return [Option(100)] + [
             Option(percent, when, "needs a C++ compiler", cost=1, label=f"{percent}% offloaded")
             for percent in (75, 50, 25)

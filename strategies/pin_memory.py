@@ -8,7 +8,7 @@ class PinMemory(Strategy):
     order = 52
 
     def options(self, context: Context) -> list[Option]:
-        reason = None if context.budget.card else "there is no GPU to pin memory for"
+        reason = None if context.budget.on_gpu else "there is no GPU to pin memory for"
         return [Option("off"), Option("on", When.MEMORY_BINDS, unavailable=reason, label="pinned")]
 
     def conflict(self, value: Value, recipe: Recipe) -> str | None:

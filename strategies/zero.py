@@ -17,7 +17,7 @@ class Zero(Strategy):
         budget = context.budget
         if budget.world_size > 1:
             when = {2: When.MEMORY_BINDS, 3: When.MEMORY_BINDS, 1: When.LAST_RESORT}
-        elif budget.card:
+        elif budget.on_gpu:
             when = {2: When.MEMORY_BINDS, 3: When.LAST_RESORT, 1: When.ON_REQUEST}
         else:  # One CPU has nothing to split over and nowhere to offload to.
             when = dict.fromkeys((2, 3, 1), When.ON_REQUEST)

@@ -7,19 +7,22 @@ from types import SimpleNamespace
 
 import pytest
 import tiny_models
+import virtual_card
 
 from autofit.process.fork_server import ForkServer
 
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 
 
-def pytest_collection_modifyitems(items):
+@pytest.fixture
+def gpu():
+    """The options that put a test on this machine's card, or else on a virtual one."""
     from autofit.hardware.machine import probe
 
-    if not probe().gpus:
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="no NVIDIA GPU"))
+    if probe().gpus:
+        return {"device": "cuda"}
+    virtual_card.require()
+    return {"device": "virtual", "gpu": "t4"}
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -42,9 +42,9 @@ class _Cap(TorchDispatchMode):
 
 
 class Capped(Cpu):
-    def enter(self, setup, cap_bytes):
-        super().enter(setup, cap_bytes)
+    def enter(self, setup):
         _Cap().__enter__()
+        return super().enter(setup)
 
 
 class _InStep(Cpu):
@@ -98,6 +98,7 @@ class SecondRankRunsOut(_InStep):
 
 
 class FullFineTuningCannotSave(Cpu):
-    def enter(self, setup, cap_bytes):
+    def enter(self, setup):
         if setup.peft is None:
             torch.save = lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
+        return setup

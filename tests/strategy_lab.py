@@ -26,6 +26,7 @@ from autofit.job import make_job
 from autofit.plugin import Context
 from autofit.process.deadline import Deadline
 from autofit.process.fork_server import ForkServer
+from autofit.programs.base import program_of
 from autofit.result import Figures
 from autofit.search.space import Space
 from autofit.setup import Setup, Workload
@@ -40,6 +41,7 @@ _PRELOADED = [
     *(
         "autofit.backends.fake.zero",
         "autofit.programs.dataset",
+        "autofit.programs.task",
         "torch.testing._internal.distributed.fake_pg",
     ),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "bert", "t5")),
@@ -118,7 +120,7 @@ def describe(model, seq_len):
 def _describe(model, folder, seq_len) -> Description:
     from transformers import AutoConfig
 
-    from autofit.predict.describe import describe
+    from autofit.predict.jobs import describe
 
     has_weights = isinstance(model, str)
     if has_weights:
@@ -126,7 +128,8 @@ def _describe(model, folder, seq_len) -> Description:
     else:
         AutoConfig.for_model(**model).save_pretrained(folder)
     job = make_job(folder.name, {"task": model if has_weights else "causal-lm", "seq_len": seq_len})
-    return describe(job, Workload(model=str(folder), task="", seq_len=0, has_weights=has_weights), None)
+    workload = Workload(model=str(folder), task="", seq_len=0, has_weights=has_weights)
+    return Description.model_validate(describe(job, workload, None))
 
 
 def space(model=LLAMA, budget=CPU, *, seq_len=16, effective_batch=None, **pins):
@@ -148,9 +151,10 @@ class Plan:
     budget: Budget
 
     def run(self):
+        from autofit.backends.cpu import Cpu
         from autofit.programs.run import Run
 
-        return Run(self.workload, self.setup, self.budget, None)
+        return Run(program_of(self.workload), self.setup, Cpu(self.budget))
 
     def trainer(self, steps=1, **keywords):
         """A real Trainer whose every step sees the same samples, however they are split into batches."""
@@ -158,13 +162,13 @@ class Plan:
 
         run, task = self.run(), get_task(self.workload.task)
         count = self.setup.batch_size * self.setup.grad_accum
-        rows = [task.sample(run.config, self.workload, index) for index in range(count)]
+        rows = [task.sample(run.program.config, self.workload, index) for index in range(count)]
         if self.workload.task == "causal-lm":  # Samples of unequal weight show a wrongly averaged loss.
             rows = [{"input_ids": row["input_ids"][: None if n == 0 else -n]} for n, row in enumerate(rows)]
         quiet = {"disable_tqdm": True, "save_strategy": "no", "processing_class": None, "logging_steps": 1}
         return run.trainer(
             train_dataset=rows,
-            data_collator=lambda rows: task.collate(rows, run.config, self.workload),
+            data_collator=lambda rows: task.collate(rows, run.program.config, self.workload),
             max_steps=steps,
             **{"output_dir": tempfile.mkdtemp(), **quiet, **keywords},
         )
@@ -187,10 +191,9 @@ class Plan:
         return losses(self.trained(callbacks=[Keep()], max_grad_norm=0))[0], gradients
 
     def trace(self):
-        from autofit.predict.dry_run import DryRun
-        from autofit.programs.model_config import load_config
+        from autofit.predict.dry_run import dry_run
 
-        return DryRun(self.workload, self.setup, self.budget, load_config(self.workload)).run()
+        return dry_run(program_of(self.workload), self.setup, self.budget)
 
     def figures(self) -> Figures:
         from autofit.predict.replay import predict

@@ -14,15 +14,17 @@ from autofit.hardware.resolve import Target, resolve
 from autofit.job import DEFAULT_EFFECTIVE_BATCH, Job, as_flag, assignments, key_name, make_job
 from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline, OutOfTime
-from autofit.programs.source import fetch_weights, locate
+from autofit.process.pool import Failure
+from autofit.programs.source import locate
 from autofit.result import Candidate, EstimateResult, SearchResult, SweepTable
 from autofit.search import explain, user_settings
 from autofit.search import sweep as sweeping
 from autofit.search.find import Search
 from autofit.search.progress import Progress
 from autofit.search.resolved import ResolvedJob, Session
-from autofit.setup import OWN_TASK, OwnModel, Workload
+from autofit.setup import OWN_TASK, Builder, Workload
 from autofit.trial.runner import Runner
+from autofit.trial.virtual import runner_for
 
 # Options that are not part of the Job, because they are objects or concern the output.
 _APART = ("model", "data", "config", "args", "batch", "loss_fn", "out", "json", "vary", "measure")
@@ -33,7 +35,7 @@ class Call:
     """One call's arguments: the job, and those that are no plain values."""
 
     job: Job
-    own: OwnModel | None = None
+    builder: Builder | None = None
     apart: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -48,16 +50,16 @@ class Call:
             raise BadInput(
                 "name a model: a Hub id, a folder or a config.json, as in `autofit gpt2-large --vram 11GB`"
             )
-        own = own_model(model, apart.get("batch"), apart.get("loss_fn"))
-        name = str(getattr(model, "__name__", "model")) if own else str(model)
-        if own and (clash := [key for key in ("data", "task", "set") if key in options or key in apart]):
+        builder = builder_of(model, apart.get("batch"), apart.get("loss_fn"))
+        name = str(getattr(model, "__name__", "model")) if builder else str(model)
+        if builder and (clash := [key for key in ("data", "task", "set") if key in options or key in apart]):
             raise BadInput(
                 f"{clash[0]}= is for a transformers model given by name; your builder and batch= decide that"
             )
-        return cls(make_job(name, options), own, apart)
+        return cls(make_job(name, options), builder, apart)
 
 
-def own_model(model: Any, batch: Any, loss_fn: Any) -> OwnModel | None:
+def builder_of(model: Any, batch: Any, loss_fn: Any) -> Builder | None:
     if hasattr(model, "named_parameters") and not isinstance(model, type):
         raise BadInput(
             "pass the model's name, or a function that builds it: a search loads it in other processes"
@@ -74,7 +76,7 @@ def own_model(model: Any, batch: Any, loss_fn: Any) -> OwnModel | None:
         raise BadInput(
             "a model of your own needs batch=, a function of batch size and length that returns its inputs"
         )
-    return OwnModel(model, batch, loss_fn)
+    return Builder(model, batch, loss_fn)
 
 
 def _job_file(path: Any, flags: dict[str, Any]) -> dict[str, Any]:
@@ -118,15 +120,15 @@ def _opened(call: Call, progress: Progress) -> Iterator[tuple[Session, Deadline,
     with ExitStack() as stack:
         predictor = stack.enter_context(closing(Predictor(None, deadline)))
         predictor.expect(job.model)
-        source = predictor.source = None if call.own else locate(job.model)
+        source = predictor.source = None if call.builder else locate(job.model)
         workload = Workload(
             model=source.name if source else job.model,
-            task=OWN_TASK if call.own else "",
+            task=OWN_TASK if call.builder else "",
             seq_len=0,
             text_column=job.text_column,
             has_weights=source is None or source.has_weights,
             trust_remote_code=job.trust_remote_code,
-            own=call.own,
+            builder=call.builder,
         )
         try:
             yield Session(predictor, machine, workload, call.apart.get("data")), deadline, stack
@@ -135,7 +137,7 @@ def _opened(call: Call, progress: Progress) -> Iterator[tuple[Session, Deadline,
 
 
 def _start_trials(job: Job, target: Target, deadline: Deadline, stack: ExitStack) -> Runner:
-    runner = Runner(target.budget, target.gpus, job.trial_timeout_s, deadline)
+    runner = runner_for(target, job.trial_timeout_s, deadline)
     stack.callback(runner.close)
     return runner
 
@@ -147,7 +149,7 @@ def find(call: Call, progress: Progress) -> SearchResult:
     job = job.replace(effective_batch=job.effective_batch or DEFAULT_EFFECTIVE_BATCH)
     with _opened(replace(call, job=job), progress) as (session, deadline, stack):
         target, runner = resolve(job, session.machine, runs_trials=not job.predict), None
-        if target.budget.here and not job.predict:
+        if target.takes_trials and not job.predict:
             runner = _start_trials(job, target, deadline, stack)
         resolved = ResolvedJob.of(replace(session, given=start), job, target)
         if runner is not None and (reason := runner.why_unusable()):
@@ -194,9 +196,19 @@ def _user_config(call: Call, session: Session) -> UserConfig | None:
     return read_configs(paths, hidden_size=hidden_size, world_size=world_size)
 
 
+def _tried(runner: Runner, resolved: ResolvedJob, workload: Workload, predicted: Candidate) -> Candidate:
+    blank, setup = resolved.space.blank(predicted.recipe), resolved.space.setup(predicted.recipe)
+    return resolved.with_rates(
+        runner.trial(blank, workload, setup, predicted if predicted.breakdown else None)
+    )
+
+
 def estimate(call: Call, progress: Progress) -> EstimateResult:
     job = call.job
-    with _opened(call, progress) as (session, _, _):
+    with _opened(call, progress) as (session, deadline, stack):
+        target, runner = resolve(job, session.machine, runs_trials=False), None
+        if target.virtual and not job.predict:  # It imports its libraries while the dry run does.
+            runner = _start_trials(job, target, deadline, stack)
         if (config := _user_config(call, session)) is not None:
             job = job.replace(seq_len=job.seq_len or config.seq_len)
             if job.effective_batch and "batch_size" in config.recipe and "batch_size" not in job.pins:
@@ -210,8 +222,13 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
             resolved.workload, resolved.space.setup(recipe), resolved.budget
         )
         session.predictor.run([exact, *explain.effect_requests(resolved, recipe)])
-        (candidate,) = resolved.predict([recipe])
-        if candidate.outcome == "unsupported":
+        (prediction,) = resolved.predictions([recipe])
+        candidate = resolved.judged(recipe, prediction)
+        if runner is not None:
+            progress.status("Running it on the virtual GPU")
+            runner.budget = resolved.budget
+            candidate = _tried(runner, resolved, resolved.workload, candidate)
+        elif isinstance(prediction, Failure) and not prediction.is_unsupported:
             raise AutofitError(f"{job.model} cannot be estimated: {candidate.reason}")
         effects = explain.effects(resolved, recipe)
         return EstimateResult(
@@ -225,33 +242,30 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
 
 
 def sweep(call: Call, progress: Progress) -> SweepTable:
-    job, measures = call.job, bool(call.apart.get("measure"))
+    job = call.job
+    measures = bool(call.apart.get("measure")) or (job.device == "virtual" and not job.predict)
     varied = sweeping.parse_values(assignments(call.apart.get("vary", {}), "--vary"))
     with _opened(call, progress) as (session, deadline, stack):
-        runners: dict[int, Runner] = {}
+        runners: dict[tuple[int, int], Runner] = {}
 
         def resolve_job(session: Session, job: Job) -> ResolvedJob:
             resolved = single_recipe(session, job, runs_trials=measures)
-            if measures and not resolved.budget.here:
-                raise BadInput(f"--measure needs {resolved.budget.describe()} here; leave it out to predict")
+            if measures and not resolved.target.takes_trials:
+                raise BadInput(
+                    f"--measure needs {resolved.budget.describe()} here; leave it out to predict, or add --device virtual"
+                )
             return resolved
 
         def measure(resolved: ResolvedJob, predicted: Candidate) -> Candidate:
-            from autofit.search.measured import with_prediction
-
-            workload = resolved.workload.replace(
-                has_weights=resolved.workload.has_weights and not job.random_weights
-            )
-            if resolved.budget.gpus not in runners:
-                runners[resolved.budget.gpus] = _start_trials(job, resolved.target, deadline, stack)
-                if reason := runners[resolved.budget.gpus].why_unusable():
+            ranks = resolved.budget.gpus, resolved.budget.nodes
+            if ranks not in runners:
+                runners[ranks] = _start_trials(job, resolved.target, deadline, stack)
+                if reason := runners[ranks].why_unusable():
                     raise AutofitError(reason)
-                if workload.has_weights and workload.own is None:
-                    fetch_weights(workload.model)
-            blank, setup = resolved.space.blank(predicted.recipe), resolved.space.setup(predicted.recipe)
-            measured = resolved.with_epoch(runners[resolved.budget.gpus].trial(blank, workload, setup))
+            workload = runners[ranks].with_weights(resolved.workload, job.random_weights, progress.status)
+            measured = _tried(runners[ranks], resolved, workload, predicted)
             progress.finished(measured, reused=False)
-            return with_prediction(measured, predicted if predicted.breakdown else None)
+            return measured
 
         progress.status("Sweeping")
         return sweeping.sweep(session, job, varied, resolve_job, measure if measures else None)

@@ -1,88 +1,91 @@
-"""`verify`: the whole-run check of an export, on this machine."""
+"""`verify`: the whole-run check of an export, on this machine's device or on a virtual GPU."""
 
-from contextlib import ExitStack
+from contextlib import closing
 from pathlib import Path
 
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export.folder import read_export
+from autofit.hardware.budget import Budget
 from autofit.hardware.machine import probe
-from autofit.hardware.resolve import freest, resolve
+from autofit.hardware.resolve import Target, freest, resolve
 from autofit.job import Job
 from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline
-from autofit.programs.source import fetch_weights, locate
+from autofit.programs.base import require_builder
+from autofit.programs.source import locate
 from autofit.result import Candidate, EstimateResult, Prediction, SearchResult
-from autofit.search.measured import with_prediction
 from autofit.search.progress import Progress
-from autofit.setup import OWN_TASK, OwnModel, Workload
-from autofit.trial.runner import Runner
+from autofit.setup import Builder, Workload
+from autofit.trial.virtual import runner_for
 
 
-def reopened(result: SearchResult, own: OwnModel | None, trust_remote_code: bool) -> Workload:
+def reopened(result: SearchResult, builder: Builder | None, trust_remote_code: bool) -> Workload:
     """The stored workload, with what is never stored."""
-    return result.workload.replace(own=own, trust_remote_code=trust_remote_code)
+    return result.workload.replace(builder=builder, trust_remote_code=trust_remote_code)
 
 
-def require_builder(workload: Workload) -> None:
-    if workload.task == OWN_TASK and workload.own is None:
-        raise BadInput(
-            f"this export is for a model built by {workload.model}(), which is not stored; "
-            "pass it again in Python, as in autofit.load(folder, build, batch=...)"
-        )
-
-
-def verify(folder: Path, own: OwnModel | None, options: Job, progress: Progress) -> EstimateResult:
+def verify(folder: Path, builder: Builder | None, options: Job, progress: Progress) -> EstimateResult:
     result = read_export(folder)
     best, setup, fitted = result.best, result.setup, result.budget
     if best is None or setup is None:
         raise NothingFits(f"{folder} holds no recipe, since nothing fitted.", result.advice)
-    workload, machine = reopened(result, own, options.trust_remote_code), probe()
+    workload = reopened(result, builder, options.trust_remote_code)
     require_builder(workload)
-    if fitted.nodes > 1:
-        raise AutofitError(f"this export is for {fitted.nodes} machines, and verify runs on one")
-    if fitted.card is not None and len(machine.gpus) < fitted.gpus:
-        raise AutofitError(
-            f"this export is for {fitted.describe()}, and {len(machine.gpus) or 'no'} GPU is here; verify it there"
-        )
-    machine = machine.replace(gpus=freest(machine, fitted.gpus, fitted.gpu) if fitted.card else ())
-    # A card here may be smaller than the budget. Then the card is the budget.
-    vram_bytes = fitted.vram_bytes and min([fitted.vram_bytes, *(gpu.total_bytes for gpu in machine.gpus)])
-    sizes = {
-        "vram_bytes": vram_bytes,
-        "ram_bytes": fitted.ram_bytes,
-        "gpus": fitted.gpus,
-        "headroom": fitted.headroom,
-    }
-    target = resolve(options.replace(device=fitted.device, **sizes), machine, runs_trials=True)
-    notes = list(target.notes)
-    if target.budget.gpu != fitted.gpu:
-        notes.append(f"It was fitted for {fitted.gpu}.")
-    source = None if own else locate(workload.model)
-    with ExitStack() as stack:
-        runner = Runner(target.budget, target.gpus, options.trial_timeout_s, Deadline())
-        stack.callback(runner.close)
-        predictor = Predictor(source, Deadline())
-        stack.callback(predictor.close)
+    options = options.replace(
+        ram_bytes=fitted.ram_bytes, gpus=fitted.gpus, nodes=fitted.nodes, headroom=fitted.headroom
+    )
+    target = (_virtual_target if options.device == "virtual" else _real_target)(fitted, options)
+    notes = [*target.notes, *[f"It was fitted for {fitted.gpu}."] * (target.budget.gpu != fitted.gpu)]
+    source = None if builder else locate(workload.model)
+    with closing(runner_for(target, options.trial_timeout_s, Deadline())) as runner:
         progress.status("Dry-running")
-        (prediction,) = predictor.exact([(workload, setup, target.budget)])
-        predictor.close()
+        with closing(Predictor(source, Deadline())) as predictor:
+            (prediction,) = predictor.exact([(workload, setup, target.budget)])
         if reason := runner.why_unusable():
             raise AutofitError(reason)
-        if options.random_weights:
-            workload = workload.replace(has_weights=False)
-        elif source is not None and workload.has_weights:
-            progress.status("Fetching the weights")
-            fetch_weights(workload.model)
+        workload = runner.with_weights(workload, options.random_weights, progress.status)
         recipe = {**best.recipe, "batch_size": setup.batch_size, "grad_accum": setup.grad_accum}
         blank = Candidate(recipe=recipe, label=best.label, gives_up=best.gives_up, cost=best.cost)
         progress.status("Running the export: train, evaluate, save, resume")
-        measured = runner.whole_run(blank, workload, setup, folder.absolute())
-    predicted = blank.replace(**vars(prediction.figures)) if isinstance(prediction, Prediction) else None
-    candidate = with_prediction(measured, predicted)
+        predicted = prediction.figures if isinstance(prediction, Prediction) else None
+        candidate = runner.whole_run(blank, workload, setup, predicted, folder.absolute())
+    if best.tokens_per_s and best.samples_per_s and candidate.samples_per_s:
+        candidate = candidate.replace(
+            tokens_per_s=best.tokens_per_s / best.samples_per_s * candidate.samples_per_s
+        )
     return EstimateResult(
-        budget=target.budget,
-        workload=workload,
-        parameters=result.parameters,
-        notes=notes,
-        **vars(candidate),
+        budget=target.budget, workload=workload, parameters=result.parameters, notes=notes, **vars(candidate)
     )
+
+
+def _virtual_target(fitted: Budget, options: Job) -> Target:
+    if not fitted.on_gpu:
+        raise BadInput(
+            "this export was fitted for a CPU, so it has no card for --device virtual to stand for"
+        )
+    if options.names_a_card:
+        return resolve(options.replace(gpu=options.gpu or fitted.gpu), probe(), runs_trials=False)
+    return Target(fitted.replace(here=False), virtual=True)
+
+
+def _real_target(fitted: Budget, options: Job) -> Target:
+    machine = probe()
+    if options.names_a_card:
+        raise BadInput("--gpu and --vram name a virtual card; add --device virtual, or leave them out")
+    if options.device not in ("auto", fitted.device):
+        raise BadInput(
+            f"this export is for {fitted.describe()}, and cannot be verified with --device {options.device}"
+        )
+    if fitted.nodes > 1:
+        raise AutofitError(
+            f"this export is for {fitted.nodes} machines, and verify runs on one; add --device virtual"
+        )
+    if fitted.on_gpu and len(machine.gpus) < fitted.gpus:
+        raise AutofitError(
+            f"this export is for {fitted.describe()}, and {len(machine.gpus) or 'no'} GPU is here; "
+            "verify it there, or add --device virtual"
+        )
+    machine = machine.replace(gpus=freest(machine, fitted.gpus, fitted.gpu) if fitted.on_gpu else ())
+    # A card here may be smaller than the budget. Then the card is the budget.
+    vram_bytes = fitted.vram_bytes and min([fitted.vram_bytes, *(gpu.total_bytes for gpu in machine.gpus)])
+    return resolve(options.replace(device=fitted.device, vram_bytes=vram_bytes), machine, runs_trials=True)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from autofit.api import calls, checking
-from autofit.api.calls import Call, own_model
+from autofit.api.calls import Call, builder_of
 from autofit.api.results import Estimate, Result, Sweep
 from autofit.export.folder import EXPORT_FILES, SWEEP_FILES, check_writable, read_export
 from autofit.job import make_job
 from autofit.report.live import showing_progress
-from autofit.setup import OwnModel
+from autofit.setup import Builder
 
 Model = str | os.PathLike[str] | Callable[..., Any]
 Folder = str | os.PathLike[str]
@@ -65,16 +65,25 @@ def verify(
     trust_remote_code: bool = False,
     random_weights: bool = False,
     trial_timeout: float | str | None = None,
+    device: str | None = None,
+    gpu: str | None = None,
+    vram: int | str | None = None,
 ) -> Estimate:
-    """Run an export for real, under its budgets: load, train, evaluate, save and resume."""
-    own = None if model is None else own_model(model, batch, loss_fn)
+    """Run an export under its budgets: load, train, evaluate, save and resume.
+
+    With `device="virtual"` it runs on a virtual card: the export's, or the one that `gpu` and `vram` name.
+    """
+    builder = None if model is None else builder_of(model, batch, loss_fn)
     options = {
         "trust_remote_code": trust_remote_code,
         "random_weights": random_weights,
         "trial_timeout": trial_timeout,
+        "device": device,
+        "gpu": gpu,
+        "vram": vram,
     }
     with showing_progress() as progress:
-        return Estimate(checking.verify(Path(folder).expanduser(), own, make_job("", options), progress))
+        return Estimate(checking.verify(Path(folder).expanduser(), builder, make_job("", options), progress))
 
 
 def load(
@@ -88,9 +97,9 @@ def load(
 ) -> Result:
     """Open an export. `model` is the builder of your own model, or where the model is on this machine."""
     result = read_export(Path(folder).expanduser())
-    own = OwnModel(model, batch or _no_batch, loss_fn) if callable(model) else None
-    workload = checking.reopened(result, own, trust_remote_code)
-    if model is not None and own is None:
+    builder = Builder(model, batch or _no_batch, loss_fn) if callable(model) else None
+    workload = checking.reopened(result, builder, trust_remote_code)
+    if model is not None and builder is None:
         workload = workload.replace(model=str(model))
     return Result(result.replace(workload=workload.replace(text_column=text_column or workload.text_column)))
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pkgutil
 import subprocess
 import sys
 import tempfile
@@ -10,15 +11,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from autofit.api.checking import require_builder
 from autofit.backends import launch
+from autofit.backends.base import BACKENDS
 from autofit.errors import AutofitError, NothingFits
 from autofit.export import relocate
 from autofit.export.folder import EXPORT_FILES, REPORT, SWEEP_FILES, as_json, recipe_files, write_files
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
+from autofit.programs.base import program_of, require_builder
 from autofit.programs.run import Run
 from autofit.result import Candidate, Document, EstimateResult, SearchResult, SweepTable
+from autofit.setup import LOADING_ENV
 
 
 class _View:
@@ -150,8 +153,8 @@ class Best(_View):
         Does nothing for one device, or in a process that a launcher started.
         """
         budget, machine = self._budget, probe()
-        gpus = freest(machine, budget.gpus, budget.gpu) if budget.card else ()
-        ranks = len(gpus) if budget.card else budget.gpus
+        gpus = freest(machine, budget.gpus, budget.gpu) if budget.on_gpu else ()
+        ranks = len(gpus) if budget.on_gpu else budget.gpus
         if ranks <= 1 or "LOCAL_RANK" in os.environ:
             return
         if not Path(sys.argv[0]).is_file() or "ipykernel" in sys.modules:
@@ -168,12 +171,12 @@ class Best(_View):
         setup, budget, machine = self._setup, self._budget, probe()
         os.environ.update(setup.env)
         notes = relocate.differences(self._best, budget, machine)
-        if budget.card is not None and not (machine.gpus and _torch_has_cuda()):
+        if budget.on_gpu and not (machine.gpus and _torch_has_cuda()):
             notes.append(
                 f"it was fitted for {budget.describe()}, and trains on the CPU in fp32 since torch has no GPU here"
             )
             setup, budget = relocate.for_cpu(setup), budget.replace(card=None, vram_bytes=None)
-        elif budget.card is not None:
+        elif budget.on_gpu:
             relocate.check_precision(setup, budget, machine)
         if (ranks := launch.launched_ranks()) != budget.world_size:
             setup = relocate.for_ranks(setup, budget.world_size, ranks)
@@ -182,7 +185,9 @@ class Best(_View):
             )
         if notes:
             warnings.warn(f"This recipe may not fit here: {'; '.join(notes)}.", stacklevel=4)
-        return Run(self._workload, setup, budget, budget.vram_bytes)
+        os.environ.update(LOADING_ENV | setup.env)  # Libraries read some of these as they are imported.
+        backend = pkgutil.resolve_name(BACKENDS[budget.device])(budget, budget.vram_bytes)
+        return Run(program_of(self._workload), setup, backend)
 
 
 def _torch_has_cuda() -> bool:

@@ -1,14 +1,18 @@
-"""What differs between a GPU and a CPU, behind one interface."""
+"""Where a program runs. The CPU, a card, a virtual card and fake tensors all have this interface."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from importlib import import_module
+from typing import Any
 
 from autofit.hardware.budget import Budget
 from autofit.setup import Setup
 
 # By name, so that the caller's process can choose one without importing torch.
-DEVICE_CLASSES = {"cuda": "autofit.backends.cuda:Cuda", "cpu": "autofit.backends.cpu:Cpu"}
+BACKENDS = {
+    "cpu": "autofit.backends.cpu:Cpu",
+    "cuda": "autofit.backends.cuda:Cuda",
+    "virtual": "autofit.backends.virtual.backend:Virtual",
+}
 # Huge pages make up for the page faults of mapping each large tensor afresh (see cpu.py). Threads that
 # spin while they wait make training many times slower as soon as anything else needs a core.
 CPU_ENV = {"THP_MEM_ALLOC_ENABLE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
@@ -26,26 +30,38 @@ class Reading:
     retries: int = 0
 
 
-class Device(ABC):
-    # torch's name for it, and for its collectives.
-    name: str
-    backend: str
+class Backend(ABC):
+    # torch's names for the device and for its collectives.
+    device: str
+    collectives: str
+    # Whether tensors hold real numbers, so that the loss and the weights mean something.
+    computes = True
+    # Whether from_pretrained can run. Where it cannot, the model is built from its config.
+    loads_checkpoints = True
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
-
-    @abstractmethod
-    def enter(self, setup: Setup, cap_bytes: int | None) -> None:
-        """Set up the allocator, and hold the device's own memory to the cap."""
-
-    @abstractmethod
-    def synchronize(self) -> None: ...
+    def __init__(self, budget: Budget, cap_bytes: int | None = None) -> None:
+        """The device's own memory is held to `cap_bytes`."""
+        self.budget, self.cap_bytes = budget, cap_bytes
 
     @abstractmethod
-    def read(self) -> Reading: ...
+    def enter(self, setup: Setup) -> Setup:
+        """Prepare this process for the Setup. Returns it with stand-ins for what cannot run here."""
 
+    def available_bytes(self) -> int | None:
+        """The cap less the live tensors. None where the device has no memory of its own."""
+        return None
 
-def open_device(budget: Budget, class_path: str | None = None) -> Device:
-    module, _, name = (class_path or DEVICE_CLASSES[budget.device]).partition(":")
-    device: Device = getattr(import_module(module), name)(budget)
-    return device
+    def loaded(self, model: Any) -> None:  # noqa: B027
+        """Called with the model before it gets its adapters."""
+
+    def mark(self, phase: str, step: int, micro_step: int) -> None:  # noqa: B027
+        """Called as each phase of the run begins."""
+
+    def watch(self, model: Any, optimizer: Any) -> None:  # noqa: B027
+        """Called before the first step, with the model as the training loop calls it."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait until the device has finished its work."""
+
+    def read(self) -> Reading:
+        return Reading()

@@ -3,7 +3,7 @@
 import ctypes
 import platform
 
-from autofit.backends.base import MMAP_THRESHOLD_BYTES, Device, Reading
+from autofit.backends.base import MMAP_THRESHOLD_BYTES, Backend
 from autofit.setup import Setup
 
 # glibc's malloc.h. Left alone, glibc raises this threshold to 32 MB and then keeps freed tensors in a heap
@@ -11,16 +11,11 @@ from autofit.setup import Setup
 _M_MMAP_THRESHOLD = -3
 
 
-class Cpu(Device):
-    name = "cpu"
-    backend = "gloo"
+class Cpu(Backend):
+    device = "cpu"
+    collectives = "gloo"
 
-    def enter(self, setup: Setup, cap_bytes: int | None) -> None:
+    def enter(self, setup: Setup) -> Setup:
         if platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES)
-
-    def synchronize(self) -> None:
-        """CPU operations have finished when they return."""
-
-    def read(self) -> Reading:
-        return Reading()
+        return setup

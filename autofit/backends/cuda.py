@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import torch
 
-from autofit.backends.base import Device, Reading
+from autofit.backends.base import Backend, Reading
 from autofit.errors import first_line
 from autofit.hardware import torch_builds
 from autofit.hardware.budget import Budget
@@ -15,16 +15,17 @@ from autofit.hardware.resolve import freest
 from autofit.setup import Setup
 
 
-class Cuda(Device):
-    backend = "nccl"
+class Cuda(Backend):
+    collectives = "nccl"
 
-    def __init__(self, budget: Budget) -> None:
-        super().__init__(budget)
+    def __init__(self, budget: Budget, cap_bytes: int | None = None) -> None:
+        super().__init__(budget, cap_bytes)
         self.index = int(os.environ.get("LOCAL_RANK", 0))
-        self.name = f"cuda:{self.index}"
+        self.device = f"cuda:{self.index}"
         self._used_before: dict[str, int] = {}
+        self._room_bytes: int | None = None
 
-    def enter(self, setup: Setup, cap_bytes: int | None) -> None:
+    def enter(self, setup: Setup) -> Setup:
         machine, meant = probe(), None
         if "LOCAL_RANK" not in os.environ and len(machine.gpus) > 1:
             meant = freest(machine, 1, self.budget.gpu)[0].uuid
@@ -39,17 +40,21 @@ class Cuda(Device):
         if meant is not None and meant.startswith("GPU-") and meant != self._uuid():
             advice = f"set CUDA_VISIBLE_DEVICES={meant} before Python starts"
             warnings.warn(f"CUDA was already started, and not on the freest card; {advice}", stacklevel=2)
-        self._cap_bytes, self._expected_bytes = cap_bytes, self.budget.context_bytes(setup) or 0
+        self._expected_bytes = self.budget.context_bytes(setup) or 0
         self._cap(self._context_bytes())
+        return setup
+
+    def available_bytes(self) -> int | None:
+        return self._room_bytes and self._room_bytes - torch.cuda.memory_allocated(self.index)
 
     def _cap(self, context_bytes: int) -> None:
         """The fraction is of the whole card, and caps the allocator alone.
 
         The context comes on top and grows as kernels load, so it counts at no less than is expected.
         """
-        if self._cap_bytes is not None:
-            room_bytes = self._cap_bytes - max(context_bytes, self._expected_bytes)
-            fraction = room_bytes / torch.cuda.mem_get_info(self.index)[1]
+        if self.cap_bytes is not None:
+            self._room_bytes = self.cap_bytes - max(context_bytes, self._expected_bytes)
+            fraction = self._room_bytes / torch.cuda.mem_get_info(self.index)[1]
             torch.cuda.set_per_process_memory_fraction(min(max(fraction, 1e-6), 1.0), self.index)
 
     def synchronize(self) -> None:

@@ -3,12 +3,14 @@
 import os
 import sys
 import sysconfig
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 from autofit.errors import AutofitError, first_line
+from autofit.process.upstream import replace, wrap
 from autofit.setup import Setup
 
 
@@ -29,7 +31,7 @@ def import_or_hide() -> str | None:
     return None
 
 
-def activate(setup: Setup) -> None:
+def activate(setup: Setup, available_bytes: Callable[[], int | None] = lambda: None) -> None:
     # An earlier Trainer in this process leaves this behind, and it would switch DeepSpeed on for all.
     os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
     reason = import_or_hide()
@@ -39,6 +41,11 @@ def activate(setup: Setup) -> None:
         raise AutofitError(f"this recipe uses DeepSpeed, but {reason}")
     skip_shared_memory_op()
     _map_checkpoints()
+    if available_bytes() is not None:
+        # Stages 1 and 2 flatten the weights on the card if this says there is room. It knows nothing of a cap.
+        import_module("deepspeed.accelerator").get_accelerator().available_memory = lambda *_: (
+            available_bytes()
+        )
     # DeepSpeed looks for ninja on PATH, which lacks it in an environment that was not activated.
     scripts = sysconfig.get_path("scripts")
     if scripts not in os.environ.get("PATH", "").split(os.pathsep):
@@ -47,25 +54,19 @@ def activate(setup: Setup) -> None:
 
 def skip_shared_memory_op() -> None:
     """On a CPU, DeepSpeed compiles a faster all-reduce for minutes. gloo's does the same work."""
-    import_module("deepspeed.comm.torch").__dict__["build_shm_op"] = lambda: None
+    replace("deepspeed.comm.torch:build_shm_op", lambda: None)
 
 
 @cache
 def _map_checkpoints() -> None:
     """On resuming, DeepSpeed would read a whole checkpoint into RAM beside the state that it replaces."""
-    from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
     from torch.utils.serialization import config
 
-    load = TorchCheckpointEngine.load
-
-    def mapped(*args: object, **kwargs: object) -> object:
-        before, config.load.mmap = config.load.mmap, True
-        try:
+    def mapped(load: Callable[..., object], *args: object, **kwargs: object) -> object:
+        with config.patch("load.mmap", True):  # type: ignore[attr-defined]
             return load(*args, **kwargs)
-        finally:
-            config.load.mmap = before
 
-    TorchCheckpointEngine.load = mapped
+    wrap("deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine:TorchCheckpointEngine.load", mapped)
 
 
 def needed_ops(setup: Setup) -> list[str]:

@@ -23,6 +23,12 @@ def launcher(ranks: int, folder: Path) -> tuple[list[str], dict[str, str]]:
     return [*command, "--local-addr=127.0.0.1"], env
 
 
+def rank_environment(rank: int, gpus: int, nodes: int, folder: Path) -> dict[str, str]:
+    """What a launcher would give this rank."""
+    numbers = {"RANK": rank, "LOCAL_RANK": rank % gpus, "WORLD_SIZE": gpus * nodes, "LOCAL_WORLD_SIZE": gpus}
+    return {_STORE_VARIABLE: str(folder / "store"), **{name: str(number) for name, number in numbers.items()}}
+
+
 def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 

@@ -11,8 +11,7 @@ from rich.console import Console
 from autofit.api import calls, checking
 from autofit.api.calls import Call
 from autofit.api.results import Result, Sweep
-from autofit.cli.main import INTERRUPTED
-from autofit.errors import AutofitError, NothingFits
+from autofit.errors import INTERRUPTED, AutofitError, NothingFits, Unsupported
 from autofit.export.folder import EXPORT_FILES, SWEEP_FILES, as_json, check_writable
 from autofit.job import make_job, short_name
 from autofit.report import terminal
@@ -69,11 +68,12 @@ def estimate(model: str | None, options: dict[str, Any]) -> int:
     with showing_progress() as progress:
         result = calls.estimate(call, progress)
     _print(result, call.apart.get("json"))
-    if not (result.fits or call.apart.get("json")):
+    if result.outcome.endswith("_oom") and not call.apart.get("json"):
         terminal.emit(
             stdout(), terminal.line("\nTo search for a recipe that fits, use `find` in place of `estimate`.")
         )
-    return 0 if result.fits else DOES_NOT_FIT
+    statuses = {"fits": 0, "unsupported": Unsupported.exit_status, "crashed": AutofitError.exit_status}
+    return statuses.get(result.outcome, DOES_NOT_FIT)
 
 
 def verify(folder: str, options: dict[str, Any], as_data: bool) -> int:

@@ -4,6 +4,7 @@ import sys
 from contextlib import closing
 from typing import Any
 
+from autofit.backends.virtual import card
 from autofit.cache import cache_folder, library_versions
 from autofit.cli.commands import stdout
 from autofit.export.folder import as_json
@@ -40,7 +41,7 @@ def examine(as_data: bool) -> None:
     ]
     with (
         showing_progress() as progress,
-        closing(Runner(target.budget, target.gpus, 60, Deadline())) as runner,
+        closing(Runner(target, 60, Deadline())) as runner,
     ):
         progress.status("Importing the libraries")
         broken = runner.broken_modules(
@@ -58,6 +59,8 @@ def examine(as_data: bool) -> None:
         reason = option.unavailable or next((broken[name] for name in option.needs if name in broken), None)
         strategies.setdefault(key, {})[str(option.value)] = reason
     report: dict[str, Any] = {"machine": machine.model_dump(mode="json"), "libraries": library_versions()}
+    no_virtual_gpu = card.why_unavailable()
+    report["virtual_gpu"] = {"available": no_virtual_gpu is None, "reason": no_virtual_gpu}
     if as_data:
         sys.stdout.write(
             as_json({"schema": SCHEMA, **report, "strategies": strategies, "problems": problems})
@@ -75,6 +78,7 @@ def examine(as_data: bool) -> None:
     rows += [
         ["CPU", f"{machine.cpu_name}, {machine.cores} cores, {'native' if machine.cpu_bf16 else 'no'} bf16"],
         ["RAM", f"{format_size(machine.ram_free_bytes)} free of {format_size(machine.ram_total_bytes)}"],
+        ["virtual GPU", no_virtual_gpu or "available: --device virtual"],
         ["C++ compiler", "found" if machine.compiler else "none: no partial or NVMe offload"],
         [
             "libraries",

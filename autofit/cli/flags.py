@@ -42,7 +42,7 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
         ("lora_targets", "LIST", "Default: every linear layer but the head."),
     ],
     "Running": [
-        ("device", "NAME", "auto, cuda or cpu."),
+        ("device", "NAME", "auto, cuda, cpu, or virtual for a GPU that is not here."),
         ("predict", None, "Run no trials."),
         ("max_trials", "N", "Default: 6 once a recipe fits."),
         ("timeout", "TIME", "For the whole search, such as 10m."),

@@ -8,9 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from autofit.cli.flags import with_shared_flags
-from autofit.errors import AutofitError, first_line
+from autofit.errors import INTERRUPTED, AutofitError, first_line
 
-INTERRUPTED = 130
 COMMANDS = ("find", "estimate", "verify", "sweep", "doctor")
 
 app = typer.Typer(
@@ -40,7 +39,7 @@ def find(model: Model = None, **options: Any) -> None:
 
 
 @app.command()
-@with_shared_flags("out", "max_trials", "trial_timeout", "random_weights")
+@with_shared_flags("out", "max_trials", "random_weights")
 def estimate(
     model: Model = None,
     config: Annotated[
@@ -64,15 +63,25 @@ def verify(
     trial_timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="Each part gets four times this.")
     ] = None,
+    device: Annotated[str | None, typer.Option(metavar="NAME", help="`virtual` needs no card.")] = None,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Another virtual card than the export's.")
+    ] = None,
+    vram: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Another budget for the virtual card.")
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Run an export for real, here, under its budgets."""
+    """Run an export under its budgets, here or on a virtual GPU."""
     from autofit.cli import commands
 
     options = {
         "trust_remote_code": trust_remote_code,
         "random_weights": random_weights,
         "trial_timeout": trial_timeout,
+        "device": device,
+        "gpu": gpu,
+        "vram": vram,
     }
     raise typer.Exit(commands.verify(folder, options, json))
 

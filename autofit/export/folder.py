@@ -45,7 +45,7 @@ def recipe_files(result: SearchResult) -> dict[str, str]:
     if budget.world_size > 1:
         launch = {
             "compute_environment": "LOCAL_MACHINE",
-            "distributed_type": "MULTI_GPU" if budget.card else "MULTI_CPU",
+            "distributed_type": "MULTI_GPU" if budget.on_gpu else "MULTI_CPU",
             "num_machines": budget.nodes,
             "num_processes": budget.world_size,
         }

@@ -16,7 +16,7 @@ def differences(best: Candidate, budget: Budget, machine: Machine) -> list[str]:
         notes.append(
             f"it needs {format_size(best.ram_bytes)} of RAM, and there is {format_size(machine.ram_total_bytes)}"
         )
-    if budget.card is None:
+    if not budget.card:
         return notes + ["it was fitted for a CPU, and leaves the GPU unused"] * bool(machine.gpus)
     for gpu in freest(machine, 1, budget.gpu):
         if gpu.capability != budget.card.capability or gpu.total_bytes < (budget.vram_bytes or 0):

@@ -27,8 +27,12 @@ class Budget(Frozen):
     system: str = "linux"
 
     @property
+    def on_gpu(self) -> bool:
+        return self.card is not None
+
+    @property
     def device(self) -> Literal["cuda", "cpu"]:
-        return "cpu" if self.card is None else "cuda"
+        return "cuda" if self.on_gpu else "cpu"
 
     @property
     def unified_memory(self) -> bool:

@@ -31,7 +31,7 @@ class Link(Frozen):
     source: Literal["named", "read", "assumed"] = "named"
 
     def note(self) -> str:
-        link = f"{self.name} at {self.gbs:.3g} GB/s"
+        link = f"{self.name} at {round(self.gbs, 1):g} GB/s"
         return {
             "named": f"The link between the cards is {link}, as --link says.",
             "read": f"The link between the cards is {link}, as read from NVML.",

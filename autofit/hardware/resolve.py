@@ -1,6 +1,6 @@
 """From the flags and this machine to a Budget, and to whether it can be measured here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autofit.errors import AutofitError, BadInput
 from autofit.hardware.budget import Budget
@@ -20,6 +20,11 @@ class Target:
     notes: tuple[str, ...] = ()
     # The cards that trials run on.
     gpus: tuple[Gpu, ...] = ()
+    virtual: bool = False
+
+    @property
+    def takes_trials(self) -> bool:
+        return self.virtual or self.budget.here
 
 
 def freest(machine: Machine, count: int, model: str | None = None) -> tuple[Gpu, ...]:
@@ -38,18 +43,23 @@ def resolve(job: Job, machine: Machine, *, runs_trials: bool) -> Target:
     if job.device == "cuda" and not names_a_card and not machine.gpus:
         problem = "--device cuda, but no NVIDIA GPU is here; add --gpu NAME to predict for one"
         raise AutofitError("\n".join([problem, *machine.dropped_gpus]))
+    virtual = job.device == "virtual"
+    if virtual and not names_a_card and not machine.gpus:
+        raise BadInput(
+            "--device virtual needs a card to stand for; name one, as in --gpu 4090 or --vram 24GB"
+        )
     named = find_card(job.gpu, job.vram_bytes) if job.gpu else None
     budget = Budget(gpus=job.gpus, nodes=job.nodes, headroom=job.headroom)
     if job.device == "cpu" or not (names_a_card or machine.gpus):
         return _completed(job, machine, _this_machine(job, machine, budget, (), runs_trials))
     suitable = tuple(gpu for gpu in freest(machine, len(machine.gpus)) if _is_meant(gpu, job, named))
-    if len(suitable) >= job.gpus and job.nodes == 1:
+    if len(suitable) >= job.gpus and job.nodes == 1 and not virtual:
         return _completed(
             job, machine, _this_machine(job, machine, budget, suitable[: job.gpus], runs_trials)
         )
     if named is None and suitable:
         named = card_for(suitable[0])[0]
-    return _completed(job, machine, _other_machine(job, machine, budget, named))
+    return replace(_completed(job, machine, _other_machine(job, machine, budget, named)), virtual=virtual)
 
 
 def _completed(job: Job, machine: Machine, target: Target) -> Target:

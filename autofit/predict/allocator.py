@@ -1,9 +1,10 @@
-"""A replica of PyTorch's CUDA caching allocator (c10/cuda/CUDACachingAllocator.cpp), for one stream."""
+"""A replica of PyTorch's CUDA caching allocator (c10/cuda/CUDACachingAllocator.cpp), which has pools for each stream."""
 
 from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Iterator
 
-from autofit.sizes import MIB
+from autofit.sizes import MIB, round_up
 
 # The allocator's own constants.
 ROUNDING = 512
@@ -20,22 +21,18 @@ class OutOfMemory(Exception):
     pass
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 class Block:
-    __slots__ = ("address", "after", "before", "free", "mapped", "size", "small")
+    __slots__ = ("address", "after", "before", "free", "mapped", "pool", "size")
 
-    def __init__(self, address: int, size: int, small: bool, mapped: bool = True) -> None:
-        self.address, self.size, self.small, self.mapped = address, size, small, mapped
+    def __init__(self, address: int, size: int, pool: int, mapped: bool = True) -> None:
+        self.address, self.size, self.pool, self.mapped = address, size, pool, mapped
         self.free = True
         self.before: Block | None = None
         self.after: Block | None = None
 
     def split(self, size: int) -> "Block":
         """Keep the first `size` bytes, and return the rest."""
-        rest = Block(self.address + size, self.size - size, self.small, self.mapped)
+        rest = Block(self.address + size, self.size - size, self.pool, self.mapped)
         rest.before, rest.after = self, self.after
         if self.after is not None:
             self.after.before = rest
@@ -50,17 +47,17 @@ class CachingAllocator:
         self.allocated_bytes = self.reserved_bytes = self.retries = 0
         self._addresses = addresses
         self._lowest = 2**62
-        # The free blocks of the large and the small pool, by size and then address.
-        self._pools: tuple[list[tuple[int, int, Block]], ...] = ([], [])
+        # Free blocks by size and then address. Each stream has an even pool for large ones and an odd for small.
+        self._pools: dict[int, list[tuple[int, int, Block]]] = defaultdict(list)
 
-    def allocate(self, size: int) -> Block:
+    def allocate(self, size: int, stream: int = 0) -> Block:
         size = round_up(size, ROUNDING)
-        small = size <= SMALL_REQUEST
-        block = self._best_fit(size, small) or self._grow(size, small)
+        pool = 2 * stream + (size <= SMALL_REQUEST)
+        block = self._best_fit(size, pool) or self._grow(size, pool)
         if block is None:
             self.retries += 1
             self.empty_cache()
-            block = self._grow(size, small)
+            block = self._grow(size, pool)
             if block is None:
                 raise OutOfMemory
         self._take(block)
@@ -76,14 +73,14 @@ class CachingAllocator:
         self._put(self._merge(block))
 
     def empty_cache(self) -> None:
-        for pool in self._pools:
+        for pool in self._pools.values():
             for _, _, block in list(pool):
                 if block.before is None and block.after is None:
                     self._take(block)
                     self.reserved_bytes -= block.size
 
-    def add_segment(self, address: int, size: int, small: bool) -> Block:
-        block = Block(address, size, small)
+    def add_segment(self, address: int, size: int, pool: int) -> Block:
+        block = Block(address, size, pool)
         self.reserved_bytes += size
         self._put(block)
         return block
@@ -100,16 +97,16 @@ class CachingAllocator:
         self.allocated_bytes += size
         return block
 
-    def _best_fit(self, size: int, small: bool) -> Block | None:
-        pool = self._pools[small]
-        index = bisect_left(pool, (size,))
-        return pool[index][2] if index < len(pool) else None
+    def _best_fit(self, size: int, pool: int) -> Block | None:
+        free = self._pools[pool]
+        index = bisect_left(free, (size,))
+        return free[index][2] if index < len(free) else None
 
     def _should_split(self, block: Block, size: int) -> bool:
-        return block.size - size >= ROUNDING if block.small else block.size - size > SMALL_REQUEST
+        return block.size - size >= ROUNDING if block.pool % 2 else block.size - size > SMALL_REQUEST
 
-    def _grow(self, size: int, small: bool) -> Block | None:
-        if small:
+    def _grow(self, size: int, pool: int) -> Block | None:
+        if pool % 2:
             size = SMALL_SEGMENT
         elif size < MEDIUM_REQUEST:
             size = MEDIUM_SEGMENT
@@ -119,7 +116,7 @@ class CachingAllocator:
             return None
         self._lowest -= size
         return self.add_segment(
-            self._lowest if self._addresses is None else next(self._addresses), size, small
+            self._lowest if self._addresses is None else next(self._addresses), size, pool
         )
 
     def _has_room(self, size: int) -> bool:
@@ -145,11 +142,11 @@ class CachingAllocator:
 
     def _put(self, block: Block) -> None:
         if block.mapped:
-            insort(self._pools[block.small], (block.size, block.address, block))
+            insort(self._pools[block.pool], (block.size, block.address, block))
 
     def _take(self, block: Block) -> None:
         if block.mapped:
-            pool = self._pools[block.small]
+            pool = self._pools[block.pool]
             del pool[bisect_left(pool, (block.size, block.address))]
 
 
@@ -158,27 +155,27 @@ class ExpandableAllocator(CachingAllocator):
 
     def __init__(self, cap_bytes: int | None = None) -> None:
         super().__init__(cap_bytes)
-        self._heads = [Block(small * _EXPANSE, _EXPANSE, bool(small), mapped=False) for small in (0, 1)]
+        self._heads: dict[int, Block] = {}
 
     def _should_split(self, block: Block, size: int) -> bool:
         return block.size - size >= ROUNDING
 
-    def _best_fit(self, size: int, small: bool) -> Block | None:
+    def _best_fit(self, size: int, pool: int) -> Block | None:
         """A block that could grow counts at the size that it could reach, so it is taken last."""
-        pool = self._pools[small]
-        index = bisect_left(pool, (size,))
-        while index + 1 < len(pool) and _reach(pool[index + 1][2]) < _reach(pool[index][2]):
+        free = self._pools[pool]
+        index = bisect_left(free, (size,))
+        while index + 1 < len(free) and _reach(free[index + 1][2]) < _reach(free[index][2]):
             index += 1
-        return pool[index][2] if index < len(pool) else None
+        return free[index][2] if index < len(free) else None
 
-    def _grow(self, size: int, small: bool) -> Block | None:
+    def _grow(self, size: int, pool: int) -> Block | None:
         """Map pages into the lowest run of free and unmapped addresses that is long enough."""
-        start = block = self._heads[small]
+        start = block = self._heads.setdefault(pool, Block(pool * _EXPANSE, _EXPANSE, pool, mapped=False))
         while not (block.free and block.address + block.size - start.address >= size):
             assert block.after is not None
             start, block = start if block.free else block.after, block.after
-        page = SMALL_SEGMENT if small else MEDIUM_SEGMENT
-        end = round_up(start.address % _EXPANSE + size, page) + small * _EXPANSE
+        page = SMALL_SEGMENT if pool % 2 else MEDIUM_SEGMENT
+        end = round_up(start.address % _EXPANSE + size, page) + pool * _EXPANSE
         gaps = [gap for gap in _run(start, block) if not gap.mapped]
         if not self._has_room(sum(min(gap.size, end - gap.address) for gap in gaps)):
             return None
@@ -192,8 +189,8 @@ class ExpandableAllocator(CachingAllocator):
         return start
 
     def empty_cache(self) -> None:
-        for small, pool in enumerate(self._pools):
-            page = SMALL_SEGMENT if small else MEDIUM_SEGMENT
+        for number, pool in self._pools.items():
+            page = SMALL_SEGMENT if number % 2 else MEDIUM_SEGMENT
             for _, address, block in list(pool):
                 lead = -(address % _EXPANSE) % page
                 whole = (block.size - lead) // page * page

@@ -7,7 +7,6 @@ A coarse estimate only orders and prunes candidates: whatever is said to fit has
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,12 +14,13 @@ from autofit.backends.fake.trace import WINDOWS, Place, Trace
 from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.predict import overheads
-from autofit.predict.dry_run import DryRun
+from autofit.predict.dry_run import dry_run
 from autofit.predict.replay import host_copies
 from autofit.predict.timing import Floats, Hardware, step_seconds
+from autofit.programs.base import Program
+from autofit.programs.model_config import config_at_depth
 from autofit.setup import Setup, Workload
 
-DEPTH_KEYS = ("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 # Counts of weights, which have to shrink with the model for the extrapolation to hold.
 _ZERO_COUNTS = ("sub_group_size",)
@@ -28,44 +28,36 @@ _ZERO_COUNTS = ("sub_group_size",)
 Peaks = dict[tuple[int, int], Floats]
 
 
-def at_depth(config: Any, layers: int, depth: int) -> Any:
-    config = copy.deepcopy(config)
-    text = config if config.is_encoder_decoder else config.get_text_config()
-    for key in DEPTH_KEYS:
-        if getattr(text, key, None) == layers:
-            setattr(text, key, depth)
-    return config
+def at_depth(program: Program, facts: ModelFacts, depth: int) -> Program:
+    shallow = copy.copy(program)
+    shallow.config = config_at_depth(program.config, facts.layers or depth, depth)
+    return shallow
 
 
 def estimate(
-    workload: Workload,
-    setup: Setup,
-    budget: Budget,
-    config: Any,
-    facts: ModelFacts,
-    batches: Sequence[tuple[int, int]],
+    program: Program, setup: Setup, budget: Budget, facts: ModelFacts, batches: Sequence[tuple[int, int]]
 ) -> list[list[float]]:
     """One column for each (batch size, accumulation). Rows: VRAM by window, RAM by window, and step time."""
     sizes, accums = (np.array(column, dtype=float) for column in zip(*batches, strict=True))
-    prime = _prime(facts, workload, setup)
+    prime = _prime(facts, program.workload, setup)
     batch = {"per_device_train_batch_size": prime, "per_device_eval_batch_size": prime}
     setup = setup.merge(training={**batch, "gradient_accumulation_steps": 2})
     hardware, factors = Hardware.of(budget, setup), sizes / prime
 
-    def run(config: Any, share: float = 1) -> tuple[Peaks, Peaks, Floats]:
+    def run(program: Program, share: float = 1) -> tuple[Peaks, Peaks, Floats]:
         counts = {key: max(int(setup.zero[key] * share), 1) for key in _ZERO_COUNTS if key in setup.zero}
         shrunk = setup.merge(deepspeed={"zero_optimization": counts}) if counts else setup
-        trace = DryRun(workload, shrunk, budget, config, brief=True).run()
+        trace = dry_run(program, shrunk, budget)
         device, host = (_peaks(trace, on_card, prime, factors, budget.gpus) for on_card in (True, False))
         return device, host, step_seconds(trace, hardware, accums, prime, factors)
 
     # A partial offload is cut at whole sub-groups, too coarsely to extrapolate.
     if facts.coarse_depths and facts.layers and "ratio" not in setup.zero.get("offload_optimizer", {}):
         (low, high), layers = facts.coarse_depths, facts.layers
-        near, far = (run(at_depth(config, layers, depth), depth / layers) for depth in (low, high))
+        near, far = (run(at_depth(program, facts, depth), depth / layers) for depth in (low, high))
         reach = (layers - high) / (high - low)
     else:
-        near = far = run(config)
+        near = far = run(program)
         reach = 0
     fixed = (budget.context_bytes(setup) or 0, sum(overheads.fixed_ram(setup, budget).values()))
     rows = []

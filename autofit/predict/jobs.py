@@ -7,34 +7,36 @@ from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.predict import coarse
-from autofit.predict import describe as describing
-from autofit.predict.dry_run import DryRun
+from autofit.predict.dry_run import dry_run, refusals
 from autofit.predict.replay import predict
-from autofit.programs.model_config import load_config
+from autofit.programs.base import program_of
 from autofit.setup import Setup, Workload
 
-_CONFIGS: dict[str, Any] = {}
-
-
-def _config(workload: Workload) -> Any:
-    if workload.own is not None:
-        return None
-    key = workload.model_dump_json()
-    if key not in _CONFIGS:
-        _CONFIGS[key] = load_config(workload)
-    return _CONFIGS[key]
+_PROBE_LENGTH = 16
 
 
 def describe(job: Job, workload: Workload, data: Any) -> dict[str, Any]:
-    return describing.describe(job, workload, data).model_dump(mode="json")
+    description = program_of(workload).describe(job, data)
+    facts, workload = description.facts, description.workload
+    if facts.from_transformers:
+        short = program_of(workload.replace(seq_len=min(workload.seq_len, _PROBE_LENGTH)))
+        probed = coarse.at_depth(short, facts, facts.coarse_depths[0]) if facts.coarse_depths else short
+        description = description.replace(facts=facts.replace(refusals=refusals(probed)))
+    return description.model_dump(mode="json")
 
 
 def exact(workload: Workload, setup: Setup, budget: Budget) -> dict[str, Any]:
-    trace = DryRun(workload, setup, budget, _config(workload)).run()
-    return predict(trace, setup, budget).model_dump(mode="json")
+    """The figures of the fullest card."""
+    program = program_of(workload)
+    traces = {0: dry_run(program, setup, budget)}
+    traces |= {rank: dry_run(program, setup, budget, rank) for rank in traces[0].other_ranks}
+    by_rank = {rank: predict(trace, setup, budget) for rank, trace in traces.items()}
+    fullest = max(by_rank, key=lambda rank: by_rank[rank].figures.allocated_bytes or 0)
+    figures = by_rank[fullest].figures.with_peaks_of([prediction.figures for prediction in by_rank.values()])
+    return by_rank[fullest].replace(figures=figures.replace(fullest_rank=fullest)).model_dump(mode="json")
 
 
 def coarse_estimate(
     workload: Workload, setup: Setup, budget: Budget, facts: ModelFacts, batches: Sequence[tuple[int, int]]
 ) -> list[list[float]]:
-    return coarse.estimate(workload, setup, budget, _config(workload), facts, batches)
+    return coarse.estimate(program_of(workload), setup, budget, facts, batches)

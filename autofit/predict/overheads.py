@@ -4,7 +4,7 @@ import torch
 
 from autofit.hardware.budget import Budget
 from autofit.setup import Setup
-from autofit.sizes import KIB, MIB
+from autofit.sizes import MIB
 
 # Measured on a CPU with a tiny model: the resident size of a training process and of torchrun, and what
 # bitsandbytes and the CUDA build of torch add to a process.
@@ -16,16 +16,11 @@ CUDA_BUILD_BYTES = 360 * MIB
 CUDA_HOST_BYTES = 1024 * MIB
 
 
-def blas_workspace_bytes(budget: Budget) -> int:
-    """CublasHandlePool.cpp, parseChosenWorkspaceSize."""
-    if budget.card is None:
-        return 0
-    return 32 * MIB if budget.card.capability[0] >= 9 else 2 * 4096 * KIB + 8 * 16 * KIB
-
-
 def fixed_ram(setup: Setup, budget: Budget) -> dict[str, int]:
-    on_card = budget.card is not None
+    on_card = budget.on_gpu
     build = CUDA_BUILD_BYTES * (on_card or torch.version.cuda is not None)
     quantises = "quantization_config" in setup.model or "8bit" in setup.training.get("optim", "")
     per_rank = PROCESS_BYTES + build + BITSANDBYTES_BYTES * quantises + CUDA_HOST_BYTES * on_card
+    # Each of a DataLoader's workers is a fork, which counts its parent's pages again.
+    per_rank += (PROCESS_BYTES + build) * setup.training.get("dataloader_num_workers", 0)
     return {"libraries": per_rank * budget.gpus + (LAUNCHER_BYTES + build) * (budget.world_size > 1)}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from autofit.backends.libraries import DEEPSPEED
 from autofit.cache import key_of, recall, remember
 from autofit.errors import AutofitError, BadInput
 from autofit.facts import Description, ModelFacts
@@ -17,9 +18,10 @@ from autofit.process.payload import pack
 from autofit.process.pool import Failure
 from autofit.programs.source import Source, exists, file_stamp
 from autofit.result import Prediction
-from autofit.setup import Setup, Workload
+from autofit.setup import LOADING_ENV, Setup, Workload
 
 _ENV = {
+    **LOADING_ENV,
     "CUDA_VISIBLE_DEVICES": "",
     "DS_ACCELERATOR": "cpu",
     "OMP_NUM_THREADS": "1",
@@ -56,7 +58,7 @@ class Predictor:
         for module in modules:
             if module not in self._modules:
                 key = key_of("imports", module)
-                failures = {} if recall(key) else self._call("autofit.process.server:import_all", [module])
+                failures = {} if recall(key) else self._call("autofit.backends.libraries:broken", [module])
                 self._modules[module] = failures.get(module)
                 if not failures and self._server is not None:
                     remember(key, True)
@@ -74,7 +76,7 @@ class Predictor:
         if isinstance(answer, Failure):
             raise AutofitError(f"{job.model} could not be examined: {answer.reason}")
         description = Description.model_validate(answer)
-        private = {"own": workload.own, "trust_remote_code": workload.trust_remote_code}
+        private = {"builder": workload.builder, "trust_remote_code": workload.trust_remote_code}
         return description.replace(workload=description.workload.replace(**private))
 
     def exact_request(self, workload: Workload, setup: Setup, budget: Budget) -> Request:
@@ -129,7 +131,9 @@ class Predictor:
     def _request(self, name: str, *args: Any) -> Request:
         workload = next(arg for arg in args if isinstance(arg, Workload))
         model = (
-            (self.source.config, self.source.stamp) if self.source else workload.own and workload.own.identity
+            (self.source.config, self.source.stamp)
+            if self.source
+            else workload.builder and workload.builder.identity
         )
         return Request(
             f"autofit.predict.jobs:{name}", args, key_of(name, model, workload.trust_remote_code, *args)
@@ -144,7 +148,17 @@ class Predictor:
 
     def _started(self) -> ForkServer:
         if self._server is None:
-            self._server = ForkServer(_ENV, ["autofit.predict.jobs", "peft"], self._deadline)
+            self._server = ForkServer(
+                _ENV,
+                [
+                    DEEPSPEED,
+                    "autofit.predict.jobs",
+                    "autofit.programs.task",
+                    "autofit.programs.trainer",
+                    "peft",
+                ],
+                self._deadline,
+            )
         return self._server
 
     def _call(self, function: str, *args: Any) -> Any:

@@ -1,6 +1,7 @@
 """Play a trace through the allocators, and read off the peaks."""
 
 from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from autofit.backends.fake.trace import TRAINING_PHASES, Place, Trace
@@ -44,7 +45,7 @@ class Replay:
         for kind, size in trace.fixed_ram.items():
             self.host.add(kind, size, "load")
 
-    def play(self, index: int) -> None:
+    def play(self, index: int, only: Container[int] | None = None) -> None:
         trace, allocator, phase = self.trace, self.allocator, self.trace.spans[index].phase
         for meter in (self.device, self.host):
             meter.add("weights", 0, phase)
@@ -54,10 +55,14 @@ class Replay:
                 allocator.empty_cache()
             event = trace.events[position]
             number = max(event, ~event)
+            if only is not None and number not in only:
+                continue
             if trace.places[number] != Place.DEVICE:
                 self._on_host(number, event >= 0, phase)
             elif event >= 0:
-                block = self._blocks[number] = allocator.allocate(trace.sizes[number])
+                block = self._blocks[number] = allocator.allocate(
+                    trace.sizes[number], trace.streams.get(number, 0)
+                )
                 self.device.add(trace.kinds[number], block.size, phase)
                 reserved = max(reserved, allocator.reserved_bytes)
             else:
@@ -147,11 +152,15 @@ def _play_all(trace: Trace, setup: Setup, budget: Budget, cap_bytes: int | None)
     )
     step, retries = trace.last_step(), 0
     events = {trace.events[position] for index in step for position in trace.extent(index)}
-    repeatable = budget.card is not None and all(~event in events for event in events)
-    for index in [*range(len(trace.spans)), *step * repeatable]:
+    # A few small blocks, such as the batches, outlive a step. They stay where they are.
+    repeated = {event for event in events if event >= 0 and ~event in events}
+    for index, only in [
+        *((index, None) for index in range(len(trace.spans))),
+        *((index, repeated) for index in step if budget.on_gpu),
+    ]:
         before = replay.allocator.retries
         retries = 0 if index == step[0] else retries
-        replay.play(index)
+        replay.play(index, only)
         retries += (replay.allocator.retries - before) * (index in step)
     return replay, retries
 

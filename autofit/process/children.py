@@ -34,8 +34,8 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def fork(function: str, argument: str, log: str) -> int:
-    process = context().Process(target=_logged, args=(function, argument, log))
+def fork(function: str, argument: str, env: dict[str, str], log: str) -> int:
+    process = context().Process(target=_logged, args=(function, argument, env, log))
     process.start()
     _STARTED[process.pid] = process
     return int(process.pid)
@@ -54,14 +54,16 @@ def execute(command: list[str], env: dict[str, str], log: str) -> int:
     return process.pid
 
 
-def exit_status(pid: int) -> int | None:
-    """None while it runs; the signal's number, negated, if one ended it."""
-    process = _STARTED[pid]
-    return process.poll() if isinstance(process, subprocess.Popen) else process.exitcode
+def exit_status(*pids: int) -> int | None:
+    """That of the first to fail, or 0 once all have ended, or else None. A signal gives its number, negated."""
+    started = [_STARTED[pid] for pid in pids]
+    statuses = [child.poll() if isinstance(child, subprocess.Popen) else child.exitcode for child in started]
+    return next(filter(None, statuses), None if None in statuses else 0)
 
 
-def _logged(function: str, argument: str, log: str) -> None:
+def _logged(function: str, argument: str, env: dict[str, str], log: str) -> None:
     die_with_parent()
+    os.environ.update(env)
     with Path(log).open("ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
-from autofit.errors import BadInput, first_line
+from autofit.errors import BadInput, Unsupported, first_line
 from autofit.process.children import context, die_with_parent
 from autofit.process.payload import unpack
 
@@ -19,6 +19,11 @@ TIME_LIMIT_S = 600
 class Failure:
     reason: str
     is_bad_input: bool = False
+    is_unsupported: bool = False
+
+    @property
+    def of_dry_run(self) -> str:
+        return self.reason if self.is_unsupported else f"the dry run failed: {self.reason}"
 
 
 class _Worker:
@@ -70,6 +75,8 @@ def _serve(pipe: Any) -> None:
         try:
             function, args = unpack(payload)
             result = pkgutil.resolve_name(function)(*args)
+        except Unsupported as error:
+            result = Failure(str(error), is_unsupported=True)
         except BadInput as error:
             result = Failure(str(error), is_bad_input=True)
         except Exception as error:

@@ -19,19 +19,18 @@ from autofit.process import tree
 
 
 def import_all(modules: list[str]) -> dict[str, str]:
-    """Import these here, for the children to share. Returns the reason for each that fails."""
+    """Import these here, for the children to share. Returns the reason for each that fails.
+
+    A `module:function` is called in place of an import, and returns such a reason or None.
+    """
     failures = {}
     # Collecting while importing is wasted time, and collecting in a fork would copy every shared page.
     gc.disable()
     for module in modules:
         try:
-            if module == "deepspeed":
-                from autofit.backends.deepspeed_support import import_or_hide
-
-                if reason := import_or_hide():
-                    failures[module] = reason
-            else:
-                import_module(module)
+            imported = pkgutil.resolve_name(module) if ":" in module else import_module(module)
+            if callable(imported) and (reason := imported()):
+                failures[module] = reason
         except Exception as error:
             failures[module] = f"{module} does not import: {first_line(error)}"
     gc.freeze()

@@ -1,47 +1,62 @@
-"""Load the model that a Setup describes. The dry run shares everything but the reading of weights."""
+"""Load the transformers model that a Setup describes, and give any model its adapters and hooks."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 import transformers
 
+from autofit.backends.base import Backend
 from autofit.errors import AutofitError, BadInput
-from autofit.programs.module import WithLoss, build_own
 from autofit.programs.tasks import get_task
 from autofit.registry import registry
 from autofit.setup import Setup, Workload
+from autofit.sizes import GIB
 
 
-def load_model(workload: Workload, setup: Setup, config: Any, device: str) -> Any:
-    if workload.own is not None:
-        return adapt(place_own(workload, setup, torch.device(device)), workload, setup)
+def load_model(workload: Workload, setup: Setup, config: Any, backend: Backend) -> Any:
     partitioned = setup.zero.get("stage") == 3
-    quantization = setup.model.get("quantization_config")
     if partitioned and torch.distributed.is_initialized():
         import deepspeed
 
         # On a CPU accelerate leaves this out, and loading would take each rank for the only one.
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
-    if workload.has_weights:
-        keywords = {**setup.model, "ignore_mismatched_sizes": bool(workload.overrides)}
-        if quantization:
-            keywords["quantization_config"] = transformers.BitsAndBytesConfig(**quantization)
-        if not partitioned and (device != "cpu" or quantization):
-            keywords["device_map"] = {"": device}  # Straight onto the card, with no whole copy in RAM.
-        with _initialising_only_new_modules() if partitioned else nullcontext():
-            model = auto_class(workload).from_pretrained(
-                workload.model, config=config, trust_remote_code=workload.trust_remote_code, **keywords
-            )
-    elif partitioned:
-        model = from_config(workload, setup, config)
-    else:
-        model = skeleton(workload, setup, config)
-        materialise(model, torch.device(device))
+    # A virtual card's checkpoints are blank, so every model has one there.
+    if backend.loads_checkpoints and (workload.has_weights or not backend.computes):
+        return _from_pretrained(workload, setup, config, None if partitioned else backend.device)
+    if partitioned:
+        return from_config(workload, setup, config)
+    model = skeleton(workload, setup, config)
+    if card := backend.budget.card:
+        # from_pretrained takes one block of the model's size, and frees it for the weights to land in.
+        size = sum(
+            tensor.numel() / 2 if hasattr(tensor, "bnb_quantized") else tensor.nbytes
+            for tensor in (*model.parameters(), *model.buffers())
+        )
+        torch.empty(int(min(size, card.memory_bytes - 1.2 * GIB)), dtype=torch.uint8, device=backend.device)
+    materialise(model, torch.device(backend.device))
+    if backend.computes:
         model.initialize_weights()
-    return adapt(model, workload, setup)
+    return model
+
+
+def _from_pretrained(workload: Workload, setup: Setup, config: Any, device: str | None) -> Any:
+    """With no device, ZeRO-3 places the weights."""
+    keywords = {**setup.model, "ignore_mismatched_sizes": bool(workload.overrides)}
+    if quantization := setup.model.get("quantization_config"):
+        keywords["quantization_config"] = transformers.BitsAndBytesConfig(**quantization)
+    if device is not None and (device != "cpu" or quantization):
+        keywords["device_map"] = {"": device}  # Straight onto the card, with no whole copy in RAM.
+    source = str(Path(workload.model).parent) if os.path.isfile(workload.model) else workload.model  # noqa: PTH113
+    with _initialising_only_new_modules() if device is None else nullcontext():
+        return auto_class(workload).from_pretrained(
+            source, config=config, trust_remote_code=workload.trust_remote_code, **keywords
+        )
 
 
 def _initialising_only_new_modules() -> AbstractContextManager[Any]:
@@ -128,13 +143,7 @@ def _natural_order(path: str) -> list[str]:
     return [part.zfill(9) if part.isdigit() else part for part in path.split(".")]
 
 
-def place_own(workload: Workload, setup: Setup, device: torch.device) -> Any:
-    assert workload.own is not None
-    dtype = setup.model.get("dtype", "float32")
-    return build_own(workload.own).to(device, None if dtype == "float32" else getattr(torch, dtype))
-
-
-def adapt(model: Any, workload: Workload, setup: Setup) -> Any:
+def adapt(model: Any, setup: Setup) -> Any:
     """Add the adapters and the strategies' hooks to a loaded model."""
     if setup.peft is not None:
         import peft
@@ -153,6 +162,8 @@ def adapt(model: Any, workload: Workload, setup: Setup) -> Any:
             raise BadInput(
                 f"--lora-targets {setup.peft['target_modules']} names no linear layer; there are {', '.join(names)}"
             ) from None
+        # On resuming, PEFT would read every rank's adapter onto card 0.
+        model.load_adapter = partial(model.load_adapter, torch_device="cpu")
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # On such CPUs bitsandbytes repacks its weights at the first evaluation, and cannot train them after.
@@ -164,7 +175,7 @@ def adapt(model: Any, workload: Workload, setup: Setup) -> Any:
                 f"this recipe uses the strategy {name!r}; install the package that provides it"
             )
         strategies[name].prepare(value, model)
-    return model if workload.own is None else WithLoss(model, workload.own.loss_fn)
+    return model
 
 
 def _has_transposed_layers(model: Any) -> bool:

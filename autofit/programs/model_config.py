@@ -1,5 +1,6 @@
 """A workload's transformers config, with the user's overrides."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,16 @@ def _fit_layer_lists(config: Any) -> None:
     kinds, depth = vars(config).get("layer_types"), getattr(config, "num_hidden_layers", None)
     if isinstance(kinds, list) and kinds and isinstance(depth, int) and len(kinds) != depth:
         config.layer_types = (kinds * depth)[:depth]
+
+
+def config_at_depth(config: Any, layers: int, depth: int) -> Any:
+    config = copy.deepcopy(config)
+    text = config if config.is_encoder_decoder else config.get_text_config()
+    for key in ("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers"):
+        if getattr(text, key, None) == layers:
+            setattr(text, key, depth)
+    _fit_layer_lists(text)
+    return config
 
 
 def position_limit(config: Any) -> tuple[int, str] | None:

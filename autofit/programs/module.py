@@ -1,19 +1,62 @@
-"""A user's own nn.Module in the shape that Trainer expects."""
+"""An nn.Module that a function of the user's builds."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
-from autofit.errors import BadInput
-from autofit.setup import OwnModel
+from autofit.backends.base import Backend
+from autofit.backends.fake.backend import Fake
+from autofit.errors import BadInput, first_line
+from autofit.facts import Description, ModelFacts
+from autofit.hardware.budget import Budget
+from autofit.job import Job
+from autofit.programs.base import Batch, Program
+from autofit.programs.describe import DEFAULT_SEQ_LEN, common_facts
+from autofit.setup import Setup, Workload
 
 
-def build_own(own: OwnModel) -> torch.nn.Module:
-    model = own.build()
-    if not isinstance(model, torch.nn.Module):
-        raise BadInput(f"the builder returned {type(model).__name__}, not a torch.nn.Module")
-    return model
+class ModuleProgram(Program):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        assert workload.builder is not None
+        self.builder = workload.builder
+
+    def _build(self) -> torch.nn.Module:
+        model = self.builder.build()
+        if not isinstance(model, torch.nn.Module):
+            raise BadInput(f"the builder returned {type(model).__name__}, not a torch.nn.Module")
+        return model
+
+    def describe(self, job: Job, data: Any) -> Description:
+        try:
+            with Fake(Budget()) as backend:
+                facts = common_facts(self.load(backend.enter(Setup()), backend))
+        except BadInput:
+            raise
+        except Exception as error:
+            facts = ModelFacts(dry_run_error=first_line(error))
+        workload = self.workload.replace(seq_len=job.seq_len or DEFAULT_SEQ_LEN)
+        return Description(workload=workload, facts=facts.replace(from_transformers=False))
+
+    def load(self, setup: Setup, backend: Backend) -> Any:
+        dtype = setup.model.get("dtype", "float32")
+        return self._build().to(backend.device, None if dtype == "float32" else getattr(torch, dtype))
+
+    def for_trainer(self, model: Any) -> Any:
+        return WithLoss(model, self.builder.loss_fn)
+
+    def worst_batch(self, size: int) -> Batch:
+        return {"inputs": self.builder.batch(size, self.workload.seq_len)}
+
+    def collate(self, rows: Any, collator: Callable[[Any], Any] | None) -> Batch:
+        return {"inputs": (collator or default_collate)(rows)}
+
+    def missing_weights(self, checkpoint: Path, saved: Mapping[str, list[int]], setup: Setup) -> list[str]:
+        wanted = {} if setup.peft else self._build().state_dict()
+        return [name for name, tensor in wanted.items() if saved.get(name) != list(tensor.shape)]
 
 
 class WithLoss(torch.nn.Module):

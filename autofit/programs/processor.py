@@ -26,8 +26,6 @@ def _auto_class(name: str) -> Any:
 
 
 def require_processor(workload: Workload) -> Any:
-    if workload.own is not None:
-        raise BadInput("a model built in Python has no tokenizer; give data that is already encoded")
     task, path = get_task(workload.task), Path(workload.model)
     source = str(path.parent) if path.is_file() else workload.model
     kind = "tokenizer" if task.processor_class == "AutoTokenizer" else "processor"

@@ -1,4 +1,4 @@
-"""One Setup made real in this process: its TrainingArguments, its model and its Trainer."""
+"""A program and a Setup made real on a backend: its TrainingArguments, its model and its Trainer."""
 
 import copy
 import dataclasses
@@ -6,14 +6,14 @@ import inspect
 import logging
 import os
 import warnings
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from autofit.backends import deepspeed_support, launch
-from autofit.backends.base import Device, open_device
-from autofit.errors import BadInput
-from autofit.hardware.budget import Budget
-from autofit.setup import Setup, Workload
+from autofit.backends.base import Backend
+from autofit.errors import BadInput, Unsupported
+from autofit.programs.base import Program
+from autofit.setup import LOADING_ENV, Setup
 
 # Renamed in transformers 5.x; an export from either side of that works on the other.
 _RENAMED = {
@@ -24,55 +24,35 @@ _READS_LOGITS = ("compute_metrics", "compute_loss_func", "label_smoothing_factor
 
 
 class Run:
-    def __init__(
-        self,
-        workload: Workload,
-        setup: Setup,
-        budget: Budget,
-        cap_bytes: int | None,
-        device_class: str | None = None,
-    ) -> None:
-        self.workload, self.setup, self.budget = workload, setup, budget
-        self._cap_bytes, self._device_class = cap_bytes, device_class
+    def __init__(self, program: Program, setup: Setup, backend: Backend) -> None:
+        self.program, self.setup, self.backend = program, setup, backend
         self._arguments: Any = None
 
     @cached_property
-    def device(self) -> Device:
-        """The device, entered: environment, allocator, cap and process group are set up once."""
-        os.environ.update(self.setup.env)
-        device = open_device(self.budget, self._device_class)
-        device.enter(self.setup, self._cap_bytes)
-        deepspeed_support.activate(self.setup)
-        launch.join_group(device.backend, even_alone=self.setup.deepspeed is not None)
-        return device
-
-    @cached_property
-    def config(self) -> Any:
-        from autofit.programs.model_config import load_config
-
-        return None if self.workload.own else load_config(self.workload)
-
-    @cached_property
-    def processor(self) -> Any:
-        from autofit.programs.dataset import load_processor
-
-        return None if self.workload.own else load_processor(self.workload)
+    def entered(self) -> Setup:
+        """The Setup as it runs here. The environment, the allocator, its cap and the process group are set up once."""
+        os.environ.update(LOADING_ENV | self.setup.env)
+        setup = self.backend.enter(self.setup)
+        deepspeed_support.activate(setup, self.backend.available_bytes)
+        launch.join_group(self.backend.collectives, even_alone=setup.deepspeed is not None)
+        return setup
 
     def arguments(self, **overrides: Any) -> Any:
-        _ = self.device
+        setup = self.entered
         from transformers import TrainingArguments
 
         known = {field.name for field in dataclasses.fields(TrainingArguments)}
         if unknown := sorted(overrides.keys() - known):
             raise BadInput(f"neither Trainer nor TrainingArguments takes {', '.join(unknown)}")
         keywords = {
-            key if key in known else _RENAMED.get(key, key): value
-            for key, value in self.setup.training.items()
+            key if key in known else _RENAMED.get(key, key): value for key, value in setup.training.items()
         }
         if gone := sorted(keywords.keys() - known):
+            if not self.backend.computes:
+                raise Unsupported(f"the installed TrainingArguments has no {', '.join(gone)}")
             warnings.warn(f"the installed transformers has no {', '.join(gone)}; left out", stacklevel=2)
         keywords = {key: value for key, value in keywords.items() if key in known}
-        keywords = copy.deepcopy({**keywords, "deepspeed": self.setup.deepspeed}) | overrides
+        keywords = copy.deepcopy({**keywords, "deepspeed": setup.deepspeed}) | overrides
         # Kept: transformers knows of ZeRO-3 only while the arguments are alive.
         self._arguments = TrainingArguments(**keywords)
         if self._arguments.n_gpu > 1:
@@ -82,15 +62,18 @@ class Run:
     def model(self) -> Any:
         if self._arguments is None:
             self.arguments()  # ZeRO-3 loads a model partitioned only if these exist first.
-        from autofit.programs.loading import load_model
+        from autofit.programs.loading import adapt
 
-        return load_model(self.workload, self.setup, copy.deepcopy(self.config), self.device.name)
+        model = self.program.load(self.entered, self.backend)
+        self.backend.loaded(model)
+        return self.program.for_trainer(adapt(model, self.entered))
 
-    def trainer(self, **keywords: Any) -> Any:
-        _ = self.device
+    def trainer(self, *, collated: bool = False, **keywords: Any) -> Any:
+        """With `collated`, the datasets and the collator are used as they are."""
+        _ = self.entered
         from transformers import Trainer, set_seed
 
-        from autofit.programs.batches import Collator, WorstCase
+        from autofit.programs.trainer import WeightedTrainer
 
         if clash := [name for name in ("args", "model_init") if name in keywords]:
             raise BadInput(
@@ -111,27 +94,19 @@ class Run:
         parts = {name: keywords.pop(name) for name in list(keywords) if name in names}
         # The collator picks the model's inputs, and may need columns that the model does not take.
         arguments = self.arguments(**{"remove_unused_columns": False, **keywords})
-        if not isinstance(parts.get("data_collator"), WorstCase):
-            if parts.get("data_collator") is None:
-                parts |= {
-                    name: self._encoded(parts[name])
-                    for name in ("train_dataset", "eval_dataset")
-                    if name in parts
-                }
-            parts["data_collator"] = Collator(self.workload, self.config, parts.get("data_collator"))
+        if not collated:
+            collator = parts.get("data_collator")
+            for name in ("train_dataset", "eval_dataset") if collator is None else ():
+                if parts.get(name) is not None:
+                    parts[name] = self.program.dataset(parts[name])
+            parts["data_collator"] = partial(self.program.collate, collator=collator)
         logging.getLogger("transformers.modeling_utils").addFilter(_is_not_about_the_mask)
-        parts.setdefault("processing_class", self.processor)
+        if "processing_class" not in parts and self.backend.computes:
+            parts["processing_class"] = self.program.processor
         if "model" not in parts:
             set_seed(arguments.seed)  # Adapters and new heads start from random values.
             parts["model"] = self.model()
-        return Trainer(args=arguments, **parts)
-
-    def _encoded(self, data: Any) -> Any:
-        from autofit.programs.dataset import prepare
-
-        if data is None or self.workload.own is not None:
-            return data
-        return prepare(data, self.workload, self.config)
+        return WeightedTrainer(self.program.count_scored, args=arguments, **parts)
 
 
 def _is_not_about_the_mask(record: logging.LogRecord) -> bool:

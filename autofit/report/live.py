@@ -29,6 +29,7 @@ class Live(Progress):
 
     def finished(self, trial: Candidate, reused: bool) -> None:
         what = "whole run" if trial.whole_run else "earlier trial" if reused else "trial"
+        what += " on the virtual GPU" * (trial.ran_on == "virtual-gpu")
         result = (
             f"fits in {memory_words(trial)}, {speed_words(trial)} samples/s"
             if trial.fits

@@ -102,7 +102,7 @@ class _Side:
 
     def peak_bytes(self, figures: Figures) -> int | None:
         """None for a run that was stopped, since it had not reached its peak."""
-        if isinstance(figures, Candidate) and _was_stopped(figures):
+        if isinstance(figures, Candidate) and words.was_stopped(figures):
             return None
         return figures.vram_bytes if self.name == "VRAM" else figures.ram_bytes
 
@@ -110,15 +110,11 @@ class _Side:
         return effect.memory_bytes if self.name == "VRAM" else effect.ram_bytes
 
 
-def _was_stopped(candidate: Candidate) -> bool:
-    return candidate.evidence == "measured" and not candidate.fits and not candidate.samples_per_s
-
-
 def _sides(budget: Budget) -> list[_Side]:
     """The memory of the device that trains comes first."""
     vram = _Side("VRAM", " per card" * (budget.world_size > 1), budget.vram_bytes, budget.vram_limit_bytes)
     ram = _Side("RAM", " per machine" * (budget.nodes > 1), budget.ram_bytes, budget.ram_limit_bytes)
-    return [vram, ram] if budget.card else [ram]
+    return [vram, ram] if budget.on_gpu else [ram]
 
 
 def _ranked(result: SearchResult) -> list[Candidate]:
@@ -152,6 +148,8 @@ def _comparisons(trial: Candidate, sides: Sequence[_Side]) -> list[_Comparison]:
                 side.name, words.size_words(expected), words.size_words(actual), _difference(expected, actual)
             )
         )
+    if trial.ran_on == "virtual-gpu":
+        return found[:1]
     difference = _difference(predicted.samples_per_s, trial.samples_per_s)
     return [
         *found,

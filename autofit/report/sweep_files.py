@@ -8,7 +8,16 @@ from autofit.report.words import job_words
 from autofit.result import Point, SweepTable
 from autofit.sizes import GIB
 
-_COLUMNS = ("evidence", "outcome", "vram_bytes", "allocated_bytes", "ram_bytes", "samples_per_s", "reason")
+_COLUMNS = (
+    "evidence",
+    "outcome",
+    "vram_bytes",
+    "allocated_bytes",
+    "ram_bytes",
+    "samples_per_s",
+    "reason",
+    "ran_on",
+)
 _MOST_IN_LEGEND = 14
 
 
@@ -33,7 +42,7 @@ def as_png(table: SweepTable) -> bytes:
     """Memory and speed along the name with the most values, a line for each setting of the others."""
     from matplotlib.figure import Figure  # With no pyplot, the caller's backend stays as it is.
 
-    points, on_card = table.points, table.budget.card is not None
+    points, on_card = table.points, table.budget.on_gpu
     distinct = {
         name: list({repr(point.values[name]): point.values[name] for point in points}.values())
         for name in points[0].values
@@ -62,7 +71,8 @@ def as_png(table: SweepTable) -> bytes:
         memory.axhline(limit / GIB, color="black", linestyle="--", label="budget less headroom")
     evidence = "measured" if any(point.evidence == "measured" for point in points) else "predicted"
     for axes, title in ((memory, f"{name}, GB"), (speed, "samples per second")):
-        axes.set(xlabel=_plain(along), ylabel=f"{title} ({evidence})")
+        is_virtual = axes is memory and any(point.ran_on == "virtual-gpu" for point in points)
+        axes.set(xlabel=_plain(along), ylabel=f"{title} ({'virtual GPU' if is_virtual else evidence})")
         if numeric[along] and min(distinct[along]) > 0:
             axes.set_xscale("log", base=2)
             axes.set_xticks(distinct[along], [str(value) for value in distinct[along]])

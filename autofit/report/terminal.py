@@ -94,12 +94,11 @@ def _heading(document: Document) -> Iterator[RenderableType]:
 
 
 def _candidates(candidates: Sequence[Candidate], budget: Budget) -> Table:
-    on_card = budget.card is not None or any(candidate.vram_bytes for candidate in candidates)
+    on_card = budget.on_gpu or any(candidate.vram_bytes for candidate in candidates)
     rows = []
     for rank, candidate in enumerate(candidates, 1):
-        # A run that was stopped had not reached its peak.
         sizes = [candidate.vram_bytes] * on_card + [candidate.ram_bytes]
-        stopped = candidate.evidence == "measured" and not candidate.fits and not candidate.samples_per_s
+        stopped = words.was_stopped(candidate)
         figures = ["–" if stopped else size_words(size) for size in sizes]
         speed = words.speed_words(candidate) if candidate.fits else words.outcome_words(candidate)
         rows.append(
@@ -196,33 +195,37 @@ def _memory(candidate: Candidate, budget: Budget, why: Sequence[str]) -> Iterato
 def _estimate(result: EstimateResult) -> Iterator[RenderableType]:
     yield from _heading(result)
     recipe = f"{result.label}, batch {words.batch_words(result)}"
-    if not result.fits:
+    evidence = "on a virtual GPU" if result.ran_on == "virtual-gpu" else result.evidence
+    if result.outcome == "unsupported":
+        yield line(f"No verdict: {result.reason}.", "bold yellow")
+    elif not result.fits:
         verb = "Does not fit" if result.outcome.endswith("_oom") else "Fails"
-        yield line(f"{verb} ({result.evidence}): {recipe}: {result.reason}.", "bold red")
+        yield line(f"{verb} ({evidence}): {recipe}: {result.reason}.", "bold red")
     else:
         judged = result.budget.vram_bytes or result.budget.ram_bytes
         start = (
             "Verified (measured)"
             if result.verified
-            else f"Fits ({result.evidence})"
+            else f"Fits ({evidence})"
             if judged
-            else "Predicted"
+            else evidence[0].upper() + evidence[1:]
         )
-        yield line(
-            f"{start}: {recipe} takes {words.memory_words(result)}, at {words.speed_words(result)} samples/s.",
-            "bold green",
+        text = (
+            f"{start}: {recipe} takes {words.memory_words(result)}, at {words.speed_words(result)} samples/s."
         )
+        yield line(text + " RAM and speed are predicted." * (result.ran_on == "virtual-gpu"), "bold green")
     if result.log:
         yield line(f"The log is {result.log}")
     if data := words.data_words(result, result):
         yield line(data)
-    if result.evidence == "measured":
+    if result.ran and result.phases:
         yield ""
         yield _phases(result)
+    if result.whole_run:
         return
     yield from _memory(result, result.budget, result.why)
     if result.effects:
-        on_card = result.budget.card is not None
+        on_card = result.budget.on_gpu
         rows = [
             [
                 effect.flags,
@@ -242,27 +245,25 @@ def _estimate(result: EstimateResult) -> Iterator[RenderableType]:
 
 
 def _phases(result: EstimateResult) -> Table:
-    sides = [("VRAM", "vram_bytes")] * (result.budget.card is not None) + [("RAM", "ram_bytes")]
     predicted = result.predicted.phases if result.predicted else {}
+    is_virtual = result.ran_on == "virtual-gpu"
+    columns = [
+        ("VRAM predicted", "vram_bytes", predicted),
+        ("VRAM on virtual GPU" if is_virtual else "VRAM measured", "vram_bytes", result.phases),
+    ] * result.budget.on_gpu
+    columns += [("RAM predicted", "ram_bytes", predicted)] + [
+        ("RAM measured", "ram_bytes", result.phases)
+    ] * (not is_virtual)
     rows = [
-        [
-            phase,
-            *(
-                size_words(getattr(source, field, None))
-                for _, field in sides
-                for source in (predicted.get(phase), usage)
-            ),
-        ]
-        for phase, usage in result.phases.items()
+        [phase, *(size_words(getattr(phases.get(phase), field, None)) for _, field, phases in columns)]
+        for phase in result.phases
     ]
-    return table_of(
-        ["phase", *(f"{name} {kind}" for name, _ in sides for kind in ("predicted", "measured"))], rows
-    )
+    return table_of(["phase", *(heading for heading, _, _ in columns)], rows)
 
 
 def _sweep(table: SweepTable) -> Iterator[RenderableType]:
     yield from _heading(table)
-    names, on_card = list(table.points[0].values), table.budget.card is not None
+    names, on_card = list(table.points[0].values), table.budget.on_gpu
     rows = [
         [
             *map(str, point.values.values()),
@@ -273,9 +274,7 @@ def _sweep(table: SweepTable) -> Iterator[RenderableType]:
         ]
         for point in table.points
     ]
-    yield line(
-        f"All figures are {'measured' if any(point.evidence == 'measured' for point in table.points) else 'predicted'}."
-    )
+    yield line(words.source_words(table.points))
     yield table_of([*names, *["VRAM"] * on_card, "RAM", "samples/s", "fits"], rows, left=range(len(names)))
     for reason in dict.fromkeys(
         point.reason for point in table.points if not (point.fits or point.outcome.endswith("_oom"))

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autofit.backends.base import MMAP_THRESHOLD_BYTES
@@ -37,7 +38,20 @@ def memory_words(candidate: Candidate) -> str:
 
 
 def evidence_words(candidate: Candidate) -> str:
+    if candidate.ran_on == "virtual-gpu":
+        return "virtual GPU"
     return "verified" if candidate.verified else candidate.evidence
+
+
+def source_words(candidates: Sequence[Candidate]) -> str:
+    if any(candidate.ran_on == "virtual-gpu" for candidate in candidates):
+        return "VRAM is from a virtual GPU. RAM and speed are predicted."
+    return f"All figures are {'measured' if any(candidate.ran for candidate in candidates) else 'predicted'}."
+
+
+def was_stopped(candidate: Candidate) -> bool:
+    """Whether its run ended before it had reached its peak."""
+    return candidate.ran and not candidate.fits and not (candidate.reason or "").startswith("needs ")
 
 
 def outcome_words(candidate: Candidate) -> str:
@@ -86,6 +100,9 @@ def verdict(result: SearchResult) -> str:
     if best is None:
         return f"{stopped}No recipe had fitted yet." if stopped else "Nothing fits."
     how = "measured, and its export passed a whole run" if best.verified else f"{best.evidence}, unverified"
+    if best.ran_on == "virtual-gpu":
+        passed = "its export passed a whole run" if best.whole_run else "it had a trial"
+        how = f"{passed} on a virtual GPU; speed and RAM are predicted"
     return (
         f"{stopped}{'Best so far' if stopped else 'Winner'}: {best.label}, batch {batch_words(best)} ({how})."
     )
@@ -144,19 +161,13 @@ def commands(result: SearchResult, folder: str) -> list[tuple[str, str]]:
     steps = [("Train", f"python {script}")]
     if budget.nodes > 1:
         launch = f"accelerate launch --config_file {shlex.quote(f'{folder}/{ACCELERATE}')}"
-        return [
-            (
-                "Train, on each machine",
-                f"{launch} --machine_rank RANK --main_process_ip HOST --main_process_port 29500 {script}",
-            )
-        ]
-    if result.best is not None and not result.best.verified:
-        steps.append(
-            (
-                f"Check it on {'the real card' if budget.card else 'this machine'}",
-                f"autofit verify {shlex.quote(folder)}",
-            )
-        )
+        across = "--machine_rank RANK --main_process_ip HOST --main_process_port 29500"
+        steps = [("Train, on each machine", f"{launch} {across} {script}")]
+    best, verify = result.best, f"autofit verify {shlex.quote(folder)}"
+    if best is not None and not best.verified and budget.nodes == 1:
+        steps.append((f"Check it on {'the real card' if budget.on_gpu else 'this machine'}", verify))
+    if best is not None and not best.ran and budget.on_gpu:
+        steps.append(("Check it now, on a virtual GPU", f"{verify} --device virtual"))
     return steps
 
 
@@ -178,6 +189,6 @@ def own_script_steps(result: SearchResult) -> list[str]:
         steps.append(f"cut samples to {workload.seq_len} tokens")
     steps += [f"cut targets to {workload.target_len} tokens"] * bool(workload.target_len)
     steps += ["pad on the right and pass no attention_mask"] * (workload.task == "causal-lm")
-    env = setup.env | ({} if result.budget.card else {"MALLOC_MMAP_THRESHOLD_": str(MMAP_THRESHOLD_BYTES)})
+    env = setup.env | ({} if result.budget.on_gpu else {"MALLOC_MMAP_THRESHOLD_": str(MMAP_THRESHOLD_BYTES)})
     steps += ["set " + " ".join(f"{name}={value}" for name, value in env.items())] * bool(env)
     return steps + result.by_hand

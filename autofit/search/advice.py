@@ -132,7 +132,7 @@ class _Adviser:
         if budget.ram_bytes is not None and ram_bytes > budget.ram_bytes:
             job, flags = job.replace(ram_bytes=ram_bytes), [f"--ram {ram_bytes / GIB:g}GB"]
         tensors_bytes = (miss.allocated_bytes or 0) + (miss.context_bytes or 0)
-        if budget.card is None or (
+        if not budget.card or (
             miss.outcome == "host_oom" and (miss.vram_bytes or 0) <= (budget.vram_limit_bytes or 0)
         ):
             yield " ".join(flags), job
@@ -157,7 +157,7 @@ class _Adviser:
         budget, miss = self.resolved.budget, self.nearest
         # Every rank takes RAM, so more of them help with RAM only by making offload needless.
         if (
-            budget.card is None
+            not budget.on_gpu
             or not budget.vram_bytes
             or (miss.outcome == "host_oom" and "optimizer" not in miss.ram_breakdown)
         ):

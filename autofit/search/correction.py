@@ -39,9 +39,7 @@ class Correction:
 
     def add(self, observation: Observation) -> None:
         self.seen.append(observation)
-        measured = [
-            seen for seen in self.seen if seen.candidate.evidence == "measured" and seen.candidate.fits
-        ]
+        measured = [seen for seen in self.seen if seen.candidate.ran and seen.candidate.fits]
         for side in (0, 1):
             ratios = [ratio for seen in measured if (ratio := _ratio(seen, side))]
             self._ratios[side] = statistics.median(ratios) if ratios else 1.0
@@ -95,7 +93,7 @@ class Correction:
             if (
                 recipe
                 and distance(recipe, seen.candidate.recipe) == 0
-                and (seen.candidate.fits or seen.candidate.evidence == "predicted")
+                and (seen.candidate.fits or not seen.candidate.ran)
             ):
                 factors = [_ratio(seen, side) or factors[side] for side in (0, 1)]
         return np.array(factors)
@@ -104,17 +102,13 @@ class Correction:
         """For each batch size, whether a failure says that it is no use trying. Memory is the estimate's."""
         out = np.zeros(len(sizes), dtype=bool)
         failures = [seen for seen in self.seen if not seen.candidate.fits]
-        any_fit = any(seen.candidate.fits and seen.candidate.evidence == "measured" for seen in self.seen)
+        any_fit = any(seen.candidate.fits and seen.candidate.ran for seen in self.seen)
         for count, seen in enumerate(failures):
             failed = seen.candidate
             if identity(failed.recipe) == identity(recipe):
                 is_about_size = failed.outcome in (*_SIDES, "timeout")
                 out |= sizes >= int(failed.recipe[BATCH]) if is_about_size else True
-            if (
-                failed.evidence == "measured"
-                and failed.outcome in _SIDES
-                and failed.recipe[METHOD] == recipe[METHOD]
-            ):
+            if failed.ran and failed.outcome in _SIDES and failed.recipe[METHOD] == recipe[METHOD]:
                 side = _SIDES.index(failed.outcome) if seen.memory_bytes[0] else 1
                 smaller = memory_bytes[side] < seen.memory_bytes[side] * (1 if any_fit else BACK_OFF**count)
                 # The smallest batch stays a last hope for as long as it needs less at all.
@@ -127,7 +121,7 @@ class Correction:
         working = {
             choice
             for seen in self.seen
-            if seen.candidate.fits and seen.candidate.evidence == "measured"
+            if seen.candidate.fits and seen.candidate.ran
             for choice in seen.candidate.recipe.items()
         }
         faults: dict[object, list[set[object]]] = {}

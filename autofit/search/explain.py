@@ -72,7 +72,7 @@ def effects(resolved: ResolvedJob, recipe: Recipe, *, methods: bool = True) -> l
 
     def effect(label: str, flags: str, new: Floats) -> Effect:
         vram, ram = map(int, peaks(new) - peaks(old))
-        memory = vram if resolved.budget.card else ram // resolved.budget.gpus
+        memory = vram if resolved.budget.on_gpu else ram // resolved.budget.gpus
         return Effect(
             label=label, flags=flags, memory_bytes=memory, ram_bytes=ram, speed_ratio=old[-1] / new[-1]
         )
@@ -94,7 +94,7 @@ def why(resolved: ResolvedJob, candidate: Candidate, changes: list[Effect]) -> l
     if not total:
         return []
     sentences = [_dominant(resolved, candidate, total)]
-    if resolved.budget.card and (
+    if resolved.budget.on_gpu and (
         candidate.outcome == "host_oom" or candidate.ram_breakdown.get("optimizer", 0) > total / 4
     ):
         sentences.append(_about_ram(candidate, changes))
@@ -118,7 +118,7 @@ def why(resolved: ResolvedJob, candidate: Candidate, changes: list[Effect]) -> l
 
 def _dominant(resolved: ResolvedJob, candidate: Candidate, total: int) -> str:
     breakdown, budget = candidate.breakdown, resolved.budget
-    limit = budget.vram_limit_bytes if budget.card else budget.ram_limit_bytes
+    limit = budget.vram_limit_bytes if budget.on_gpu else budget.ram_limit_bytes
     state = sum(breakdown[kind] for kind in _STATE)
     # At the peak some gradients may not exist yet. In the optimizer's step they all do.
     whole_state = max(state, candidate.state_bytes or 0)

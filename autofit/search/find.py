@@ -2,15 +2,14 @@
 
 from typing import Literal
 
-from autofit.errors import AutofitError
+from autofit.errors import AutofitError, Unsupported
 from autofit.process.deadline import OutOfTime
-from autofit.programs.source import fetch_weights
 from autofit.result import Candidate, Prediction, SearchResult, load_ratio
 from autofit.search import explain, predicted
 from autofit.search.advice import advise
 from autofit.search.planner import Planner
 from autofit.search.progress import Progress
-from autofit.search.proposers import Blind, Guided, is_among, standing
+from autofit.search.proposers import Blind, EachMethod, Guided, is_among, standing
 from autofit.search.ranking import rank
 from autofit.search.resolved import ResolvedJob
 from autofit.search.space import METHOD
@@ -38,7 +37,7 @@ class Search:
     def _search(self) -> None:
         resolved, runner = self.resolved, self.runner
         resolved.space.drop_broken(resolved.session.predictor.broken_modules)
-        if runner is not None and resolved.budget.card is not None:
+        if runner is not None and resolved.budget.on_gpu:
             resolved.space.drop_broken(runner.broken_modules)
         planner, error = None, resolved.description.facts.dry_run_error
         if error is None:
@@ -46,7 +45,10 @@ class Search:
             planner = Planner(resolved)
             planner.refine()
             if not planner.estimates():
-                error, planner = planner.failures()[0][1], None
+                failure = planner.failures()[0][1]
+                if failure.is_unsupported and runner is None:
+                    raise Unsupported(failure.reason)
+                error, planner = failure.reason, None
         if runner is None:
             if planner is None:
                 raise AutofitError(
@@ -59,24 +61,16 @@ class Search:
 
         if planner is None:
             self.notes.append(f"The model cannot be dry-run ({error}), so the search went by trials alone.")
-        self._get_weights()
-        MeasuredSearch(
-            resolved, Guided(planner) if planner else Blind(resolved), runner, self.progress, self.trials
-        ).run()
+        if not resolved.target.virtual and (resolved.job.random_weights or not resolved.workload.has_weights):
+            self.notes.append("Trials ran on random weights.")
+        proposer = (
+            (EachMethod if resolved.target.virtual else Guided)(planner) if planner else Blind(resolved)
+        )
+        MeasuredSearch(resolved, proposer, runner, self.progress, self.trials).run()
         if not standing(self.trials) and len(self.trials) >= (resolved.job.max_trials or Guided.most_trials):
             self.notes.append("The search stopped at --max-trials; a recipe that it did not try may fit.")
         if planner is not None:
             self._predict_the_rest(planner)
-
-    def _get_weights(self) -> None:
-        workload = self.resolved.workload
-        if workload.own is not None:
-            return
-        if self.resolved.job.random_weights or not workload.has_weights:
-            self.notes.append("Trials ran on random weights.")
-        else:
-            self.progress.status("Fetching the weights")
-            fetch_weights(workload.model)
 
     def _predict_the_rest(self, planner: Planner) -> None:
         """Each method that no trial has, at the speed that the trials suggest."""
@@ -89,7 +83,7 @@ class Search:
         for proposal in filter(None, proposals):
             (candidate,) = predicted.confirm(self.resolved, [proposal.recipe])
             speed = proposal.samples_per_s if candidate.samples_per_s else None
-            self.predictions.append(self.resolved.with_epoch(candidate.replace(samples_per_s=speed)))
+            self.predictions.append(self.resolved.with_rates(candidate.replace(samples_per_s=speed)))
 
     def _result(self, stopped: Literal["interrupted", "timeout"] | None) -> SearchResult:
         resolved, measured, best = self.resolved, [], None

@@ -6,7 +6,7 @@ from autofit.cache import key_of
 from autofit.errors import AutofitError
 from autofit.export.folder import recipe_files
 from autofit.plugin import Recipe
-from autofit.result import Candidate, Figures, SearchResult
+from autofit.result import Candidate, SearchResult
 from autofit.search.progress import Progress
 from autofit.search.proposers import Proposer, is_among, standing
 from autofit.search.ranking import rank
@@ -18,23 +18,16 @@ from autofit.trial.runner import Runner
 SAME_BUG_LIMIT = 3
 
 
-def with_prediction(measured: Candidate, predicted: Candidate | None) -> Candidate:
-    """No run can tell what its memory holds, so the breakdown is always the dry run's."""
-    if predicted is None:
-        return measured
-    figures = Figures(**{name: getattr(predicted, name) for name in Figures.model_fields})
-    return measured.replace(
-        predicted=figures, breakdown=predicted.breakdown, ram_breakdown=predicted.ram_breakdown
-    )
-
-
 def summary(trials: list[Candidate]) -> list[Candidate]:
     """One candidate for each recipe: a whole run's verdict and peaks, with its trial's speed."""
     latest: dict[str, Candidate] = {}
     for trial in trials:
         earlier = latest.get(name := repr(sorted(trial.recipe.items())))
         if trial.whole_run and earlier is not None:
-            timing = {name: getattr(earlier, name) for name in ("samples_per_s", "timing_noise", "epoch_s")}
+            timing = {
+                name: getattr(earlier, name)
+                for name in ("samples_per_s", "timing_noise", "epoch_s", "tokens_per_s")
+            }
             trial = trial.replace(**timing)
         latest[name] = trial
     return list(latest.values())
@@ -63,9 +56,7 @@ class MeasuredSearch:
             progress,
             trials,
         )
-        self.workload = resolved.workload.replace(
-            has_weights=resolved.workload.has_weights and not resolved.job.random_weights
-        )
+        self.workload = runner.with_weights(resolved.workload, resolved.job.random_weights, progress.status)
         self.study = Study(self._key(), resolved.space, resolved.budget)
 
     def _key(self) -> str | None:
@@ -97,7 +88,7 @@ class MeasuredSearch:
             if best is None:
                 self._stop_on_a_bug(1, whole_runs=True)
                 return self._stop_on_a_bug(1)
-            if best.verified:
+            if best.whole_run:
                 return None
             self._note(self.study.run([best.recipe], 0, self._whole_run))
             self._stop_on_a_bug(SAME_BUG_LIMIT, whole_runs=True)
@@ -109,7 +100,7 @@ class MeasuredSearch:
         return count < (self.proposer.usual_trials if standing(self.trials) else self.proposer.most_trials)
 
     def _note(self, candidate: Candidate, reused: bool = False) -> None:
-        self.trials.append(self.resolved.with_epoch(candidate))
+        self.trials.append(self.resolved.with_rates(candidate))
         self.proposer.observe(candidate)
         self.progress.finished(candidate, reused)
 
@@ -121,10 +112,9 @@ class MeasuredSearch:
         setup = space.setup(blank.recipe)
         self.progress.status(f"Trial {len(self.trials) + 1}: {blank.label}, batch {setup.batch_size}")
         samples = setup.batch_size * setup.grad_accum * self.resolved.budget.world_size
-        measured = self.runner.trial(
-            blank, self.workload, setup, lambda seconds: is_hopeless(samples / seconds[-1])
+        return self.runner.trial(
+            blank, self.workload, setup, predicted, lambda seconds: is_hopeless(samples / seconds[-1])
         )
-        return with_prediction(measured, predicted)
 
     def _whole_run(self, recipe: Recipe, _: Callable[[float], bool]) -> Candidate:
         resolved, blank = self.resolved, self.resolved.space.blank(recipe)
@@ -135,8 +125,7 @@ class MeasuredSearch:
         ).items():
             (folder / name).write_text(text, "utf-8")
         trial = next(trial for trial in self.trials if is_among(recipe, [trial]))
-        kept = {name: getattr(trial, name) for name in ("predicted", "breakdown", "ram_breakdown")}
-        return self.runner.whole_run(blank, self.workload, setup, folder).replace(**kept)
+        return self.runner.whole_run(blank, self.workload, setup, trial.predicted, folder)
 
     def _stop_on_a_bug(self, count: int, whole_runs: bool = False) -> None:
         runs = [trial for trial in self.trials if trial.whole_run or not whole_runs]

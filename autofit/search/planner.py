@@ -95,9 +95,9 @@ class Planner:
             if not isinstance(estimate, Failure) and method in (None, recipe[METHOD])
         ]
 
-    def failures(self) -> list[tuple[Recipe, str]]:
+    def failures(self) -> list[tuple[Recipe, Failure]]:
         return [
-            (recipe, estimate.reason)
+            (recipe, estimate)
             for recipe, estimate in self._estimates.values()
             if isinstance(estimate, Failure)
         ]

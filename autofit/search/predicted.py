@@ -78,14 +78,14 @@ def for_comparison(planner: Planner, found: list[Candidate]) -> list[Candidate]:
         if others and not any(distance(pick(others).recipe, other.recipe) == 0 for other in found):
             recipes.append(pick(others).recipe)
     failed = {
-        recipe[METHOD]: (recipe, reason)
-        for recipe, reason in planner.failures()
+        recipe[METHOD]: (recipe, failure)
+        for recipe, failure in planner.failures()
         if not planner.estimates(recipe[METHOD])
     }
     smallest = planner.batches[0][0]
     return confirm(planner.resolved, recipes) + [
         planner.resolved.space.blank({**recipe, BATCH: smallest}).replace(
-            outcome="unsupported", reason=f"the dry run failed: {reason}"
+            outcome="unsupported", reason=failure.of_dry_run
         )
-        for recipe, reason in failed.values()
+        for recipe, failure in failed.values()
     ]

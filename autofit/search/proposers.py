@@ -51,16 +51,26 @@ class Guided(Proposer):
         (candidate,) = confirm(self.planner.resolved, [recipe])
         return None if candidate.outcome == "unsupported" else candidate
 
+    def _is_tried(self, recipe: Recipe, trials: Sequence[Candidate]) -> bool:
+        return is_among(
+            recipe, [*trials, *self._used, *(seen.candidate for seen in self.planner.correction.seen)]
+        )
+
+    def _remedies(self, trials: Sequence[Candidate]) -> list[Recipe]:
+        suggested = self.planner.resolved.space.remedies(trials[-1]) if trials else []
+        return [recipe for recipe in suggested if not self._is_tried(recipe, trials)]
+
+    def _untried(self, trials: Sequence[Candidate]) -> list[Proposal]:
+        return [
+            proposal for proposal in self.planner.proposals() if not self._is_tried(proposal.recipe, trials)
+        ]
+
     def propose(self, trials: Sequence[Candidate]) -> list[Recipe]:
         planner, resolved = self.planner, self.planner.resolved
-        tried = [*trials, *self._used, *(seen.candidate for seen in planner.correction.seen)]
-        for candidate in trials[-1:]:
-            if remedies := [
-                recipe for recipe in resolved.space.remedies(candidate) if not is_among(recipe, tried)
-            ]:
-                return remedies
+        if remedies := self._remedies(trials):
+            return remedies
         planner.refine()
-        untried = [proposal for proposal in planner.proposals() if not is_among(proposal.recipe, tried)]
+        untried = self._untried(trials)
         proposals = [proposal for proposal in untried if proposal.load <= 1]
         fitting = standing(trials)
         if not fitting:
@@ -94,6 +104,23 @@ class Guided(Proposer):
             ]:
                 return [pick(rivals).recipe]
         return [proposal.recipe for proposal in hopeful]
+
+
+class EachMethod(Guided):
+    """Where trials tell no speed: each method's best, and then the fit that gives up least."""
+
+    def propose(self, trials: Sequence[Candidate]) -> list[Recipe]:
+        fitting = standing(trials)
+        if not fitting or self._remedies(trials):
+            return super().propose(trials)
+        self.planner.refine()
+        proposals = [proposal for proposal in self._untried(trials) if proposal.load <= 1]
+        methods = {candidate.recipe[METHOD] for candidate in fitting}
+        rivals = [proposal for proposal in proposals if proposal.recipe[METHOD] not in methods]
+        least = min((proposal.cost for proposal in proposals), default=0)
+        if not rivals and all(candidate.cost > least for candidate in fitting):
+            rivals = [proposal for proposal in proposals if proposal.cost == least]
+        return [pick(rivals).recipe] if rivals else []
 
 
 class Blind(Proposer):

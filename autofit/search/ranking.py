@@ -11,10 +11,10 @@ WIDEST_TIE = 0.1
 
 
 def rank(candidates: Sequence[Candidate], budget: Budget) -> list[Candidate]:
-    """Those that fit, best first, a measured one before any predicted one. Then the others, nearest first."""
+    """Those that fit, best first, one that had a trial before any that had none. Then the others, nearest first."""
     ranked = []
-    for evidence in ("measured", "predicted"):
-        left = [candidate for candidate in candidates if candidate.fits and candidate.evidence == evidence]
+    for ran in (True, False):
+        left = [candidate for candidate in candidates if candidate.fits and candidate.ran == ran]
         while left:
             fastest = max(left, key=lambda candidate: candidate.samples_per_s or 0)
             tied = [candidate for candidate in left if _is_tied(candidate, fastest)]

@@ -83,10 +83,20 @@ class ResolvedJob:
     def judged(self, recipe: Recipe, prediction: Prediction | Failure) -> Candidate:
         blank = self.space.blank(recipe)
         if isinstance(prediction, Failure):
-            return blank.replace(outcome="unsupported", reason=f"the dry run failed: {prediction.reason}")
+            return blank.replace(outcome="unsupported", reason=prediction.of_dry_run)
         outcome, reason = judge(prediction.figures, self.budget)
-        return self.with_epoch(blank.replace(**vars(prediction.figures), outcome=outcome, reason=reason))
+        return self.with_rates(blank.replace(**vars(prediction.figures), outcome=outcome, reason=reason))
 
-    def with_epoch(self, candidate: Candidate) -> Candidate:
+    def with_rates(self, candidate: Candidate) -> Candidate:
+        """Its speed as the time of an epoch, and in tokens."""
         data, speed = self.description.data, candidate.samples_per_s
-        return candidate.replace(epoch_s=data.samples / speed) if data and speed else candidate
+        if not speed:
+            return candidate
+        tokens = (
+            self.workload.seq_len + (self.workload.target_len or 0)
+            if self.description.facts.has_length
+            else None
+        )
+        return candidate.replace(
+            epoch_s=data and data.samples / speed, tokens_per_s=tokens and tokens * speed
+        )

@@ -10,7 +10,7 @@ from autofit.job import as_flag
 from autofit.plugin import Context, Option, Recipe, Strategy, When
 from autofit.registry import registry
 from autofit.result import Candidate
-from autofit.setup import Setup, Value
+from autofit.setup import LOADING_ENV, Setup, Value
 
 # The two keys that the search itself knows: it shows each method's best, and scales by the batch size.
 METHOD, BATCH, ACCUM = "method", "batch_size", "grad_accum"
@@ -222,8 +222,10 @@ class Space:
         return [(size, self._apply(BATCH, {**recipe, BATCH: size}, Setup()).grad_accum) for size in sizes]
 
     def setup(self, recipe: Recipe) -> Setup:
-        on_cpu = self.context.budget.card is None
-        setup = Setup(training={**_COMMON, "use_cpu": on_cpu}, env=CPU_ENV if on_cpu else {})
+        on_gpu = self.context.budget.on_gpu
+        setup = Setup(
+            training={**_COMMON, "use_cpu": not on_gpu}, env=LOADING_ENV | ({} if on_gpu else CPU_ENV)
+        )
         given = self.given or UserSettings(Setup(training=_CONVENIENT), {})
         setup = setup.merge(
             **{name: part for name, part in vars(given.setup).items() if isinstance(part, dict)}

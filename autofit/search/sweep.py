@@ -50,11 +50,11 @@ def _job_at(
     job = job.replace(**{name: getattr(parsed, name) for name in settings})
     job = job.pinned(**{name: value for name, value in values.items() if name in pins})
     rest = {name: value for name, value in values.items() if name not in pins and name not in settings}
-    own = session.workload.own
-    if own is None:
+    builder = session.workload.builder
+    if builder is None:
         return resolve_job(session, job.replace(overrides={**job.overrides, **rest}))
-    own = replace(own, build=partial(own.build, **rest), identity=repr(rest))
-    return resolve_job(replace(session, workload=session.workload.replace(own=own)), job)
+    builder = replace(builder, build=partial(builder.build, **rest), identity=repr(rest))
+    return resolve_job(replace(session, workload=session.workload.replace(builder=builder)), job)
 
 
 def sweep(

@@ -2,39 +2,26 @@
 
 import faulthandler
 import os
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from autofit.export.folder import read_export
 from autofit.process.payload import unpack
+from autofit.programs.base import Program, program_of
 from autofit.programs.run import Run
+from autofit.setup import Setup
+from autofit.trial.observer import Meter, Observer
 from autofit.trial.protocol import REQUEST_FILE, Event, Request
 
-# fp16's loss scale may have to halve many times before a step is applied.
-MOST_STEPS = 48
 EVALUATION_BATCHES = 3
-# What is not part of the fit, and would get in a trial's way if the user's arguments set it.
-_UNDISTURBED = {
-    "report_to": [],
-    "push_to_hub": False,
-    "disable_tqdm": True,
-    "eval_strategy": "no",
-    "eval_on_start": False,
-    "save_strategy": "no",
-    "load_best_model_at_end": False,
-    "logging_strategy": "steps",
-    "logging_steps": 1,
-    "logging_nan_inf_filter": False,
-    "lr_scheduler_type": "constant",
-    "lr_scheduler_kwargs": None,
-    "warmup_steps": 0,
-    "auto_find_batch_size": False,
-    "train_sampling_strategy": "random",
-    "ignore_data_skip": True,
-}
+
+
+class DoesNotLoad(RuntimeError):
+    pass
 
 
 def main(folder: str) -> None:
@@ -60,46 +47,55 @@ def main(folder: str) -> None:
 def _run(request: Request, emit: Callable[[Event], None]) -> None:
     setup = request.setup if request.export is None else read_export(request.export).setup
     assert setup is not None
-    run = Run(request.workload, setup, request.budget, request.budget.vram_limit_bytes, request.device_class)
+    program, mode, budget = program_of(request.workload), request.mode, request.budget
     checkpoints = sorted(Path(request.output).glob("checkpoint-*"))
-    if request.mode == "reload":
-        from autofit.trial.reloading import check_loads
-
-        return check_loads(run, checkpoints[-1])
-    _ = run.device
-    from autofit.programs.batches import WorstCase
-    from autofit.trial.observer import Meter, Observer
-
-    meter = Meter(run.device, emit)
-    observer = Observer(meter, setup.grad_accum, {"time": None, "train": 2, "resume": 1}[request.mode])
-    # Two micro-steps show all that more would: the second runs with gradients already there.
-    accum = min(setup.grad_accum, 2) if request.mode == "time" else setup.grad_accum
-    batch = setup.batch_size * request.budget.world_size
-    data = WorstCase(request.workload, run.config, batch * accum * 2 * MOST_STEPS)
-    overrides: dict[str, Any] = {
-        **_UNDISTURBED,
-        "gradient_accumulation_steps": accum,
-        "output_dir": request.output,
-    }
-    overrides["max_steps"] = MOST_STEPS * (2 if request.mode == "resume" else 1)
+    if mode == "reload":
+        return _check_loads(program, setup, checkpoints[-1])
     if setup.zero.get("offload_optimizer", {}).get("nvme_path"):
         swap = {"offload_optimizer": {"nvme_path": str(Path(request.output, "nvme"))}}
-        run.setup = setup.merge(deepspeed={"zero_optimization": swap})
-    trainer = observer.trainer = run.trainer(
-        train_dataset=data, data_collator=data, callbacks=[observer], **overrides
+        setup = setup.merge(deepspeed={"zero_optimization": swap})
+    backend = pkgutil.resolve_name(request.backend)(budget, budget.vram_limit_bytes)
+    run, meter = Run(program, setup, backend), Meter(backend, emit, "resume" if mode == "resume" else "load")
+    _ = run.entered
+    from autofit.programs.worst_case import Schedule, trainer_of
+
+    # Only a real device is timed. On a virtual one saving costs nothing, so every trial includes it.
+    is_timed = mode == "time" and backend.computes
+    observer = Observer(meter, setup.grad_accum, None if is_timed else 1 if mode == "resume" else 2)
+    saves = not is_timed and mode != "resume"
+    # The step after saving runs in the allocator's cache as evaluation left it.
+    schedule = Schedule(
+        lambda _: observer.has_enough(), saves=saves, steps_after=int(saves and budget.on_gpu)
     )
-    if request.mode == "resume":
-        meter.phase = "resume"
-    trainer.train(resume_from_checkpoint=str(checkpoints[-1]) if request.mode == "resume" else None)
-    if request.mode == "train":
-        meter.enter("evaluation")
-        size = trainer.args.per_device_eval_batch_size * request.budget.world_size
-        trainer.evaluate(WorstCase(request.workload, run.config, size * EVALUATION_BATCHES))
-        meter.enter("save")
-        # What save_steps calls. It has no public twin that writes the optimizer's state too.
-        trainer._save_checkpoint(trainer.model_wrapped, None)
-    meter.read()
-    return trainer.accelerator.wait_for_everyone()  # type: ignore[no-any-return]
+    trainer = observer.trainer = trainer_of(
+        run,
+        request.output,
+        [observer, schedule],
+        meter.mark,
+        most_micro_steps=None if backend.computes and not is_timed else 2,
+        evaluation_batches=EVALUATION_BATCHES if backend.computes else 1,
+    )
+    try:
+        trainer.train(resume_from_checkpoint=str(checkpoints[-1]) if mode == "resume" else None)
+    finally:
+        with suppress(RuntimeError):  # After an error the card may no longer answer.
+            meter.read()
+    trainer.accelerator.wait_for_everyone()
+    return None
+
+
+def _check_loads(program: Program, setup: Setup, checkpoint: Path) -> None:
+    """What was saved loads again, as a user would load it."""
+    from safetensors import safe_open
+
+    saved: dict[str, list[int]] = {}
+    for file in checkpoint.glob("*.safetensors"):
+        with safe_open(file, "pt") as tensors:  # type: ignore[no-untyped-call, unused-ignore]
+            saved |= {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+    if not saved or any(0 in shape for shape in saved.values()):
+        raise DoesNotLoad("the saved model has no weights, or empty ones")
+    if missing := program.missing_weights(checkpoint, saved, setup):
+        raise DoesNotLoad(f"the saved model lacks {len(missing)} weights, such as {min(missing)}")
 
 
 if __name__ == "__main__":

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
-
-from autofit.backends.base import Device
+from autofit.backends.base import Backend
+from autofit.backends.fake.trace import TRAINING_PHASES
 from autofit.process.tree import status_bytes
+from autofit.programs.phases import Callback
 from autofit.trial.protocol import Event
 
 # A trial goes on to this many timed steps while they are short, since short steps are noisy.
@@ -26,16 +26,20 @@ class Diverged(Exception):
 class Meter:
     """Reports the peaks of each phase."""
 
-    def __init__(self, device: Device, emit: Callable[[Event], None]) -> None:
-        self.device, self.emit, self.phase = device, emit, "load"
+    def __init__(self, backend: Backend, emit: Callable[[Event], None], phase: str) -> None:
+        self.backend, self.emit, self.phase = backend, emit, phase
 
-    def enter(self, phase: str) -> None:
-        self.read()
-        self.phase = phase
-        self.emit(Event(kind="phase", phase=phase))
+    def mark(self, phase: str, step: int, micro_step: int) -> None:
+        """The phases of a step count as one, so that no reading falls into a timed step."""
+        group = "training" if phase in TRAINING_PHASES else phase
+        if group != self.phase:
+            self.read()
+            self.phase = group
+            self.emit(Event(kind="phase", phase=group))
+        self.backend.mark(phase, step, micro_step)
 
     def read(self) -> None:
-        reading = vars(self.device.read())
+        reading = vars(self.backend.read())
         self.emit(
             Event(kind="peak", phase=self.phase, resident_bytes=status_bytes(os.getpid(), "VmHWM"), **reading)
         )
@@ -43,9 +47,9 @@ class Meter:
             Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
 
 
-class Observer(TrainerCallback):  # type: ignore[misc]
+class Observer(Callback):
     def __init__(self, meter: Meter, grad_accum: int, steps: int | None) -> None:
-        """Stops after `steps` applied steps; if None, once the timing is good enough."""
+        """It has enough after `steps` applied steps; if None, once the timing is good enough."""
         self.meter, self.grad_accum, self.steps = meter, grad_accum, steps
         self.trainer: Any = None
         self.applied = 0
@@ -53,7 +57,7 @@ class Observer(TrainerCallback):  # type: ignore[misc]
         self._marks: list[float] = []
 
     def _mark(self) -> None:
-        self.meter.device.synchronize()
+        self.meter.backend.synchronize()
         self._marks.append(time.perf_counter())
 
     def _loss_scale(self) -> float:
@@ -62,12 +66,14 @@ class Observer(TrainerCallback):  # type: ignore[misc]
 
     def _fingerprint(self) -> list[float]:
         """A sum over the start of every trainable tensor, or of this rank's part of it."""
+        if not self.meter.backend.computes:
+            return []
         trainable = [getattr(p, "ds_tensor", p) for p in self.trainer.model.parameters() if p.requires_grad]
         return [float(tensor.detach().flatten()[:_SAMPLED_WEIGHTS].double().sum()) for tensor in trainable]
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._before = self._fingerprint()
-        self.meter.enter("training")
+        self.meter.mark("forward", 0, 0)  # So that reading the peaks of loading is not timed.
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._scale = self._loss_scale()
@@ -77,7 +83,7 @@ class Observer(TrainerCallback):  # type: ignore[misc]
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         self._mark()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, *_: Any, **__: Any) -> None:
         self._mark()
         self.meter.read()
         # An fp16 step that overflows is skipped: it is quicker, and has not allocated the optimizer's state.
@@ -85,16 +91,14 @@ class Observer(TrainerCallback):  # type: ignore[misc]
         if self.trainer.accelerator.optimizer_step_was_skipped or self._loss_scale() < self._scale:
             return
         self.applied += 1
-        if self.applied > 1:  # The first one is the warm-up.
+        if self.applied > 1 and self.meter.backend.computes:  # The first one is the warm-up.
             start, before_last, end = self._marks[0], self._marks[-2], self._marks[-1]
             # The last micro-step includes the optimizer's step. The others stand for any number of them.
             micro_s = (before_last - start) / max(len(self._marks) - 2, 1)
             self.meter.emit(Event(kind="step", seconds=end - before_last + (self.grad_accum - 1) * micro_s))
             self._timed_s += end - start
-        if self._has_enough():
-            control.should_training_stop = True
 
-    def _has_enough(self) -> bool:
+    def has_enough(self) -> bool:
         if self.steps is not None:
             return self.applied >= self.steps
         # Ranks have to stop at the same step, and their clocks differ.
@@ -107,10 +111,10 @@ class Observer(TrainerCallback):  # type: ignore[misc]
                 raise Diverged(f"the {name.replace('_', ' ')} is {logs[name]} at step {state.global_step}")
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not self._has_enough():
+        if not self.has_enough():
             raise Diverged(f"the gradients overflowed in all but {self.applied} of {state.global_step} steps")
         after = self._fingerprint()
         if not all(map(math.isfinite, after)):
             raise Diverged("the weights are no longer finite")
-        if after == self._before:
+        if after and after == self._before:
             raise Diverged("no trainable weight changed")

@@ -20,7 +20,8 @@ class Request:
     workload: Workload
     setup: Setup
     budget: Budget
-    device_class: str
+    # `module:Class`.
+    backend: str
     # Where checkpoints go.
     output: str
     # The export to read the Setup from, in place of `setup`.
@@ -30,7 +31,7 @@ class Request:
 class Event(Frozen):
     """One line of a rank's `events-RANK` file."""
 
-    kind: Literal["phase", "peak", "step", "error", "diverged", "done"]
+    kind: Literal["phase", "peak", "step", "error", "done"]
     phase: str = ""
     # peak: since the one before.
     allocated_bytes: int | None = None
@@ -40,7 +41,7 @@ class Event(Frozen):
     retries: int = 0
     # step: the time of a whole optimizer step, at the Setup's accumulation.
     seconds: float = 0
-    # error: the names of its class and bases, its message and its traceback. diverged: the reason.
+    # error: the names of its class and bases, its message and its traceback.
     classes: tuple[str, ...] = ()
     text: str = ""
     traceback: str = ""

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -44,14 +44,18 @@ class Record:
 
 
 class Watch:
-    def __init__(self, server: ForkServer, folder: Path, budget: Budget, time_limit_s: float) -> None:
+    def __init__(
+        self, server: ForkServer, folder: Path, budget: Budget, time_limit_s: float, ranks: Sequence[int]
+    ) -> None:
+        """`ranks` are those that run."""
+        self.ranks = ranks
         self.server, self.folder, self.budget, self.time_limit_s = server, folder, budget, time_limit_s
         self.record = Record()
         self._offsets: dict[Path, int] = defaultdict(int)
         self._oom_kills = cgroup_oom_kills()
         self._free_bytes = free_ram_bytes()
 
-    def follow(self, pid: int, should_prune: Callable[[list[float]], bool]) -> Record:
+    def follow(self, pids: Sequence[int], should_prune: Callable[[list[float]], bool]) -> Record:
         """Returns when the trial has ended, and nothing of it is left."""
         record, start, seen = self.record, time.monotonic(), set[psutil.Process]()
         # A trial never gets more than is free, whatever the budget says.
@@ -60,24 +64,25 @@ class Watch:
             self._free_bytes + tree.status_bytes(self.server.pid, "RssAnon"),
         )
         polls, steps, status = 0, 0, None
+        seen.update(process for pid in pids for process in tree.family(pid)[:1])
         try:
             while True:
                 if polls % POLLS_PER_LISTING == 0:
-                    status = self.server.call("autofit.process.children:exit_status", pid)
-                    listed = tree.family(pid) if status is None else []
+                    status = self.server.call("autofit.process.children:exit_status", *pids)
+                    listed = (
+                        [process for pid in pids for process in tree.family(pid)] if status is None else []
+                    )
                     # Until a new child has started its own program it shows its parent's memory again.
-                    family = [process for process in listed if process in seen or process.pid == pid]
+                    family = [process for process in listed if process in seen or process.pid in pids]
                     seen |= set(listed)
                 polls += 1
                 # On a CPU the mapped weights are the model itself, read at every step.
-                used = tree.resident_bytes(family, count_mapped=self.budget.card is None)
+                used = tree.resident_bytes(family, count_mapped=not self.budget.on_gpu)
                 self._read_events()
                 record.ram_bytes[record.phase] = max(record.ram_bytes[record.phase], used)
                 if record.of_kind("error"):
                     return self._end(self._first_cause())
-                if len(record.of_kind("done")) == self.budget.gpus or (
-                    status == 0 and record.of_kind("done")
-                ):
+                if len(record.of_kind("done")) == len(self.ranks) or (status == 0 and record.of_kind("done")):
                     return record
                 if status is not None:
                     log = (self.folder / LOG_FILE).read_text(errors="replace")
@@ -95,20 +100,20 @@ class Watch:
                         return record
                 time.sleep(POLL_S)
         finally:
-            tree.kill([*seen, *(tree.family(pid) if status is None else [])])
+            tree.kill([*seen, *(process for pid in pids if status is None for process in tree.family(pid))])
 
     def _end(self, ending: Ending) -> Record:
         self.record.ending = ending
         return self.record
 
     def _first_cause(self) -> Ending:
-        if self.budget.gpus > 1:
+        if len(self.ranks) > 1:
             time.sleep(GRACE_S)
             self._read_events()
         errors = self.record.of_kind("error")
         endings = [failures.from_error(error, str(self.server.folder.parent)) for error in errors]
         causes = [ending for ending in endings if ending.outcome != "crashed"]
-        if not causes and len(errors) < self.budget.gpus:
+        if not causes and len(errors) < len(self.ranks):
             # Its peer may have been killed, which only the launcher's log tells.
             time.sleep(2 * GRACE_S)
             log = (self.folder / LOG_FILE).read_text(errors="replace")
@@ -117,7 +122,7 @@ class Watch:
         return (causes or endings)[0]
 
     def _read_events(self) -> None:
-        for rank in range(self.budget.gpus):
+        for rank in self.ranks:
             path = self.folder / f"events-{rank}"
             if not path.exists():
                 continue

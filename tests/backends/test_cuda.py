@@ -1,46 +1,106 @@
-"""The arithmetic around the CUDA calls, on a mock of them. tests/trial/test_gpu.py runs the calls themselves."""
+"""The CUDA backend and the choice of a card, on virtual cards that they take for real ones."""
 
+import os
+import time
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from virtual_card import on_card
 
 from autofit.backends import cuda
-from autofit.hardware.budget import Budget
-from autofit.hardware.cards import find_card
+from autofit.hardware.machine import probe
+from autofit.hardware.resolve import resolve
+from autofit.job import make_job
 from autofit.setup import Setup
-from autofit.sizes import GIB
+from autofit.sizes import GIB, MIB
 
 
-@pytest.fixture
-def card(monkeypatch):
-    calls = mock.create_autospec(torch.cuda, _name="torch.cuda")
-    calls.mem_get_info.return_value = (70 * GIB, 80 * GIB)
-    calls.memory_reserved.return_value = 0
-    calls.memory_stats.return_value = {}
-    calls.get_device_properties.return_value = SimpleNamespace(uuid="a")
-    monkeypatch.setattr(cuda, "torch", SimpleNamespace(cuda=calls, version=SimpleNamespace(cuda="13.0")))
-    return calls
+def take(size_bytes, device="cuda"):
+    return torch.empty(size_bytes, dtype=torch.uint8, device=device)
 
 
-def test_the_cap_leaves_room_for_the_context_as_it_grows(card, monkeypatch):
-    budget, held = Budget(card=find_card("A100-80GB")), [1]
-    monkeypatch.setattr(cuda, "_held_by_this_process", lambda uuid: held[0])
-    device = cuda.Cuda(budget)
-    device.enter(Setup(), 10 * GIB)
-    card.set_per_process_memory_fraction.assert_called_with(
-        (10 * GIB - budget.card.context_bytes) / (80 * GIB), 0
-    )
-    held[0] = 2 * GIB
-    assert device.read().context_bytes == 2 * GIB
-    card.set_per_process_memory_fraction.assert_called_with(0.1, 0)
+def neighbour(size_bytes, index=0):
+    """Another process that holds this much of a card, for as long as this one lives."""
+    reading, writing = os.pipe()
+    if os.fork() == 0:
+        from autofit.process.children import die_with_parent
+
+        die_with_parent()
+        held = take(size_bytes, f"cuda:{index}")
+        os.write(writing, b"1")
+        time.sleep(60 + 0 * held.numel())
+        os._exit(0)
+    os.read(reading, 1)
+
+
+def target(**flags):
+    return resolve(make_job("m", flags), probe(), runs_trials=True)
+
+
+@pytest.mark.parametrize("hides_pids", ["0", "1"])
+def test_the_cap_covers_the_context_and_leaves_out_what_others_hold(hides_pids):
+    def run():
+        neighbour(3 * GIB)
+        budget = target().budget
+        backend = cuda.Cuda(budget, 4 * GIB)
+        backend.enter(Setup())
+        room_bytes = 4 * GIB - budget.card.context_bytes
+        take(room_bytes - 4 * MIB)
+        torch.cuda.empty_cache()
+        with pytest.raises(torch.OutOfMemoryError):
+            take(room_bytes + 4 * MIB)
+        return backend.read().context_bytes, budget.card.context_bytes
+
+    found, expected = on_card(run, AUTOFIT_VIRTUAL_HIDES_PIDS=hides_pids)
+    assert found == expected
+
+
+def test_a_busy_card_lowers_the_budget_and_its_user_is_named():
+    def run():
+        neighbour(10 * GIB)
+        return target(vram="14GB")
+
+    found = on_card(run)
+    assert 4 * GIB < found.budget.vram_bytes < 5 * GIB
+    assert any("is also used by" in note for note in found.notes)
+    assert any("--vram is lowered" in note for note in found.notes)
+
+
+def test_training_goes_to_the_freest_card():
+    def run():
+        neighbour(8 * GIB, 0), neighbour(2 * GIB, 2)
+        cuda.Cuda(target().budget).enter(Setup())
+        held = take(5 * GIB)
+        return [(gpu.total_bytes - gpu.free_bytes) // GIB for gpu in probe().gpus], held.device.index
+
+    assert on_card(run, gpus=3) == ([5], 0)
+
+
+def test_a_library_whose_kernels_fail_is_not_offered():
+    def run():
+        import bitsandbytes
+
+        from autofit.backends.libraries import broken
+
+        working = broken(["bitsandbytes"], "cuda")
+        with mock.patch.object(
+            bitsandbytes.functional, "quantize_4bit", side_effect=RuntimeError("no library")
+        ):
+            return working, broken(["bitsandbytes"], "cuda")
+
+    working, failing = on_card(run)
+    assert working == {}
+    assert "cannot quantise" in failing["bitsandbytes"]
 
 
 @pytest.mark.parametrize(
     ("capability", "advice"), [((6, 1), True), ((7, 0), True), ((7, 5), False), ((12, 0), False)]
 )
-def test_a_card_that_is_too_old_for_this_torch_names_the_older_build(card, capability, advice):
-    card.get_arch_list.return_value = ["sm_75", "sm_80", "sm_90", "sm_120", "compute_120"]
-    card.get_device_capability.return_value = capability
+def test_a_card_that_is_too_old_for_this_torch_names_the_older_build(monkeypatch, capability, advice):
+    calls = mock.create_autospec(torch.cuda, _name="torch.cuda")
+    calls.get_arch_list.return_value = ["sm_75", "sm_80", "sm_90", "sm_120", "compute_120"]
+    calls.get_device_capability.return_value = capability
+    monkeypatch.setattr(cuda, "torch", SimpleNamespace(cuda=calls, version=SimpleNamespace(cuda="13.0")))
     assert ("CUDA 12.6" in (cuda.why_unusable() or "")) == advice

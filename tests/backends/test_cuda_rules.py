@@ -1,125 +1,140 @@
-"""Each rule makes CPU fake tensors do what CUDA tensors would."""
+"""The same lines of torch take the same memory on fake tensors and on the virtual GPU."""
 
 import re
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 from torch.nn import functional
+from virtual_card import on_card
 
 from autofit.backends.fake import cuda_rules as rules
 from autofit.backends.fake.recorder import Recorder
 from autofit.backends.fake.tensors import CARD
+from autofit.hardware.cards import find_card
+from autofit.predict.allocator import CachingAllocator
+from autofit.predict.replay import Replay
 
-PASCAL, TURING, AMPERE, ADA = (6, 1), (7, 5), (8, 0), (8, 9)
 HALF, BFLOAT, FLOAT = torch.float16, torch.bfloat16, torch.float32
+INSTALLED = tuple(int(part) for part in torch.__version__.split(".")[:2])
+SIDE = 16384
 
 
-@contextmanager
-def card(capability=AMPERE, version=(2, 13), system="linux"):
-    recorder = Recorder(on_cuda=True)
-    with rules.cuda_rules(capability, version, system), recorder.recording():
-        yield recorder
+def dry_peak(lines, name, version=INSTALLED, system="linux"):
+    card = find_card(name)
+    recorder = Recorder(card)
+    with rules.cuda_rules(card.capability, version, system), recorder.recording():
+        output = lines(
+            lambda *shape, dtype=FLOAT: torch.empty(shape, dtype=dtype, device=CARD, requires_grad=True),
+            "cpu",
+        )
+        recorder.begin("backward")
+        output.backward(torch.empty_like(output))
+    replay = Replay(recorder.trace, CachingAllocator(None))
+    replay.play(0), replay.play(1)
+    return replay.device.peak
 
 
-def fake(*shape, dtype=FLOAT):
-    return torch.empty(shape, dtype=dtype, device=CARD, requires_grad=True)
+def assert_same_peak(lines, name="a100"):
+    def run():
+        output = lines(
+            lambda *shape, dtype=FLOAT: torch.empty(shape, dtype=dtype, device="cuda", requires_grad=True),
+            "cuda",
+        )
+        output.backward(torch.empty_like(output))
+        return torch.cuda.max_memory_allocated()
+
+    assert dry_peak(lines, name) == pytest.approx(on_card(run, name), rel=0.01)
 
 
-def blocks_of(recorder, action):
-    """The sizes of the blocks that the action takes, in order."""
-    start = len(recorder.trace.sizes)
-    action()
-    return recorder.trace.sizes[start:]
+def autocast(new, device):
+    values, weight = new(SIDE, SIDE, dtype=HALF), new(SIDE, SIDE)
+    with torch.autocast(device, HALF):
+        hidden = functional.layer_norm(functional.linear(functional.linear(values, weight), weight), [SIDE])
+        return torch.addcmul(hidden.half().softmax(-1), values.pow(2), values)
 
 
-def test_dropout_keeps_a_byte_for_each_element_and_the_rule_ends_with_the_dry_run():
-    with card() as recorder:
-        values = fake(10_000)
-        assert blocks_of(recorder, lambda: functional.dropout(values, 0.1)) == [40_000, 10_000]
-        assert blocks_of(recorder, lambda: functional.dropout(values, 0.0)) == []
-    assert functional.dropout(torch.ones(9, requires_grad=True), 0.1).grad_fn.name() == "MulBackward0"
+def optimizer_step(kind):
+    def lines(new, _):
+        weights = [new(SIDE, SIDE) for _ in range(3)]
+        sum(weight.sum() for weight in weights).backward()
+        kind(weights).step()
+        return new(1) * 2
+
+    return lines
 
 
-@pytest.mark.parametrize(("dtype", "blocks"), [(HALF, 1), (BFLOAT, 2)])
-def test_softmax_to_fp32_copies_bf16_but_not_fp16(dtype, blocks):
-    with card() as recorder:
-        values = fake(100, 100, dtype=dtype)
-        assert blocks_of(recorder, lambda: values.softmax(-1, dtype=FLOAT)) == [40_000] * blocks
+LINES = {
+    "dropout": lambda new, _: functional.dropout(new(SIDE, SIDE), 0.1),
+    "softmax": lambda new, _: new(SIDE, SIDE).softmax(-1),
+    "log_softmax": lambda new, _: new(SIDE, SIDE).log_softmax(-1),
+    "softmax from fp16": lambda new, _: new(SIDE, SIDE, dtype=HALF).softmax(-1, dtype=FLOAT),
+    "softmax from bf16": lambda new, _: new(SIDE, SIDE, dtype=BFLOAT).softmax(-1, dtype=FLOAT),
+    "rms_norm": lambda new, _: functional.rms_norm(
+        new(SIDE, SIDE, dtype=HALF), [SIDE], new(SIDE, dtype=HALF)
+    ),
+    "autocast": autocast,
+    **{
+        kind.__name__: optimizer_step(kind)
+        for kind in (torch.optim.AdamW, torch.optim.Adagrad, torch.optim.RMSprop)
+    },
+}
 
 
-def test_softmax_backward_takes_a_second_tensor_and_log_softmax_does_not():
-    with card() as recorder:
-        values, gradient = fake(100, 100), fake(100, 100)
-        for function, blocks in ((torch.softmax, 2), (torch.log_softmax, 1)):
-            output = function(values, -1)
-            taken = blocks_of(recorder, lambda output=output: torch.autograd.grad(output, values, gradient))
-            assert taken == [40_000] * blocks
+@pytest.mark.parametrize("name", LINES)
+def test_operators(name):
+    assert_same_peak(LINES[name])
 
 
-def test_rms_norm_keeps_one_number_for_each_row():
-    with card() as recorder:
-        values, weight = fake(5000, 8, dtype=HALF), fake(8, dtype=HALF)
-        assert blocks_of(recorder, lambda: functional.rms_norm(values, [8], weight)) == [20_000, 80_000]
+def attention(dtype, width, key_heads=32, masked=False):
+    def lines(new, _):
+        query, key, value = (
+            new(16, 2001, heads, width, dtype=dtype).transpose(1, 2) for heads in (32, key_heads, key_heads)
+        )
+        mask = torch.ones(1, 1, 2001, 2001, dtype=torch.bool, device=query.device) if masked else None
+        return functional.scaled_dot_product_attention(
+            query[:2], key[:2], value[:2], mask, enable_gqa=key_heads < 32
+        )
 
-
-def test_a_4_bit_weight_is_dequantised_before_the_output_is_made():
-    pytest.importorskip("bitsandbytes")
-    with card() as recorder:
-        packed, scales = torch.empty(2**15, 1, dtype=torch.uint8, device=CARD), fake(1024).detach()
-        values, gemm = fake(100, 128, dtype=HALF).detach(), torch.ops.bitsandbytes.gemm_4bit
-        taken = blocks_of(recorder, lambda: gemm(values, packed, [512, 128], scales, 64, "nf4"))
-        assert [size for size in taken if size] == [512 * 128 * 2, 100 * 512 * 2]
+    return lines
 
 
 @pytest.mark.parametrize(
-    ("where", "dtype", "width", "key_heads", "masked", "kernel"),
+    ("name", "shape"),
     [
-        ((AMPERE,), BFLOAT, 64, 4, False, "Flash"),
-        ((AMPERE,), BFLOAT, 64, 2, False, "Flash"),
-        ((AMPERE,), BFLOAT, 64, 4, True, "Efficient"),
-        ((AMPERE,), FLOAT, 64, 4, False, "Efficient"),
-        ((AMPERE,), HALF, 224, 4, False, "Flash"),
-        ((ADA,), HALF, 224, 4, False, "Efficient"),
-        ((ADA, (2, 13), "windows"), HALF, 64, 4, False, "Efficient"),
-        ((TURING,), HALF, 64, 4, False, "Efficient"),
-        ((TURING,), BFLOAT, 64, 4, False, None),
-        ((TURING,), HALF, 20, 4, False, None),
-        ((PASCAL,), HALF, 20, 4, False, "Efficient"),
-        ((TURING, (2, 13)), HALF, 64, 2, False, None),
-        ((TURING, (2, 14)), HALF, 64, 2, False, "Efficient"),
+        ("a100", (BFLOAT, 64)),
+        ("a100", (BFLOAT, 64, 8)),
+        ("a100", (BFLOAT, 64, 32, True)),
+        ("a100", (FLOAT, 64)),
+        ("a100", (HALF, 224)),
+        ("4090", (HALF, 224)),
+        ("t4", (HALF, 64)),
+        ("t4", (HALF, 64, 8)),
+        ("t4", (BFLOAT, 64)),
+        ("t4", (HALF, 20)),
+        ("1080ti", (HALF, 20)),
     ],
+    ids=str,
 )
-def test_attention_takes_the_cards_kernel(where, dtype, width, key_heads, masked, kernel):
-    length = 2001
-    with card(*where) as recorder:
-        query, key = fake(1, 4, length, width, dtype=dtype), fake(1, key_heads, length, width, dtype=dtype)
-        mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=CARD) if masked else None
-        output = functional.scaled_dot_product_attention(query, key, key, mask, enable_gqa=key_heads < 4)
-        chosen = re.match("ScaledDotProduct(.*)Attention", output.grad_fn.name())
-        output.sum().backward()
-        assert (chosen and chosen[1]) == kernel and key.grad.shape == key.shape
-        has_scores = max(recorder.trace.sizes) >= 4 * length**2 * 2
-        assert has_scores == (kernel is None)
+def test_attention_takes_the_cards_kernel(name, shape):
+    assert_same_peak(attention(*shape), name)
 
 
-def test_autocast_follows_cudas_lists():
-    with card(), torch.autocast("cpu", HALF):
-        half, full = fake(100, 100, dtype=HALF), fake(100, 100)
-        assert torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == HALF
-        assert (full @ full).dtype == torch.einsum("ij,jk", full, full).dtype == HALF
-        raised = (half.softmax(-1), half.pow(2), half.sum(), functional.layer_norm(half, [100]))
-        assert {tensor.dtype for tensor in raised} == {FLOAT}
-        assert torch.addcmul(half, half, full).dtype == FLOAT
-        assert functional.pad(half[None], (1, 1), "reflect").dtype == HALF  # The CPU alone raises this one.
+def test_older_torch_takes_quadratic_attention_for_grouped_keys_where_there_is_no_flash_kernel():
+    grouped = attention(HALF, 64, 8)
+    scores_bytes = 2 * 32 * 2001**2 * 4
+    for name, system, is_quadratic in (
+        ("t4", "linux", True),
+        ("4090", "windows", True),
+        ("4090", "linux", False),
+    ):
+        assert (dry_peak(grouped, name, (2, 13), system) > scores_bytes) == is_quadratic
 
 
-def test_autocast_casts_a_trainable_weight_once():
-    with card() as recorder, torch.autocast("cpu", HALF):
-        values, weight = fake(50, 300, dtype=HALF), fake(100, 300)
-        taken = blocks_of(recorder, lambda: [functional.linear(values, weight) for _ in range(3)])
-        assert taken.count(60_000) == 1
+def test_the_rules_end_with_the_dry_run():
+    dry_peak(LINES["dropout"], "t4")
+    assert functional.dropout(torch.ones(9, requires_grad=True), 0.1).grad_fn.name() == "MulBackward0"
+    assert CARD.type == "cpu"
 
 
 @pytest.mark.parametrize(
@@ -138,14 +153,3 @@ def test_the_autocast_lists_are_the_installed_headers(macro, ours):
     # Older releases also list the overloads for named tensors, which no model uses.
     public = {name for name in theirs if not name.startswith("_") and "dimname" not in name.lower()}
     assert set(ours.split()) >= public if torch.__version__ < "2.13" else set(ours.split()) == public
-
-
-@pytest.mark.parametrize(
-    "kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad, torch.optim.RMSprop]
-)
-def test_optimizers_take_all_tensors_at_once(kind):
-    with card() as recorder:
-        weights = [fake(10_000) for _ in range(3)]
-        sum(weight.sum() for weight in weights).backward()
-        kind(weights).step()
-        assert any(work.kernel == "foreach" for work in recorder.span.work)

@@ -10,12 +10,15 @@ from autofit.backends.fake.recorder import Recorder
 from autofit.backends.fake.tensors import CARD, fake_storage, is_known, is_on_card, view_of
 from autofit.backends.fake.trace import Place
 from autofit.backends.fake.unknowns import NeedsValues
+from autofit.hardware.cards import find_card
 from autofit.sizes import GIB, MIB
+
+T4 = find_card("t4")
 
 
 @pytest.fixture
 def recorder():
-    recorder = Recorder(on_cuda=True, blas_workspace_bytes=7)
+    recorder = Recorder(T4)
     with recorder.recording():
         yield recorder
 
@@ -54,10 +57,10 @@ def test_common_views_skip_the_mode_only_while_it_records():
             return super().__torch_dispatch__(op, *args, **kwargs)
 
     seen, tensor = [], torch.zeros(2, 3)
-    with Spy(True).recording():
+    with Spy(T4).recording():
         tensor.t()
     assert not seen
-    with Spy(True):
+    with Spy(T4):
         tensor.t()
     assert seen == [torch.ops.aten.t.default]
 
@@ -65,12 +68,6 @@ def test_common_views_skip_the_mode_only_while_it_records():
 def test_the_dynamo_guard_can_be_declined():
     assert "_should_skip_dynamo" in vars(Recorder.__base__)
     assert not hasattr(Recorder.__torch_dispatch__, "__wrapped__")
-
-
-def test_nothing_is_recorded_while_paused(recorder):
-    with recorder.paused():
-        assert torch.ones(10_000).sum() == 10_000
-    assert not recorder.trace.events
 
 
 def test_ids_and_masks_keep_their_values_until_an_unknown_is_written(recorder):
@@ -98,7 +95,7 @@ def test_cublas_keeps_a_workspace_for_each_thread(recorder):
     loss = (weight @ weight @ weight).sum()
     recorder.begin("backward")
     loss.backward()
-    assert [size for size in since(recorder, 0) if abs(size) == 7] == [7, 7]
+    assert [size for size in since(recorder, 0) if abs(size) > MIB] == [8320 * 1024] * 2
 
 
 def test_unknown_values_read_as_a_healthy_run(recorder):
@@ -123,7 +120,7 @@ def test_huge_tensors_and_masks_take_no_memory(recorder):
 
 
 def test_a_failure_after_a_guessed_shape_says_so():
-    with pytest.raises(NeedsValues, match=r"guess at the size of aten\.index"), Recorder(True).recording():
+    with pytest.raises(NeedsValues, match=r"guess at the size of aten\.index"), Recorder(T4).recording():
         values = fake(10_000)
         values[values > 0].view(5_000)
 

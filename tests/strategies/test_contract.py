@@ -180,9 +180,6 @@ def test_the_installed_libraries_accept_every_setup(hardware):
 @every_budget
 @apart
 def test_every_option_dry_runs(hardware):
-    from autofit.predict.dry_run import DryRun
-
-    DryRun.steps = 1  # The second calls nothing new.
     budget = BUDGETS[hardware]
     workload = lab.describe(ONE_LAYER, 16).workload
     for recipe, setup in setups(lab.space(ONE_LAYER, budget, effective_batch=EFFECTIVE_BATCH)).values():

@@ -14,7 +14,7 @@ from autofit.job import make_job
 from autofit.plugin import Context
 from autofit.programs.tasks import TASKS
 from autofit.search.space import Space
-from autofit.setup import OWN_TASK, OwnModel, Workload
+from autofit.setup import OWN_TASK, Builder, Workload
 
 METHODS = ("full", "lora", "qlora", "prompt", "head")
 NO_PROMPT = ("masked-lm", "token-classification", "image-classification", "speech-seq2seq")
@@ -129,9 +129,6 @@ def test_every_method_trains_every_task_or_says_why_not(task):
 @pytest.mark.parametrize("task", TASKS)
 @apart
 def test_every_method_dry_runs_every_task_in_fp16(task):
-    from autofit.predict.dry_run import DryRun
-
-    DryRun.steps = 1
     for method in METHODS:
         if not (method == "prompt" and task in NO_PROMPT):
             plan = lab.plan(task, lab.card("t4"), method=method, precision="fp16")
@@ -145,7 +142,7 @@ def test_a_model_without_weights_starts_as_its_constructor_would_start_it(model)
 
     plan = lab.plan(model)
     run = dataclasses.replace(plan, workload=plan.workload.replace(has_weights=False)).run()
-    ours, theirs = run.model(), loading.from_config(run.workload, run.setup, run.config)
+    ours, theirs = run.model(), loading.from_config(run.program.workload, run.setup, run.program.config)
     torch.testing.assert_close(dict(ours.named_buffers()), dict(theirs.named_buffers()))
     spreads = [{name: weight.std() for name, weight in one.named_parameters()} for one in (ours, theirs)]
     torch.testing.assert_close(*spreads, rtol=0.3, atol=0)
@@ -153,19 +150,17 @@ def test_a_model_without_weights_starts_as_its_constructor_would_start_it(model)
 
 @apart
 def test_lora_adapts_a_model_of_the_users_own(tmp_path: Path):
-    from autofit.programs.batches import WorstCase
-    from autofit.programs.run import Run
-
-    own = OwnModel(
+    own = Builder(
         build=lambda: torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Linear(32, 8)),
         batch=lambda size, length: torch.randn(size, length, 8),
         loss_fn=lambda model, inputs: model(inputs).square().mean(),
     )
     job = make_job("own", {"method": "lora"})
     space = Space(Context(job, lab.CPU, ModelFacts(from_transformers=False)))
-    workload = Workload(model="own", task=OWN_TASK, seq_len=4, own=own)
-    data = WorstCase(workload, None, 4)
-    trainer = Run(workload, space.setup(space.plain()), lab.CPU, None).trainer(
-        train_dataset=data, data_collator=data, output_dir=tmp_path, max_steps=2
+    workload = Workload(model="own", task=OWN_TASK, seq_len=4, builder=own)
+    trainer = (
+        lab.Plan(workload, space.setup(space.plain()), lab.CPU)
+        .run()
+        .trainer(train_dataset=torch.randn(4, 4, 8), output_dir=tmp_path, max_steps=2)
     )
     assert changed_by_training(trainer) == {name for name in names(trainer) if ".lora_" in name} != set()

@@ -9,12 +9,12 @@ import pytest
 import torch
 from jobs import resolved_job
 
-from autofit.backends.base import DEVICE_CLASSES
+from autofit.backends.base import BACKENDS
 from autofit.errors import AutofitError
 from autofit.process.deadline import Deadline
 from autofit.registry import registry
 from autofit.result import Candidate
-from autofit.setup import OwnModel
+from autofit.setup import OWN_TASK, Builder
 from autofit.trial import failures
 from autofit.trial.protocol import Event
 from autofit.trial.runner import Runner
@@ -27,12 +27,11 @@ def trial(monkeypatch, tiny_gpt2):
     def run(device=None, time_limit_s=300, own=None, **options):
         case = resolved_job(tiny_gpt2, device="cpu", seq_len=16, **options)
         if device:
-            monkeypatch.setitem(DEVICE_CLASSES, "cpu", f"faulty_devices:{device}")
+            monkeypatch.setitem(BACKENDS, "cpu", f"faulty_devices:{device}")
         recipe = case.space.plain()
-        with closing(Runner(case.budget, (), time_limit_s, Deadline())) as runner:
-            return runner.trial(
-                case.space.blank(recipe), case.workload.replace(own=own), case.space.setup(recipe)
-            )
+        with closing(Runner(case.target, time_limit_s, Deadline())) as runner:
+            workload = case.workload.replace(builder=own, task=OWN_TASK) if own else case.workload
+            return runner.trial(case.space.blank(recipe), workload, case.space.setup(recipe))
 
     return run
 
@@ -75,7 +74,7 @@ def test_one_of_two_ranks_running_out_ends_the_trial(trial):
     ("scale", "words"), [(float("nan"), "the loss is nan"), (0.0, "no trainable weight changed")]
 )
 def test_a_run_that_does_not_learn_does_not_fit(trial, scale, words):
-    own = OwnModel(
+    own = Builder(
         lambda: torch.nn.Linear(4, 4),
         lambda size, _: torch.ones(size, 4),
         lambda model, x: model(x).sum() * scale,

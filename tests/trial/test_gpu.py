@@ -1,8 +1,7 @@
-"""Real searches on CUDA, under a small cap. They need a card and no network."""
+"""Real searches on CUDA, under a small cap. They run on a card where there is one, and else on the virtual GPU."""
 
 import model_configs
 import pytest
-from jobs import resolved_job
 
 import autofit
 from autofit.hardware.machine import probe
@@ -17,7 +16,9 @@ def deep(tmp_path):
     return model_configs.write("deep", tmp_path)
 
 
-def test_a_capped_search_survives_a_real_oom_and_its_export_passes_a_whole_run(monkeypatch, deep, tmp_path):
+def test_a_capped_search_survives_a_real_oom_and_its_export_passes_a_whole_run(
+    monkeypatch, deep, tmp_path, gpu
+):
     run = Predictor.run
 
     def far_too_low(self, requests, **keywords):
@@ -31,12 +32,16 @@ def test_a_capped_search_survives_a_real_oom_and_its_export_passes_a_whole_run(m
         ]
 
     monkeypatch.setattr(Predictor, "run", far_too_low)
-    result = autofit.find(deep, vram="4GB", device="cuda", method="lora", seq_len=1024, out=tmp_path / "out")
-    assert result.trials[0].outcome == "gpu_oom"
-    assert result.best.verified
+    result = autofit.find(deep, vram="4GB", method="lora", seq_len=1024, out=tmp_path / "out", **gpu)
+    assert (result.trials[0].outcome, result.trials[0].reason) == ("gpu_oom", "the allocator ran out of VRAM")
     assert result.best.vram_bytes <= 4 * GIB * 0.95
-    checked = autofit.verify(tmp_path / "out")
-    assert checked.verified
+    checked = autofit.verify(tmp_path / "out", device=gpu["device"])
+    is_real = gpu["device"] == "cuda"
+    for run in (result.best, checked):
+        assert run.fits and run.whole_run
+        assert (run.verified, run.evidence, run.ran_on) == (
+            (True, "measured", "gpu") if is_real else (False, "predicted", "virtual-gpu")
+        )
     assert list(checked.phases) == ["load", "training", "evaluation", "save", "resume"]
 
 
@@ -52,12 +57,12 @@ def test_a_capped_search_survives_a_real_oom_and_its_export_passes_a_whole_run(m
     ],
     ids=str,
 )
-def test_predicted_against_measured(deep, pins):
+def test_predicted_against_measured(deep, pins, gpu):
     sweep = autofit.sweep(
         deep,
         {"batch_size": [2]},
         measure=True,
-        device="cuda",
+        **gpu,
         vram="6GB",
         seq_len=512,
         effective_batch=4,
@@ -72,12 +77,14 @@ def test_predicted_against_measured(deep, pins):
         },
     )
     assert point.outcome == "fits", point.reason
-    assert point.allocated_bytes == pytest.approx(point.predicted.allocated_bytes, rel=0.05)
+    assert point.allocated_bytes == pytest.approx(
+        point.predicted.allocated_bytes, rel=0.05 if point.ran_on == "gpu" else 0.01
+    )
     assert point.vram_bytes <= point.predicted.vram_bytes * 1.1
 
 
-def test_two_cards(deep):
-    if len(probe().gpus) < 2:
+def test_two_cards(deep, gpu):
+    if len(probe().gpus) == 1:
         pytest.skip("needs two GPUs")
-    assert resolved_job(deep, gpus=2).budget.here
-    assert autofit.find(deep, gpus=2, vram="6GB", method="full", seq_len=256, max_trials=2).best.verified
+    best = autofit.find(deep, gpus=2, vram="6GB", method="full", seq_len=256, max_trials=2, **gpu).best
+    assert best.whole_run and best.fits

@@ -4,11 +4,13 @@ Kernels registered for AutogradCPU stand in for composite operators, which decom
 sees them. They are removed again on leaving.
 """
 
+import ctypes
+import gc
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from importlib import import_module
 from typing import Any
 from unittest import mock
 
@@ -17,6 +19,7 @@ from torch._C import DispatchKey, DispatchKeySet
 
 from autofit.backends.fake.shapes import each
 from autofit.backends.fake.tensors import is_on_card
+from autofit.process.upstream import replace
 
 aten = torch.ops.aten
 Capability = tuple[int, int]
@@ -43,11 +46,18 @@ FP32_RESULT = (
     "linalg_matrix_norm.str_ord sum sum.dim_IntList"
 )
 WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
+_BRANCH_ON_TYPE = (
+    "deepspeed.runtime.zero.stage",
+    "transformers.integrations.moe",
+    "bitsandbytes.autograd",
+    "bitsandbytes.nn",
+    "bitsandbytes.optim",
+)
 
 
 @contextmanager
 def cuda_rules(
-    capability: Capability, torch_version: tuple[int, int], system: str = "linux"
+    capability: Capability, torch_version: tuple[int, ...], system: str = "linux"
 ) -> Iterator[None]:
     # torch is built for Windows without the flash kernel.
     has_flash = capability >= (8, 0) and not system.lower().startswith("win")
@@ -69,9 +79,43 @@ def cuda_rules(
             answer = partial(lambda ask, device="cuda": ask("cpu"), getattr(torch, name))
             stack.enter_context(mock.patch.object(torch, name, answer))
         for name in ("adam", "sgd", "adagrad", "rmsprop"):
-            module = import_module(f"torch.optim.{name}")
-            stack.enter_context(mock.patch.object(module, "_default_to_fused_or_foreach", _foreach_on_card))
+            replace(f"torch.optim.{name}:_default_to_fused_or_foreach", _foreach_on_card, stack)
+        replace("torch.cuda:get_device_capability", lambda *_: capability, stack)
+        replace("torch:Tensor.record_stream", lambda *_: None, stack)
+        # It pins only if it finds the accelerator that torch was built for.
+        stack.enter_context(mock.patch("transformers.modeling_utils.save_on_cpu", _save_pinned, create=True))
+        stack.enter_context(_card_of_type_cuda())
         yield
+
+
+def _save_pinned(pin_memory: bool, **_: Any) -> Any:
+    return torch.autograd.graph.save_on_cpu(pin_memory, device_type="cpu")
+
+
+@contextmanager
+def _card_of_type_cuda() -> Iterator[None]:
+    """Code that chooses a path by `device.type` is told "cuda". Code that passes it on to autocast must not be.
+
+    torch.device is a built-in type, so its attribute can be changed only in the type's own dictionary.
+    """
+    attributes = gc.get_referents(vars(torch.device))[0]
+    original = attributes["type"]
+
+    def kind(device: torch.device) -> Any:
+        branches = device.index == 1 and sys._getframe(1).f_globals.get("__name__", "").startswith(
+            _BRANCH_ON_TYPE
+        )
+        return "cuda" if branches else original.__get__(device)
+
+    def install(descriptor: Any) -> None:
+        attributes["type"] = descriptor
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))
+
+    install(property(kind))
+    try:
+        yield
+    finally:
+        install(original)
 
 
 def _foreach_on_card(parameters: list[torch.Tensor], *args: Any, **kwargs: Any) -> tuple[bool, bool]:
@@ -98,7 +142,7 @@ def _rms_norm(values: torch.Tensor, shape: list[int], weight: Any = None, eps: f
 
 def _attention(
     capability: Capability,
-    torch_version: tuple[int, int],
+    torch_version: tuple[int, ...],
     has_flash: bool,
     query: torch.Tensor,
     key: torch.Tensor,

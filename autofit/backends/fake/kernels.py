@@ -8,7 +8,8 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from autofit.backends.fake.trace import Work
-from autofit.predict.allocator import round_up
+from autofit.hardware.cards import Card
+from autofit.sizes import KIB, MIB, round_up
 
 Tensors = list[torch.Tensor]
 
@@ -20,22 +21,23 @@ class Scratch(NamedTuple):
     after: tuple[int, ...] = ()
 
 
-def _bytes(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+def blas_workspace_bytes(card: Card) -> int:
+    """CublasHandlePool.cpp, parseChosenWorkspaceSize."""
+    return 32 * MIB if card.capability[0] >= 9 else 2 * 4096 * KIB + 8 * 16 * KIB
 
 
 def _copies_of_strided(*tensors: torch.Tensor) -> tuple[int, ...]:
-    return tuple(_bytes(tensor) for tensor in tensors if not tensor.is_contiguous())
+    return tuple(tensor.nbytes for tensor in tensors if not tensor.is_contiguous())
 
 
 def _softmax_backward(args: Any) -> Scratch:
     """SoftMax.cu, softmax_backward_cuda_out: the product of gradient and output is made first."""
-    return Scratch(after=(_bytes(args[0]), *_copies_of_strided(args[0])))
+    return Scratch(after=(args[0].nbytes, *_copies_of_strided(args[0])))
 
 
 def _per_query_head(query: torch.Tensor, key: torch.Tensor) -> tuple[int, ...]:
     """With grouped queries, dK and dV are made for every query head and then summed."""
-    return (_bytes(key) * query.shape[1] // key.shape[1],) * 2 if key.shape[1] != query.shape[1] else ()
+    return (key.nbytes * query.shape[1] // key.shape[1],) * 2 if key.shape[1] != query.shape[1] else ()
 
 
 def _flash_backward(args: Any) -> Scratch:
@@ -75,7 +77,7 @@ def _dequantised_weight(args: Any) -> Scratch:
 def _blas_copies(args: Any) -> Scratch:
     """Blas.cpp: a matrix with no unit stride, such as an expanded gradient, is copied."""
     matrices = [arg for arg in args if isinstance(arg, torch.Tensor)][-2:]
-    return Scratch(after=tuple(_bytes(matrix) for matrix in matrices if 1 not in matrix.stride()[-2:]))
+    return Scratch(after=tuple(matrix.nbytes for matrix in matrices if 1 not in matrix.stride()[-2:]))
 
 
 _ANY_DEVICE: dict[str, Callable[[Any], Scratch]] = {
@@ -96,7 +98,7 @@ _CUDA = _ANY_DEVICE | {
     "_scaled_dot_product_efficient_attention": _efficient_forward,
     "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
     # Assumed: cuDNN's workspace is about the size of the input and the output's gradient.
-    "convolution_backward": lambda args: Scratch(after=(_bytes(args[0]) + _bytes(args[1]),)),
+    "convolution_backward": lambda args: Scratch(after=(args[0].nbytes + args[1].nbytes,)),
 }
 # These read only what they pick.
 _PICKING = ("embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward")
@@ -127,7 +129,7 @@ def work(op: Any, args: Any, kwargs: Any, result: Any, inputs: Tensors, outputs:
         return ()
     read = [] if name.endswith("_like") or name.startswith("new_") else inputs
     read = inputs[1:] if name == "copy_" else outputs if name in _PICKING else read
-    moved = tuple(min(_bytes(tensor), tensor.untyped_storage().nbytes()) for tensor in (*read, *outputs))
+    moved = tuple(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in (*read, *outputs))
     width = (inputs or outputs)[0].element_size()
     if name.startswith("_scaled_dot_product"):
         kernel = "flash" if "flash" in name else "attention"

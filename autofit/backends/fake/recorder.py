@@ -3,17 +3,19 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
+from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from autofit.backends.fake import unknowns
+from autofit.backends.fake import kernels, unknowns
 from autofit.backends.fake.shapes import META, Output, Plan, each, make_plan, signature
 from autofit.backends.fake.tensors import CARD, HOST, fake_storage, is_known, is_on_card, values_of, view_of
 from autofit.backends.fake.trace import Place, Span, Trace, Work
+from autofit.hardware.cards import Card
 
 aten = torch.ops.aten
 
@@ -35,16 +37,17 @@ def _passes_through(op: Any) -> bool:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, on_cuda: bool, blas_workspace_bytes: int = 0) -> None:
+    def __init__(self, card: Card | None) -> None:
+        """With no card, the run is one on the CPU."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace()
-        self.on_cuda = on_cuda
-        self.device = CARD if on_cuda else HOST
+        self.card, self.on_cuda = card, bool(card)
+        self.device = CARD if card else HOST
+        self.stream = self._streams = 0
         # Tensors whose last dimension is this are counted as logits.
         self.vocabulary: int | None = None
         # Given the function that called an operator, the kind of its results, or None for the usual.
         self.kind_by_caller: Callable[[Any], str | None] | None = None
-        self._workspace_bytes = blas_workspace_bytes
         self._workspaces: set[bool] = set()
         self._watched: dict[Any, int] = {}
         self._sum: tuple[int, int, Any] | None = None
@@ -64,7 +67,7 @@ class Recorder(TorchDispatchMode):
                 for key in ("Python", "PythonTLSSnapshot"):
                     library.impl(view, torch.library.fallthrough_kernel, key)
             try:
-                with self:
+                with self, mock.patch.object(torch, "tensor", partial(keeping_the_index, torch.tensor)):
                     yield
             except RuntimeError as error:
                 if self._guessed is None or type(error) is not RuntimeError:
@@ -75,8 +78,17 @@ class Recorder(TorchDispatchMode):
             finally:
                 self._watched.clear()
 
-    def paused(self) -> AbstractContextManager[Any]:
-        return _disable_current_modes()
+    def new_stream(self) -> int:
+        self._streams += 1
+        return self._streams
+
+    @contextmanager
+    def on_stream(self, stream: int) -> Iterator[None]:
+        before, self.stream = self.stream, stream
+        try:
+            yield
+        finally:
+            self.stream = before
 
     def begin(self, phase: str, step: int = 0, micro_step: int = 0) -> None:
         self.span = Span(phase, step, micro_step, len(self.trace.events))
@@ -95,6 +107,8 @@ class Recorder(TorchDispatchMode):
     def reserve(self, size_bytes: int, place: Place, kind: str) -> int:
         """A block that no tensor stands for."""
         trace = self.trace
+        if self.stream:
+            trace.streams[len(trace.sizes)] = self.stream
         trace.events.append(len(trace.sizes))
         trace.sizes.append(size_bytes)
         trace.places.append(place)
@@ -119,7 +133,9 @@ class Recorder(TorchDispatchMode):
             return self._resize(args[0], self._plan(aten.new_empty.default, args[:2], {}, []).result)
         if _passes_through(op):
             return op(*args, **kwargs)
-        if kwargs.get("device") == META:
+        if kwargs.get("device") == META or (
+            args and getattr(args[0], "is_meta", False) and not kwargs.get("device")
+        ):
             return op(*args, **kwargs)
         tensors: list[torch.Tensor] = []
         try:
@@ -130,8 +146,6 @@ class Recorder(TorchDispatchMode):
             plan = None
         if plan is None:
             signature((args, tuple(kwargs.values())), tensors)
-        elif tensors and tensors[0].is_meta and not kwargs.get("device"):
-            return op(*args, **kwargs)
         on_card = kwargs["device"].index == 1 if kwargs.get("device") else any(map(is_on_card, tensors))
         place = Place.DEVICE if on_card else Place.PINNED if kwargs.get("pin_memory") else Place.HOST
         if plan is None:
@@ -167,7 +181,7 @@ class Recorder(TorchDispatchMode):
         return plan
 
     def _count(self, op: Any, work: Work, tensors: list[torch.Tensor], place: Place) -> None:
-        if self.on_cuda:
+        if self.card:
             if op in (aten.copy_.default, aten._to_copy.default):
                 sides = {_place_of(tensor) for tensor in tensors} | {place}
                 if Place.DEVICE in sides and len(sides) > 1:
@@ -181,7 +195,7 @@ class Recorder(TorchDispatchMode):
             ):
                 # cuBLAS keeps one for each thread, and autograd has its own.
                 self._workspaces.add(thread)
-                self.reserve(self._workspace_bytes, place, "workspace")
+                self.reserve(kernels.blas_workspace_bytes(self.card), place, "workspace")
         self.span.work[work] += 1
 
     def _kind_of(self, op: Any, plan: Plan, tensors: list[torch.Tensor]) -> str:
@@ -273,6 +287,14 @@ class Recorder(TorchDispatchMode):
             )
 
         return each(result, torch.Tensor, adopt)
+
+
+def keeping_the_index(
+    make: Any, *args: Any, device: Any = None, requires_grad: bool = False, **kwargs: Any
+) -> Any:
+    """torch.tensor drops the index of `cpu:1`."""
+    tensor = make(*args, device=device, **kwargs)
+    return (tensor if device is None else tensor.to(device)).requires_grad_(requires_grad)
 
 
 def _place_of(tensor: torch.Tensor) -> Place:

@@ -42,6 +42,8 @@ class Trace:
     sizes: list[int] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
     kinds: list[str] = field(default_factory=list)
+    # The blocks that were not made on the default stream, each with its stream's number.
+    streams: dict[int, int] = field(default_factory=dict)
     # A block's number at its birth and the number's complement (~n) at its death.
     events: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
@@ -49,6 +51,12 @@ class Trace:
     cache_flushes: set[int] = field(default_factory=set)
     # Host memory outside torch's tensors, such as the libraries, by kind.
     fixed_ram: dict[str, int] = field(default_factory=dict)
+    # The ranks whose card may be fuller than this rank's.
+    other_ranks: tuple[int, ...] = ()
+
+    def live_bytes(self, place: Place) -> int:
+        live = {event for event in self.events if event >= 0} - {~event for event in self.events}
+        return sum(self.sizes[block] for block in live if self.places[block] == place)
 
     def extent(self, index: int) -> range:
         """The indexes of a span's events."""

@@ -41,18 +41,19 @@ def startup_environment() -> dict[str, str]:
 
 
 def card_environment(
-    budget: Budget, folder: Path, nccl_bytes: int = 0, ranks: Sequence[int] = ()
+    budget: Budget, folder: Path | None = None, nccl_bytes: int = 0, ranks: Sequence[int] = (), node: int = 0
 ) -> dict[str, str]:
     """The budget's cards. Processes that share `folder` share them. With `ranks`, only those ranks run."""
     card = budget.card
     assert card is not None
     settings = {
-        "FOLDER": folder,
+        "FOLDER": folder or "",
         "NAME": card.name,
         "BYTES": card.memory_bytes,
         "CAPABILITY": 10 * card.capability[0] + card.capability[1],
-        "MULTIPROCESSORS": getattr(card, "multiprocessors", None) or _USUAL_MULTIPROCESSORS,
+        "MULTIPROCESSORS": card.multiprocessors or _USUAL_MULTIPROCESSORS,
         "COUNT": budget.gpus,
+        "NODE": node,
         "CONTEXT_BYTES": card.context_bytes,
         "NCCL_BYTES": nccl_bytes,
         "WORLD_SIZE": budget.world_size,

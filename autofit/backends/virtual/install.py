@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +18,7 @@ def install() -> None:
     # A launcher's helper may have no torch, and a dry run hides the cards.
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or find_spec("torch") is None:
         return
+    os.environ["AUTOFIT_VIRTUAL_FOLDER"] = os.environ.get("AUTOFIT_VIRTUAL_FOLDER") or tempfile.gettempdir()
     cache = Path(os.environ["AUTOFIT_VIRTUAL_CACHE"])
     os.environ["TRITON_LIBCUDA_PATH"] = str(library.load(cache))
     # What autotuning learns here is noise, and must not reach the caches of real runs.

@@ -72,7 +72,7 @@ def _blank_checkpoint(*_: Any, **__: Any) -> tuple[list[str], dict[str, Any]]:
         shards[-1][name] = tensor
         room -= tensor.nbytes
     files = [folder / f"model-{number:05}.safetensors" for number in range(len(shards))]
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for file, shard in zip(files, shards):  # noqa: B905
         write_blank(shard, file)
         weight_map |= dict.fromkeys(shard, file.name)

@@ -1,4 +1,4 @@
-"""Dry-run FlashAttention without its package, through torch's copy of the same kernel."""
+"""Stand-ins for the parts of a Setup that cannot run where nothing is computed."""
 
 from typing import Any
 
@@ -9,7 +9,16 @@ from autofit.setup import Setup
 _NAME = "autofit_stand_in"
 
 
-def with_stand_in(setup: Setup) -> Setup:
+def without_nvme(setup: Setup) -> Setup:
+    """Offload to RAM in place of a drive. The card holds the same."""
+    for name in ("offload_optimizer", "offload_param"):
+        if setup.zero.get(name, {}).get("device") == "nvme":
+            setup = setup.merge(deepspeed={"zero_optimization": {name: {"device": "cpu", "nvme_path": None}}})
+    return setup
+
+
+def without_flash_attn(setup: Setup) -> Setup:
+    """FlashAttention through torch's copy of the same kernel."""
     if "flash" not in str(setup.model.get("attn_implementation")):
         return setup
     from transformers import AttentionInterface
@@ -24,7 +33,9 @@ def _attention(
     module: Any, query: Any, key: Any, value: Any, mask: Any, dropout: float = 0.0, **_: Any
 ) -> Any:
     if query.dtype == torch.float32:
-        query, key, value = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (query, key, value))
+        query, key, value = (
+            tensor.to(torch.get_autocast_dtype(query.device.type)) for tensor in (query, key, value)
+        )
     if mask is not None:  # Padding is cut out of copies.
         query, key, value = (tensor.clone() for tensor in (query, key, value))
     causal = getattr(module, "is_causal", True)

@@ -6,27 +6,19 @@ from typing import Any
 
 from autofit.errors import BadInput, first_line
 from autofit.facts import DataProfile, Description, ModelFacts
-from autofit.hardware.budget import Budget
 from autofit.job import Job
-from autofit.plugin import Strategy
-from autofit.predict.coarse import at_depth
-from autofit.predict.dry_run import DryRun
 from autofit.programs import loading
-from autofit.programs.model_config import load_config, position_limit
+from autofit.programs.model_config import config_at_depth, load_config, position_limit
 from autofit.programs.tasks import Task, get_task, infer_task
-from autofit.registry import registry
 from autofit.setup import Setup, Workload
 
 DEFAULT_SEQ_LEN = 1024
 DEFAULT_TARGET_LEN = 128
 # Depths to estimate at, the cheapest first. Even ones, since layers and checkpointing often alternate.
 _DEPTH_PAIRS = ((2, 4), (4, 8), (6, 12))
-_PROBE_LENGTH = 16
 
 
-def describe(job: Job, workload: Workload, data: Any) -> Description:
-    if workload.own is not None:
-        return _describe_own(workload.replace(seq_len=job.seq_len or DEFAULT_SEQ_LEN))
+def describe_task(job: Job, workload: Workload, data: Any) -> Description:
     config = load_config(workload)
     task = get_task(job.task) if job.task else infer_task(config)
     if not task.supports(config):
@@ -111,8 +103,8 @@ def _facts(workload: Workload, task: Task) -> ModelFacts:
     layers = getattr(config if config.is_encoder_decoder else text, "num_hidden_layers", None)
     flash = getattr(model, "_supports_flash_attn", False)
     numbers = [value for value in vars(text).values() if type(value) is int and value > 0]
-    facts = _common_facts(model)
-    facts = facts.replace(
+    facts = common_facts(model)
+    return facts.replace(
         hidden_size=getattr(text, "hidden_size", None),
         positions=(position_limit(config) or (None,))[0],
         layers=layers,
@@ -121,20 +113,18 @@ def _facts(workload: Workload, task: Task) -> ModelFacts:
         attention_kernels=("eager", *["sdpa"] * bool(model._supports_sdpa), *["flash"] * bool(flash)),
         peft_task=task.peft_task,
         new_head=task.new_head,
+        has_length=task.has_length,
         head_modules=tuple(
             name for name, child in model.named_children() if child is not model.base_model and _count(child)
         ),
     )
-    if facts.coarse_depths and layers:
-        config = at_depth(config, layers, facts.coarse_depths[0])
-    return facts.replace(refusals=_refusals(workload, config))
 
 
 def _count(model: Any) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def _common_facts(model: Any) -> ModelFacts:
+def common_facts(model: Any) -> ModelFacts:
     from transformers import PreTrainedModel, TrainingArguments
 
     renamed = any(field.name == "activation_checkpointing" for field in fields(TrainingArguments))
@@ -158,7 +148,7 @@ def _coarse_depths(workload: Workload, config: Any, layers: int, parameters: int
             break
         try:
             near, far = (
-                _count(loading.skeleton(workload, Setup(), at_depth(config, layers, depth)))
+                _count(loading.skeleton(workload, Setup(), config_at_depth(config, layers, depth)))
                 for depth in (low, high)
             )
         except Exception:  # The config ties other keys to the depth.
@@ -169,33 +159,3 @@ def _coarse_depths(workload: Workload, config: Any, layers: int, parameters: int
         ):
             return low, high
     return ()
-
-
-def _refusals(workload: Workload, config: Any) -> dict[str, str]:
-    refusals = {}
-    for name, strategy in registry().strategies.items():
-        if type(strategy).probe is Strategy.probe:
-            continue
-        dry_run = DryRun(
-            workload.replace(seq_len=min(workload.seq_len, _PROBE_LENGTH)), Setup(), Budget(), config
-        )
-        try:
-            with dry_run.stage():
-                reason = strategy.probe(dry_run.build(), dry_run.batch(1))
-        except Exception as error:
-            reason = f"it does not work on this model ({first_line(error)})"
-        if reason is not None:
-            refusals[name] = reason
-    return refusals
-
-
-def _describe_own(workload: Workload) -> Description:
-    dry_run = DryRun(workload, Setup(), Budget(), None)
-    try:
-        with dry_run.stage():
-            facts = _common_facts(dry_run.build())
-    except BadInput:
-        raise
-    except Exception as error:
-        facts = ModelFacts(dry_run_error=first_line(error))
-    return Description(workload=workload.replace(own=None), facts=facts.replace(from_transformers=False))

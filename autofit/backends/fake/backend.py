@@ -1,0 +1,96 @@
+"""The backend of a dry run. It makes this process one rank of the budget's machine, for as long as it is open."""
+
+import gc
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Self
+from unittest import mock
+
+import torch
+
+from autofit.backends import stand_ins
+from autofit.backends.base import Backend
+from autofit.backends.fake import distributed, trainer
+from autofit.backends.fake.cuda_rules import cuda_rules
+from autofit.backends.fake.recorder import Recorder
+from autofit.backends.fake.trace import Place
+from autofit.hardware.budget import Budget
+from autofit.setup import Setup
+
+
+class Fake(Backend):
+    collectives = "fake"
+    computes = loads_checkpoints = False
+
+    def __init__(self, budget: Budget, rank: int = 0) -> None:
+        super().__init__(budget, budget.vram_limit_bytes)
+        self.rank, self.recorder = rank, Recorder(budget.card)
+        self.device, self.trace = str(self.recorder.device), self.recorder.trace
+        # Whose choice of attention kernels is followed.
+        self.torch_version = tuple(int(part) for part in torch.__version__.split(".")[:2])
+        self.stack = ExitStack()
+        # Only DeepSpeed has state that is not told by the phase in which it is made.
+        self._label: Callable[[], None] = lambda: None
+
+    def __enter__(self) -> Self:
+        # With the collector off, a tensor in a reference cycle stays: the worst case, and repeatable.
+        gc.disable()
+        self.stack.callback(gc.enable)
+        self.stack.enter_context(mock.patch.dict(os.environ))
+        return self
+
+    def __exit__(self, *error: Any) -> Any:
+        return self.stack.__exit__(*error)
+
+    def enter(self, setup: Setup) -> Setup:
+        trainer.refuse_the_unseen(setup)
+        self._setup, budget, stack = setup, self.budget, self.stack
+        if budget.card:
+            stack.enter_context(cuda_rules(budget.card.capability, self.torch_version, budget.system))
+        trainer.patch(self.recorder, stack)
+        if budget.world_size > 1 or setup.deepspeed is not None:
+            distributed.join(self.recorder, self.rank, budget.world_size, stack)
+        if setup.deepspeed is not None:
+            from autofit.backends.fake import zero
+
+            zero.patch(self.recorder, stack)
+        stack.enter_context(self.recorder.recording())
+        return stand_ins.without_flash_attn(stand_ins.without_nvme(setup))
+
+    def available_bytes(self) -> int:
+        if self.cap_bytes is None:
+            return 2**62
+        return (
+            self.cap_bytes
+            - (self.budget.context_bytes(self._setup) or 0)
+            - self.trace.live_bytes(Place.DEVICE)
+        )
+
+    def loaded(self, model: Any) -> None:
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        self.recorder.vocabulary = getattr(head, "out_features", None)
+        if self.recorder.on_cuda and hasattr(model, "from_pretrained"):
+            # from_pretrained converts up to four tensors at a time in RAM, on their way from the file.
+            self.recorder.touch(
+                sorted(weight.nbytes for weight in model.parameters())[-4:], Place.HOST, "loading"
+            )
+
+    def watch(self, model: Any, optimizer: Any) -> None:
+        label = self.recorder.label
+        label([*model.parameters(), *model.buffers()], "weights")
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(lambda weight: label([weight.grad], "gradients"))
+        if self._setup.deepspeed is not None:
+            from autofit.backends.fake import zero
+
+            self._label = partial(zero.label, self.recorder, model)
+            self.stack.callback(zero.finish, self.recorder, model, self._setup)
+            self._label()
+
+    def mark(self, phase: str, step: int, micro_step: int) -> None:
+        if "optimizer" in (phase, self.recorder.span.phase):
+            self._label()
+        self.recorder.begin(phase, step, micro_step)

@@ -1,0 +1,108 @@
+"""Let the real Trainer run on fake tensors: it has to take `cpu:1` for a card, and to save without writing."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import DistributedType
+
+from autofit.backends.fake.recorder import Recorder
+from autofit.backends.fake.tensors import CARD, is_on_card
+from autofit.backends.fake.trace import Place
+from autofit.errors import Unsupported
+from autofit.process.upstream import attribute, replace, wrap
+from autofit.setup import Setup
+
+# TrainingArguments whose memory is in kernels or processes that fake tensors never reach.
+UNSEEN = (
+    "torch_compile",
+    "torch_compile_backend",
+    "torch_compile_mode",
+    "use_liger_kernel",
+    "fsdp",
+    "parallelism_config",
+)
+
+
+def refuse_the_unseen(setup: Setup) -> None:
+    for name in UNSEEN:
+        if setup.training.get(name):
+            raise Unsupported(f"a dry run cannot see {name}; add --device virtual, or run it on the card")
+
+
+def patch(recorder: Recorder, stack: ExitStack) -> None:
+    stack.callback(attribute(GradientState, "_reset_state"))
+    stack.callback(attribute(AcceleratorState, "_reset_state"), reset_partial_state=True)
+    # It would run the garbage collector, which takes longer than a dry run.
+    replace("accelerate.accelerator:release_memory", lambda *objects: _released(recorder, objects), stack)
+    replace("transformers.trainer:clear_device_cache", lambda *_, **__: recorder.empty_cache(), stack)
+    _save_without_writing(recorder, stack)
+    if recorder.on_cuda:
+        os.environ["ACCELERATE_TORCH_DEVICE"] = str(CARD)
+        for question in ("is_torch_bf16_gpu_available", "is_torch_tf32_available"):
+            replace(f"transformers.training_args:{question}", lambda: True, stack)
+        replace("transformers.training_args:enable_tf32", lambda _: None, stack)
+        replace("accelerate.state:PartialState._prepare_backend", _several_cards_or_one, stack)
+        wrap("accelerate:Accelerator.__init__", _with_fp16, stack)
+
+
+def _released(recorder: Recorder, objects: tuple[Any, ...]) -> list[None]:
+    recorder.empty_cache()
+    return [None] * len(objects)
+
+
+def _several_cards_or_one(*_: Any) -> tuple[str | None, Any]:
+    return (
+        ("fake", DistributedType.MULTI_GPU)
+        if torch.distributed.is_initialized()
+        else (None, DistributedType.NO)
+    )
+
+
+def _with_fp16(initialise: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
+    """accelerate drops fp16 where the device's type is cpu. The loss scaler, which takes no memory, stays off."""
+    initialise(accelerator, *args, **kwargs)
+    if accelerator.mixed_precision == "fp16" and accelerator.distributed_type != DistributedType.DEEPSPEED:
+        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu", enabled=False)
+
+
+def _save_without_writing(recorder: Recorder, stack: ExitStack) -> None:
+    def save(copies: Any, value: Any, path: Any, *_: Any, **__: Any) -> None:
+        on_card = [tensor.nbytes for tensor in tensors_in(value) if is_on_card(tensor)]
+        recorder.touch([copies(value, on_card)], Place.HOST, "saving")
+        Path(path).touch()
+
+    # safetensors brings all its tensors to the host at once.
+    for path in (
+        "transformers.modeling_utils:safe_save_file",
+        "peft.peft_model:safe_save_file",
+        "safetensors.torch:save_file",
+    ):
+        replace(path, partial(save, lambda _, sizes: sum(sizes)), stack)
+    replace("torch:save", partial(save, _pickled_bytes), stack)
+    # It looks the base model up on the Hub, to learn whether the vocabulary has grown.
+    wrap(
+        "peft:PeftModel.save_pretrained",
+        lambda save, *args, **kwargs: save(*args, **kwargs, save_embedding_layers=False),
+        stack,
+    )
+    replace("peft:PeftModel.create_or_update_model_card", lambda *_: None, stack)
+
+
+def _pickled_bytes(value: Any, sizes: list[int]) -> int:
+    """torch.save copies one tensor at a time. Resuming reads a plain optimizer's whole state, which counts here."""
+    is_optimizer = isinstance(value, Mapping) and "param_groups" in value
+    return sum(sizes) if is_optimizer else max(sizes, default=0)
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)

@@ -1,0 +1,71 @@
+"""What trains. A built-in task and a user's own nn.Module have this interface."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from autofit.backends.base import Backend
+from autofit.errors import BadInput
+from autofit.facts import Description
+from autofit.job import Job
+from autofit.setup import OWN_TASK, Setup, Workload
+
+Batch = Mapping[str, Any]
+
+
+class Program(ABC):
+    # A transformers config, and a tokenizer or a processor, where the program has them.
+    config: Any = None
+    processor: Any = None
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+
+    @abstractmethod
+    def describe(self, job: Job, data: Any) -> Description:
+        """Settle the task and the lengths, and gather the facts that strategies ask for."""
+
+    @abstractmethod
+    def load(self, setup: Setup, backend: Backend) -> Any:
+        """The model on the backend's device, before its adapters and hooks."""
+
+    def for_trainer(self, model: Any) -> Any:
+        """The adapted model in the shape that Trainer calls."""
+        return model
+
+    @abstractmethod
+    def worst_batch(self, size: int) -> Batch:
+        """The batch of this size that takes the most memory."""
+
+    @abstractmethod
+    def collate(self, rows: Any, collator: Callable[[Any], Any] | None) -> Batch:
+        """Rows as a batch, by the user's collator where there is one."""
+
+    def dataset(self, data: Any) -> Any:
+        """The user's data as rows that `collate` takes."""
+        return data
+
+    def count_scored(self, batch: Batch) -> Any:
+        """How many terms the batch's loss is the mean of. None where that is not known."""
+        return None
+
+    @abstractmethod
+    def missing_weights(self, checkpoint: Path, saved: Mapping[str, list[int]], setup: Setup) -> list[str]:
+        """The weights that a user who loads this checkpoint would not get. `saved` has its tensors' shapes."""
+
+
+def require_builder(workload: Workload) -> None:
+    if workload.task == OWN_TASK and workload.builder is None:
+        raise BadInput(
+            f"this export is for a model built by {workload.model}(), which is not stored; "
+            "pass it again in Python, as in autofit.load(folder, build, batch=...)"
+        )
+
+
+def program_of(workload: Workload) -> Program:
+    require_builder(workload)
+    path = "module:ModuleProgram" if workload.task == OWN_TASK else "task:TaskProgram"
+    program: Program = pkgutil.resolve_name(f"autofit.programs.{path}")(workload)
+    return program

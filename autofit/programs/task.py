@@ -1,0 +1,113 @@
+"""A transformers model on one of the built-in tasks."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autofit.backends.base import Backend
+from autofit.facts import Description
+from autofit.job import Job
+from autofit.programs import describe, loading
+from autofit.programs.base import Batch, Program
+from autofit.programs.model_config import load_config
+from autofit.programs.tasks import Task, get_task
+from autofit.programs.tasks.tokens import IGNORED
+from autofit.setup import Setup
+
+_INPUT_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+_TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
+
+
+class TaskProgram(Program):
+    @cached_property
+    def task(self) -> Task:
+        return get_task(self.workload.task)
+
+    @cached_property
+    def config(self) -> Any:
+        return load_config(self.workload)
+
+    @cached_property
+    def processor(self) -> Any:
+        from autofit.programs.processor import load_processor
+
+        return load_processor(self.workload)
+
+    def describe(self, job: Job, data: Any) -> Description:
+        return describe.describe_task(job, self.workload, data)
+
+    def load(self, setup: Setup, backend: Backend) -> Any:
+        return loading.load_model(self.workload, setup, copy.deepcopy(self.config), backend)
+
+    def worst_batch(self, size: int) -> Batch:
+        rows = [self.task.sample(self.config, self.workload, index) for index in range(size)]
+        return self.task.collate(rows, self.config, self.workload)
+
+    def dataset(self, data: Any) -> Any:
+        from autofit.programs.dataset import prepare
+
+        return prepare(data, self.workload, self.config)
+
+    def count_scored(self, batch: Batch) -> Any:
+        labels = batch.get("labels")
+        if not isinstance(labels, torch.Tensor):
+            return None
+        return (labels[..., 1:] if self.task.peft_task == "CAUSAL_LM" else labels).ne(IGNORED).sum()
+
+    def collate(self, rows: Any, collator: Callable[[Any], Any] | None) -> Batch:
+        if collator is None:
+            return self.task.collate(rows, self.config, self.workload)
+        batch = dict(collator(rows))
+        if "input_ids" in batch and len(batch["input_ids"]) != len(rows):
+            _warn("packs several samples into one row, which the fit did not; it may take more memory")
+            return batch
+        return self._without_mask(self._cut(batch))
+
+    def _cut(self, batch: dict[str, Any]) -> dict[str, Any]:
+        workload = self.workload
+        caps = dict.fromkeys(_INPUT_KEYS, workload.seq_len) if "input_ids" in batch else {}
+        if caps or workload.target_len:
+            caps |= dict.fromkeys(_TARGET_KEYS, workload.target_len or workload.seq_len)
+        if self.task.new_head and not self.task.labels_tokens:
+            caps.pop("labels", None)
+        for key, cap in caps.items():
+            value = batch.get(key)
+            if isinstance(value, torch.Tensor) and value.dim() == 2 and value.shape[1] > cap:
+                _warn(f"gives samples longer than the {cap} tokens that were fitted; they are cut to that")
+                batch[key] = value[:, :cap].contiguous()
+        return batch
+
+    def _without_mask(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """A causal model is fitted with no mask. Padding on the right needs none, and gives the same loss."""
+        mask = batch.get("attention_mask")
+        if self.task.peft_task != "CAUSAL_LM" or not isinstance(mask, torch.Tensor):
+            return batch
+        is_padded_right = mask.dim() == 2 and bool((mask[:, 1:] <= mask[:, :-1]).all())
+        if is_padded_right and ("labels" not in batch or bool((batch["labels"][mask == 0] == IGNORED).all())):
+            del batch["attention_mask"]
+        else:
+            _warn("passes an attention mask, which the fit did not; it takes more memory at long lengths")
+        return batch
+
+    def missing_weights(self, checkpoint: Path, saved: Mapping[str, list[int]], setup: Setup) -> list[str]:
+        """On the meta device where it can be, so that a model which only fits partitioned is checked too."""
+        if setup.peft is None:
+            keywords = {"trust_remote_code": self.workload.trust_remote_code, "output_loading_info": True}
+            return list(
+                loading.auto_class(self.workload).from_pretrained(checkpoint, **keywords)[1]["missing_keys"]
+            )
+        import peft
+
+        base = loading.skeleton(self.workload, Setup(), self.config)
+        model = peft.get_peft_model(base, peft.PeftConfig.from_pretrained(str(checkpoint)))
+        wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        return [name for name, tensor in wanted.items() if saved.get(name) != list(tensor.shape)]
+
+
+def _warn(what: str) -> None:
+    warnings.warn(f"Your data_collator {what}.", stacklevel=2)

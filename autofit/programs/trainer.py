@@ -1,0 +1,37 @@
+"""A Trainer whose update does not depend on how the effective batch is split."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+
+class WeightedTrainer(Trainer):  # type: ignore[misc]
+    """Weighs each micro-batch's mean loss by its share of the step's labels, over all ranks.
+
+    Trainer leaves that to any model that takes keyword arguments, and many, such as BERT, take them and do not.
+    """
+
+    def __init__(self, count_scored: Callable[[Any], Any], **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self._count_scored = count_scored
+        self._mean_count: Any = None
+        if self.compute_loss_func is None:
+            self.model_accepts_loss_kwargs = False
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, count = super().get_batch_samples(*args, **kwargs)
+        counts = [self._count_scored(batch) for batch in batches]
+        self._mean_count = None
+        if self.compute_loss_func is None and counts and counts[0] is not None:
+            self._mean_count = self.accelerator.gather(
+                torch.stack(counts).sum().to(self.args.device)
+            ).float().mean() / len(counts)
+        return batches, count
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **keywords: Any) -> Any:
+        if return_outputs or self._mean_count is None or not model.training:
+            return super().compute_loss(model, inputs, return_outputs, **keywords)
+        weight = self._count_scored(inputs) / self._mean_count.clamp(min=1e-9)
+        return super().compute_loss(model, inputs, **keywords) * weight

@@ -1,0 +1,100 @@
+"""Train a Run on its worst batches, through evaluation and saving. Dry runs and trials both do this."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from autofit.backends.fake.shapes import each
+from autofit.programs.phases import Callback, Phases
+from autofit.programs.run import Run
+
+# fp16's loss scale may have to halve many times before a step is applied.
+MOST_STEPS = 48
+# What is not part of the fit, and would get in the way if the user's arguments set it.
+_UNDISTURBED = {
+    "report_to": [],
+    "push_to_hub": False,
+    "disable_tqdm": True,
+    "eval_strategy": "no",
+    "eval_on_start": False,
+    "save_strategy": "no",
+    "load_best_model_at_end": False,
+    "metric_for_best_model": None,
+    "logging_strategy": "steps",
+    "logging_steps": 1,
+    "logging_nan_inf_filter": False,
+    "lr_scheduler_type": "constant",
+    "lr_scheduler_kwargs": None,
+    "warmup_steps": 0,
+    "auto_find_batch_size": False,
+    "train_sampling_strategy": "sequential",
+    "ignore_data_skip": True,
+    "max_steps": 2 * MOST_STEPS,
+}
+
+
+class Schedule(Callback):
+    """Trains until `has_enough()`. It may then evaluate and save, as a long run does now and then, and go on."""
+
+    def __init__(self, has_enough: Callable[[Any], bool], *, saves: bool, steps_after: int = 0) -> None:
+        self.has_enough, self.saves, self.steps_after = has_enough, saves, steps_after
+        self._last_step: int | None = None
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._last_step is None and self.has_enough(state):
+            self._last_step = state.global_step + self.steps_after
+            control.should_evaluate = control.should_save = self.saves
+        control.should_training_stop = (
+            state.global_step == self._last_step or state.global_step >= args.max_steps
+        )
+
+
+def trainer_of(
+    run: Run,
+    output: str,
+    callbacks: Sequence[Callback],
+    mark: Callable[[str, int, int], None],
+    *,
+    most_micro_steps: int | None,
+    evaluation_batches: int,
+    **keywords: Any,
+) -> Any:
+    """Two micro-steps show all that more would, since the second runs with gradients already there."""
+    setup, ranks = run.setup, run.backend.budget.world_size
+    accumulation = min(setup.grad_accum, most_micro_steps or setup.grad_accum)
+    evaluation_size = setup.training.get("per_device_eval_batch_size", 8)
+    worst = cache(run.program.worst_batch)
+    data = {
+        "train_dataset": range(setup.batch_size * ranks * accumulation * 2 * MOST_STEPS),
+        "eval_dataset": range(evaluation_size * ranks * evaluation_batches),
+        "data_collator": lambda rows: each(dict(worst(len(rows))), torch.Tensor, torch.clone),
+    }
+    given = {**_UNDISTURBED, "gradient_accumulation_steps": accumulation, "output_dir": output}
+    trainer = run.trainer(
+        collated="data_collator" not in keywords and "train_dataset" not in keywords,
+        callbacks=list(callbacks),
+        **(given | data | keywords),
+    )
+    trainer.add_callback(_Start(run, trainer, setup.grad_accum - accumulation, worst))
+    trainer.add_callback(Phases(trainer, mark))
+    return trainer
+
+
+class _Start(Callback):
+    def __init__(self, run: Run, trainer: Any, skipped: int, worst: Callable[[int], Any]) -> None:
+        self.run, self.trainer, self.skipped, self.worst = run, trainer, skipped, worst
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.run.backend.watch(self.trainer.model_wrapped, self.trainer.optimizer)
+        # Trainer fetches all of a step's micro-batches before it starts, so those that are skipped count too.
+        sizes: list[int] = []
+        each(
+            dict(self.worst(self.run.setup.batch_size)),
+            torch.Tensor,
+            lambda tensor: sizes.append(tensor.nbytes),
+        )
+        self._waiting = torch.empty(
+            self.skipped * sum(sizes), dtype=torch.uint8, device=self.run.backend.device
+        )

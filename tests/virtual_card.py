@@ -1,0 +1,44 @@
+"""Call a function in a process that is on the virtual GPU, and takes it for a real one."""
+
+import atexit
+import functools
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from autofit.backends.virtual import card
+from autofit.hardware.budget import Budget
+from autofit.hardware.cards import find_card
+from autofit.process.deadline import Deadline
+from autofit.process.fork_server import ForkServer
+from autofit.process.payload import pack
+from autofit.process.pool import Failure
+
+
+def require():
+    if reason := card.why_unavailable():
+        pytest.skip(reason)
+
+
+@functools.cache
+def _server():
+    env = card.startup_environment() | card.card_environment(Budget(card=find_card("t4")))
+    server = ForkServer(env, ["torch"], Deadline())
+    atexit.register(server.close)
+    return server
+
+
+def on_card(function, name="t4", gpus=1, **env):
+    require()
+    folder = Path(tempfile.mkdtemp(dir=_server().folder))
+    env = card.card_environment(Budget(card=find_card(name), gpus=gpus), folder) | env
+    answer = _server().call("autofit.process.pool:run_once", pack(("virtual_card:call", (env, function))))
+    assert not isinstance(answer, Failure), answer.reason
+    return answer
+
+
+def call(env, function):
+    os.environ.update(env)
+    return function()
