@@ -43,7 +43,7 @@ class DataProfile(Frozen):
     longest_target: int | None = None
     # Samples that the input length or the target length cuts.
     cut: int = 0
-    # Rows that have other values but an empty input. They are not among the samples.
+    # Rows that have other values but an empty input, or no answer within the length. They are not among the samples.
     skipped: int = 0
     # The column that the input comes from; None for data that is already encoded.
     column: str | None = None
@@ -51,6 +51,23 @@ class DataProfile(Frozen):
     labels: int | None = None
     # The name of each class by its number. Empty where the data has only numbers.
     label_names: tuple[str, ...] = ()
+    # Tokens in an input before any cut, at each percentile from 0 to 100. Empty for images and speech.
+    percentiles: tuple[int, ...] = ()
+    # Tokens in all the inputs after the cut.
+    tokens: int = 0
+    # Whether some lengths were estimated from the text's size, as they are for large data.
+    estimated: bool = False
+    # One sample decoded, in pieces, each with whether the loss counts it.
+    example: tuple[tuple[str, bool], ...] = ()
+    # Where the data was, if it was files on the machine that searched.
+    path: str | None = None
+
+    def padded_tokens(self, batch_size: int, seq_len: int) -> float:
+        """The mean length of a random batch, which is that of its longest sample after the cut."""
+        lengths = [min(length, seq_len) for length in self.percentiles]
+        steps = len(lengths) - 1
+        shares = [((at + 1) / steps) ** batch_size - (at / steps) ** batch_size for at in range(steps)]
+        return sum(share * (lengths[at] + lengths[at + 1]) / 2 for at, share in enumerate(shares)) or seq_len
 
 
 class Description(Frozen):

@@ -55,6 +55,7 @@ class Job(Frozen):
     # None where the user gave none: a search then trains 32, and an estimate does not accumulate.
     effective_batch: Annotated[Count, Field(le=2**20)] | Literal["any"] | None = None
     text_column: str | None = None
+    loss_on: Literal["assistant", "all"] = "assistant"
     overrides: dict[str, Any] = {}
     trust_remote_code: bool = False
     # Recipe key to the values allowed for it, as typed.
@@ -149,6 +150,8 @@ def literal(value: object) -> Any:
         read = yaml.safe_load(value)
     except yaml.YAMLError:
         return value
+    except RecursionError:
+        raise BadInput(f"the value {value[:20]}… nests too deeply; give a number, a word or a list") from None
     return read if isinstance(read, bool | int | float | list | dict | None) else value
 
 
@@ -211,6 +214,7 @@ _PARSED: dict[str, tuple[str, Callable[[Any, str], Any]]] = {
     "headroom": ("headroom", _headroom),
     "effective_batch": ("effective_batch", _lower),
     "text_column": ("text_column", _text),
+    "loss_on": ("loss_on", _lower),
     "set": ("overrides", _overrides),
     "lora_targets": ("lora_targets", _names),
     "device": ("device", _lower),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -106,6 +106,11 @@ class Workload(Frozen):
     target_len: int | None = None
     overrides: dict[str, Any] = {}
     text_column: str | None = None
+    # Which tokens of a dialogue are scored. None in an export of the first release, which scored them all,
+    # and joined a prompt to its reply with no chat template.
+    loss_on: Literal["assistant", "all"] | None = None
+    # The commit of a Hub model.
+    revision: str | None = None
     has_weights: bool = True
     # Neither of these is stored: whoever opens an export gives them again.
     trust_remote_code: bool = Field(default=False, exclude=True)

@@ -36,7 +36,7 @@ def verify(folder: Path, builder: Builder | None, options: Job, progress: Progre
     )
     target = (_virtual_target if options.device == "virtual" else _real_target)(fitted, options)
     notes = [*target.notes, *[f"It was fitted for {fitted.gpu}."] * (target.budget.gpu != fitted.gpu)]
-    source = None if builder else locate(workload.model)
+    source = None if builder else locate(workload.model, workload.revision)
     with closing(runner_for(target, options.trial_timeout_s, Deadline())) as runner:
         progress.status("Dry-running")
         with closing(Predictor(source, Deadline())) as predictor:

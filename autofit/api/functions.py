@@ -100,7 +100,9 @@ def load(
     builder = Builder(model, batch or _no_batch, loss_fn) if callable(model) else None
     workload = checking.reopened(result, builder, trust_remote_code)
     if model is not None and builder is None:
-        workload = workload.replace(model=str(model))
+        workload = workload.replace(
+            model=str(model), revision=workload.revision if model == workload.model else None
+        )
     return Result(result.replace(workload=workload.replace(text_column=text_column or workload.text_column)))
 
 

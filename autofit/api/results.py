@@ -15,7 +15,15 @@ from autofit.backends import launch
 from autofit.backends.base import BACKENDS
 from autofit.errors import AutofitError, NothingFits
 from autofit.export import relocate
-from autofit.export.folder import EXPORT_FILES, REPORT, SWEEP_FILES, as_json, recipe_files, write_files
+from autofit.export.folder import (
+    EXPORT_FILES,
+    REPORT,
+    SWEEP_FILES,
+    as_json,
+    holds_recipe,
+    recipe_files,
+    write_files,
+)
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
 from autofit.programs.base import program_of, require_builder
@@ -87,9 +95,17 @@ class Result(_View):
         return Best(self._result)
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the config files, train.py, result.json and report.html. Other files there are left alone."""
+        """Write the config files, train.py, result.json and report.html. Other files there are left alone.
+
+        A search that found nothing does not replace an export that holds a recipe.
+        """
         from autofit.report.page import report_page
 
+        if self._result.best is None and holds_recipe(kept := Path(folder).expanduser()):
+            warnings.warn(
+                f"Nothing was written: the earlier export in {kept} is kept as it was.", stacklevel=2
+            )
+            return kept
         return _written(
             Path(folder), {**recipe_files(self._result), REPORT: report_page(self._result)}, EXPORT_FILES
         )

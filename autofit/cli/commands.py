@@ -12,7 +12,7 @@ from autofit.api import calls, checking
 from autofit.api.calls import Call
 from autofit.api.results import Result, Sweep
 from autofit.errors import INTERRUPTED, AutofitError, NothingFits, Unsupported
-from autofit.export.folder import EXPORT_FILES, SWEEP_FILES, as_json, check_writable
+from autofit.export.folder import EXPORT_FILES, SWEEP_FILES, as_json, check_writable, holds_recipe
 from autofit.job import make_job, short_name
 from autofit.report import terminal
 from autofit.report.live import showing_progress
@@ -54,10 +54,10 @@ def find(model: str | None, options: dict[str, Any]) -> int:
     folder = _out(call, EXPORT_FILES)
     with showing_progress() as progress:
         result = calls.find(call, progress)
-    # A search that was cut short with nothing leaves an earlier export as it is.
+    is_written = result.best is not None or not (result.stopped or holds_recipe(folder))
     if result.best is not None or result.stopped is None:
         _export(Result(result), folder)
-    _print(result, call.apart.get("json"), str(folder))
+    _print(result, call.apart.get("json"), str(folder) if is_written else None)
     if result.stopped == "interrupted":
         return INTERRUPTED
     return 0 if result.best is not None else DOES_NOT_FIT

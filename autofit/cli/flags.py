@@ -19,11 +19,12 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
     ],
     "Workload": [
         ("task", "NAME", "Default: from the model's config."),
-        ("seq_len", "N", "Default: the model's limit, at most 1024."),
+        ("seq_len", "N", "Default: from --data, or else 1024."),
         ("target_len", "N", "For seq2seq. Default: 128."),
         ("effective_batch", "N|any", "Samples per optimizer step. A search's default: 32."),
         ("data", "SOURCE", "Size for this file, folder or Hub dataset."),
         ("text_column", "NAME", "The data's text or chat column."),
+        ("loss_on", "WHICH", "Tokens of a dialogue to score: assistant (default) or all."),
         ("set", "KEY=VALUE", "Override the model's config. Repeatable."),
         ("trust_remote_code", None, "Let the model's own code run."),
     ],

@@ -1,7 +1,7 @@
 """Decides which column plays which part: the input, its label, its target."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from autofit.data.table import Table, plain_name, shown
 from autofit.errors import BadInput
@@ -42,9 +42,33 @@ TEXT_PAIRS: Sets = (
     ("text", "text_pair"),
     ("text1", "text2"),
 )
+# The parts of a row that is a dialogue. Where a row has several names of one part, the first counts.
+DIALOGUE = {
+    "system": ("system", "system_prompt", "system_message"),
+    "tools": ("tools", "functions"),
+    "history": ("history",),
+    "chat": ("messages", "conversations", "conversation", "chat"),
+    "prompt": ("instruction", "prompt", "question", "query", "problem", "inputs"),
+    "context": ("input", "context"),
+    "reply": ("output", "completion", "response", "solution", "answer", "outputs", "targets"),
+    "text": ("text",),
+}
 
-_ALL = (CHAT, LABEL, WORDS, TAGS, SOURCE, TARGET, IMAGE, AUDIO, TRANSCRIPT, PROMPT_AND_REPLY, TEXT_PAIRS)
-_BOOKKEEPING = ("id", "idx", "index", "uid", "unnamed:_0")
+_ALL = (
+    tuple(DIALOGUE.values()),
+    CHAT,
+    LABEL,
+    WORDS,
+    TAGS,
+    SOURCE,
+    TARGET,
+    IMAGE,
+    AUDIO,
+    TRANSCRIPT,
+    PROMPT_AND_REPLY,
+    TEXT_PAIRS,
+)
+_BOOKKEEPING = ("id", "idx", "index", "uid", "unnamed:_0", "_index_level_0_")
 # A longer "name" is the first sample of a file that has no header.
 _MOST_WORDS_IN_A_NAME = 3
 
@@ -59,11 +83,15 @@ class Roles:
     inputs: tuple[str, ...]
     # The label, the tags, the target text or the transcript.
     answer: str | None = None
+    # For a dialogue, the inputs that may hold each of its parts.
+    parts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 class ColumnFinder:
-    def __init__(self, table: Table, text_column: str | None) -> None:
-        self.table = table
+    def __init__(self, table: Table, text_column: str | None, *, is_first_release: bool = False) -> None:
+        """An export of the first release goes on reading the columns that it did."""
+        self.table, self.is_first_release = table, is_first_release
+        self.guesses: list[str] = []
         self.chosen = self._chosen(text_column) if text_column else ()
 
     def _chosen(self, text_column: str) -> tuple[str, ...]:
@@ -87,6 +115,10 @@ class ColumnFinder:
             if matches:
                 return matches[0]
         return None
+
+    def every(self, names: Sequence[str]) -> tuple[str, ...]:
+        columns = {plain_name(column): column for column in self.table.examples}
+        return tuple(columns[name] for name in names if name in columns)
 
     def together(self, sets: Sets) -> tuple[str, ...]:
         columns = {plain_name(column): column for column in self.table.examples}
@@ -132,7 +164,12 @@ class ColumnFinder:
         left = [column for column in self._free(besides) if plain_name(column) not in _BOOKKEEPING]
         if text:
             left = [column for column in left if _is_text(self.table.examples[column])]
-        return left[0] if len(left) == 1 and len(left[0].split()) <= _MOST_WORDS_IN_A_NAME else None
+        if len(left) != 1 or len(left[0].split()) > _MOST_WORDS_IN_A_NAME:
+            return None
+        self.guesses.append(
+            f"The column {shown(left[0])} is taken as the {'input' if text else 'answer'}, since no other can be."
+        )
+        return left[0]
 
 
 def _is_text(value: object) -> bool:

@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import IO
 
+from autofit.data.limits import MAX_SAMPLE_CHARS, too_large
 from autofit.data.table import Record, plain_name, shown
-from autofit.data.text_files import STRAY_MARKS, VALUE_LIMIT_CHARS, open_text
+from autofit.data.text_files import STRAY_MARKS, open_text
 from autofit.errors import BadInput
 
 _DELIMITERS = (",", ";", "\t", "|")
@@ -26,12 +28,14 @@ class DelimitedFile:
     header: tuple[str, ...]
     header_line: int
     has_quoting: bool = True
+    # The first line above the header that is not blank.
+    title: str = ""
 
     @classmethod
     def inspect(cls, path: Path, encoding: str, known: Collection[str]) -> "DelimitedFile":
         """Find the delimiter and the header. Titles above a header with a `known` name are skipped."""
         with open_text(path, encoding) as file:
-            lines = [line.rstrip("\n") for line in islice(file, _HEADER_SEARCH_LINES)]
+            lines = [line[:100_000].rstrip("\n") for line in islice(_lines(file, path), _HEADER_SEARCH_LINES)]
         delimiters: tuple[str, ...] = _DELIMITERS
         if lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
             delimiters, lines[0] = (hint[1],), ""
@@ -48,7 +52,8 @@ class DelimitedFile:
         # A title is narrower than its table. Otherwise the known word is only a value in some row.
         if found._width <= first._width > 1:
             found = first
-        return found._checked()
+        above = (line.strip("".join(_DELIMITERS) + " ") for line in lines[: found.header_line - 1])
+        return replace(found, title=next(filter(None, above), ""))._checked()
 
     @property
     def _width(self) -> int:
@@ -85,10 +90,10 @@ class DelimitedFile:
             yield place, {name: value for name, value in zip(self.header, cells, strict=False) if name}
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        csv.field_size_limit(max(csv.field_size_limit(), VALUE_LIMIT_CHARS))
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_SAMPLE_CHARS))
         with open_text(self.path, self.encoding) as file:
             reader = csv.reader(
-                islice(file, self.header_line, None),
+                islice(_lines(file, self.path), self.header_line, None),
                 delimiter=self.delimiter,
                 quoting=csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE,
                 skipinitialspace=True,
@@ -100,16 +105,27 @@ class DelimitedFile:
                     yield line, [_trimmed(value) for value in cells]
                     line = self.header_line + reader.line_num + 1
             except csv.Error as error:
+                if "field limit" in str(error):
+                    raise too_large(f"{self.path}, line {line}") from None
                 raise BadInput(
                     f"{self.path}, line {line}: a quoted cell does not end properly ({error}); "
                     'close the quote, and write a quote mark inside it as ""'
                 ) from None
 
 
+def _lines(file: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_SAMPLE_CHARS + 1), ""), 1):
+        if len(line) > MAX_SAMPLE_CHARS:
+            raise too_large(f"{path}, line {number}")
+        yield line
+
+
 def _split(line: str, delimiter: str) -> tuple[str, ...]:
-    cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return tuple(map(_trimmed, cells))
 
 
 def _trimmed(value: str) -> str:
-    return value.strip(STRAY_MARKS).strip()
+    """A cell of several lines keeps its indentation."""
+    value = value.strip(STRAY_MARKS).rstrip()
+    return value if "\n" in value else value.lstrip()

@@ -1,54 +1,67 @@
-"""Opens whatever the user gave as data: a file, a folder, a Hub dataset or a Python object."""
+"""Opens whatever the user gave as data: a file, a pattern, a folder, a Hub dataset or a Python object."""
 
+import glob
+import lzma
 import os
 import re
-import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from autofit.data import arrow_files, folders
+from autofit.data.conversations import is_turn
 from autofit.data.delimited import DelimitedFile
-from autofit.data.table import Record, Table, shown
-from autofit.data.text_files import detect_encoding, json_records, text_records
+from autofit.data.folders import FORMATS, data_suffix
+from autofit.data.json_files import JsonFile
+from autofit.data.table import Record, Table, listed, shown
+from autofit.data.text_files import detect_encoding, text_records
 from autofit.errors import BadInput, first_line
 
-_FORMATS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
-    **dict.fromkeys((".csv", ".tsv", ".tab"), "delimited"),
-    **dict.fromkeys((".txt", ".text", ".md"), "text"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-}
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff")
-_HUB_ID = re.compile(r"(?P<id>(\w[\w.-]*/)?\w[\w.-]*)(:(?P<subset>[\w.-]+))?")
-_OTHER_FILE_SUFFIXES = (".xlsx", ".xls", ".ods", ".zip", ".gz", ".arrow", ".xml", ".pkl")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_OTHER_FILE_SUFFIXES = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".xml", ".pkl")
+_SAVE_AS = "save it as .jsonl, .json, .csv, .tsv, .parquet or .txt"
 
 
-def open_table(data: Any, known: Collection[str] = ()) -> Table:
-    """`known` has the column names, in plain form, by which a CSV header is told from a title."""
+def open_table(data: Any, known: Collection[str] = (), *, held_out: bool = False) -> Table:
+    """`known` has the column names, in plain form, by which a CSV header is told from a title.
+
+    Of data with splits it takes `train`, or with `held_out` the one for validation.
+    """
+    opener = _Opener(known, folders.HELD_OUT if held_out else folders.TRAIN)
     if not isinstance(data, str | os.PathLike):
-        return _object_table(data, "the dataset")
+        return opener.of_object(data, "the dataset")
     name = os.fspath(data)
     if not name.strip():
         raise BadInput("--data is empty; give a file, a folder or a Hub dataset")
     path = Path(name).expanduser()
+    source, _, subset = name.rpartition(":") if re.search(r"..:[\w.-]+$", name) else (name, "", "")
     with _reading(path):
         if path.is_dir():
-            return _folder_table(path, known)
+            return opener.of_folder(path)
         if path.is_file():
-            return _file_table(path, known)
+            return opener.of_files([path], str(path))
         if path.exists():
-            raise BadInput(f"{path} is a pipe or a device, and data is read twice; save it to a file")
-    hub = _HUB_ID.fullmatch(name)
-    looks_local = path.suffix.lower() in (*_FORMATS, *_OTHER_FILE_SUFFIXES) or (
+            raise BadInput(
+                f"{path} is a pipe or a device, and data is read more than once; save it to a file"
+            )
+        if matches := _matches(path):
+            return opener.of_files(matches, name)
+        if subset and Path(source).expanduser().is_dir():
+            return opener.of_card(Path(source).expanduser(), subset)
+    looks_local = data_suffix(path) in (*FORMATS, *_OTHER_FILE_SUFFIXES) or (
         "/" in name and path.parent.is_dir()
     )
-    if hub is None or looks_local or not isinstance(data, str):
+    if looks_local or not (isinstance(data, str) and _HUB_ID.fullmatch(source)):
         raise BadInput(f"{path} does not exist (looked for {path.absolute()}); check the path")
-    return _hub_table(hub["id"], hub["subset"])
+    return opener.of_hub(source, subset or None)
+
+
+def _matches(pattern: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, map(Path, glob.glob(str(pattern), recursive=True))))  # noqa: PTH207
 
 
 @contextmanager
@@ -57,127 +70,174 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except BadInput:
         raise
-    except (OSError, EOFError, ValueError, zlib.error) as error:
+    except (OSError, EOFError, ValueError, NotImplementedError, lzma.LZMAError) as error:
         raise BadInput(
             f"{path} cannot be read ({first_line(error)}); check that it is complete and that you may read it"
         ) from error
 
 
-def _format(path: Path) -> str | None:
-    return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+@contextmanager
+def _through_datasets(problem: str, step: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput:
+        raise
+    except Exception as error:  # The Hub client, the network and each builder raise their own kinds.
+        raise BadInput(f"{problem} ({first_line(error.__cause__ or error)}); {step}") from error
 
 
-def _file_table(path: Path, known: Collection[str]) -> Table:
-    read: Callable[[], Iterator[Record]]
-    class_names = {}
-    match _format(path):
-        case "json":
-            read = partial(json_records, path, detect_encoding(path))
-        case "text":
-            read = partial(text_records, path, detect_encoding(path))
-        case "delimited":
-            read = DelimitedFile.inspect(path, detect_encoding(path), known).records
-        case "parquet":
-            import datasets
-            from pyarrow import parquet
+@dataclass(frozen=True)
+class _Opener:
+    known: Collection[str]
+    splits: tuple[str, ...]
 
-            read = partial(_parquet_records, path)
-            class_names = _class_names(datasets.Features.from_arrow_schema(parquet.read_schema(path)))
-        case _:
-            raise BadInput(
-                f"{path} has no known extension; save it as .jsonl, .json, .csv, .tsv, .parquet or .txt"
-            )
+    def of_folder(self, folder: Path) -> Table:
+        card = folder / "README.md"
+        if card.is_file() and re.match(
+            rb"---\s.*?^configs:.*?^---", card.read_bytes(), re.DOTALL | re.MULTILINE
+        ):
+            return self.of_card(folder, None)
+        paths, left_out = folders.choose(folder, self.splits)
+        if paths[0].is_dir():
+            table = Table(str(folder), partial(folders.image_records, paths[0]), paths[0])
+            left_out += folders.loose_images(paths[0])
+        else:
+            table = self.of_files(paths, str(folder))
+        if left_out:
+            table.notes.append(f"Left out of {folder}: {listed(left_out)}.")
+        return table
 
-    def records() -> Iterator[Record]:
-        with _reading(path):
-            yield from read()
-
-    return Table(str(path), records, path.parent, class_names)
-
-
-def _parquet_records(path: Path) -> Iterator[Record]:
-    from pyarrow import parquet
-
-    with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        batches = file.iter_batches(batch_size=64)
-        yield from _numbered(chain.from_iterable(batch.to_pylist() for batch in batches), str(path))
-
-
-def _folder_table(folder: Path, known: Collection[str]) -> Table:
-    if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
+    def of_card(self, folder: Path, subset: str | None) -> Table:
+        """A copy of a Hub dataset, whose README.md says which files are which."""
         import datasets
 
-        return replace(_object_table(datasets.load_from_disk(str(folder)), str(folder)), folder=folder)
-    entries = _visible(folder.iterdir())
-    files = [path for path in entries if path.is_file() and _format(path) and path.suffix.lower() != ".md"]
-    if metadata := [path for path in files if path.stem.lower() == "metadata"]:
-        return _file_table(metadata[0], known)
-    training = [path for path in files if path.name.lower().startswith("train")]
-    if not training and (folder / "train").is_dir():
-        return _folder_table(folder / "train", known)
-    if not training and next(_image_records(folder), None):
-        return Table(str(folder), partial(_image_records, folder), folder)
-    return _shards_table(folder, training or files, known)
+        with _through_datasets(
+            f"{folder} does not load as its README.md says", "write a subset as FOLDER:SUBSET"
+        ):
+            files = datasets.load_dataset_builder(str(folder), subset).config.data_files
+        split, notes = self._split_of(files, str(folder))
+        paths = [Path(file) for file in files[split]]
+        table = self.of_files([path for path in paths if path.stem == "metadata"] or paths, str(folder))
+        return replace(table, notes=notes + table.notes)
 
+    def of_hub(self, name: str, subset: str | None) -> Table:
+        import datasets
 
-def _shards_table(folder: Path, files: list[Path], known: Collection[str]) -> Table:
-    if not files:
-        raise BadInput(
-            f"{folder} holds no data; it needs data files, a saved dataset, a folder of images for each "
-            "class, or a metadata.csv that lists images or audio under file_name"
+        problem = f"{name} is not a file or folder here, and did not load from the Hub"
+        with _through_datasets(problem, "check the name, and write a subset as NAME:SUBSET"):
+            loaded = datasets.load_dataset(name, subset)
+        split, notes = self._split_of(loaded, name)
+        if paths := [Path(file["filename"]) for file in loaded[split].cache_files]:
+            rows = partial(_numbered, lambda: chain.from_iterable(map(arrow_files.arrow_rows, paths)), name)
+            return Table(name, rows, class_names=arrow_files.class_names(loaded[split].features), notes=notes)
+        return replace(self.of_object(loaded[split], name), notes=notes)
+
+    def of_files(self, paths: Sequence[Path], name: str) -> Table:
+        if not any(data_suffix(path) in FORMATS for path in paths):
+            return self._of_other_format(paths, name)
+        tables = [self._of_file(path) for path in paths]
+        folder = Path(os.path.commonpath([path.absolute().parent for path in paths]))
+        return Table(
+            name,
+            lambda: chain.from_iterable(_from(folder, table) for table in tables),
+            folder,
+            tables[0].class_names,
+            has_schema=len(tables) == 1 and tables[0].has_schema,
+            notes=[note for table in tables for note in table.notes][:8],
         )
-    # Shards differ only in their numbers; other files may be a test set. Plain texts are one corpus.
-    kinds = {"" if _format(path) == "text" else re.sub(r"\d+", "", path.name) for path in files}
-    if len(kinds) > 1:
-        raise BadInput(f"{folder} holds different files, {shown([path.name for path in files])}; give one")
-    tables = [_file_table(path, known) for path in files]
-    return replace(
-        tables[0], name=str(folder), records=lambda: chain.from_iterable(table.records() for table in tables)
-    )
+
+    def _of_file(self, path: Path) -> Table:
+        read: Callable[[], Iterator[Record]]
+        kind, class_names, notes = FORMATS.get(data_suffix(path)), {}, list[str]()
+        if kind is None:
+            raise BadInput(f"{path} has no known extension; {_SAVE_AS}")
+        with _reading(path):
+            if kind in ("parquet", "arrow"):
+                rows = arrow_files.parquet_rows if kind == "parquet" else arrow_files.arrow_rows
+                read = partial(_numbered, partial(rows, path), str(path))
+                class_names = arrow_files.stored_class_names(path, kind == "parquet")
+            else:
+                read, notes = self._of_text(path, kind)
+
+        def records() -> Iterator[Record]:
+            with _reading(path):
+                yield from read()
+
+        return Table(
+            str(path), records, path.absolute().parent, class_names, has_schema=kind != "json", notes=notes
+        )
+
+    def _of_text(self, path: Path, kind: str) -> tuple[Callable[[], Iterator[Record]], list[str]]:
+        encoding = detect_encoding(path)
+        notes = [f"{path} is not UTF-8, and is read as Windows-1252."] if encoding == "cp1252" else []
+        if kind == "json":
+            file = JsonFile.inspect(path, encoding, self.splits)
+            return file.records, notes + [f"Left out of {path}: {listed(file.left_out)}."] * bool(
+                file.left_out
+            )
+        if kind == "delimited":
+            sheet = DelimitedFile.inspect(path, encoding, self.known)
+            above = f"Left out of {path}: what is above the header on line {sheet.header_line}, {shown(sheet.title)}."
+            return sheet.records, notes + [above] * bool(sheet.title)
+        return partial(text_records, path, encoding), notes
+
+    def _of_other_format(self, paths: Sequence[Path], name: str) -> Table:
+        """Archives, WebDataset, XML, CoNLL, FASTA and whatever else `datasets` has a reader for."""
+        import datasets
+
+        reading = partial(
+            _through_datasets, f"{name} has no known extension, and `datasets` cannot read it", _SAVE_AS
+        )
+        folder = paths[0].absolute().parent
+        with reading():
+            files = [glob.escape(str(path.absolute())) for path in paths]
+            stream = datasets.load_dataset(str(folder), data_files=files, split="train", streaming=True)
+
+        def records() -> Iterator[Record]:
+            with reading():
+                yield from _numbered(lambda: stream.decode(False) if stream.features else stream, name)
+
+        return Table(name, records, folder, arrow_files.class_names(stream.features or {}))
+
+    def of_object(self, data: Any, name: str) -> Table:
+        import datasets
+
+        if isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
+            split, notes = self._split_of(data, name)
+            return replace(self.of_object(data[split], name), notes=notes)
+        if type(data).__name__ == "DataFrame" and hasattr(data, "iloc"):
+            data = datasets.Dataset.from_pandas(data, preserve_index=False)
+        if isinstance(data, datasets.Dataset):
+            rows, class_names = _undecoded(data), arrow_files.class_names(data.features)
+            return Table(name, partial(_numbered, lambda: rows, name), class_names=class_names, dataset=data)
+        if isinstance(data, Mapping | Iterator) or not hasattr(data, "__getitem__"):
+            raise BadInput(f"the data is a {type(data).__name__}; give a path, a Dataset or a list of dicts")
+        if not hasattr(data, "__len__"):
+            return Table(name, partial(_numbered, lambda: data, name), dataset=data)
+        # By index, because a torch Dataset need not raise IndexError at its end.
+        records = partial(_numbered, lambda: (data[at] for at in range(len(data))), name)
+        return Table(name, records, dataset=data, has_schema=not isinstance(data, list | tuple))
+
+    def _split_of(self, splits: Mapping[Any, Any], name: str) -> tuple[Any, list[str]]:
+        names = [str(split) for split in splits]
+        chosen = next(
+            (split for split in self.splits if split in names), names[0] if len(names) == 1 else None
+        )
+        if chosen is None:
+            raise BadInput(f"{name} has the splits {listed(names)} but no train; give one of them")
+        others = [split for split in names if split != chosen]
+        return chosen, [f"Left out of {name}: the splits {listed(others)}."] * bool(others)
 
 
-def _image_records(folder: Path) -> Iterator[Record]:
-    for class_folder in filter(Path.is_dir, _visible(folder.iterdir())):
-        for path in _visible(class_folder.rglob("*")):
-            if path.suffix.lower() in _IMAGE_SUFFIXES:
-                yield str(path), {"image": str(path.relative_to(folder)), "label": class_folder.name}
-
-
-def _visible(paths: Iterable[Path]) -> list[Path]:
-    return sorted(path for path in paths if not path.name.startswith((".", "__MACOSX")))
-
-
-def _hub_table(name: str, subset: str | None) -> Table:
-    import datasets
-
-    try:
-        loaded = datasets.load_dataset(name, subset)
-    except Exception as error:  # The Hub client, the network and each builder raise their own kinds.
-        raise BadInput(
-            f"{name} is not a file or folder here, and did not load from the Hub ({first_line(error)}); "
-            "check the name, and write a subset as NAME:SUBSET"
-        ) from error
-    return _object_table(loaded, name)
-
-
-def _object_table(data: Any, name: str) -> Table:
-    import datasets
-
-    if isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
-        if "train" not in data and len(data) != 1:
-            raise BadInput(f"{name} has the splits {', '.join(data)} but no train; give one of them")
-        data = data["train"] if "train" in data else next(iter(data.values()))
-    if type(data).__name__ == "DataFrame" and hasattr(data, "iloc"):
-        data = datasets.Dataset.from_pandas(data, preserve_index=False)
-    if isinstance(data, datasets.Dataset):
-        rows, class_names = _undecoded(data), _class_names(data.features)
-        return Table(name, lambda: _numbered(rows, name), class_names=class_names, dataset=data)
-    if isinstance(data, Mapping | Iterator) or not hasattr(data, "__getitem__"):
-        raise BadInput(f"the data is a {type(data).__name__}; give a path, a Dataset or a list of dicts")
-    if not hasattr(data, "__len__"):
-        return Table(name, lambda: _numbered(data, name), dataset=data)
-    # By index, because a torch Dataset need not raise IndexError at its end.
-    return Table(name, lambda: _numbered((data[at] for at in range(len(data))), name), dataset=data)
+def _from(folder: Path, table: Table) -> Iterator[Record]:
+    """The rows, with a list's `file_name` starting from the folder that holds all the lists."""
+    if table.folder == folder:
+        yield from table.records()
+        return
+    inner = table.folder.relative_to(folder)
+    for place, row in table.records():
+        is_listed = isinstance(row.get("file_name"), str) and row["file_name"]
+        yield place, {**row, "file_name": str(inner / row["file_name"])} if is_listed else row
 
 
 def _undecoded(dataset: Any) -> Any:
@@ -193,13 +253,12 @@ def _undecoded(dataset: Any) -> Any:
     return dataset
 
 
-def _class_names(features: Mapping[str, Any]) -> dict[str, list[str]]:
-    inner = {column: getattr(feature, "feature", feature) for column, feature in features.items()}
-    return {column: feature.names for column, feature in inner.items() if hasattr(feature, "names")}
-
-
-def _numbered(rows: Iterable[Any], name: str) -> Iterator[Record]:
-    for number, row in enumerate(rows, 1):
-        if not isinstance(row, Mapping | str):
+def _numbered(rows: Callable[[], Iterable[Any]], name: str) -> Iterator[Record]:
+    for number, row in enumerate(rows(), 1):
+        if isinstance(row, str):
+            row = {"text": row}
+        elif isinstance(row, list) and row and is_turn(row[0]):
+            row = {"messages": row}
+        elif not isinstance(row, Mapping):
             raise BadInput(f"{name}, row {number} is a {type(row).__name__}; each sample must be a dict")
-        yield f"{name}, row {number}", {"text": row} if isinstance(row, str) else row
+        yield f"{name}, row {number}", row

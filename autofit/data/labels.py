@@ -4,15 +4,17 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Any
 
-from autofit.data.table import is_blank, shown
+from autofit.data.table import as_text, is_blank, listed, shown
 from autofit.errors import BadInput
-from autofit.programs.tasks.tokens import IGNORED
 
 Label = str | int | float
 
+# The label that the loss skips.
+IGNORED = -100
 _MOST_CLASSES = 100_000
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _LOCAL_NUMBER = re.compile(r"[+-]?\d[\d.]*,[\d,.]*\d|[+-]?[\d.,]+ ?%")
@@ -30,14 +32,37 @@ class Classes:
 
     def number(self, value: Any) -> int | float:
         label = as_label(value)
-        if self.are_scores:
-            return float(label)
-        return int(label) if self.numbers is None or label == IGNORED else self.numbers[label]
+        if label == IGNORED and not self.are_scores:
+            return IGNORED
+        if (
+            self.numbers is None
+            and not isinstance(label, str)
+            and (self.are_scores or label in range(self.count))
+        ):
+            return float(label) if self.are_scores else label
+        numbers = (
+            {as_label(name): at for at, name in enumerate(self.names)}
+            if self.numbers is None
+            else self.numbers
+        )
+        if label not in numbers:
+            known = "scores" if self.are_scores else listed(self.names) or f"0 to {self.count - 1}"
+            raise BadInput(
+                f"the label {shown(label)} is not among those of the training data ({known}); correct or remove it"
+            )
+        return numbers[label]
+
+    def with_stored_names(self, names: Sequence[str]) -> "Classes":
+        """For data that numbers the same classes in its own way."""
+        if not names or not set(names) <= set(self.names):
+            return self
+        return replace(self, numbers={number: self.names.index(name) for number, name in enumerate(names)})
 
 
 def as_label(value: Any) -> Label:
     """One form for each label, so that 1, 1.0 and a CSV's "1" are the same class."""
     value = value.tolist() if hasattr(value, "tolist") else value
+    value = as_text(value) if isinstance(value, bytes | Decimal) else value
     if is_blank(value):
         raise BadInput("the label is empty; fill it in, or remove the row")
     if isinstance(value, str):
@@ -66,12 +91,13 @@ def find_classes(
         for label, place in places.items():
             if not 0 <= int(label) < len(stored_names):
                 raise BadInput(f"{place}: the label {label} means no class; give data that is labelled")
-        return Classes(len(stored_names), tuple(stored_names))
-    known = {as_label(name): int(number) for name, number in (config.label2id or {}).items() if name}
+        if not set(stored_names) <= set(config.label2id or ()):
+            return Classes(len(stored_names), tuple(stored_names))
+        return _of_config(config).with_stored_names(stored_names)
     words = [label for label in places if isinstance(label, str)]
-    if words and all(label in known for label in places):
-        names = tuple(str(name) for _, name in sorted(config.id2label.items()))
-        return Classes(config.num_labels, names, known)
+    # A search stores its mapping in the config, so that data with only some of the classes keeps their numbers.
+    if places and not wants_scores and set(places) <= set((of_config := _of_config(config)).numbers or ()):
+        return of_config
     if words:
         _refuse_unclear(words, places)
         return _in_order(sorted(places, key=str))
@@ -81,6 +107,12 @@ def find_classes(
     if numbers[0] == 0 or (numbers[0] > 0 and numbers[-1] < config.num_labels):
         return Classes(max(numbers[-1] + 1, 2))
     return _in_order(numbers)
+
+
+def _of_config(config: Any) -> Classes:
+    numbers = {as_label(name): int(number) for name, number in (config.label2id or {}).items() if name}
+    names = {number: str(name) for name, number in (config.label2id or {}).items()}
+    return Classes(config.num_labels, tuple(names.get(at, "") for at in range(config.num_labels)), numbers)
 
 
 def _in_order(labels: Sequence[Label]) -> Classes:

@@ -1,7 +1,9 @@
 """Images and audio, stored as a path or as a file's bytes and decoded when a batch needs them."""
 
 import io
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,35 +13,68 @@ from numpy.typing import NDArray
 from autofit.data.table import shown
 from autofit.errors import BadInput, first_line
 
-# Has both keys, and exactly one of them is not empty, so that every row has the same Arrow type.
+# Has both keys, and exactly one of them is not empty.
 Stored = Mapping[str, Any]
 
+# Pillow holds four bytes for each, so this many take 8 MB.
+_LARGE_PIXELS = 2**21
 
-def store_image(value: Any, folder: Path) -> Stored:
+
+def store_image(value: Any, folder: Path, side: int | None = None) -> Stored:
+    """A large image that cannot be decoded at a small size is shrunk now, before the model takes its memory.
+
+    `side` is the least that its shorter side must keep.
+    """
     from PIL import Image
 
     if isinstance(value, np.ndarray) and value.dtype == np.uint8:
         value = Image.fromarray(value)
     if isinstance(value, Image.Image):
-        buffer = io.BytesIO()
-        value.convert("RGB").save(buffer, "PNG", compress_level=1)
-        value = buffer.getvalue()
+        return _as_png(_reduced(value, side).convert("RGB"))
     stored = _store(value, folder)
+    with _opened(stored, side) as image:
+        # A progressive JPEG is held whole while it is decoded, at any size.
+        is_large = image.width * image.height > _LARGE_PIXELS or (
+            image.info.get("progressive") and image.decoderconfig[:1] > (1,)
+        )
+        if side is None or not is_large or min(image.size) < side:
+            return stored
+    return _as_png(load_image(stored, 3, side))
+
+
+def load_image(stored: Stored, channels: int, side: int | None = None) -> Any:
+    from PIL import ImageOps
+
+    with _opened(stored, side) as image:
+        return ImageOps.exif_transpose(_reduced(image, side)).convert("L" if channels == 1 else "RGB")
+
+
+@contextmanager
+def _opened(stored: Stored, side: int | None) -> Iterator[Any]:
+    from PIL import Image
+
     try:
-        Image.open(_source(stored)).close()
-    except (OSError, Image.DecompressionBombError) as error:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(_source(stored))
+        with image:
+            if side is not None:
+                image.draft(None, (side, side))  # A JPEG decodes at down to an eighth of its size.
+            yield image
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise _unreadable(stored, "an image", error) from None
-    return stored
 
 
-def load_image(stored: Stored, channels: int) -> Any:
-    from PIL import Image, ImageOps
+def _reduced(image: Any, side: int | None) -> Any:
+    factor = min(image.size) // side if side else 1
+    if factor < 2:
+        return image
+    return (image if image.mode in ("L", "RGB", "RGBA", "CMYK") else image.convert("RGB")).reduce(factor)
 
-    try:
-        with Image.open(_source(stored)) as image:
-            return ImageOps.exif_transpose(image).convert("L" if channels == 1 else "RGB")
-    except OSError as error:
-        raise _unreadable(stored, "an image", error) from None
+
+def _as_png(image: Any) -> Stored:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG", compress_level=1)
+    return {"path": "", "bytes": buffer.getvalue()}
 
 
 def store_audio(value: Any, folder: Path, rate: int) -> Stored:
@@ -78,7 +113,13 @@ def load_audio(stored: Stored, rate: int, seconds: float) -> NDArray[np.float32]
 
     try:
         with soundfile.SoundFile(_source(stored)) as file:
-            samples = file.read(int(seconds * file.samplerate), dtype="float32", always_2d=True).mean(axis=1)
+            blocks = file.blocks(
+                2**16,
+                frames=min(int(seconds * file.samplerate), file.frames),
+                dtype="float32",
+                always_2d=True,
+            )
+            samples = np.concatenate([np.zeros(0, np.float32), *(block.mean(axis=1) for block in blocks)])
             if file.samplerate != rate:
                 samples = soxr.resample(samples, file.samplerate, rate)
     except soundfile.SoundFileError as error:

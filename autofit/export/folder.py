@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,7 +14,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from autofit.data.limits import TOO_DEEP, nests_too_deeply
 from autofit.errors import BadInput
+from autofit.export.trust import check_trusted
 from autofit.formats.documents import read_document
 from autofit.result import SCHEMA, SearchResult
 
@@ -23,6 +26,7 @@ EXPORT_FILES = (RESULT, ARGUMENTS, DEEPSPEED, PEFT, SCRIPT, REPORT, ACCELERATE)
 SWEEP_FILES = ("sweep.json", "sweep.csv", "sweep.png")
 # The checksums of the files that autofit wrote here.
 MANIFEST = ".autofit.json"
+_STAGING = ".autofit-"
 
 
 def as_json(value: Any) -> str:
@@ -85,7 +89,8 @@ def write_files(folder: Path, contents: Mapping[str, str | bytes], names: tuple[
         check_writable(folder, names)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder, prefix=".autofit-") as temporary:
+            _remove_staging(folder)
+            with tempfile.TemporaryDirectory(dir=folder, prefix=_STAGING) as temporary:
                 staging, before = Path(temporary), _manifest(folder)
                 after = {name: [_checksum(content)] for name, content in data.items()}
                 both = {name: [*before.get(name, ()), *after.get(name, ())] for name in before | after}
@@ -102,6 +107,14 @@ def write_files(folder: Path, contents: Mapping[str, str | bytes], names: tuple[
         except OSError as error:
             raise BadInput(f"--out {folder} cannot be written: {error.strerror}") from None
     return notes
+
+
+def _remove_staging(folder: Path) -> None:
+    """What an export that was killed left behind. A folder that holds anything else is the user's."""
+    staged = {*EXPORT_FILES, *SWEEP_FILES, "during", "after"}
+    for path in folder.glob(f"{_STAGING}*"):
+        if path.is_dir() and not path.is_symlink() and {file.name for file in path.iterdir()} <= staged:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def _remove(path: Path, checksums: list[str]) -> list[str]:
@@ -122,9 +135,13 @@ def _checksum(content: bytes) -> str:
 
 
 def _manifest(folder: Path) -> dict[str, list[str]]:
-    with suppress(OSError, ValueError, AttributeError, TypeError):
+    with suppress(OSError, ValueError, AttributeError, TypeError, RecursionError):
         return {name: list(sums) for name, sums in json.loads((folder / MANIFEST).read_bytes()).items()}
     return {}
+
+
+def holds_recipe(folder: Path) -> bool:
+    return (folder / ARGUMENTS).exists() and ARGUMENTS in _manifest(folder)
 
 
 def read_export(folder: Path) -> SearchResult:
@@ -133,6 +150,10 @@ def read_export(folder: Path) -> SearchResult:
         raise BadInput(f"{folder} is not an export: it has no {RESULT}")
     try:
         stored = dict(json.loads((folder / RESULT).read_bytes()))
+        if nests_too_deeply(stored):
+            raise RecursionError
+    except RecursionError:
+        raise BadInput(f"{folder / RESULT}: {TOO_DEEP}") from None
     except (OSError, ValueError, TypeError) as error:
         raise BadInput(f"{folder / RESULT} cannot be read: {error}") from None
     if not isinstance(schema := stored.get("schema"), int) or schema > SCHEMA:
@@ -146,7 +167,8 @@ def read_export(folder: Path) -> SearchResult:
         raise BadInput(
             f"{folder / RESULT} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
         ) from None
-    setup = result.setup
+    # Only whoever opens the export can allow the model's own code.
+    result, setup = result.replace(workload=result.workload.replace(trust_remote_code=False)), result.setup
     if setup is None:
         return result
     training = read_document(folder / ARGUMENTS, "the export")
@@ -156,4 +178,6 @@ def read_export(folder: Path) -> SearchResult:
     elif deepspeed is not None and deepspeed == setup.deepspeed:
         deepspeed = read_document(folder / DEEPSPEED, "the export")
     peft = read_document(folder / PEFT, "the export") if setup.peft or (folder / PEFT).exists() else None
-    return result.replace(setup=setup.replace(training=training, deepspeed=deepspeed, peft=peft))
+    result = result.replace(setup=setup.replace(training=training, deepspeed=deepspeed, peft=peft))
+    check_trusted(result, folder)
+    return result

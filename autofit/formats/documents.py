@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from autofit.data.limits import TOO_DEEP, nests_too_deeply
 from autofit.errors import BadInput
 from autofit.sizes import MIB
 
@@ -31,10 +32,12 @@ def read_document(path: Path | str, what: str) -> dict[str, Any]:
         if not isinstance(document, dict):
             found = "a list" if isinstance(document, list) else "plain text"
             raise _Unreadable(f"it holds {found}; expected keys with values, such as `key: value`")
+        if nests_too_deeply(document):
+            raise _Unreadable(TOO_DEEP)
     except _Unreadable as error:
         raise BadInput(f"{what} {path}{error}") from None
     except RecursionError:
-        raise BadInput(f"{what} {path}: it nests too deeply, or an alias holds itself") from None
+        raise BadInput(f"{what} {path}: {TOO_DEEP}, and no alias may hold itself") from None
     return document
 
 

@@ -16,6 +16,7 @@ from autofit.process.deadline import Deadline
 from autofit.process.fork_server import ForkServer
 from autofit.process.payload import pack
 from autofit.process.pool import Failure
+from autofit.programs.model_config import check_limits
 from autofit.programs.source import Source, exists, file_stamp
 from autofit.result import Prediction
 from autofit.setup import LOADING_ENV, Setup, Workload
@@ -65,6 +66,9 @@ class Predictor:
         return {module: reason for module in modules if (reason := self._modules[module])}
 
     def describe(self, job: Job, workload: Workload, data: Any) -> Description:
+        # Here too, so that the refusal does not wait for torch to be imported.
+        check_limits(workload.overrides, "--set")
+        check_limits(self.source.config if self.source else {}, f"the config of {job.model}")
         asked = Job(model=job.model, task=job.task, seq_len=job.seq_len, target_len=job.target_len)
         # Only a local file has a stamp that tells when it changed.
         stamp, is_file = "" if data is None else str(id(data)), False

@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from autofit.errors import BadInput, first_line
-from autofit.facts import DataProfile, Description, ModelFacts
+from autofit.facts import Description, ModelFacts
 from autofit.job import Job
 from autofit.programs import loading
 from autofit.programs.model_config import config_at_depth, load_config, position_limit
@@ -35,7 +35,9 @@ def describe_task(job: Job, workload: Workload, data: Any) -> Description:
         workload = workload.replace(overrides={"num_labels": 2, **workload.overrides})
     profile, notes = None, list[str]()
     if data is not None:
-        workload, profile, notes = _fitted_to(data, workload, task)
+        from autofit.programs.sizing import sized_for
+
+        workload, profile, notes = sized_for(data, job, workload)
     return Description(workload=workload, facts=_facts(workload, task), data=profile, notes=notes)
 
 
@@ -60,33 +62,6 @@ def _with_lengths(job: Job, workload: Workload, task: Task, config: Any) -> Work
     )
     target_len = job.target_len or min(limit or seq_len, seq_len, DEFAULT_TARGET_LEN)
     return workload.replace(seq_len=seq_len, target_len=target_len if task.has_target else None)
-
-
-def _fitted_to(data: Any, workload: Workload, task: Task) -> tuple[Workload, DataProfile, list[str]]:
-    """The workload of the worst batch that the data can make."""
-    from autofit.programs.dataset import profile as profile_of
-
-    config = load_config(workload)
-    profile, notes = profile_of(data, workload, config), []
-    if task.has_length and 0 < profile.longest < workload.seq_len:
-        workload = workload.replace(seq_len=max(profile.longest, 2))
-        notes.append(
-            f"Sized for the data's longest sample, {profile.longest} tokens; longer ones will be cut."
-        )
-    if workload.target_len and profile.longest_target:
-        workload = workload.replace(target_len=max(min(workload.target_len, profile.longest_target), 2))
-    if profile.labels and task.new_head and profile.labels != config.num_labels:
-        wanted = workload.overrides.get("num_labels", profile.labels)
-        if wanted < profile.labels:
-            raise BadInput(f"the data has {profile.labels} classes, more than --set num_labels={wanted}")
-        workload = workload.replace(overrides={**workload.overrides, "num_labels": wanted})
-    names = profile.label_names
-    if len(names) == workload.overrides.get("num_labels", config.num_labels) and set(names) != set(
-        config.label2id or ()
-    ):
-        labels = {"label2id": {name: number for number, name in enumerate(names)}}
-        workload = workload.replace(overrides={**workload.overrides, **labels})
-    return workload, profile, notes
 
 
 def _facts(workload: Workload, task: Task) -> ModelFacts:

@@ -55,7 +55,11 @@ def _from_pretrained(workload: Workload, setup: Setup, config: Any, device: str 
     source = str(Path(workload.model).parent) if os.path.isfile(workload.model) else workload.model  # noqa: PTH113
     with _initialising_only_new_modules() if device is None else nullcontext():
         return auto_class(workload).from_pretrained(
-            source, config=config, trust_remote_code=workload.trust_remote_code, **keywords
+            source,
+            config=config,
+            revision=workload.revision,
+            trust_remote_code=workload.trust_remote_code,
+            **keywords,
         )
 
 

@@ -1,14 +1,21 @@
 """A workload's transformers config, with the user's overrides."""
 
 import copy
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from autofit.data.limits import TOO_DEEP, nests_too_deeply
 from autofit.errors import BadInput, first_line
 from autofit.formats.documents import read_document
 from autofit.programs.tasks import TASKS
 from autofit.setup import Workload
 
+# Llama 3.1 405B has 126 layers, and DeepNet, the deepest transformer published, has 1,000.
+MAX_LAYERS = 1000
+# As in n_layer, num_hidden_layers, encoder_layers, n_blocks and Swin's depths.
+_LAYER_COUNT = re.compile(r"(\w+_)?(n_layer|num_layer|layers|blocks|depths?)")
 # Not every config has these before they are set.
 _ALWAYS_KNOWN = ("num_labels", "problem_type")
 _POSITION_KEYS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
@@ -24,7 +31,23 @@ _OFFSET_POSITIONS = (
 )
 
 
+def check_limits(values: Mapping[str, Any], where: str) -> None:
+    """Refuse a config, or overrides, that would take minutes to build. It imports no heavy library."""
+    if nests_too_deeply(values):
+        raise BadInput(f"{where}: {TOO_DEEP}")
+    for key, value in values.items():
+        if isinstance(value, Mapping) and key != "label2id":
+            check_limits(value, where)
+        elif _LAYER_COUNT.fullmatch(str(key)):
+            counts = value if isinstance(value, list) else [value]
+            if any(isinstance(count, int | float) and count > MAX_LAYERS for count in counts):
+                raise BadInput(
+                    f"{where}: {key}={value} is above the limit of {MAX_LAYERS:,} layers; lower it"
+                )
+
+
 def load_config(workload: Workload) -> Any:
+    check_limits(workload.overrides, "--set")
     config = _read(workload)
     text = config.get_text_config()
     for key, value in workload.overrides.items():
@@ -62,16 +85,23 @@ def _read(workload: Workload) -> Any:
     file = path / "config.json" if path.is_dir() else path
     try:
         if not path.exists():  # The config that the job was settled on, with no trip to the Hub.
-            file = Path(str(try_to_load_from_cache(workload.model, "config.json")))
+            file = Path(
+                str(try_to_load_from_cache(workload.model, "config.json", revision=workload.revision))
+            )
         if file.is_file():
             # Read as people save it; transformers alone refuses a byte-order mark.
             values = read_document(file, "model config")
+            check_limits(values, str(file))
             remote = workload.trust_remote_code and "auto_map" in values
             if values["model_type"] in CONFIG_MAPPING and not remote:
                 kind = CONFIG_MAPPING[values["model_type"]]
                 # transformers saves an infinite number, as in every Mamba-2 config, as {"__float__": ...}.
                 return kind.from_dict(kind._decode_special_floats(values), name_or_path=workload.model)
-        return AutoConfig.from_pretrained(workload.model, trust_remote_code=workload.trust_remote_code)
+        return AutoConfig.from_pretrained(
+            workload.model, revision=workload.revision, trust_remote_code=workload.trust_remote_code
+        )
+    except BadInput:
+        raise
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise BadInput(

@@ -32,7 +32,10 @@ def require_processor(workload: Workload) -> Any:
     step = f"save one beside the model, or give data that is already encoded as {task.input_name}"
     try:
         processor = _auto_class(task.processor_class).from_pretrained(
-            source, trust_remote_code=workload.trust_remote_code, **task.processor_options
+            source,
+            revision=workload.revision,
+            trust_remote_code=workload.trust_remote_code,
+            **task.processor_options,
         )
     except Exception as error:  # Each tokenizer class fails in its own way when its files are missing.
         raise BadInput(f"{source} has no {kind} that loads ({first_line(error)}); {step}") from error

@@ -1,6 +1,8 @@
 """Find a model's config and weights, here or on the Hub, without importing torch."""
 
+import errno
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from typing import Any
 from autofit.errors import AutofitError, BadInput, first_line
 from autofit.formats.documents import read_document
 
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -26,9 +29,11 @@ class Source:
     has_weights: bool
     # Changes when a local model's files do.
     stamp: str = ""
+    # The commit of a Hub model.
+    revision: str | None = None
 
 
-def locate(model: str) -> Source:
+def locate(model: str, revision: str | None = None) -> Source:
     path = Path(model).expanduser()
     if not model.strip():
         raise BadInput("the model's name is empty; give a Hub id, a folder or a config.json")
@@ -36,7 +41,10 @@ def locate(model: str) -> Source:
         if model.startswith((".", "/", "~")) or path.suffix == ".json" or model.count("/") > 1:
             raise BadInput(f"there is no file or folder {model}")
         with _hub_errors(model, "config.json"):
-            return Source(model, _read_config(_download(model, "config.json")), has_weights=True)
+            file = _download(model, "config.json", revision)
+        # The cache keeps a commit's files in a folder of its name.
+        commit = file.parent.name if _COMMIT.fullmatch(file.parent.name) else None
+        return Source(model, _read_config(file), has_weights=True, revision=commit)
     path = path.absolute()
     if path.name == "config.json":
         path = path.parent
@@ -53,26 +61,27 @@ def file_stamp(*paths: Path) -> str:
     return ";".join(f"{path.name}:{path.stat().st_size}:{path.stat().st_mtime_ns}" for path in paths)
 
 
-def fetch_weights(model: str) -> None:
+def fetch_weights(model: str, revision: str | None = None) -> None:
     """Download a Hub model's weights now, so that no trial's time limit has to cover it."""
-    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
-
     if exists(Path(model)):
         return
+    step, failure = "pass --random-weights to run trials without them, or --predict to run none", None
     for name in _WEIGHT_FILES:
         try:
-            path = _download(model, name)
-        except (EntryNotFoundError, HfHubHTTPError):
-            continue
-        if name.endswith(".index.json"):
-            for shard in sorted(set(json.loads(path.read_text())["weight_map"].values())):
-                with _hub_errors(model, shard):
-                    _download(model, shard)
-        return
-    raise BadInput(
-        f"the weights of {model} could not be downloaded; "
-        "pass --random-weights to run trials without them, or --predict to run none"
-    )
+            path = _download(model, name, revision)
+            if name.endswith(".index.json"):
+                for shard in sorted(set(json.loads(path.read_text("utf-8"))["weight_map"].values())):
+                    name = shard
+                    _download(model, shard, revision)
+            return
+        except Exception as error:  # The Hub client, the network and the disk raise their own kinds.
+            # With no connection, the cache may still hold the weights under one of the other names.
+            if name not in _WEIGHT_FILES or _status(error) != 404:
+                failure = failure or error
+            if name not in _WEIGHT_FILES:
+                break
+    cause = _cause(model, failure) if failure else f"the Hub has none of {', '.join(_WEIGHT_FILES)} for it"
+    raise BadInput(f"the weights of {model} could not be downloaded: {cause}. Or {step}")
 
 
 def exists(path: Path) -> bool:
@@ -82,10 +91,10 @@ def exists(path: Path) -> bool:
         return False
 
 
-def _download(model: str, name: str) -> Path:
+def _download(model: str, name: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download(model, name, revision=_revision(model)))
+    return Path(hf_hub_download(model, name, revision=revision or _revision(model)))
 
 
 def _revision(model: str) -> str | None:
@@ -116,17 +125,49 @@ def _hub_errors(model: str, name: str) -> Iterator[None]:
     except errors.HFValidationError:
         raise BadInput(f"{model!r} is neither a path that exists nor a Hub id such as gpt2-large") from None
     except Exception as error:
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-        if isinstance(cause, errors.GatedRepoError):
-            raise BadInput(
-                f"{model} is gated: accept its terms at https://huggingface.co/{model}, then run `hf auth login`"
-            ) from None
-        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+        if _status(error) in (401, 403, 404) and not isinstance(_root(error), errors.GatedRepoError):
             raise BadInput(
                 f"{model} is no folder here, and the Hub has no {name} for it; "
                 "check the spelling, or run `hf auth login` if it is private"
             ) from None
         raise BadInput(
-            f"{model} is not in the local cache, and the Hub cannot be reached ({first_line(cause or error)}); "
-            "connect, or give a folder that holds its config.json"
+            f"{model} is not in the local cache, and {_cause(model, error)}, or give a folder that holds its config.json"
         ) from None
+
+
+def _root(error: BaseException) -> BaseException:
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    return (error.__cause__ or error) if isinstance(error, LocalEntryNotFoundError) else error
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status, unless it is that of a missing commit."""
+    from huggingface_hub import errors
+
+    root = _root(error)
+    if isinstance(root, errors.RevisionNotFoundError):
+        return None
+    return root.response.status_code if isinstance(root, errors.HfHubHTTPError) else None
+
+
+def _cause(model: str, error: BaseException) -> str:
+    """Why a download failed, and the next step."""
+    from huggingface_hub import constants, errors
+
+    root, status = _root(error), _status(error)
+    if isinstance(root, errors.GatedRepoError):
+        return f"it is gated; accept its terms at https://huggingface.co/{model}, then run `hf auth login`"
+    if isinstance(root, errors.RevisionNotFoundError):
+        return "the Hub no longer has the commit that the export names; search again"
+    if status == 429:
+        return "the Hub limits the rate of your requests (429); wait a few minutes, or run `hf auth login` for a higher limit"
+    if status in (401, 403):
+        return f"the Hub refuses access ({status}); run `hf auth login` with a token that may read it"
+    if status is not None:
+        return f"the Hub answered with an error ({status}); try again later"
+    if isinstance(root, OSError) and root.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        return f"{constants.HF_HUB_CACHE} cannot be written ({root.strerror}); point HF_HOME to another disk"
+    if constants.HF_HUB_OFFLINE:
+        return "the Hub cannot be reached while HF_HUB_OFFLINE is set; unset it"
+    return f"the Hub cannot be reached, or the connection dropped ({first_line(root)}); connect and try again"

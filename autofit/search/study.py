@@ -26,6 +26,8 @@ SHORTLIST = 2
 _TRIALS_BEFORE_SAMPLING = 4
 # What is free differs a little from one run to the next.
 _SAME_LIMIT = 1.02
+# Another search holds the database for milliseconds, unless its disk stalls or it is suspended.
+_LOCK_WAIT_S = 60.0
 
 
 class ShortlistSampler(optuna.samplers.BaseSampler):
@@ -70,6 +72,14 @@ def _quiet() -> Iterator[None]:
         optuna.logging.set_verbosity(level)
 
 
+def _is_unavailable(error: BaseException | None) -> bool:
+    """Whether SQLite, under Optuna's and SQLAlchemy's errors, blames a lock or the disk and not the file."""
+    while error is not None and not isinstance(error, sqlite3.Error):
+        error = error.__cause__ or error.__context__
+    name = getattr(error, "sqlite_errorname", "").removeprefix("SQLITE_")
+    return name.startswith(("BUSY", "LOCKED", "READONLY", "CANTOPEN", "FULL", "IOERR", "PERM"))
+
+
 class Study:
     def __init__(self, key: str | None, space: Space, budget: Budget) -> None:
         """With no key it is kept in memory only."""
@@ -82,7 +92,7 @@ class Study:
                 self._open(None) if key is None else self._open_stored(cache_folder("studies") / f"{key}.db")
             )
 
-    def _open(self, storage: str | None) -> optuna.Study:
+    def _open(self, storage: optuna.storages.BaseStorage | None) -> optuna.Study:
         return optuna.create_study(
             study_name="autofit",
             storage=storage,
@@ -92,15 +102,27 @@ class Study:
         )
 
     def _open_stored(self, path: Path) -> optuna.Study:
+        def connect() -> sqlite3.Connection:
+            return sqlite3.connect(path, timeout=_LOCK_WAIT_S, check_same_thread=False)
+
+        def opened() -> optuna.Study:
+            with closing(connect()) as database:
+                if database.execute("pragma quick_check").fetchone() != ("ok",):
+                    raise sqlite3.DatabaseError
+            # The path stays out of the URL, where `?` and `%` would mean something else.
+            return self._open(
+                optuna.storages.RDBStorage("sqlite:///study", engine_kwargs={"creator": connect})
+            )
+
         with FileLock(path.with_suffix(".lock")):
             try:
-                with closing(sqlite3.connect(path)) as database:
-                    if database.execute("pragma quick_check").fetchone() != ("ok",):
-                        raise sqlite3.DatabaseError
-                return self._open(f"sqlite:///{path}")
-            except Exception:  # Damaged, or half made by a search that was killed.
-                path.unlink(missing_ok=True)
-                return self._open(f"sqlite:///{path}")
+                return opened()
+            except Exception as error:
+                if _is_unavailable(error):  # It is healthy, so this search keeps its own trials in memory.
+                    return self._open(None)
+            # Damaged, or half made by a search that was killed.
+            path.unlink(missing_ok=True)
+            return opened()
 
     def finished(self) -> list[Candidate]:
         """The runs of earlier searches that still hold under today's budget."""

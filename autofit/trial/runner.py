@@ -77,7 +77,7 @@ class Runner:
             return workload.replace(has_weights=False)
         if workload.has_weights and workload.task != OWN_TASK:
             say("Fetching the weights")
-            fetch_weights(workload.model)
+            fetch_weights(workload.model, workload.revision)
         return workload
 
     def trial(

@@ -10,17 +10,14 @@ from tiny_models import VOCABULARY
 
 from autofit.errors import BadInput
 from autofit.facts import DataProfile
-from autofit.programs.dataset import load_processor, prepare, profile
+from autofit.programs.dataset import prepare
+from autofit.programs.processor import load_processor
+from autofit.programs.profile import Measurement
 from autofit.programs.tasks import TASKS
 from autofit.setup import Workload
 
 CLASSIFY = "sequence-classification"
 TURNS = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "good"}]
-
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +29,12 @@ def job(tmp_path_factory):
         return workload, tiny_models.config(task, **overrides)
 
     return make
+
+
+def profile(data, workload, config):
+    return (
+        Measurement(data, workload, config).profile(workload)[0].replace(percentiles=(), tokens=0, example=())
+    )
 
 
 def ids(text):
@@ -114,7 +117,7 @@ def test_a_chat_template_writes_its_own_special_tokens(job, tmp_path):
 )
 def test_labels_become_numbers(job, labels, overrides, numbers, count):
     rows = [{"text": "cat", "label": label} for label in labels]
-    assert list(prepare(rows, *job(CLASSIFY, **overrides))["labels"]) == numbers
+    assert [row["labels"] for row in prepare(rows, *job(CLASSIFY, **overrides))] == numbers
     assert profile(rows, *job(CLASSIFY, **overrides)).labels == count
 
 
@@ -193,7 +196,9 @@ def test_encoded_data_needs_no_tokenizer(tmp_path):
     path = tmp_path / "encoded.jsonl"
     path.write_text("\n".join(map(json.dumps, rows)))
     assert prepare(rows, workload, config) is rows
-    assert prepare(path, workload, config).to_list() == rows
+    assert [
+        {name: value.tolist() for name, value in row.items()} for row in prepare(path, workload, config)
+    ] == rows
     assert profile(path, workload, config) == DataProfile(samples=2, longest=3, cut=1, labels=3)
 
 

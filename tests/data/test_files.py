@@ -1,11 +1,17 @@
+import bz2
 import gzip
 import json
+import lzma
+import random
 import tracemalloc
+import zipfile
 
 import datasets
+import pandas
+import pyarrow
 import pytest
 
-from autofit.data import text_files
+from autofit.data import json_files, limits
 from autofit.data.files import open_table
 from autofit.errors import BadInput
 
@@ -35,6 +41,10 @@ SAVED = {
     "lines.jsonl": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
     "lines.json": LINES,
     "lines.jsonl.gz": gzip.compress(LINES.encode()),
+    "lines.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
+    "table.csv.bz2": bz2.compress(CSV.encode()),
+    "lines.jsonl.xz": lzma.compress(LINES.encode()),
+    "arrays.json": json.dumps(ROWS[:1]) + json.dumps(ROWS[1:]),
     "array.json": json.dumps(ROWS, indent=2).encode("utf-16"),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "columns.json": json.dumps({"text": {"0": "café, noir", "1": "007"}, "label": {"0": "NA", "1": "b"}}),
@@ -64,6 +74,8 @@ BROKEN = {
     "numbers.jsonl": ('{"text": "a"}\n7\n', "line 2: 7 is not a sample"),
     "short.json": ('[{"text": "a"},\n{"text": "b"}', "cut short"),
     "short.jsonl.gz": (gzip.compress(LINES.encode())[:-9], "cannot be read"),
+    "deep.json": ('{"text": ' + "[" * 101 + "1" + "]" * 101 + "}\n{}", "limit is 100 levels"),
+    "deeper.json": ("[" * 100_000, "limit is 100 levels"),
     "fake.parquet": ("text", "cannot be read"),
     "book.xlsx": ("PK", "no known extension"),
 }
@@ -97,13 +109,173 @@ def test_parquet_saved_datasets_and_shards(tmp_path):
     assert read(tmp_path / "shards") == ROWS * 2
 
 
-def test_a_large_json_array_is_streamed(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_CHUNK", 4099)
-    path = tmp_path / "large.json"
-    path.write_text(json.dumps([{"text": "é word " * 50, "n": n, "ok": True} for n in range(5000)]))
+def peak_of(work):
     tracemalloc.start()
-    total = sum(row["n"] for _, row in open_table(path).records())
-    peak = tracemalloc.get_traced_memory()[1]
+    result, peak = work(), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert total == sum(range(5000))
+    return result, peak
+
+
+@pytest.mark.parametrize("orient", ["records", "columns", "split", "table", "index"])
+def test_every_layout_of_pandas_is_streamed(tmp_path, monkeypatch, orient):
+    monkeypatch.setattr(json_files, "_CHUNK", 4099)
+    path = tmp_path / "large.json"
+    frame = pandas.DataFrame({"text": "é word " * 200, "n": range(2000)})
+    frame.to_json(path, orient=orient)
+    table = open_table(path)
+    total, peak = peak_of(
+        lambda: sum(row["n"] * (row["text"] == frame.text[0]) for _, row in table.records())
+    )
+    assert total == sum(range(2000))
     assert peak < path.stat().st_size / 10
+
+
+@pytest.mark.parametrize("name", ["book.txt", "book.jsonl"])
+def test_only_the_start_of_a_huge_text_is_held(tmp_path, monkeypatch, name):
+    for module in (limits, "autofit.data.text_files"):
+        monkeypatch.setattr(*([module, "KEPT_CHARS"] if module is limits else [f"{module}.KEPT_CHARS"]), 5000)
+    monkeypatch.setattr(json_files, "_CHUNK", 1001)
+    texts, path = ['say "é" \\ ' * 200_000, "after"], tmp_path / name
+    path.write_text("\n".join(text if name == "book.txt" else json.dumps({"text": text}) for text in texts))
+    table = open_table(path)
+    (first, second), peak = peak_of(lambda: [row["text"] for _, row in table.records()])
+    assert len(first) > 1000 and texts[0].startswith(first) and second == "after"
+    assert peak < path.stat().st_size / 10
+
+
+@pytest.mark.parametrize("name", ["wide.csv", "wide.jsonl"])
+def test_a_sample_past_the_limit_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(limits, "MAX_SAMPLE_CHARS", 2000)
+    monkeypatch.setattr("autofit.data.delimited.MAX_SAMPLE_CHARS", 2000)
+    monkeypatch.setattr(json_files, "_CHUNK", 100)
+    content = "text\n" + "a" * 9000 if name == "wide.csv" else "\n" + json.dumps({"tokens": ["a"] * 9000})
+    with pytest.raises(BadInput, match="line 2: one sample is over the limit"):
+        read(tmp_path / name, content)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_tables_read_back_from_every_format(tmp_path, monkeypatch, seed):
+    draw = random.Random(seed)
+    monkeypatch.setattr(json_files, "_CHUNK", draw.randint(1, 40))
+    pieces = [
+        "a",
+        "é",
+        "字",
+        "😀",
+        '"',
+        "\\",
+        ",",
+        ";",
+        "\t",
+        "\n",
+        " ",
+        "{",
+        "]",
+        ":",
+        "null",
+        "1e5",
+        "\u2028",
+    ]
+
+    def word():
+        return "x" + "".join(draw.choices(pieces, k=draw.randint(0, 30))) + "x"
+
+    rows = [{"text": word(), "label": word()} for _ in range(draw.randint(1, 9))]
+    frame, encoding = pandas.DataFrame(rows), draw.choice(["utf-8", "utf-8-sig", "utf-16"])
+    options = {"force_ascii": draw.random() < 0.5, "indent": draw.choice([0, 2])}
+    texts = {
+        f"{orient}.json": frame.to_json(orient=orient, **options)
+        for orient in ("records", "columns", "split", "index")
+    }
+    texts["a.jsonl"] = frame.to_json(orient="records", lines=True, force_ascii=options["force_ascii"])
+    texts["a.csv"] = frame.to_csv(index=False, sep=draw.choice(",;\t"))
+    for name, text in texts.items():
+        assert (
+            read(tmp_path / name, text.replace("\n", draw.choice(["\n", "\r\n"])).encode(encoding)) == rows
+        ), name
+    frame.to_parquet(tmp_path / "a.parquet", row_group_size=draw.randint(1, 4))
+    frame.to_feather(tmp_path / "a.arrow")
+    assert read(tmp_path / "a.parquet") == read(tmp_path / "a.arrow") == rows
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_damaged_files_are_read_or_refused_and_never_crash(tmp_path, seed):
+    draw = random.Random(seed)
+    pandas.DataFrame(ROWS).to_parquet(tmp_path / "a.parquet")
+    refusals = []
+    for name, content in {**SAVED, "a.parquet": (tmp_path / "a.parquet").read_bytes()}.items():
+        damaged = bytearray(content.encode() if isinstance(content, str) else content)
+        damaged[draw.randrange(len(damaged))] = draw.choice(b'"[]{},:\\\n\xff0')
+        try:
+            read(tmp_path / name, bytes(damaged[: draw.choice([None, len(damaged) // 2])]))
+        except BadInput as error:
+            refusals.append(name in str(error))
+    assert refusals and all(refusals)
+
+
+def test_a_line_keeps_its_indentation(tmp_path):
+    assert read(tmp_path / "a.txt", "if a:\n\tb \n") == [{"text": "if a:"}, {"text": "\tb"}]
+    assert read(tmp_path / "a.csv", 'text,label\n"  b\n  c",1\n')[0]["text"] == "  b\n  c"
+
+
+def test_a_list_of_turns_is_one_sample(tmp_path):
+    turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]
+    assert read(tmp_path / "a.jsonl", f"{json.dumps(turns)}\n" * 2) == [{"messages": turns}] * 2
+    assert read(tmp_path / "b.json", json.dumps([turns] * 2)) == [{"messages": turns}] * 2
+    one = {"messages": turns, "tools": [{"name": "a"}, {"name": "b"}]}
+    assert read(tmp_path / "c.json", json.dumps(one)) == [one]
+
+
+def fill(folder, names):
+    """Each file holds one row, which is its own name."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps({"text": name}) if ".json" in name else name)
+
+
+@pytest.mark.parametrize(
+    ("taken", "others", "left_out"),
+    [
+        (["news.train.txt"], ["news.dev.txt", "news.test.txt"], True),
+        (["data/train-0.jsonl", "data/train-1.jsonl"], ["README.md", ".git/a.txt", "Thumbs.db"], False),
+        (["Train/a.jsonl"], ["Test/a.jsonl"], True),
+        (["rows.jsonl"], ["metadata.json"], True),
+        (["a.md", "notes/b.txt", "trainers.txt", "training_diary.txt"], [], False),
+        (["a.jsonl", "b.jsonl"], ["held_test.jsonl", "run.py"], True),
+    ],
+)
+def test_a_folder_gives_its_training_files_and_names_the_rest(tmp_path, taken, others, left_out):
+    fill(tmp_path, taken + others)
+    table = open_table(tmp_path)
+    assert sorted(row["text"] for _, row in table.records()) == taken
+    assert [name in "".join(table.notes) for name in others] == [left_out] * len(others)
+
+
+def test_evaluation_takes_the_held_out_split(tmp_path):
+    fill(tmp_path, ["train.jsonl", "val.jsonl", "test.jsonl"])
+    assert [row for _, row in open_table(tmp_path, held_out=True).records()] == [{"text": "val.jsonl"}]
+
+
+def test_a_dataset_card_says_which_files_are_which(tmp_path):
+    fill(tmp_path, ["a.jsonl", "b.jsonl"])
+    splits = "".join(
+        f"  - split: {split}\n    path: {name}\n"
+        for split, name in [("train", "b.jsonl"), ("test", "a.jsonl")]
+    )
+    (tmp_path / "README.md").write_text(
+        f"---\nconfigs:\n- config_name: default\n  data_files:\n{splits}---\n"
+    )
+    assert read(tmp_path) == [{"text": "b.jsonl"}]
+
+
+def test_patterns_and_the_formats_that_only_datasets_reads(tmp_path):
+    fill(tmp_path, ["a/1.jsonl", "b/2.jsonl", "b/3.txt"])
+    assert read(tmp_path / "**" / "*.jsonl") == [{"text": "a/1.jsonl"}, {"text": "b/2.jsonl"}]
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr("rows.jsonl", LINES)
+    assert read(tmp_path / "all.zip") == ROWS
+
+
+def test_a_column_that_only_a_late_row_has_is_found(tmp_path):
+    read(tmp_path / "a.jsonl", LINES * 100 + '{"text": "a", "context": "b"}')
+    assert list(open_table(tmp_path / "a.jsonl").examples) == ["text", "label", "context"]

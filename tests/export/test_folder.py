@@ -8,6 +8,7 @@ import pytest
 import autofit
 from autofit.errors import BadInput
 from autofit.export.folder import EXPORT_FILES, read_export, write_files
+from autofit.registry import registry
 
 NAMES = ("result.json", "train.py", "ds_config.json")
 
@@ -103,3 +104,60 @@ def test_a_newer_or_damaged_result_is_refused(stored, change, words):
     edit(stored / "result.json", change)
     with pytest.raises(BadInput, match=words):
         autofit.load(stored)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("result.json", lambda values: values["setup"]["env"].update(PYTHONPATH="."), "PYTHONPATH"),
+        ("result.json", lambda values: values["setup"]["env"].update(NCCL_NET_PLUGIN="a"), "NCCL_NET_PLUGIN"),
+        ("result.json", lambda values: values["setup"]["model"].update(weights_only=False), "weights_only"),
+        ("result.json", lambda values: values["setup"]["model"].update(attn_implementation="a/b"), "a/b"),
+        ("result.json", lambda values: values["setup"]["hooks"].update(other="on"), "hook 'other'"),
+        (
+            "result.json",
+            lambda values: values["workload"]["overrides"].update(auto_map={"a": "b"}),
+            "auto_map",
+        ),
+        ("peft_config.json", lambda values: values.update(megatron_config={"a": 1}), "megatron_config"),
+        (
+            "peft_config.json",
+            lambda values: values.update(a={"trust_remote_code": True}),
+            "trust_remote_code",
+        ),
+    ],
+)
+@pytest.mark.parametrize("opens", [autofit.load, autofit.verify])
+def test_an_export_that_could_load_code_is_refused(stored, name, change, words, opens):
+    edit(stored / name, change)
+    with pytest.raises(BadInput, match=f"{words}.*could run code"):
+        opens(stored)
+
+
+def test_an_export_cannot_trust_remote_code_itself(stored):
+    edit(stored / "result.json", lambda values: values["workload"].update(trust_remote_code=True))
+    assert not read_export(stored).workload.trust_remote_code
+
+
+def test_what_an_installed_strategy_sets_is_allowed(stored, monkeypatch):
+    monkeypatch.setattr(
+        registry().strategies["lora"], "apply", lambda *args: args[2].merge(env={"MINE": "1"})
+    )
+    edit(stored / "result.json", lambda values: values["setup"]["env"].update(MINE="1"))
+    assert read_export(stored).setup.env["MINE"] == "1"
+
+
+def test_a_search_that_finds_nothing_keeps_the_export(stored, tmp_path):
+    folder = autofit.load(stored).export(tmp_path / "out")
+    before = visible(folder)
+    with pytest.warns(UserWarning, match="earlier export .* is kept"):
+        autofit.Result(read_export(stored).replace(best=None, setup=None)).export(folder)
+    assert visible(folder) == before
+
+
+def test_what_a_killed_export_left_is_removed(tmp_path):
+    for folder, name in ((".autofit-abc", "train.py"), (".autofit-mine", "notes.txt")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / name).write_text("")
+    write_files(tmp_path, {"result.json": "1"}, NAMES)
+    assert [path.name for path in tmp_path.glob(".autofit-*")] == [".autofit-mine"]

@@ -69,9 +69,13 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         ("a: 1\n---\nb: 2\n", "a.yaml", "line 3: a second document"),
         ("a: {{ batch }}", "a.yaml", "line 1: .*placeholder"),
         ("a: !!python/name:os.getcwd ''", "a.yaml", "line 1: not valid YAML"),
-        ("a: &a [*a]", "a.yaml", "alias holds itself"),
+        ("a: &a [*a]", "a.yaml", "no alias may hold itself"),
         pytest.param(BOMB, "a.yaml", "more than 100,000 values", id="aliases"),
-        pytest.param("[" * 100_000, "a.json", "nests too deeply", id="deep"),
+        pytest.param("[" * 100_000, "a.json", "the limit is 100 levels", id="deep"),
+        pytest.param("a: " + "[" * 100_000, "a.yaml", "the limit is 100 levels", id="deep-yaml"),
+        pytest.param(
+            '{"a":' * 101 + "1" + "}" * 101, "a.json", "the limit is 100 levels", id="just-too-deep"
+        ),
         pytest.param(" " * (MAX_BYTES + 1), "a.json", "larger than 1 MB", id="large"),
         ("[1]", "a.json", "holds a list"),
         ("batch = 4", "a.toml", "plain text"),

@@ -2,11 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
 
 from autofit.data.columns import ColumnFinder, Roles
-from autofit.programs.tasks.encoding import Encoder, Raw
+from autofit.data.conversations import Note
+from autofit.data.table import cell, is_blank, optional, shown
+from autofit.errors import BadInput
+from autofit.programs.tasks.encoding import Encoder, Raw, clip, size_of
 from autofit.programs.tasks.tokens import IGNORED, Batch, Row, as_ids, required
 from autofit.setup import Workload
 
@@ -62,9 +66,37 @@ class Task(ABC):
     def roles(self, finder: ColumnFinder) -> Roles:
         """The columns of raw data that this task reads."""
 
+    def read(self, row: Row, roles: Roles, encoder: Encoder, note: Note) -> Raw | None:
+        """One row's values, or None to leave it out. Whatever is left out gets a `note`.
+
+        Every row goes through this, also where only some are encoded, so it must be quick.
+        """
+        inputs = tuple(optional(row, column) for column in roles.inputs)
+        if all(map(is_blank, inputs)):
+            return self.empty(row, roles, note)
+        return Raw(inputs, optional(row, roles.answer) if roles.answer else None)
+
+    def empty(self, row: Row, roles: Roles, note: Note) -> Raw | None:
+        """An empty input is left out, but a row of another shape is a mistake."""
+        if all(map(is_blank, row.values())):
+            return None
+        for column in roles.inputs:
+            with suppress(KeyError):
+                cell(row, column)
+                note("Rows with an empty input are left out")
+                return None
+        raise BadInput(f"has no {roles.inputs[0]}, only {shown(list(row))}; correct it")
+
+    def clipped(self, sample: Raw, chars: int) -> Raw:
+        """The sample with only the start of each long text, so that a book costs no more to encode than a page."""
+        if size_of(sample) <= chars:
+            return sample
+        inputs = tuple(clip(value, chars) for value in sample.inputs) if self.has_length else sample.inputs
+        return Raw(inputs, sample.answer if self.new_head else clip(sample.answer, chars))
+
     @abstractmethod
     def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
-        """Raw samples as the columns to store. Trainer drops any that is not named as a model input."""
+        """Raw samples as the columns to store. A value of None is left out of its row."""
 
     def finish(self, stored: Columns, encoder: Encoder) -> Columns:
         """The part of encoding that is done at each read, because it is random or its result is large."""
@@ -73,6 +105,10 @@ class Task(ABC):
     def is_encoded(self, names: Collection[str]) -> bool:
         """Whether `collate` takes rows with these columns."""
         return self.input_name in names
+
+    def first_scored(self, row: Row) -> int:
+        """The position of the first token that the loss counts. A sample that is cut before it is left out."""
+        return 0
 
     def target_length(self, row: Row, config: Any) -> int:
         """The tokens in an encoded row's target, without padding."""

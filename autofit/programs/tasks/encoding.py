@@ -1,14 +1,15 @@
 """What a task needs to turn raw values into token ids."""
 
-import ast
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autofit.data.table import is_blank, shown
+from autofit.data.limits import spelled_value
+from autofit.data.table import as_text, is_blank
 from autofit.errors import BadInput
+from autofit.programs.tasks.chat import Template
 
 
 class Raw(NamedTuple):
@@ -28,6 +29,12 @@ class Encoder:
     # None leaves samples whole, to measure them.
     seq_len: int | None
     target_len: int | None
+    # False to score only what the assistant says.
+    scores_all: bool = True
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.tokenizer)
 
     @property
     def tokenizer(self) -> Any:
@@ -43,6 +50,7 @@ class Encoder:
         return list(self._tokenize(self.target_len, text_target=texts)["input_ids"])
 
     def _tokenize(self, limit: int | None, *texts: Sequence[Any], **options: Any) -> Any:
+        self.tokenizer.truncation_side = "right"
         return self.tokenizer(
             *texts,
             truncation=limit is not None,
@@ -53,11 +61,35 @@ class Encoder:
         )
 
 
-def as_text(value: Any) -> str:
-    if isinstance(value, Mapping | list | bytes):
-        raise BadInput(f"{shown(value)} is not text; correct it, or choose another --text-column")
-    # JSON can hold half of a surrogate pair, which tokenizers refuse.
-    return "" if is_blank(value) else str(value).encode(errors="replace").decode()
+def chars_for(length: int) -> int:
+    """How much of a text to tokenize for this many tokens. A token has about four characters."""
+    return 16 * length + 4096
+
+
+def size_of(value: Any) -> int:
+    """The bytes of text in a value, which tell its length in tokens better than its characters do."""
+    if isinstance(value, str):
+        return len(value) if value.isascii() else len(value.encode(errors="replace"))
+    if isinstance(value, dict):
+        value = list(value.values())
+    return sum(map(size_of, value)) + len(value) if isinstance(value, list | tuple) else 1
+
+
+def clip(value: Any, chars: int) -> Any:
+    """The start of a text, or of a list such as a conversation."""
+    if isinstance(value, str):
+        return value[:chars]
+    if isinstance(value, dict):
+        return {key: clip(item, chars) for key, item in value.items()}
+    if not isinstance(value, list):
+        return value
+    kept, size = [], 0
+    for item in value:
+        if size > 4 * chars:  # A character has up to four bytes.
+            break
+        kept.append(clip(item, chars))
+        size += size_of(kept[-1]) + 1
+    return kept
 
 
 def joined(values: Sequence[Any]) -> str:
@@ -70,10 +102,6 @@ def as_list(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return list(value)
     text = as_text(value).strip()
-    if text.startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return list(parse(text))
-            except (ValueError, SyntaxError, TypeError):
-                continue
+    if isinstance(spelled := spelled_value(text), list):
+        return spelled
     return text.split()

@@ -51,8 +51,9 @@ class ImageClassification(Task):
         return finder.input_and_answer(columns.IMAGE, columns.LABEL)
 
     def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
+        side = encoder.seq_len and _least_side(encoder.config)
         return {
-            "pixel_values": [media.store_image(sample.inputs[0], encoder.folder) for sample in samples],
+            "pixel_values": [media.store_image(sample.inputs[0], encoder.folder, side) for sample in samples],
             "labels": [sample.answer for sample in samples],
         }
 
@@ -60,8 +61,15 @@ class ImageClassification(Task):
         if "pixel_values" not in stored:
             return stored
         channels = _image_shape(encoder.config)[0]
-        images = [media.load_image(image, channels) for image in stored["pixel_values"]]
+        images = [
+            media.load_image(image, channels, _least_side(encoder.config)) for image in stored["pixel_values"]
+        ]
         return {**stored, "pixel_values": list(encoder.processor(images)["pixel_values"])}
+
+
+def _least_side(config: Any) -> int:
+    """Large enough that the processor's own resizing gives nearly the pixels that the whole image would."""
+    return max(2 * max(_image_shape(config)[1:]), 2 * _USUAL_IMAGE_SIZE)
 
 
 def _image_shape(config: Any) -> tuple[int, int, int]:

@@ -5,9 +5,10 @@ from typing import Any
 
 from autofit.data import columns
 from autofit.data.columns import ColumnFinder, Roles
+from autofit.data.table import as_text
 from autofit.programs.tasks import classes, tokens
 from autofit.programs.tasks.base import Columns, Task
-from autofit.programs.tasks.encoding import Encoder, Raw, as_text
+from autofit.programs.tasks.encoding import Encoder, Raw
 from autofit.programs.tasks.tokens import Batch, Row
 from autofit.setup import Workload
 

@@ -6,10 +6,12 @@ from typing import Any
 
 from autofit.data import columns
 from autofit.data.columns import ColumnFinder, Roles
+from autofit.data.conversations import Note
+from autofit.data.table import as_text
 from autofit.errors import BadInput
 from autofit.programs.tasks import classes, tokens
 from autofit.programs.tasks.base import Columns, Task
-from autofit.programs.tasks.encoding import Encoder, Raw, as_list, as_text
+from autofit.programs.tasks.encoding import Encoder, Raw, as_list
 from autofit.programs.tasks.tokens import Batch, Row
 from autofit.setup import Workload
 
@@ -37,15 +39,19 @@ class TokenClassification(Task):
     def roles(self, finder: ColumnFinder) -> Roles:
         return finder.input_and_answer(columns.WORDS, columns.TAGS)
 
+    def read(self, row: Row, roles: Roles, encoder: Encoder, note: Note) -> Raw | None:
+        sample = super().read(row, roles, encoder, note)
+        if sample is None:
+            return None
+        words, tags = [as_text(word) for word in as_list(sample.inputs[0])], as_list(sample.answer)
+        if len(words) != len(tags):
+            raise BadInput(f"there are {len(words)} words but {len(tags)} tags; give one per word")
+        return Raw((words,), tags)
+
     def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
         if not encoder.tokenizer.is_fast:
             raise BadInput("this tokenizer cannot tell which word a token is from; give encoded data")
-        sentences = [[as_text(word) for word in as_list(sample.inputs[0])] for sample in samples]
-        for words, sample in zip(sentences, samples, strict=True):
-            if len(words) != len(sample.answer):
-                raise BadInput(
-                    f"there are {len(words)} words but {len(sample.answer)} tags; give one per word"
-                )
+        sentences = [sample.inputs[0] for sample in samples]
         encoded = encoder.inputs(sentences, is_split_into_words=True)
         labels = [_first_pieces(encoded.word_ids(at), sample.answer) for at, sample in enumerate(samples)]
         return {"input_ids": encoded["input_ids"], "labels": labels}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from autofit.data.labels import IGNORED as IGNORED
 from autofit.errors import BadInput
 from autofit.setup import Workload
 
@@ -15,9 +16,6 @@ if TYPE_CHECKING:
 Row = Mapping[str, Any]
 Batch = dict[str, "torch.Tensor"]
 Ids = NDArray[np.int64]
-
-# The label that the loss skips.
-IGNORED = -100
 
 
 def text_setting(config: Any, name: str) -> Any:

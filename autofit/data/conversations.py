@@ -1,0 +1,146 @@
+"""Conversations in the forms of OpenAI, Anthropic, Gemini and ShareGPT, as the turns that chat templates take."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from autofit.data.limits import spelled_value
+from autofit.data.table import as_text, is_blank, shown
+from autofit.errors import BadInput
+
+# `role` and `content`, and where they apply `tool_calls`, `reasoning_content` and `weight` (0 is not scored).
+Turn = dict[str, Any]
+Note = Callable[[str], None]
+
+_ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "bot", "chatbot", "model", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
+}
+_SPEAKER = ("role", "from", "speaker")
+_CONTENT = ("content", "value", "parts", "text")
+
+
+def is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and any(str(value.get(key)).lower() in _ROLES for key in _SPEAKER)
+
+
+def as_turns(value: Any, note: Note) -> list[Turn] | None:
+    """The turns of a conversation, or None where the value is ordinary text."""
+    if isinstance(value, str):
+        value = spelled_value(value) if value.lstrip().startswith("[") else None
+        if not value or not is_turn(_parsed(value[0])):
+            return None
+    value = value.tolist() if hasattr(value, "tolist") else [value] if is_turn(value) else value
+    return (
+        [turn for item in value for turn in _turns(_parsed(item), note)] if isinstance(value, list) else None
+    )
+
+
+def as_tools(value: Any) -> list[dict[str, Any]]:
+    """The tools' schemas in OpenAI's form."""
+    tools = [] if is_blank(value) else _parsed(value)
+    tools = [_parsed(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadInput(
+            f"{shown(value)} is not a list of tools; write their JSON schemas, or remove the column"
+        )
+    renamed = (
+        {"parameters" if key == "input_schema" else key: item for key, item in _without_nulls(tool).items()}
+        for tool in tools
+    )
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in renamed]
+
+
+def has_answer(turn: Turn) -> bool:
+    return turn["role"] == "assistant" and turn.get("weight") != 0
+
+
+def _parsed(value: Any) -> Any:
+    """A cell of a CSV file, and some columns of Parquet, hold their lists and objects as text."""
+    parsed = spelled_value(value) if isinstance(value, str) else None
+    return value if parsed is None else parsed
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object the keys of all the objects in its column."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((fields.pop(key) for key in keys if key in fields), None)
+
+
+def _turns(value: Any, note: Note) -> list[Turn]:
+    """One turn, after a turn for each tool result that it holds."""
+    items = value.items() if isinstance(value, Mapping) else ()
+    turn = {str(key).strip().lower(): item for key, item in items if item is not None}
+    speaker, content = _take(turn, _SPEAKER), _take(turn, _CONTENT)
+    role = _ROLES.get(speaker.strip().lower(), speaker) if isinstance(speaker, str) else None
+    if role is None or (content is None and role not in ("assistant", "system", "tool")):
+        raise BadInput(f'{shown(value)} is not a chat turn; write {{"role": ..., "content": ...}}')
+    calls = _parsed(_take(turn, ("tool_calls", "function_call")))
+    if speaker == "function_call":
+        calls, content = _parsed(content), None
+    calls = [_call(call) for call in (calls if isinstance(calls, list) else [calls] if calls else [])]
+    thoughts, results = [as_text(_take(turn, ("reasoning_content", "thinking", "reasoning")))], list[Turn]()
+    if role == "tool":
+        content = _result(content, note)
+    elif isinstance(content, list | dict):
+        content = _text_of_parts(content, calls, results, thoughts, note)
+    turn |= {"role": role, "content": as_text(content)}
+    turn |= {
+        key: item for key, item in (("tool_calls", calls), ("reasoning_content", "".join(thoughts))) if item
+    }
+    if is_blank(turn["content"]) and not calls:
+        if results:
+            return results
+        if role == "assistant":
+            turn["weight"] = 0
+    return [*results, turn]
+
+
+def _text_of_parts(parts: Any, calls: list[Any], results: list[Turn], thoughts: list[str], note: Note) -> str:
+    """The text of a turn's parts. Those of other kinds are added to the lists."""
+    texts = []
+    for part in parts if isinstance(parts, list) else [parts]:
+        part = _without_nulls(part) if isinstance(part, Mapping) else {"text": part}
+        kind = part.get("type") or next(iter(part), "text")
+        if kind in ("tool_use", "tool_call", "functionCall"):
+            calls.append(_call(part.get(kind, part)))
+        elif kind in ("tool_result", "functionResponse"):
+            result = {"role": "tool", "content": _result(part.get("content", part.get(kind)), note)}
+            results.append(result | ({"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}))
+        elif kind in ("thinking", "reasoning"):
+            thoughts.append(as_text(part.get(kind, part.get("text"))))
+        elif "text" in part or kind in ("text", "refusal"):
+            texts.append(as_text(_take(part, ("text", "value", "content", "refusal"))))
+        else:
+            note(f"Parts of the kind {shown(kind)} are left out, since this task reads only text")
+    return "".join(texts)
+
+
+def _result(content: Any, note: Note) -> str:
+    if isinstance(content, list) and any(
+        isinstance(part, Mapping) and part.get("type") == "text" for part in content
+    ):
+        return _text_of_parts(content, [], [], [], note)
+    return as_json(content) if isinstance(content, list | dict) else as_text(content)
+
+
+def _call(value: Any) -> dict[str, Any]:
+    call = _parsed(value)
+    function = _parsed(call.get("function") or call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise BadInput(f'{shown(value)} is not a tool call; write {{"name": ..., "arguments": ...}}')
+    arguments = _take(_without_nulls(function), ("arguments", "input", "args", "parameters")) or {}
+    # Templates want the arguments as an object, where OpenAI has them as text.
+    body = {"type": "function", "function": {"name": function["name"], "arguments": _parsed(arguments)}}
+    return body | ({"id": call["id"]} if call.get("id") else {})
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

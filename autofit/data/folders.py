@@ -1,0 +1,171 @@
+"""Chooses the files of a folder that hold the samples, by the conventions of `datasets`."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from autofit.data.table import Record, listed
+from autofit.data.text_files import COMPRESSIONS
+from autofit.errors import BadInput
+
+FORMATS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "delimited"),
+    **dict.fromkeys((".txt", ".text", ".md"), "text"),
+    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+}
+# The names of each split, and for evaluation the order in which they are taken.
+TRAIN = ("train", "training")
+VALIDATION = ("validation", "valid", "dev", "val")
+TEST = ("test", "testing", "eval", "evaluation")
+HELD_OUT = (*VALIDATION, *TEST, *TRAIN)
+
+_IMAGES = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".avif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+)
+_AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3")
+# Written by an operating system, by Excel or by Spark.
+_HIDDEN = re.compile(r"(\.|__|~\$).*|_SUCCESS|_(common_)?metadata|thumbs\.db|desktop\.ini", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|license|licence|metadata|dataset_infos?|dataset_dict|state|config)(\.\w+)?", re.IGNORECASE
+)
+
+
+def data_suffix(path: Path) -> str:
+    """The suffix that tells the format, under that of any compression."""
+    suffix = path.suffix.lower()
+    return Path(path.stem).suffix.lower() if suffix in COMPRESSIONS else suffix
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """Every file that is not hidden, in the order of their names."""
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        here = Path(parent).resolve()
+        # A link to a folder above would never end.
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not (_HIDDEN.fullmatch(name) or here.is_relative_to((here / name).resolve()))
+        )
+        yield from (Path(parent, name) for name in sorted(names) if not _HIDDEN.fullmatch(name))
+
+
+def choose(folder: Path, splits: Sequence[str]) -> tuple[list[Path], list[str]]:
+    """The data files of the first of these splits, or the one folder whose subfolders are classes of images.
+
+    With them come the names of what is left out.
+    """
+    files, has_media = [], False
+    for path in walk(folder):
+        if path.suffix.lower() in (*_IMAGES, *_AUDIO):
+            has_media = True
+        else:
+            files.append(path)
+    lists = [
+        path
+        for path in files
+        if has_media and path.stem.lower() == "metadata" and data_suffix(path) in FORMATS
+    ]
+    data = lists or [path for path in files if not _ABOUT_THE_DATA.fullmatch(path.name)]
+    is_listed = lists or any(
+        path.parent == folder and _split(path.name) and data_suffix(path) in FORMATS for path in data
+    )
+    if has_media and not is_listed and (root := _class_folders(folder, splits)):
+        beside = [] if root == folder else [f"{path.name}/" for path in _subfolders(folder) if path != root]
+        return [root], [*beside, *(_name(path, folder) for path in data)]
+    data = data or [path for path in files if path.stem.lower() == "metadata"]
+    chosen = _of_one_format(_of_split(data, folder, splits))
+    if not chosen:
+        raise BadInput(
+            f"{folder} holds no data; it needs data files, a saved dataset, a folder of images for each "
+            "class, or a metadata.csv that lists images or audio under file_name"
+        )
+    taken = set(chosen)
+    is_saved = (chosen[0].parent / "state.json").is_file()
+    others = [path for path in files if path not in taken and not (is_saved and path.suffix == ".json")]
+    return chosen, [_name(path, folder) for path in others if path.stem.lower() != "readme"]
+
+
+def image_records(folder: Path) -> Iterator[Record]:
+    for class_folder in _subfolders(folder):
+        for path in walk(class_folder):
+            if path.suffix.lower() in _IMAGES:
+                yield str(path), {"image": str(path.relative_to(folder)), "label": class_folder.name}
+
+
+def loose_images(folder: Path) -> list[str]:
+    """The images beside the classes' folders, which have no class."""
+    return sorted(
+        path.name
+        for path in folder.iterdir()
+        if path.suffix.lower() in _IMAGES and not _HIDDEN.fullmatch(path.name)
+    )
+
+
+def _name(path: Path, folder: Path) -> str:
+    return path.relative_to(folder).as_posix()
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and not _HIDDEN.fullmatch(path.name))
+
+
+def _class_folders(folder: Path, splits: Sequence[str]) -> Path | None:
+    by_name = {path.name.lower(): path for path in _subfolders(folder)}
+    # A folder named `train` with no subfolders is a class of vehicles.
+    for root in (*(by_name[name] for name in splits if name in by_name), folder):
+        classes = [
+            path for path in _subfolders(root) if any(file.suffix.lower() in _IMAGES for file in walk(path))
+        ]
+        if len(classes) > 1:
+            return root
+    return None
+
+
+def _split(name: str) -> tuple[str, ...]:
+    """The names of the split that a word of this path names. A folder's word comes before its file's."""
+    words = re.findall(r"[^\W\d_]+", name.lower())
+    return next((split for word in words for split in (TRAIN, VALIDATION, TEST) if word in split), ())
+
+
+def _of_split(files: list[Path], folder: Path, splits: Sequence[str]) -> list[Path]:
+    by_split = defaultdict(list)
+    for path in files:
+        by_split[_split(_name(path, folder))].append(path)
+    has_held_out = VALIDATION in by_split or TEST in by_split
+    # Alone among other files, training_notes.txt is one more text and not a split.
+    is_plain = re.compile(r"(.*/)?train(ing)?([-_. \d]|of)*(/.*|(\.\w+)+)", re.IGNORECASE).fullmatch
+    if not has_held_out and not any(is_plain(_name(path, folder)) for path in files):
+        return files
+    for name in splits:
+        if _split(name) in by_split:
+            return by_split[_split(name)]
+    if () not in by_split and len(by_split) > 1:
+        raise BadInput(
+            f"{folder} has no train split, only {listed([_name(path, folder) for path in files])}; give one of them"
+        )
+    return by_split.get(()) or files
+
+
+def _of_one_format(files: list[Path]) -> list[Path]:
+    """The files of the format that holds the most. Plain texts of any suffix are one corpus."""
+    by_format = defaultdict(list)
+    for path in files:
+        suffix = data_suffix(path)
+        by_format[".txt" if FORMATS.get(suffix) == "text" else suffix].append(path)
+    known = [group for suffix, group in by_format.items() if suffix in FORMATS] or list(by_format.values())
+    return max(known, key=lambda group: sum(path.stat().st_size for path in group), default=[])

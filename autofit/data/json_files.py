@@ -1,0 +1,268 @@
+"""JSON and JSON Lines, one row at a time.
+
+pyarrow's reader, and so that of `datasets`, holds an array whole, wants one type for each key, and takes only UTF-8.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from autofit.data import limits
+from autofit.data.conversations import is_turn
+from autofit.data.table import Record, listed, shown
+from autofit.data.text_files import STRAY_MARKS, open_text
+from autofit.errors import BadInput
+
+_CHUNK = 2**20
+_GAP = re.compile(rf"[\s,{STRAY_MARKS}]*")
+# Ends before the closing quote, or before an escape that the buffer cuts.
+_INSIDE_A_STRING = re.compile(r'(?:[^"\\]++|\\u[0-9a-fA-F]{4}|\\[^u])*+')
+_LONGEST_ESCAPE = len(r"\u0000")
+# A list under one of these names is one sample's value, and not a column of a table.
+_LISTS_OF_ONE_SAMPLE = {"messages", "conversations", "tokens", "input_ids"}
+
+
+@dataclass(frozen=True)
+class _Member:
+    """What a list or an object inside the file's one object is like."""
+
+    length: int
+    first: Any
+    # A list, or an object keyed by row number as pandas writes a column.
+    is_sequence: bool
+
+
+@dataclass(frozen=True)
+class JsonFile:
+    path: Path
+    encoding: str
+    # Where the file is one object that holds a table: its members that hold the rows, or the columns.
+    members: tuple[str, ...] = ()
+    layout: str = "rows"
+    left_out: tuple[str, ...] = ()
+
+    @classmethod
+    def inspect(cls, path: Path, encoding: str, splits: tuple[str, ...]) -> "JsonFile":
+        """`splits` names the list to take from an object that holds several, the best first."""
+        file = cls(path, encoding)
+        if {".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes}:
+            return file
+        members: dict[str, _Member] = {}
+        with file._stream() as stream:
+            if stream.peek() != "{":
+                return file
+            for name in stream.entries():
+                if name.isdigit() and stream.peek() == "{" and not members:
+                    return cls(path, encoding, layout="index")
+                members[name] = _survey(stream)
+                if len(members) > limits.MAX_COLUMNS:
+                    return file
+            if stream.peek():
+                return file
+        lists = [name for name, member in members.items() if member.is_sequence and _is_row(member.first)]
+        if _LISTS_OF_ONE_SAMPLE & members.keys() and any(
+            is_turn(member.first) for member in members.values()
+        ):
+            return file
+        if {"columns", "data"} <= members.keys() and isinstance(members["data"].first, list):
+            return cls(path, encoding, ("columns", "data"), "split")
+        lengths = {member.length if member.is_sequence else 0 for member in members.values()}
+        is_table = len(lengths) == 1 and lengths != {0}
+        if lists and not (is_table and len(lists) < len(members)):
+            chosen = next((name for name in splits if name in lists), lists[0] if len(lists) == 1 else None)
+            if chosen is None:
+                raise BadInput(
+                    f"{path} holds several lists of rows ({listed(lists)}); name one of them {splits[0]}"
+                )
+            return cls(
+                path, encoding, (chosen,), "member", tuple(other for other in lists if other != chosen)
+            )
+        is_one_sample = any(
+            not isinstance(members[name].first, list) for name in _LISTS_OF_ONE_SAMPLE & members.keys()
+        )
+        return cls(path, encoding, tuple(members), "columns") if is_table and not is_one_sample else file
+
+    def records(self) -> Iterator[Record]:
+        for place, value in self._values():
+            if isinstance(value, dict):
+                if value:
+                    yield place, value
+            elif isinstance(value, str):
+                yield place, {"text": value}
+            elif isinstance(value, list) and value and is_turn(value[0]):
+                yield place, {"messages": value}
+            elif value not in (None, []):
+                raise BadInput(
+                    f'{place}: {shown(value)} is not a sample; write objects such as {{"text": ...}}'
+                )
+
+    def _values(self) -> Iterator[tuple[str, Any]]:
+        rows: Iterator[Any]
+        if self.layout == "rows":
+            yield from self._top_level()
+            return
+        if self.layout == "columns":
+            columns = zip(*map(self._items, self.members), strict=True)
+            rows = (dict(zip(self.members, row, strict=True)) for row in columns)
+        elif self.layout == "split":
+            names = [str(name) for name in self._items("columns")]
+            rows = (dict(zip(names, row, strict=True)) for row in self._items("data"))
+        else:
+            rows = self._items(*self.members)
+        for number, row in enumerate(rows, 1):
+            yield f"{self.path}, row {number}", row
+
+    def _top_level(self) -> Iterator[tuple[str, Any]]:
+        """Values one after another. An array is its rows, unless it is one conversation."""
+        with self._stream() as stream:
+            while start := stream.peek():
+                place = stream.place
+                if start != "[":
+                    yield place, stream.value()
+                    continue
+                items = ((stream.place, stream.value()) for _ in stream.entries())
+                first = next(items, (place, None))
+                if is_turn(first[1]):
+                    yield place, [first[1], *(turn for _, turn in items)]
+                else:
+                    yield from chain([first], items)
+
+    def _items(self, member: str | None = None) -> Iterator[Any]:
+        """The values in this member of the file's object, or in the object itself."""
+        with self._stream() as stream:
+            for name in stream.entries():
+                if member is None:
+                    yield stream.value()
+                elif name == member:
+                    yield from (stream.value() for _ in stream.entries())
+                    return
+                else:
+                    _survey(stream)
+
+    @contextmanager
+    def _stream(self) -> Iterator["_Stream"]:
+        with open_text(self.path, self.encoding) as file:
+            yield _Stream(self.path, file)
+
+
+def _is_row(value: Any) -> bool:
+    return isinstance(value, dict) and not is_turn(value)
+
+
+def _survey(stream: "_Stream") -> _Member:
+    """Pass over the next value without holding it."""
+    if stream.peek() not in ("[", "{"):
+        stream.value()
+        return _Member(0, None, False)
+    length, first, is_sequence = 0, None, True
+    for key in stream.entries():
+        value = stream.value()
+        first = value if first is None else first
+        length, is_sequence = length + 1, is_sequence and key.isdigit()
+    return _Member(length, first, is_sequence)
+
+
+class _Stream:
+    def __init__(self, path: Path, file: IO[str]) -> None:
+        self.path, self.file = path, file
+        self.text, self.position, self.line = "", 0, 1
+        self.decoder = json.JSONDecoder(strict=False)
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}, line {self.line}"
+
+    def peek(self) -> str:
+        """The first character of the next value, or nothing at the end of the file."""
+        while True:
+            gap = _GAP.match(self.text, self.position)
+            self._advance(gap.end() if gap else self.position)
+            if self.position < len(self.text) or not self._read_more():
+                return self.text[self.position : self.position + 1]
+
+    def entries(self) -> Iterator[str]:
+        """Enter the next object or array, and stop before each of its values, which the caller must read."""
+        closing, index = "}" if self.peek() == "{" else "]", 0
+        self.position += 1
+        while (start := self.peek()) != closing:
+            if not start:
+                raise BadInput(
+                    f"{self.path} ends at line {self.line} before its closing {closing}; it may be cut short"
+                )
+            key = str(index)
+            if closing == "}":
+                key = self.value()
+                if not isinstance(key, str) or self.peek() != ":":
+                    raise BadInput(
+                        f"{self.place}: {shown(key)} is not valid JSON (expected a key and a colon); correct it"
+                    )
+                self.position += 1
+                self.peek()
+            yield key
+            index += 1
+        self.position += 1
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = self.decoder.raw_decode(self.text, self.position)
+            except RecursionError:
+                raise BadInput(f"{self.place}: {limits.TOO_DEEP}") from None
+            except json.JSONDecodeError as error:
+                # A value that the buffer cuts fails in an open string or in its last few characters.
+                in_string = error.msg.startswith("Unterminated")
+                if in_string and len(self.text) - error.pos > limits.KEPT_CHARS and self._shorten(error.pos):
+                    continue
+                if (in_string or error.pos > len(self.text) - 16) and self._read_more():
+                    continue
+                raise self._broken(error) from None
+            if isinstance(value, int | float) and end > len(self.text) - 3 and self._read_more():
+                continue  # The number may go on.
+            brackets = self.text.count("[", self.position, end) + self.text.count("{", self.position, end)
+            if brackets > limits.MAX_NESTING and limits.nests_too_deeply(value):
+                raise BadInput(f"{self.place}: {limits.TOO_DEEP}")
+            self._advance(end)
+            return value
+
+    def _shorten(self, quote: int) -> bool:
+        """Read past the rest of the string that starts here and keep none of it. False where it never ends."""
+        end = _string_end(self.text, quote + 1)
+        rest = self.text[end:]
+        while len(rest) < _LONGEST_ESCAPE and not rest.startswith('"'):
+            if not (more := self.file.read(_CHUNK)):
+                return False
+            rest += more
+            rest = rest[_string_end(rest, 0) :]
+        self.text, self.position = self.text[self.position : end] + rest, 0
+        return True
+
+    def _broken(self, error: json.JSONDecodeError) -> BadInput:
+        near = self.text[self.position : self.position + 80].partition("\n")[0]
+        line = self.line + self.text.count("\n", self.position, error.pos)
+        return BadInput(
+            f"{self.place}: {shown(near)} is not valid JSON "
+            f"({error.msg.removesuffix(' at')} at line {line}); correct or remove it"
+        )
+
+    def _advance(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def _read_more(self) -> bool:
+        held = len(self.text) - self.position
+        if held >= limits.MAX_SAMPLE_CHARS:
+            raise limits.too_large(self.place)
+        more = self.file.read(max(_CHUNK, held // 2))
+        if more:
+            self.text, self.position = self.text[self.position :] + more, 0
+        return bool(more)
+
+
+def _string_end(text: str, start: int) -> int:
+    match = _INSIDE_A_STRING.match(text, start)
+    return match.end() if match else start

@@ -1,0 +1,182 @@
+"""The user's data as one task reads it: its columns, its classes and its samples, with notes on what is left out."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from autofit.data.columns import ColumnFinder, Roles, known_names
+from autofit.data.files import open_table
+from autofit.data.labels import Classes, find_classes
+from autofit.data.table import Notes, Record, listed, shown
+from autofit.errors import BadInput
+from autofit.programs.processor import require_processor
+from autofit.programs.tasks import get_task
+from autofit.programs.tasks.encoding import Encoder, Raw, size_of
+from autofit.setup import Workload
+
+# What is encoded at once. A tokenizer takes about a hundred bytes for each character.
+_BATCH_ROWS = 256
+_BATCH_SIZE = 2**16
+_MODEL_INPUTS = ("attention_mask", "token_type_ids", "labels", "label")
+
+# A sample, after the place where the user will find it.
+Placed = tuple[str, Raw]
+
+
+class Reading:
+    def __init__(
+        self,
+        data: Any,
+        workload: Workload,
+        config: Any,
+        *,
+        held_out: bool = False,
+        classes: Classes | None = None,
+    ) -> None:
+        """Evaluation data is `held_out`, and takes the `classes` of the training data."""
+        self.workload, self.config, self.task = workload, config, get_task(workload.task)
+        self.table = open_table(data, known_names(workload.text_column), held_out=held_out)
+        self._given_classes = classes
+        # Both of the latest pass.
+        self._notes, self.skipped = Notes(), 0
+
+    @cached_property
+    def roles(self) -> Roles:
+        self.require_length()
+        finder = ColumnFinder(
+            self.table, self.workload.text_column, is_first_release=self.workload.loss_on is None
+        )
+        roles = self.task.roles(finder)
+        self.table.notes.extend(finder.guesses)
+        self._name_unused([*roles.inputs, roles.answer])
+        return roles
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """One that cuts nothing."""
+        scores_all = self.workload.loss_on != "assistant"
+        return Encoder(
+            require_processor(self.workload), self.config, self.table.folder, None, None, scores_all
+        )
+
+    @cached_property
+    def classes(self) -> Classes | None:
+        if not self.task.new_head:
+            return None
+        names = self.table.class_names.get(self.roles.answer or "", ())
+        if self._given_classes is not None:
+            return self._given_classes.with_stored_names(names)
+        values = (
+            (place, label)
+            for place, sample in self.samples()
+            for label in (sample.answer if self.task.labels_tokens else [sample.answer])
+        )
+        return find_classes(values, self.config, names, self.wants_scores)
+
+    @property
+    def wants_scores(self) -> bool:
+        """Whether whole numbers are scores. Some configs with no head at all say num_labels=1."""
+        config = self.config
+        has_head = any(self.task.owns(name, config) for name in config.architectures or ())
+        is_meant = has_head or "num_labels" in self.workload.overrides or config.problem_type == "regression"
+        return config.num_labels == 1 and is_meant and not self.task.labels_tokens
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.table.notes, *self._notes.sentences()]
+
+    def samples(self) -> Iterator[Placed]:
+        roles, encoder, notes, skipped = self.roles, self.encoder, Notes(), 0
+        for place, row in self.table.records():
+            notes.place = place
+            try:
+                sample = self.task.read(row, roles, encoder, notes.add)
+            except BadInput as error:
+                raise _at(place, error) from None
+            if sample is None:
+                skipped += notes.last_place == place
+            else:
+                yield place, sample
+        self._notes, self.skipped = notes, skipped
+
+    def encoded(
+        self, samples: Iterable[Placed], seq_len: int | None, target_len: int | None
+    ) -> Iterator[Record]:
+        """Each sample as the row to store. The caller has clipped them."""
+        encoder = replace(self.encoder, seq_len=seq_len, target_len=target_len)
+        chunk: list[Placed] = []
+        size = 0
+        for placed in samples:
+            chunk.append(placed)
+            size += size_of(placed[1]) if self.task.has_length else _BATCH_SIZE
+            if size >= _BATCH_SIZE or len(chunk) == _BATCH_ROWS:
+                yield from self._encode(chunk, encoder)
+                chunk, size = [], 0
+        yield from self._encode(chunk, encoder) if chunk else ()
+
+    def _encode(self, chunk: list[Placed], encoder: Encoder) -> list[Record]:
+        classes = self.classes
+        try:
+            batch = self.task.encode([self._numbered(sample, classes) for _, sample in chunk], encoder)
+        except BadInput as error:
+            if len(chunk) == 1:
+                raise _at(chunk[0][0], error) from None
+            return [record for placed in chunk for record in self._encode([placed], encoder)]
+        return [
+            (place, {name: value for name, value in zip(batch, values, strict=True) if value is not None})
+            for (place, _), *values in zip(chunk, *batch.values(), strict=True)
+        ]
+
+    def _numbered(self, sample: Raw, classes: Classes | None) -> Raw:
+        if classes is None:
+            return sample
+        if self.task.labels_tokens:
+            return Raw(sample.inputs, [classes.number(tag) for tag in sample.answer])
+        return Raw(sample.inputs, classes.number(sample.answer))
+
+    def ready_rows(self) -> Iterator[Record]:
+        """Of data that came encoded, the model's inputs alone, as arrays."""
+        names = [name for name in (self.task.input_name, *_MODEL_INPUTS) if name in self.table.examples]
+        self._name_unused(names)
+        for place, row in self.table.records():
+            yield place, {name: _numbers(row.get(name), f"{place}: {name}") for name in names}
+
+    def require_length(self) -> None:
+        if self.table.dataset is not None and not hasattr(self.table.dataset, "__len__"):
+            raise BadInput(
+                "a streamed dataset can be neither counted nor encoded here; give one with a length"
+            )
+
+    def no_samples(self) -> BadInput:
+        why = " ".join(self.notes) or "Every input is empty."
+        step = "pass --loss-on all" if "no answer" in why else "check the file and --text-column"
+        return BadInput(f"{self.table.name} has no samples to train on; {step}. {why}")
+
+    def _name_unused(self, used: Iterable[str | None]) -> None:
+        taken = {name for name in used if name}
+        unused = [
+            name
+            for name in self.table.examples
+            if name not in taken and not any(name.startswith(f"{outer}.") for outer in taken)
+        ]
+        if unused:
+            self.table.notes.append(f"Columns left out: {listed(unused)}.")
+
+
+def _at(place: str, error: BadInput) -> BadInput:
+    return BadInput(f"{place}{' ' if str(error).startswith('has no ') else ': '}{error}")
+
+
+def _numbers(value: Any, name: str) -> Any:
+    try:
+        # A CSV cell holds a list or a number as text.
+        array = np.asarray(json.loads(value) if isinstance(value, str) else value)
+    except (ValueError, RecursionError):
+        array = np.asarray(None)
+    if array.dtype.kind not in "biuf":
+        raise BadInput(f"{name} is {shown(value)}; in encoded data it must hold only numbers")
+    return array

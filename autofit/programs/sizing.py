@@ -1,0 +1,72 @@
+"""Settle a workload's lengths and classes from the user's data."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from autofit.data.labels import Classes
+from autofit.errors import BadInput
+from autofit.facts import DataProfile
+from autofit.job import Job
+from autofit.programs.model_config import load_config, position_limit
+from autofit.programs.profile import Lengths, Measurement
+from autofit.programs.tasks import get_task
+from autofit.setup import Workload
+
+# A length that is not given covers every sample. But a few outliers should not cost every batch its size, so
+# above the first figure it stops at twice the 99th percentile. Books would fit nothing, so it ends at the second.
+_ALWAYS_COVERED = 2048
+_LONGEST_CHOSEN = 8192
+
+
+def sized_for(data: Any, job: Job, workload: Workload) -> tuple[Workload, DataProfile, list[str]]:
+    """The workload of the worst batch that the data can make, its profile, and what the user should know."""
+    task, config = get_task(workload.task), load_config(workload)
+    measured, notes = Measurement(data, workload, config), []
+    # T5's positions are relative, so its n_positions is a usual length and no limit.
+    limit = (position_limit(config) or (getattr(config, "n_positions", None),))[0]
+    if task.has_length:
+        length, note = _length(measured.inputs, job.seq_len, limit, "--seq-len", "sample")
+        workload, notes = workload.replace(seq_len=length), [note]
+    if task.has_target:
+        length, note = _length(measured.targets, job.target_len, limit, "--target-len", "target")
+        workload, notes = workload.replace(target_len=length), [*notes, note]
+    profile, left_out = measured.profile(workload)
+    if profile.labels and task.new_head:
+        workload = with_classes(workload, config, Classes(profile.labels, profile.label_names))
+    return workload, profile, [*filter(None, notes), *left_out]
+
+
+def _length(lengths: Lengths, given: int | None, limit: int | None, flag: str, what: str) -> tuple[int, str]:
+    longest = max(int(lengths.max()), 2)
+    usual = max(_ALWAYS_COVERED, 64 * math.ceil(2 * np.percentile(lengths, 99, method="lower") / 64))
+    length = min(longest, given or min(usual, _LONGEST_CHOSEN, limit or longest))
+    if length == given:
+        return length, ""
+    if length == longest:
+        return length, f"Sized for the data's longest {what}, {longest} tokens; longer ones will be cut."
+    why = (
+        "the model's limit"
+        if length == limit
+        else "the most that is chosen unasked"
+        if usual >= longest or length < usual
+        else "well above the 99th percentile"
+    )
+    step = "" if length == limit else f"; {flag} {min(longest, limit or longest)} cuts less"
+    return length, f"Sized for {length} tokens, {why}. The longest {what} has {longest}{step}."
+
+
+def with_classes(workload: Workload, config: Any, classes: Classes) -> Workload:
+    """The workload whose head has these classes. Their names go in the config, which is saved with the model."""
+    overrides = dict(workload.overrides)
+    if classes.count != config.num_labels:
+        wanted = overrides.setdefault("num_labels", classes.count)
+        if wanted < classes.count:
+            raise BadInput(f"the data has {classes.count} classes, more than --set num_labels={wanted}")
+    if classes.names and list(classes.names) != [config.id2label.get(at) for at in range(config.num_labels)]:
+        spare = (
+            f"LABEL_{at}" for at in range(len(classes.names), overrides.get("num_labels", config.num_labels))
+        )
+        overrides["label2id"] = {name: number for number, name in enumerate([*classes.names, *spare])}
+    return workload.replace(overrides=overrides)

@@ -1,0 +1,125 @@
+"""Lengths and classes come from the data, and reading it takes little memory."""
+
+import json
+import pickle
+import random
+import tracemalloc
+
+import numpy as np
+import pytest
+import tiny_models
+from PIL import Image
+
+from autofit.data import media
+from autofit.errors import BadInput
+from autofit.job import Job
+from autofit.programs import profile
+from autofit.programs.dataset import prepare, samples_of
+from autofit.programs.model_config import load_config
+from autofit.programs.reading import Reading
+from autofit.programs.sizing import sized_for
+from autofit.programs.tasks.encoding import Encoder
+from autofit.setup import Workload
+
+
+def sized(model, rows, task="causal-lm", overrides=None, **options):
+    workload = Workload(
+        model=str(model), task=task, seq_len=8, loss_on="assistant", overrides=overrides or {}
+    )
+    return sized_for(rows, Job(model=str(model), **options), workload)
+
+
+def texts(lengths):
+    """With the closing token, each has this many."""
+    return [{"text": " ".join(["cat"] * (length - 1))} for length in lengths]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "given", "chosen", "cut", "words"),
+    [
+        ([9] * 200 + [1500], None, 1500, 0, "longest sample, 1500"),
+        ([9] * 200 + [6000], None, 2048, 1, "The longest sample has 6000; --seq-len 6000"),
+        ([9000] * 2, None, 8192, 2, "The longest sample has 9000"),
+        ([9, 40], 16, 16, 1, ""),
+    ],
+)
+def test_the_length_comes_from_the_data(tiny_gpt2, lengths, given, chosen, cut, words):
+    workload, found, notes = sized(tiny_gpt2, texts(lengths), overrides={"n_positions": 10**5}, seq_len=given)
+    assert (workload.seq_len, found.cut, found.longest) == (chosen, cut, max(lengths))
+    assert found.tokens == sum(min(length, chosen) for length in lengths)
+    assert words in "".join(notes)
+
+
+def test_large_data_is_estimated_closely_and_its_late_long_sample_is_found(tiny_gpt2, monkeypatch):
+    draw = random.Random(0)
+    lengths = [int(draw.lognormvariate(3, 0.5)) + 2 for _ in range(3000)] + [900]
+    monkeypatch.setattr(profile, "_MOST_ROWS", 400)
+    found = sized(tiny_gpt2, texts(lengths), seq_len=32)[1]
+    assert (found.estimated, found.samples, found.longest) == (True, 3001, 900)
+    assert found.cut == pytest.approx(sum(length > 32 for length in lengths), rel=0.03)
+    assert found.percentiles[50] == pytest.approx(np.median(lengths), abs=1)
+    batches = np.minimum(lengths[:3000], 32).reshape(-1, 4).max(axis=1)
+    assert found.padded_tokens(4, 32) == pytest.approx(batches.mean(), rel=0.03)
+
+
+def test_the_example_marks_what_is_scored(tiny_gpt2):
+    found = sized(tiny_gpt2, [{"prompt": "red cat", "completion": "good"}])[1]
+    assert found.example == (("red cat", False), ("good [EOS]", True))
+
+
+def test_a_book_is_tokenized_only_as_far_as_it_is_needed(tiny_gpt2, monkeypatch):
+    seen, tokenize = [], Encoder._tokenize
+    monkeypatch.setattr(
+        Encoder, "_tokenize", lambda *args, **more: seen.extend(args[2]) or tokenize(*args, **more)
+    )
+    workload, found, _ = sized(tiny_gpt2, texts([500_000]))
+    assert found.longest == pytest.approx(500_000, rel=0.001) and len(seen.pop()) < 200_000
+    assert len(prepare(texts([500_000]), workload, load_config(workload))[0]["input_ids"]) == 128
+    assert len(seen.pop()) < 10_000
+
+
+def test_ten_times_the_rows_take_no_more_memory(tiny_gpt2, tmp_path):
+    workload, peaks = Workload(model=str(tiny_gpt2), task="causal-lm", seq_len=64), []
+    for count in (600, 600, 6000):
+        (tmp_path / "a.txt").write_text("the red cat is good\n" * count)
+        tracemalloc.start()
+        samples = prepare(tmp_path / "a.txt", workload, load_config(workload))
+        peaks.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+    assert peaks[2] < peaks[1] + 100_000
+    assert len(pickle.loads(pickle.dumps(samples))) == len(samples) == 6000
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("a.jpg", {}), ("a.jpg", {"progressive": True}), ("a.png", {})],
+    ids=["jpeg", "progressive", "png"],
+)
+def test_a_photo_is_never_whole_while_the_model_trains(tmp_path, name, options):
+    photo = Image.linear_gradient("L").resize((2400, 1800)).convert("RGB")
+    photo.save(tmp_path / name, **options)
+    stored = media.store_image(name, tmp_path, 400)
+    assert bool(stored["path"]) == (name == "a.jpg" and not options)
+    small = media.load_image(stored, 3, 400)
+    assert small.size == (600, 450)
+    assert np.abs(np.asarray(small, float) - np.asarray(photo.resize(small.size), float)).max() < 4
+
+
+def test_evaluation_and_later_training_keep_the_stored_classes(tmp_path):
+    task = "sequence-classification"
+    model = tiny_models.save(task, tmp_path)
+
+    def rows(*labels):
+        return [{"text": "cat", "label": label} for label in labels]
+
+    workload = sized(model, rows(2, 3, 4, 5), task)[0]
+    config = load_config(Workload.model_validate(json.loads(workload.model_dump_json())))
+    training = prepare(rows(2, 3), workload, config)
+    assert [row["labels"] for row in training] == [0, 1]
+    assert [
+        row["labels"] for row in samples_of(Reading(rows("5"), workload, config, classes=training.classes))
+    ] == [3]
+    with pytest.raises(
+        BadInput, match=r"row 1: the label 1 is not among those of the training data \(2, 3, 4, 5\)"
+    ):
+        samples_of(Reading(rows(1), workload, config, classes=training.classes))
