@@ -14,13 +14,14 @@ from autofit.process.upstream import replace, wrap
 from autofit.setup import Setup
 
 
+@cache
 def import_or_hide() -> str | None:
     """Import DeepSpeed; if it is installed and broken, hide it and say why.
 
     accelerate imports DeepSpeed whenever it is installed, so a broken one would fail every recipe.
     """
     if find_spec("deepspeed") is None:
-        return "deepspeed is not installed, or does not import"
+        return "deepspeed is not installed"
     try:
         import_module("deepspeed")
     except Exception as error:

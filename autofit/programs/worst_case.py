@@ -1,5 +1,6 @@
 """Train a Run on its worst batches, through evaluation and saving. Dry runs and trials both do this."""
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from autofit.backends.fake.shapes import each
 from autofit.programs.phases import Callback, Phases
 from autofit.programs.run import Run
+from autofit.setup import merged
 
 # fp16's loss scale may have to halve many times before a step is applied.
 MOST_STEPS = 48
@@ -71,7 +73,9 @@ def trainer_of(
         "eval_dataset": range(evaluation_size * ranks * evaluation_batches),
         "data_collator": lambda rows: each(dict(worst(len(rows))), torch.Tensor, torch.clone),
     }
-    given = {**_UNDISTURBED, "gradient_accumulation_steps": accumulation, "output_dir": output}
+    given: dict[str, Any] = {**_UNDISTURBED, "gradient_accumulation_steps": accumulation, "output_dir": output}
+    if (deepspeed := run.entered.deepspeed) is not None:
+        given["deepspeed"] = _following_trainer(deepspeed)
     trainer = run.trainer(
         collated="data_collator" not in keywords and "train_dataset" not in keywords,
         callbacks=list(callbacks),
@@ -80,6 +84,17 @@ def trainer_of(
     trainer.add_callback(_Start(run, trainer, setup.grad_accum - accumulation, worst))
     trainer.add_callback(Phases(trainer, mark))
     return trainer
+
+
+def _following_trainer(deepspeed: dict[str, Any]) -> dict[str, Any]:
+    """Trainer refuses a DeepSpeed config whose batch or schedule is not its own, and the run changes both."""
+    batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    config = {**deepspeed, **dict.fromkeys(batch, "auto")}
+    config.pop("scheduler", None)
+    if "optimizer" in config:
+        rates = {"lr", "betas", "eps", "weight_decay"} & config["optimizer"].get("params", {}).keys()
+        config = merged(config, {"optimizer": {"params": dict.fromkeys(rates, "auto")}})
+    return copy.deepcopy(config)
 
 
 class _Start(Callback):

@@ -65,7 +65,15 @@ def test_a_users_collator_is_held_to_the_length_and_logits_are_not_promised(tiny
     best = autofit.find(tiny_gpt2, device="cpu", predict=True, seq_len=8, method="full", loss="chunked").best
     long = {"input_ids": torch.ones(2, 50, dtype=torch.long), "labels": torch.ones(2, 50, dtype=torch.long)}
     trainer = best.trainer(data_collator=lambda rows: long, output_dir=str(tmp_path))
-    assert {tensor.shape for tensor in trainer.data_collator([]).values()} == {(2, 8)}
+    with pytest.warns(UserWarning, match="longer than the 8 tokens"):
+        assert {tensor.shape for tensor in trainer.data_collator([0, 1]).values()} == {(2, 8)}
+    with pytest.warns(UserWarning, match="packs several samples"):
+        assert trainer.data_collator(range(8))["input_ids"].numel() == 100
+    for mask, warns in (([[1, 1, 0]], False), ([[0, 1, 1]], True)):
+        batch = {"input_ids": torch.ones(1, 3), "attention_mask": torch.tensor(mask)}
+        trainer = best.trainer(data_collator=lambda _, batch=batch: batch, output_dir=str(tmp_path))
+        with pytest.warns(UserWarning, match="attention mask") if warns else nullcontext():
+            assert ("attention_mask" in trainer.data_collator([0])) == warns
     with pytest.raises(autofit.BadInput, match="loss='standard'"):
         best.trainer(compute_metrics=len)
     with pytest.raises(autofit.BadInput, match="takes epochs"):

@@ -39,7 +39,7 @@ def predicted(label, vram_gb, speed, **changes):
 
 def measured(prediction, **changes):
     figures = Figures(**{name: getattr(prediction, name) for name in Figures.model_fields})
-    return prediction.replace(evidence="measured", predicted=figures, **changes)
+    return prediction.replace(evidence="measured", ran_on="gpu", predicted=figures, **changes)
 
 
 WINNER = measured(predicted("LoRA, fp16", 8, 20), vram_bytes=int(8.4 * GIB), samples_per_s=18, verified=True)
