@@ -189,7 +189,7 @@ class PublishedRun(TaskProgram):
                     parameter.data = parameter.data.float()
             if upcast is True and (version(self.row, "peft") or (0, 20)) >= (0, 20):
                 # prepare_model_for_kbit_training does so.
-                (backend.recorder if isinstance(backend, Fake) else torch.cuda).empty_cache()
+                torch.cuda.empty_cache()
         return model
 
     def worst_batch(self, size: int) -> Any:

@@ -40,6 +40,11 @@ class Card(Frozen):
     unified_memory: bool = False
 
     @property
+    def multiprocessor_count(self) -> int:
+        """A V100's where it is not known. It only sizes the scratch memory of a few kernels."""
+        return self.multiprocessors or 80
+
+    @property
     def on_nvlink_board(self) -> bool:
         """Whether several of it are always joined by NVLink, as SXM cards are."""
         return self.link_gbs > self.pcie_gbs or self.link_gbs == self.nvlink_gbs

@@ -67,7 +67,7 @@ def _logged(function: str, argument: str, env: dict[str, str], log: str) -> None
     with Path(log).open("ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
-    if "torch" in sys.modules:
+    if "torch" in sys.modules and "AUTOFIT_VIRTUAL_FOLDER" not in env:  # RAM is not measured there.
         _map_what_the_parent_has()
     pkgutil.resolve_name(function)(argument)
 

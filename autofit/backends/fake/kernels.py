@@ -51,6 +51,40 @@ def _flash_backward(args: Any) -> Scratch:
     )
 
 
+def _flash_forward(args: Any, card: Card) -> Scratch:
+    """flash_api.cpp, set_params_splitkv: a card with idle multiprocessors splits the keys, and sums in fp32."""
+    (batch, heads, length, width), slots = args[0].shape, 2 * card.multiprocessor_count
+    blocks = batch * heads * math.ceil(length / 64)
+    key_blocks = math.ceil(args[1].shape[2] / (256 if width <= 64 else 128 if width <= 128 else 64))
+    if blocks >= 0.8 * slots or (len(args) > 3 and args[3] > 0):
+        return Scratch()
+    use = {
+        splits: blocks * splits / round_up(blocks * splits, slots)
+        for splits in range(1, min(128, slots, key_blocks) + 1)
+        if splits == 1 or math.ceil(key_blocks / splits) != math.ceil(key_blocks / (splits - 1))
+    }
+    splits = next(splits for splits in use if use[splits] >= 0.85 * max(use.values()))
+    rows = splits * batch * heads * length * (splits > 1)
+    return Scratch(after=(4 * rows, 4 * rows * round_up(width, 32)))
+
+
+def _sum_of_rows(args: Any, card: Card) -> Scratch:
+    """Reduce.cuh, setReduceConfig: blocks of 32 by 4 threads share long columns, as in a bias's gradient."""
+    values = args[0]
+    summed = sorted(dim % max(values.dim(), 1) for dim in (args[1] if len(args) > 1 else None) or ())
+    columns = math.prod(values.shape[len(summed) :])
+    if not summed or summed != list(range(len(summed))) or columns < 128 or columns % 4 or values.stride(-1) != 1:
+        return Scratch()
+    each_thread, grid = math.ceil(values.numel() / columns / 4), math.ceil(columns / 128)
+    major, minor = card.capability
+    threads = 1024 if (major, minor) == (7, 5) else 1536 if major >= 11 or (major == 8 and minor) else 2048
+    target = card.multiprocessor_count * threads // 128
+    if each_thread < 256 or grid > target:
+        return Scratch()
+    blocks = min(max(math.ceil(target / grid), math.ceil(each_thread / 256)), math.ceil(each_thread / 16))
+    return Scratch(after=(4 * columns * blocks * 128 * (blocks > 1),))
+
+
 def _efficient_forward(args: Any) -> Scratch:
     """kernel_forward.h, kNeedsOutputAccumulatorBuffer: a wide 16-bit output is summed in an fp32 copy."""
     query, _, value = args[:3]
@@ -100,6 +134,7 @@ _CUDA = _ANY_DEVICE | {
     # Assumed: cuDNN's workspace is about the size of the input and the output's gradient.
     "convolution_backward": lambda args: Scratch(after=(args[0].nbytes + args[1].nbytes,)),
 }
+_BY_CARD = {"_scaled_dot_product_flash_attention": _flash_forward, "sum": _sum_of_rows}
 # These read only what they pick.
 _PICKING = ("embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward")
 
@@ -108,11 +143,13 @@ def _name(op: Any) -> str:
     return str(op._schema.name.rpartition("::")[2])
 
 
-def scratch(op: Any, args: Any, inputs: Tensors, outputs: Tensors, on_cuda: bool) -> Scratch:
-    rule = (_CUDA if on_cuda else _ANY_DEVICE).get(_name(op))
+def scratch(op: Any, args: Any, inputs: Tensors, outputs: Tensors, card: Card | None) -> Scratch:
+    if card and _name(op) in _BY_CARD:
+        return _BY_CARD[_name(op)](args, card)
+    rule = (_CUDA if card else _ANY_DEVICE).get(_name(op))
     if rule is not None:
         return rule(args)
-    if not on_cuda and outputs and (torch.Tag.pointwise in op.tags or _name(op) == "linalg_vector_norm"):
+    if not card and outputs and (torch.Tag.pointwise in op.tags or _name(op) == "linalg_vector_norm"):
         # TensorIterator casts as it goes on CUDA; on the CPU it copies each input to the common type.
         promoting = [*(tensor for tensor in inputs if tensor.dim()), outputs[0]]
         dtype = max((tensor.dtype for tensor in promoting), key=lambda dtype: dtype.itemsize)

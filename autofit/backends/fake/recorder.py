@@ -42,6 +42,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace()
         self.card, self.on_cuda = card, bool(card)
+        self._card_name = card and card.name
         self.device = CARD if card else HOST
         self.stream = self._streams = 0
         # Tensors whose last dimension is this are counted as logits.
@@ -163,6 +164,8 @@ class Recorder(TorchDispatchMode):
         kind = self._kind_of(op, plan, tensors)
         held = [self.reserve(size, place, kind) for size in plan.scratch.before if size]
         result = each(plan.result, Output, lambda output: self._make(output, tensors, place, kind))
+        if on_card and plan.work and plan.work[-1].kernel == "matmul":
+            self._take_workspace(op)
         if plan.scratch.after:
             self.touch(plan.scratch.after, place, kind)
         for block in held:
@@ -174,10 +177,10 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _plan(self, op: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Plan:
-        key = (op, self.on_cuda, signature(args, tensors), *kwargs, signature(kwargs.values(), tensors))
+        key = (op, self._card_name, signature(args, tensors), *kwargs, signature(kwargs.values(), tensors))
         plan = _PLANS.get(key)
         if plan is None:
-            plan = _PLANS[key] = make_plan(op, args, kwargs, self.on_cuda)
+            plan = _PLANS[key] = make_plan(op, args, kwargs, self.card)
         return plan
 
     def _count(self, op: Any, work: Work, tensors: list[torch.Tensor], place: Place) -> None:
@@ -190,13 +193,14 @@ class Recorder(TorchDispatchMode):
                     return
             if place != Place.DEVICE:
                 work = work._replace(kernel="host")
-            elif (
-                work.kernel == "matmul" and (thread := self.span.phase == "backward") not in self._workspaces
-            ):
-                # cuBLAS keeps one for each thread, and autograd has its own.
-                self._workspaces.add(thread)
-                self.reserve(kernels.blas_workspace_bytes(self.card), place, "workspace")
         self.span.work[work] += 1
+
+    def _take_workspace(self, op: Any) -> None:
+        """cuBLAS keeps one for each thread, and autograd has a thread of its own."""
+        thread = self.span.phase == "backward"
+        if self.card and thread not in self._workspaces and "convolution" not in op.__name__:
+            self._workspaces.add(thread)
+            self.reserve(kernels.blas_workspace_bytes(self.card), Place.DEVICE, "workspace")
 
     def _kind_of(self, op: Any, plan: Plan, tensors: list[torch.Tensor]) -> str:
         if self.kind_by_caller is not None and (kind := self.kind_by_caller(sys._getframe(2).f_code)):

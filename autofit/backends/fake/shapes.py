@@ -8,6 +8,7 @@ import torch
 
 from autofit.backends.fake import kernels
 from autofit.backends.fake.trace import Work
+from autofit.hardware.cards import Card
 
 aten = torch.ops.aten
 META = torch.device("meta")
@@ -59,7 +60,7 @@ def each(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     return value
 
 
-def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_cuda: bool) -> Plan:
+def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], card: Card | None) -> Plan:
     inputs: list[torch.Tensor] = []
 
     def to_meta(tensor: torch.Tensor) -> torch.Tensor:
@@ -100,7 +101,7 @@ def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_cuda: b
         written=tuple(positions[id(tensor)] for tensor in written),
         computable=all(_is_small(tensor, random) for tensor in (*outputs, *written)),
         work=kernels.work(op, args, kwargs, result, inputs, outputs or written),
-        scratch=kernels.scratch(op, args, inputs, outputs, on_cuda),
+        scratch=kernels.scratch(op, args, inputs, outputs, card),
     )
 
 

@@ -41,6 +41,7 @@ def patch(recorder: Recorder, stack: ExitStack) -> None:
     # It would run the garbage collector, which takes longer than a dry run.
     replace("accelerate.accelerator:release_memory", lambda *objects: _released(recorder, objects), stack)
     replace("transformers.trainer:clear_device_cache", lambda *_, **__: recorder.empty_cache(), stack)
+    replace("torch.cuda:empty_cache", recorder.empty_cache, stack)
     _save_without_writing(recorder, stack)
     if recorder.on_cuda:
         os.environ["ACCELERATE_TORCH_DEVICE"] = str(CARD)

@@ -12,8 +12,6 @@ from autofit.hardware.budget import Budget
 from autofit.process import startup
 
 _PREFIX = "AUTOFIT_VIRTUAL_"
-# For a card whose count is not known. It only sizes the scratch memory of a few kernels.
-_USUAL_MULTIPROCESSORS = 80
 
 
 def why_unavailable() -> str | None:
@@ -51,7 +49,7 @@ def card_environment(
         "NAME": card.name,
         "BYTES": card.memory_bytes,
         "CAPABILITY": 10 * card.capability[0] + card.capability[1],
-        "MULTIPROCESSORS": card.multiprocessors or _USUAL_MULTIPROCESSORS,
+        "MULTIPROCESSORS": card.multiprocessor_count,
         "COUNT": budget.gpus,
         "NODE": node,
         "CONTEXT_BYTES": card.context_bytes,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import json
 import os
 import pickle
@@ -106,8 +107,10 @@ class _Pickler(pickle.Pickler):
         if not isinstance(value, torch.storage.TypedStorage):
             return None
         storage = value._untyped_storage
-        data = storage.cpu().tolist() if storage.nbytes() <= COPIED_BYTES // 16 else None
-        return storage._cdata, value.dtype, str(storage.device), storage.nbytes(), data and bytes(data)
+        is_small = storage.nbytes() <= COPIED_BYTES // 16 and storage.device.type != "meta"
+        # The virtual card's memory is this process's own.
+        data = ctypes.string_at(storage.data_ptr(), storage.nbytes()) if is_small else b""
+        return storage._cdata, value.dtype, str(storage.device), storage.nbytes(), data
 
 
 class _Unpickler(pickle.Unpickler):
@@ -119,7 +122,8 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, saved: Any) -> Any:
         key, dtype, device, size_bytes, data = saved
         if key not in self.storages:
-            on_host = torch.UntypedStorage(list(data)) if data else torch.UntypedStorage(size_bytes)
+            on_host = torch.UntypedStorage(size_bytes)
+            ctypes.memmove(on_host.data_ptr(), data, len(data))
             self.storages[key] = self.restore(on_host, device)
         return torch.storage.TypedStorage(wrap_storage=self.storages[key], dtype=dtype, _internal=True)
 
