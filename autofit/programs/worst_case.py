@@ -73,7 +73,11 @@ def trainer_of(
         "eval_dataset": range(evaluation_size * ranks * evaluation_batches),
         "data_collator": lambda rows: each(dict(worst(len(rows))), torch.Tensor, torch.clone),
     }
-    given: dict[str, Any] = {**_UNDISTURBED, "gradient_accumulation_steps": accumulation, "output_dir": output}
+    given: dict[str, Any] = {
+        **_UNDISTURBED,
+        "gradient_accumulation_steps": accumulation,
+        "output_dir": output,
+    }
     if (deepspeed := run.entered.deepspeed) is not None:
         given["deepspeed"] = _following_trainer(deepspeed)
     trainer = run.trainer(

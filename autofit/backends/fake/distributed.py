@@ -56,7 +56,7 @@ def join(recorder: Recorder, rank: int, world_size: int, stack: ExitStack) -> No
         replace(f"torch.distributed:{name}", lambda *_, **__: _Done(), stack)
     replace(
         "torch.nn.parallel:DistributedDataParallel",
-        type("DistributedDataParallel", (_DataParallel,), {"recorder": recorder}),
+        type("DistributedDataParallel", (_DataParallel,), {"recorder": recorder, "stack": stack}),
         stack,
     )
     os.environ.update(
@@ -71,6 +71,7 @@ class _DataParallel(torch.nn.Module):
     """What DDP allocates: a second copy of the gradients, in buckets (reducer.cpp)."""
 
     recorder: Recorder
+    stack: ExitStack
 
     def __init__(
         self,
@@ -86,8 +87,11 @@ class _DataParallel(torch.nn.Module):
         self._trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self._limits = [_FIRST_BUCKET_BYTES, (bucket_cap_mb or _BUCKET_MB) * MIB]
         self._rebuilds, self._has_synced, self._syncs = not find_unused_parameters, False, False
-        for parameter in self._trainable if gradient_as_bucket_view else ():
-            parameter.register_post_accumulate_grad_hook(self._into_bucket)
+        self._are_views = gradient_as_bucket_view
+        self._arrived: dict[torch.Tensor, None] = {}
+        for parameter in self._trainable:
+            hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+            self.stack.callback(hook.remove)
         self._broadcast([*module.parameters(), *module.buffers()])
         self._make_buckets(self._trainable, [sys.maxsize] if self._rebuilds else self._limits, step=-1)
 
@@ -108,8 +112,9 @@ class _DataParallel(torch.nn.Module):
             self._bucket_of |= dict.fromkeys(group, _flat(group))
         self.recorder.label(self._bucket_of.values(), "buckets")
 
-    def _into_bucket(self, parameter: torch.Tensor) -> None:
-        if self._syncs:
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        self._arrived[parameter] = None
+        if self._syncs and self._are_views:
             parameter.grad = self._bucket_of[parameter][: parameter.numel()].view_as(parameter)
 
     @contextmanager
@@ -123,7 +128,7 @@ class _DataParallel(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and self._has_synced and self._rebuilds:
             # After the first backward pass they are made again, in the order in which gradients arrive.
-            self._make_buckets(self._trainable[::-1], self._limits)
+            self._make_buckets(list(self._arrived | dict.fromkeys(self._trainable)), self._limits)
             self._rebuilds = False
         self._syncs = torch.is_grad_enabled() and self.require_backward_grad_sync
         if self._syncs and distributed.get_world_size() > 1:

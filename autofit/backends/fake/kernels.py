@@ -73,7 +73,13 @@ def _sum_of_rows(args: Any, card: Card) -> Scratch:
     values = args[0]
     summed = sorted(dim % max(values.dim(), 1) for dim in (args[1] if len(args) > 1 else None) or ())
     columns = math.prod(values.shape[len(summed) :])
-    if not summed or summed != list(range(len(summed))) or columns < 128 or columns % 4 or values.stride(-1) != 1:
+    if (
+        not summed
+        or summed != list(range(len(summed)))
+        or columns < 128
+        or columns % 4
+        or values.stride(-1) != 1
+    ):
         return Scratch()
     each_thread, grid = math.ceil(values.numel() / columns / 4), math.ceil(columns / 128)
     major, minor = card.capability

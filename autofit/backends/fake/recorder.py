@@ -275,6 +275,8 @@ class Recorder(TorchDispatchMode):
             return values
 
         args, kwargs = each((args, unknowns.on_host(kwargs)), torch.Tensor, real)
+        if op is aten.histc.default:  # The CPU's takes no integers.
+            return self._adopt(op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype), place, {})
         return self._adopt(op(*args, **kwargs), place, originals)
 
     def _adopt(self, result: Any, place: Place, originals: dict[int, torch.Tensor]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 from importlib import import_module
 from importlib.util import find_spec
@@ -11,7 +12,7 @@ from typing import Any
 
 from autofit.backends.virtual import library
 from autofit.process.startup import when_imported
-from autofit.process.upstream import replace, wrap
+from autofit.process.upstream import lookup, replace, wrap
 
 
 def install() -> None:
@@ -37,6 +38,8 @@ def _on_torch(torch: Any) -> None:
     # There is no cuDNN here, so convolutions and attention take torch's other kernels.
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
+    built_for = re.findall(r"sm_(\d+)", lookup("torch._C:_cuda_getArchFlags")() or "")
+    os.environ["AUTOFIT_VIRTUAL_ARCHITECTURES"] = " ".join(sorted(built_for, key=int))
     _ours("values").register()
     _ours("weights").skip_pickled_data()
     wrap("torch.distributed.distributed_c10d:_new_process_group_helper", _without_gloo)

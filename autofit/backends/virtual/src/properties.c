@@ -3,6 +3,7 @@
 #include "runtime.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define KIB 1024
@@ -109,8 +110,18 @@ typedef struct {
   int most_threads, registers, ptx_version, binary_version, cache_mode, most_dynamic_shared_bytes;
 } FunctionAttributes;
 
+/* CUB fails unless a kernel is of an architecture in torch's list, $AUTOFIT_VIRTUAL_ARCHITECTURES. A card takes
+ * the newest that is not above its own. One that is too old for this torch takes the first. */
+static int architecture(void) {
+  char *rest;
+  int chosen = (int)strtol(setting_text("ARCHITECTURES"), &rest, 10);
+  for (int next; (next = (int)strtol(rest, &rest, 10));)
+    if (next <= capability()) chosen = next;
+  return chosen ? chosen : capability();
+}
+
 int cudaFuncGetAttributes(FunctionAttributes *attributes, const void *function) {
-  int built_for = capability() == 89 ? 86 : capability(); /* Ada runs torch's kernels for 8.6. */
+  int built_for = architecture();
   *attributes = (FunctionAttributes){.most_threads = BLOCK_THREADS,
                                      .registers = 32,
                                      .ptx_version = built_for,
