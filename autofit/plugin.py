@@ -43,6 +43,8 @@ class Option:
     by_hand: str = ""
     # Its name in a table. Empty for the plain choice.
     label: str = ""
+    # Whether users count on it, so that the output says why it is unavailable.
+    is_expected: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class Strategy(ABC):
     key: str
     # Strategies apply in rising order, and `conflict` and `when` see the keys before their own.
     order: int = 100
+    # Whether its options change what is learned. A search of a user's config file then keeps their choice.
+    changes_training: bool = False
     # The entry point's name, set when it is loaded.
     name: str = ""
 
@@ -80,6 +84,22 @@ class Strategy(ABC):
     @abstractmethod
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         """The Setup with this value written into it."""
+
+    def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        """The value that a user's own settings stand for, which need not be an option. None for the plain one.
+
+        By default it is the option that would change nothing in them. `recipe` has the keys before this one.
+        """
+        plain, *others = (option.value for option in self.options(context))
+        for value in reversed(others):
+            is_there = (
+                self.conflict(value, recipe) is None and self.apply(value, recipe, setup, context) == setup
+            )
+            if is_there and self.apply(value, recipe, Setup(), context) != self.apply(
+                plain, recipe, Setup(), context
+            ):
+                return value
+        return None
 
     def conflict(self, value: Value, recipe: Recipe) -> str | None:
         """Why this value cannot go with the choices made so far."""

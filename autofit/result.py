@@ -1,9 +1,10 @@
 """What a search, an estimate or a check found. These classes are the JSON documents."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from autofit.facts import DataProfile
 from autofit.hardware.budget import Budget
@@ -11,6 +12,7 @@ from autofit.setup import Frozen, Setup, Value, Workload
 from autofit.sizes import format_size
 
 SCHEMA = 1
+FOLDER = "$DIR"
 
 Outcome = Literal["fits", "gpu_oom", "host_oom", "diverged", "unsupported", "timeout", "crashed"]
 RanOn = Literal["dry-run", "virtual-gpu", "gpu", "cpu"]
@@ -158,8 +160,25 @@ class EstimateResult(Document, Candidate):
     effects: list[Effect] = []
     # Options that this job cannot have, each with its reason.
     skipped: dict[str, str] = {}
-    # Keys of the user's config that affect memory and are not in the figures.
+    # Keys of the user's config that are not in the figures, and cannot change the verdict.
     unaccounted: list[str] = []
+
+
+class FittedConfig(Frozen):
+    """A framework's or a script's files that train with a winner. The figures are that framework's."""
+
+    # trl, axolotl or llamafactory. Empty for a script's own files.
+    framework: str
+    # None where nothing that the files can say fits.
+    best: Candidate | None = None
+    files: list[str] = []
+    # In a copy of the user's own files, each changed key with its new value.
+    changes: dict[str, Any] = {}
+    # What trains with the files, and what checks that. FOLDER stands for the export in both.
+    command: str = ""
+    check: str = ""
+    # Each file's text, given the folder. It is not stored, since a user's file may hold tokens.
+    texts: Callable[[Path], dict[str, str]] | None = Field(default=None, exclude=True)
 
 
 class SearchResult(Document):
@@ -177,6 +196,8 @@ class SearchResult(Document):
     # The winner's.
     setup: Setup | None = None
     by_hand: list[str] = []
+    configs: list[FittedConfig] = []
+    unaccounted: list[str] = []
     timeline: list[Moment] = []
 
 

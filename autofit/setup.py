@@ -42,10 +42,16 @@ class Setup(Frozen):
     hooks: dict[str, Value] = {}
     # False where the model no longer returns its logits, so that nothing can be computed from them.
     returns_logits: bool = True
+    # Where TRL, Axolotl or LLaMA-Factory loads, pads or scores otherwise than Trainer: programs/frameworks.py.
+    framework: dict[str, Any] = {}
 
     def merge(self, **parts: Mapping[str, Any]) -> "Setup":
         """A copy with these keys merged, at any depth, into the named parts."""
         return self.replace(**{name: merged(getattr(self, name) or {}, part) for name, part in parts.items()})
+
+    def patched(self, old: "Setup", new: "Setup") -> "Setup":
+        """A copy with the changes that lead from `old` to `new`."""
+        return self.replace(**_patched(vars(self), vars(old), vars(new)))
 
     @property
     def batch_size(self) -> int:
@@ -74,6 +80,26 @@ class Setup(Frozen):
             if self.training.get(name):
                 return dict(self.training.get(f"{name}_kwargs") or {})
         return None
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
+    """Each value that differs, at any depth, by its path of keys. None for one that is gone."""
+    found: dict[tuple[str, ...], Any] = {}
+    for key in {**old, **new}:
+        if isinstance(old.get(key), Mapping) and isinstance(new.get(key), Mapping):
+            found |= {(key, *path): value for path, value in differences(old[key], new[key]).items()}
+        elif old.get(key) != new.get(key):
+            found[key,] = new.get(key)
+    return found
+
+
+def _patched(base: Mapping[str, Any], old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    result = {key: value for key, value in base.items() if key in new or key not in old}
+    for key, value in new.items():
+        if key not in old or old[key] != value:
+            are_nested = all(isinstance(part.get(key), Mapping) for part in (base, old, new))
+            result[key] = _patched(base[key], old[key], value) if are_nested else value
+    return result
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -35,6 +35,12 @@ class Attention(Strategy):
     def conflict(self, value: Value, recipe: Recipe) -> str | None:
         return "FlashAttention has no fp32" if value == "flash" and recipe["precision"] == "fp32" else None
 
+    def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        name = setup.model.get("attn_implementation")
+        if name is None:  # As transformers chooses.
+            return "sdpa" if "sdpa" in context.model.attention_kernels else "eager"
+        return "flash" if "flash" in name else str(name)
+
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         if not context.model.from_transformers:
             return setup

@@ -27,7 +27,9 @@ class Checkpointing(Strategy):
 
         return [
             Option("off"),
-            Option("full", When.MEMORY_BINDS, unavailable=reason("full"), label="checkpointing"),
+            Option(
+                "full", When.MEMORY_BINDS, unavailable=reason("full"), label="checkpointing", is_expected=True
+            ),
             Option("partial", When.MEMORY_BINDS, unavailable=reason("partial"), label="half checkpointing"),
             Option("offload", When.LAST_RESORT, unavailable=reason("offload"), label="checkpoints in RAM"),
         ]
@@ -36,6 +38,17 @@ class Checkpointing(Strategy):
         if value != "off" and recipe["method"] == "head":
             return "a frozen body keeps no activations to checkpoint"
         return None
+
+    def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        if (keywords := setup.checkpointing) is None:
+            return None
+        return (
+            "offload"
+            if keywords.get("offload")
+            else "partial"
+            if keywords.get("every_n_layers", 1) > 1
+            else "full"
+        )
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         argument = context.model.checkpointing_argument

@@ -6,6 +6,7 @@ from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value
 class Full(Strategy):
     key = "method"
     order = 0
+    changes_training = True
 
     def options(self, context: Context) -> list[Option]:
         return [Option("full", label="full")]

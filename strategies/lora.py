@@ -12,6 +12,9 @@ class Lora(Strategy):
         when = When.ALWAYS if context.model.from_transformers else When.ON_REQUEST
         return [Option("lora", when, "only adapters train", cost=100, needs=("peft",), label="LoRA")]
 
+    def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        return str(setup.peft["peft_type"]).lower() if setup.peft else None
+
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         job = context.job
         peft = {

@@ -24,6 +24,9 @@ class MicroBatch(Strategy):
             Option(size, unavailable=_misfit(size, devices, total)) for size in sorted({1, *sizes, *pinned})
         ]
 
+    def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        return setup.batch_size
+
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         total = context.job.effective_batch
         steps = total // (int(value) * context.budget.world_size) if isinstance(total, int) else 1

@@ -30,6 +30,18 @@ class Offload(Strategy):
             return f"--offload {value} needs --zero 3"
         return None
 
+    def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        # DeepSpeed ignores optimizer offload at stage 0, and parameter offload below stage 3.
+        optimizer, parameters = (
+            setup.zero.get(name, {}).get("device", "none") if int(recipe["zero"]) >= stage else "none"
+            for name, stage in (("offload_optimizer", 1), ("offload_param", 3))
+        )
+        if recipe["zero"] == 3 and "nvme" in (optimizer, parameters):
+            return "nvme"
+        if parameters == "none":
+            return None if optimizer == "none" else "optimizer"
+        return "parameters" if optimizer == "none" else "all"
+
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         if setup.deepspeed is None:
             return setup

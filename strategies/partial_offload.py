@@ -22,6 +22,9 @@ class PartialOffload(Strategy):
             return "partial offload needs --zero 3 --offload optimizer"
         return None
 
+    def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        return round(100 * float(setup.zero.get("offload_optimizer", {}).get("ratio", 1)))
+
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         if value == 100:
             return setup

@@ -18,6 +18,13 @@ class PinMemory(Strategy):
         """WSL and containers limit pinning well below the RAM that is free."""
         return "off" if value == "on" and candidate.outcome in ("host_oom", "gpu_oom") else None
 
+    def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        sections = [setup.zero.get(name, {}) for name in ("offload_optimizer", "offload_param")]
+        is_pinned = any(
+            part.get("device", "none") != "none" and part.get("pin_memory", True) for part in sections
+        )
+        return "on" if is_pinned and recipe["offload"] != "none" and context.budget.on_gpu else None
+
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         if setup.deepspeed is None:
             return setup

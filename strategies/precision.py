@@ -16,6 +16,7 @@ _DTYPES: dict[Value, str] = {
 class Precision(Strategy):
     key = "precision"
     order = 10
+    changes_training = True
 
     def options(self, context: Context) -> list[Option]:
         capability = context.capability
@@ -37,6 +38,7 @@ class Precision(Strategy):
                 cost=2,
                 unavailable=no_bf16,
                 label="bf16",
+                is_expected=True,
             ),
             Option(
                 "fp16",
@@ -55,6 +57,14 @@ class Precision(Strategy):
                 label="pure bf16",
             ),
         ]
+
+    def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        names = {"float16": "fp16", "bfloat16": "bf16"}
+        mixed = names.get(setup.mixed_dtype or "")
+        if setup.peft is not None:  # PEFT keeps adapters in fp32, and DeepSpeed a master copy.
+            return mixed or names.get(setup.model.get("dtype", ""))
+        trained = names.get(setup.framework.get("trainable_dtype") or setup.model.get("dtype", ""))
+        return f"pure-{trained}" if trained and setup.deepspeed is None else mixed
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         dtype = _DTYPES[value]

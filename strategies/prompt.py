@@ -20,6 +20,9 @@ class PromptTuning(Strategy):
         gives_up = f"only a {VIRTUAL_TOKENS}-token prompt trains"
         return [Option("prompt", When.ON_REQUEST, gives_up, 300, ("peft",), reason, label="prompt")]
 
+    def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        return "prompt" if (setup.peft or {}).get("peft_type") == "PROMPT_TUNING" else None
+
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         peft = {
             "peft_type": "PROMPT_TUNING",

@@ -22,6 +22,10 @@ class Qlora(Lora):
             )
         ]
 
+    def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        is_4_bit = setup.model.get("quantization_config", {}).get("load_in_4bit")
+        return "qlora" if is_4_bit and super().recognise(setup, recipe, context) == "lora" else None
+
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         quantization = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
         if context.model.new_head:

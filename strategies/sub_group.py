@@ -17,6 +17,10 @@ class SubGroup(Strategy):
     def conflict(self, value: Value, recipe: Recipe) -> str | None:
         return "only --zero 3 has sub-groups" if value == "large" and recipe["zero"] != 3 else None
 
+    def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        is_large = setup.zero.get("sub_group_size", DEEPSPEED_DEFAULT) >= DEEPSPEED_DEFAULT
+        return "large" if recipe["zero"] == 3 and is_large else None
+
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         if recipe["zero"] != 3:
             return setup

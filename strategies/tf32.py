@@ -6,6 +6,7 @@ from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value
 class Tf32(Strategy):
     key = "tf32"
     order = 80
+    changes_training = True
 
     def options(self, context: Context) -> list[Option]:
         reason = None if _has_tf32(context) else "TF32 needs a card of compute capability 8.0"

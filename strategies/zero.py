@@ -53,6 +53,9 @@ class Zero(Strategy):
             return f"ZeRO-3 cannot partition the weights of --method {recipe['method']}"
         return None
 
+    def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        return int(setup.zero.get("stage", 0))
+
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         if value == 0:
             return setup

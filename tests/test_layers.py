@@ -1,12 +1,14 @@
 """Imports point one way, and the core knows no strategy."""
 
 import ast
+import re
 import subprocess
 import sys
 
 import pytest
 
 import autofit
+from autofit.registry import registry
 
 # Each may import from those before it, and from none after.
 LAYERS = """errors sizes phrases setup job hardware facts result plugin registry cache data formats process backends
@@ -33,6 +35,56 @@ def test_no_module_imports_from_a_layer_above_it(repository):
 
 def test_strategies_use_only_the_public_plugin_module(repository):
     assert {name for path in (repository / "strategies").glob("*.py") for name in imports(path)} == {"plugin"}
+
+
+def named_keys(source, keys, lists=True):
+    """The keys that the code looks up in a recipe or in pins, spells as a flag, or lists beside another."""
+
+    def among(nodes):
+        return {node.value for node in nodes if isinstance(node, ast.Constant)} & keys
+
+    found, tree = set(), ast.parse(source)
+    prose = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in prose:
+            found |= {
+                key for key in keys if re.search(rf"--(pin )?{key.replace('_', '[-_]')}(?![\w-])", node.value)
+            }
+        elif isinstance(node, ast.Subscript | ast.Call | ast.Compare):
+            parts = list(ast.iter_child_nodes(node))
+            if any(
+                re.search(
+                    r"(recipe|pins|offered|allowed|\bown)(\.get|\.pop)?$|as_flag|pinned$", ast.unparse(part)
+                )
+                for part in parts
+            ):
+                found |= among(parts) | {part.arg for part in parts if isinstance(part, ast.keyword)} & keys
+        elif lists and isinstance(node, ast.Tuple | ast.List | ast.Set | ast.Dict):
+            listed = among(node.keys if isinstance(node, ast.Dict) else node.elts)
+            found |= listed if len(listed) > 1 else set()
+    return found
+
+
+def test_the_core_names_no_strategys_key_but_the_method_and_the_batch_size(repository):
+    keys = {strategy.key for strategy in registry().strategies.values()} - {"method", "batch_size"}
+    for line in (
+        'recipe["zero"]',
+        'job.pins.get("zero")',
+        '"zero" in recipe',
+        'x = "pass --zero 2"',
+        "job.pinned(zero=2)",
+    ):
+        assert named_keys(line, keys) == {"zero"}, line
+    assert named_keys('BOUND = ("zero", "offload")', keys) == {"zero", "offload"}
+    # job.py and flags.py declare the flags. In formats/ the same words are other programs' keys, so only
+    # lookups and flags count there.
+    named = {
+        str(path.relative_to(repository)): found
+        for path in (repository / "autofit").rglob("*.py")
+        if path.name not in ("job.py", "flags.py")
+        if (found := named_keys(path.read_text(), keys, lists=path.parent.name != "formats"))
+    }
+    assert named == {}
 
 
 @pytest.mark.parametrize("name", autofit.__all__)

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from autofit.errors import AutofitError, BadInput
+from autofit.api import configs
+from autofit.errors import AutofitError, BadInput, Unsupported
+from autofit.export.folder import EXPORT_FILES
 from autofit.formats.documents import read_document
-from autofit.formats.settings import UserConfig, from_arguments, read_configs
+from autofit.formats.files import Files
+from autofit.formats.framework import Framework
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import Target, resolve
 from autofit.job import DEFAULT_EFFECTIVE_BATCH, Job, as_flag, assignments, key_name, make_job
@@ -22,12 +25,13 @@ from autofit.search import sweep as sweeping
 from autofit.search.find import Search
 from autofit.search.progress import Progress
 from autofit.search.resolved import ResolvedJob, Session
+from autofit.search.user_settings import Start
 from autofit.setup import OWN_TASK, Builder, Workload
 from autofit.trial.runner import Runner
 from autofit.trial.virtual import runner_for
 
 # Options that are not part of the Job, because they are objects or concern the output.
-_APART = ("model", "data", "config", "args", "batch", "loss_fn", "out", "json", "vary", "measure")
+_APART = ("model", "data", "config", "args", "emit", "batch", "loss_fn", "out", "json", "vary", "measure")
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Call:
     job: Job
     builder: Builder | None = None
     apart: Mapping[str, Any] = field(default_factory=dict)
+    # The user's own settings, from `config` or `args`.
+    files: Files | None = None
 
     @classmethod
     def of(cls, model: Any, options: Mapping[str, Any], takes: Sequence[str]) -> "Call":
@@ -45,7 +51,11 @@ class Call:
         apart = {name: options.pop(name) for name in _APART if name in options}
         if extra := apart.keys() - {"model", "data", "batch", "loss_fn", "out", "json", *takes}:
             raise BadInput(f"{sorted(extra)[0]} is not an option of this command")
-        model = apart.get("model")
+        model, files = apart.get("model"), configs.files_of(apart.get("config"), apart.get("args"))
+        if files is not None:
+            options = user_settings.with_their_options(files, options)
+            theirs = options.pop("model", None)
+            model = theirs if model is None else model
         if model is None:
             raise BadInput(
                 "name a model: a Hub id, a folder or a config.json, as in `autofit gpt2-large --vram 11GB`"
@@ -56,7 +66,25 @@ class Call:
             raise BadInput(
                 f"{clash[0]}= is for a transformers model given by name; your builder and batch= decide that"
             )
-        return cls(make_job(name, options), builder, apart)
+        if configs.frameworks_of(apart.get("emit")) and (builder or "set" in options):
+            raise BadInput(
+                "--emit writes a config that loads a model by its name, so it takes no builder and no --set"
+            )
+        return cls(make_job(name, options), builder, apart, files)
+
+    @property
+    def emits(self) -> list[Framework]:
+        """The frameworks to write a new file for. A copy of the user's own file stands for its framework."""
+        theirs = self.files.framework.name if self.files and configs.copy_names(self.files) else None
+        return [
+            framework
+            for framework in configs.frameworks_of(self.apart.get("emit"))
+            if framework.name != theirs
+        ]
+
+    @property
+    def export_names(self) -> tuple[str, ...]:
+        return (*EXPORT_FILES, *configs.copy_names(self.files).values(), *map(configs.new_name, self.emits))
 
 
 def builder_of(model: Any, batch: Any, loss_fn: Any) -> Builder | None:
@@ -144,26 +172,68 @@ def _start_trials(job: Job, target: Target, deadline: Deadline, stack: ExitStack
     return runner
 
 
+def _start(call: Call, session: Session, *, searches: bool, emit: Framework | None = None) -> Start:
+    source = session.predictor.source
+    return Start(call.files, source.config if source else {}, searches, emit)
+
+
 def find(call: Call, progress: Progress) -> SearchResult:
-    job, start = call.job, None
-    if "args" in call.apart:
-        job, start = user_settings.from_arguments(call.apart["args"], job)
+    """One search for the user's own settings, and one for each framework to emit. The first is the result."""
+    emits: list[Framework | None] = [*[None] * (call.files is not None or not call.emits), *call.emits]
+    results, fitted = [], []
+    with _opened(call, progress) as (session, deadline, stack):
+        for emit in emits:
+            start = _start(call, session, searches=True, emit=emit)
+            resolved, result = _search(call.job, start, session, deadline, stack, progress)
+            results.append(result)
+            fitted.append(configs.fitted_config(start, resolved, result))
+            if result.stopped:
+                break
+    return results[0].replace(configs=list(filter(None, fitted)), stopped=results[-1].stopped)
+
+
+def _search(
+    job: Job, start: Start, session: Session, deadline: Deadline, stack: ExitStack, progress: Progress
+) -> tuple[ResolvedJob, SearchResult]:
+    if start.framework.name and job.device != "virtual":
+        job = job.replace(
+            predict=True
+        )  # A trial runs autofit's Trainer, so it would not measure the framework's.
+    target, runner = _noted(resolve(job, session.machine, runs_trials=not job.predict), start), None
+    if target.takes_trials and not job.predict:
+        runner = _start_trials(job, target, deadline, stack)
+    if start.files or start.emit:
+        session, job = user_settings.begun(start, session, job)
     job = job.replace(effective_batch=job.effective_batch or DEFAULT_EFFECTIVE_BATCH)
-    with _opened(replace(call, job=job), progress) as (session, deadline, stack):
-        target, runner = resolve(job, session.machine, runs_trials=not job.predict), None
-        if target.takes_trials and not job.predict:
-            runner = _start_trials(job, target, deadline, stack)
-        resolved = ResolvedJob.of(replace(session, given=start), job, target)
-        if runner is not None and (reason := runner.why_unusable()):
-            if job.device == "cuda":
-                raise AutofitError(reason)
-            resolved, runner = (
-                replace(
-                    resolved, target=replace(target, notes=(*target.notes, f"Predicted only: {reason}."))
-                ),
-                None,
-            )
-        return Search(resolved, runner, progress).run()
+    resolved = ResolvedJob.of(session, job, target)
+    _require_verdict(start, resolved, None)
+    if runner is not None and (reason := runner.why_unusable()):
+        if job.device == "cuda":
+            raise AutofitError(reason)
+        notes = (*target.notes, f"Predicted only: {reason}.")
+        resolved, runner = replace(resolved, target=replace(target, notes=notes)), None
+    try:
+        result = Search(resolved, runner, progress).run()
+    except Unsupported as error:
+        _require_verdict(
+            start, resolved, user_settings.as_they_stand(resolved, start, str(error)) if start.files else None
+        )
+        raise
+    for miss in result.candidates if result.best is None and result.stopped is None else ():
+        if miss.outcome.endswith("_oom"):
+            _require_verdict(start, resolved, miss)
+    return resolved, result.replace(unaccounted=user_settings.unaccounted(start, resolved.space.context))
+
+
+def _require_verdict(start: Start, resolved: ResolvedJob, candidate: Candidate | None) -> None:
+    if reason := user_settings.why_no_verdict(start, resolved, candidate):
+        raise Unsupported(f"no verdict: {reason}")
+
+
+def _noted(target: Target, start: Start) -> Target:
+    title = start.framework.title
+    note = f"The figures are for {title}, with its defaults and its way of loading and scoring."
+    return replace(target, notes=(*target.notes, note)) if title else target
 
 
 def single_recipe(session: Session, job: Job, *, runs_trials: bool = False) -> ResolvedJob:
@@ -180,24 +250,6 @@ def single_recipe(session: Session, job: Job, *, runs_trials: bool = False) -> R
     return resolved
 
 
-def _user_config(call: Call, session: Session) -> UserConfig | None:
-    files, arguments, job = call.apart.get("config"), call.apart.get("args"), call.job
-    if files and arguments is not None:
-        raise BadInput("give config= or args=, not both")
-    if not files and arguments is None:
-        return None
-    facts = session.predictor.describe(
-        job, session.workload.replace(overrides=job.overrides), session.data
-    ).facts
-    hidden_size, world_size = facts.hidden_size, job.gpus * job.nodes
-    if arguments is not None:
-        return from_arguments(
-            user_settings.as_dict(arguments), hidden_size=hidden_size, world_size=world_size
-        )
-    paths = [Path(str(file)) for file in (files if isinstance(files, list | tuple) else [files])]
-    return read_configs(paths, hidden_size=hidden_size, world_size=world_size)
-
-
 def _tried(runner: Runner, resolved: ResolvedJob, workload: Workload, predicted: Candidate) -> Candidate:
     blank, setup = resolved.space.blank(predicted.recipe), resolved.space.setup(predicted.recipe)
     return resolved.with_rates(
@@ -211,13 +263,15 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
         target, runner = resolve(job, session.machine, runs_trials=False), None
         if target.virtual and not job.predict:  # It imports its libraries while the dry run does.
             runner = _start_trials(job, target, deadline, stack)
-        if (config := _user_config(call, session)) is not None:
-            job = job.replace(seq_len=job.seq_len or config.seq_len)
-            if job.effective_batch and "batch_size" in config.recipe and "batch_size" not in job.pins:
-                job = job.pinned(batch_size=config.recipe["batch_size"])
-            facts = ResolvedJob.of(session, job.replace(pins={})).description.facts
-            session = replace(session, given=user_settings.from_config(config, job, facts))
+        start = _start(call, session, searches=False)
+        if start.files:
+            session, job = user_settings.begun(start, session, job)
         resolved = single_recipe(session, job)
+        resolved = replace(resolved, target=_noted(resolved.target, start))
+        if reason := user_settings.why_no_verdict(start, resolved):
+            return EstimateResult(
+                **resolved.document(), **vars(user_settings.as_they_stand(resolved, start, reason))
+            )
         recipe = resolved.space.plain()
         progress.status("Dry-running")
         exact = session.predictor.exact_request(
@@ -230,8 +284,10 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
             progress.status("Running it on the virtual GPU")
             runner.budget = resolved.budget
             candidate = _tried(runner, resolved, resolved.workload, candidate)
-        elif isinstance(prediction, Failure) and not prediction.is_unsupported:
+        elif isinstance(prediction, Failure) and not (prediction.is_unsupported or start.files):
             raise AutofitError(f"{job.model} cannot be estimated: {candidate.reason}")
+        if start.files and (reason := user_settings.why_no_verdict(start, resolved, candidate)):
+            candidate = candidate.replace(outcome="unsupported", reason=reason)
         effects = explain.effects(resolved, recipe)
         return EstimateResult(
             **resolved.document(),
@@ -239,7 +295,7 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
             why=explain.why(resolved, candidate, effects),
             effects=effects,
             skipped=resolved.space.skipped,
-            unaccounted=config.unaccounted if config else [],
+            unaccounted=user_settings.unaccounted(start, resolved.space.context),
         )
 
 

@@ -1,14 +1,16 @@
 """The public functions. Keywords mirror the command line's flags; docs/python.md lists them."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from autofit.api import calls, checking
 from autofit.api.calls import Call, builder_of
+from autofit.api.keywords import Keywords, SearchKeywords, showing
 from autofit.api.results import Estimate, Result, Sweep
-from autofit.export.folder import EXPORT_FILES, SWEEP_FILES, check_writable, read_export
+from autofit.export.folder import SWEEP_FILES, check_writable, read_export
 from autofit.job import make_job
 from autofit.report.live import showing_progress
 from autofit.setup import Builder
@@ -17,17 +19,18 @@ Model = str | os.PathLike[str] | Callable[..., Any]
 Folder = str | os.PathLike[str]
 
 
-def find(model: Model | None = None, **options: Any) -> Result:
+@showing(SearchKeywords)
+def find(model: Model | None = None, **options: Unpack[SearchKeywords]) -> Result:
     """Search for the fastest recipe that fits. Nothing is written unless `out=` is given.
 
     >>> result = autofit.find("gpt2-large", vram="11GB", ram="24GB")  # doctest: +SKIP
     >>> result.best.trainer(train_dataset="notes.txt", output_dir="out").train()  # doctest: +SKIP
     """
-    call = Call.of(model, options, takes=["args"])
+    call = Call.of(model, options, takes=["args", "config", "emit"])
     if out := call.apart.get("out"):
-        check_writable(Path(out).expanduser(), EXPORT_FILES)
+        check_writable(Path(out).expanduser(), call.export_names)
     with showing_progress() as progress:
-        result = Result(calls.find(call, progress))
+        result = Result(calls.find(call, progress), copy.copy(call.apart.get("args")))
     if result.stopped == "interrupted":
         raise KeyboardInterrupt  # A script must not go on to train. The same call resumes the search.
     if out:
@@ -35,7 +38,8 @@ def find(model: Model | None = None, **options: Any) -> Result:
     return result
 
 
-def estimate(model: Model | None = None, **options: Any) -> Estimate:
+@showing(Keywords)
+def estimate(model: Model | None = None, **options: Unpack[Keywords]) -> Estimate:
     """Predict one recipe and explain its memory. Choices that are not pinned are plain training."""
     call = Call.of(model, options, takes=["args", "config"])
     with showing_progress() as progress:

@@ -82,9 +82,9 @@ class Sweep(_View):
 class Result(_View):
     """A search: `best`, `candidates`, `trials` and `advice`."""
 
-    def __init__(self, result: SearchResult) -> None:
+    def __init__(self, result: SearchResult, arguments: Any = None) -> None:
         super().__init__(result)
-        self._result = result
+        self._result, self._arguments = result, arguments
 
     @cached_property
     def best(self) -> "Best":
@@ -92,7 +92,7 @@ class Result(_View):
         if self._result.best is None:
             what = "The search ended before a recipe fitted" if self._result.stopped else "Nothing fits"
             raise NothingFits(f"{what} {self._result.budget.describe()}.", self._result.advice)
-        return Best(self._result)
+        return Best(self._result, self._arguments)
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write the config files, train.py, result.json and report.html. Other files there are left alone.
@@ -106,9 +106,10 @@ class Result(_View):
                 f"Nothing was written: the earlier export in {kept} is kept as it was.", stacklevel=2
             )
             return kept
-        return _written(
-            Path(folder), {**recipe_files(self._result), REPORT: report_page(self._result)}, EXPORT_FILES
-        )
+        contents: dict[str, str | bytes] = {**recipe_files(self._result), REPORT: report_page(self._result)}
+        for config in self._result.configs:
+            contents |= config.texts(Path(folder).expanduser()) if config.texts else {}
+        return _written(Path(folder), contents, tuple(dict.fromkeys([*EXPORT_FILES, *contents])))
 
     def _repr_html_(self) -> str:
         from autofit.report.page import notebook_table
@@ -126,7 +127,8 @@ def _written(folder: Path, contents: dict[str, str | bytes], names: tuple[str, .
 class Best(_View):
     """The winning recipe: its figures, and the objects that train with it."""
 
-    def __init__(self, result: SearchResult) -> None:
+    def __init__(self, result: SearchResult, arguments: Any = None) -> None:
+        self._theirs = arguments
         assert result.best is not None and result.setup is not None
         super().__init__(result.best)
         self._best, self._setup, self._budget, self._workload = (
@@ -157,6 +159,7 @@ class Best(_View):
         return self._run.trainer(**keywords)
 
     def training_arguments(self, **overrides: Any) -> Any:
+        """With `args=`, an object of that class in which only the fitted fields differ."""
         return self._run.arguments(**overrides)
 
     def load_model(self) -> Any:
@@ -203,7 +206,7 @@ class Best(_View):
             warnings.warn(f"This recipe may not fit here: {'; '.join(notes)}.", stacklevel=4)
         os.environ.update(LOADING_ENV | setup.env)  # Libraries read some of these as they are imported.
         backend = pkgutil.resolve_name(BACKENDS[budget.device])(budget, budget.vram_bytes)
-        return Run(program_of(self._workload), setup, backend)
+        return Run(program_of(self._workload), setup, backend, self._theirs)
 
 
 def _torch_has_cuda() -> bool:

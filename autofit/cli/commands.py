@@ -12,7 +12,7 @@ from autofit.api import calls, checking
 from autofit.api.calls import Call
 from autofit.api.results import Result, Sweep
 from autofit.errors import INTERRUPTED, AutofitError, NothingFits, Unsupported
-from autofit.export.folder import EXPORT_FILES, SWEEP_FILES, as_json, check_writable, holds_recipe
+from autofit.export.folder import SWEEP_FILES, as_json, check_writable, holds_recipe
 from autofit.job import make_job, short_name
 from autofit.report import terminal
 from autofit.report.live import showing_progress
@@ -50,8 +50,8 @@ def _export(result: Result | Sweep, folder: Path) -> None:
 
 
 def find(model: str | None, options: dict[str, Any]) -> int:
-    call = Call.of(model, options, takes=())
-    folder = _out(call, EXPORT_FILES)
+    call = Call.of(model, options, takes=["config", "emit"])
+    folder = _out(call, call.export_names)
     with showing_progress() as progress:
         result = calls.find(call, progress)
     is_written = result.best is not None or not (result.stopped or holds_recipe(folder))

@@ -26,27 +26,35 @@ Model = Annotated[
     str | None,
     typer.Argument(metavar="MODEL", help="A Hub id, a folder or a config.json.", show_default=False),
 ]
+Config = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FILE",
+        help="Your config of TRL, Axolotl, LLaMA-Factory, Trainer, DeepSpeed or accelerate. Repeatable.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
 
 @app.command()
 @with_shared_flags()
-def find(model: Model = None, **options: Any) -> None:
+def find(
+    model: Model = None,
+    config: Config = None,
+    emit: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Also write a config for trl, axolotl or llamafactory.")
+    ] = None,
+    **options: Any,
+) -> None:
     """Search, rank and export."""
     from autofit.cli import commands
 
-    raise typer.Exit(commands.find(model, options))
+    raise typer.Exit(commands.find(model, {"config": config, "emit": emit, **options}))
 
 
 @app.command()
 @with_shared_flags("out", "max_trials", "random_weights")
-def estimate(
-    model: Model = None,
-    config: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="Your Trainer or DeepSpeed config. Repeatable.")
-    ] = None,
-    **options: Any,
-) -> None:
+def estimate(model: Model = None, config: Config = None, **options: Any) -> None:
     """Predict one recipe and explain its memory."""
     from autofit.cli import commands
 

@@ -52,7 +52,8 @@ def for_cpu(setup: Setup) -> Setup:
         setup = setup.merge(model={"quantization_config": {"bnb_4bit_compute_dtype": "float32"}})
     if setup.deepspeed is not None:
         setup = setup.merge(deepspeed={"fp16": {"enabled": False}, "bf16": {"enabled": False}})
-    return setup.replace(hooks={name: value for name, value in setup.hooks.items() if value != "bfloat16"})
+    hooks = {name: value for name, value in setup.hooks.items() if value != "bfloat16"}
+    return setup.replace(hooks=hooks, framework={})
 
 
 def for_ranks(setup: Setup, fitted: int, ranks: int) -> Setup:

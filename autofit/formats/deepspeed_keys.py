@@ -1,4 +1,4 @@
-"""DeepSpeed's config keys: the type of each that a dry run uses, and why it cannot use the others."""
+"""DeepSpeed's config keys: the type of each that is run, their older names, and the harmless ones."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -91,7 +91,6 @@ OFFLOAD_FLAGS = {
     "cpu_offload_param": "offload_param",
     "cpu_offload_params": "offload_param",
 }
-REMOVED_OPTIMIZERS = ("onebitadam", "zerooneadam", "onebitlamb")
 
 # Logging and bookkeeping. They are left out of the Setup, so that a dry run writes no logs.
 HARMLESS = frozenset(
@@ -103,25 +102,5 @@ HARMLESS = frozenset(
     """.split()  # noqa: SIM905
 )
 
-_WITHOUT = "the figures are for a run without it"
-_ZERO_PLUS_PLUS = "zero_hpz_partition_size zero_quantized_weights zero_quantized_nontrainable_weights"
-_REMOVED = """amp nebula compression_training quantize_training sparse_gradients eigenvalue sparse_attention
-    elasticity graph_harvesting curriculum_learning progressive_layer_drop zero_optimization.mics_shard_size
-    zero_optimization.mics_hierarchical_params_gather zero_optimization.zeropp_loco_param"""
-_NOT_RUN = """torch_autocast hybrid_engine pipeline tensor_parallel expert_parallel sequence_parallel_size
-    compile data_efficiency weight_quantization zero_optimization.zenflow zero_optimization.reflow
-    zero_optimization.offload_optimizer.super_offload"""
-UNACCOUNTED = {
-    "activation_checkpointing": (
-        "it acts only on models that call DeepSpeed's own checkpoint function; "
-        "for a transformers model, set gradient_checkpointing in the TrainingArguments"
-    ),
-    **{
-        f"zero_optimization.{key}": f"it belongs to ZeRO++; {_WITHOUT}"
-        for key in [*_ZERO_PLUS_PLUS.split(), "zero_quantized_gradients"]
-    },
-    **dict.fromkeys(_REMOVED.split(), f"DeepSpeed 0.20 refuses this key; {_WITHOUT}"),
-    **dict.fromkeys(_NOT_RUN.split(), f"the dry run does not run this feature; {_WITHOUT}"),
-}
-# Values that turn such a key off although they are not zero.
+# Values that turn a feature off although they are not zero.
 NEUTRAL_VALUES = (("zero_hpz_partition_size", 1), ("sequence_parallel_size", 1), ("mics_shard_size", -1))

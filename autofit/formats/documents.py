@@ -24,9 +24,14 @@ class _Unreadable(Exception):
 
 def read_document(path: Path | str, what: str) -> dict[str, Any]:
     """The mapping in a JSON or YAML file. `what` names the file in errors, such as "--job"."""
-    path = Path(path)
+    return read_with_text(Path(path), what)[0]
+
+
+def read_with_text(path: Path, what: str, text: str | None = None) -> tuple[dict[str, Any], str]:
+    """The mapping and its text, with the file's own line ends. `text` stands in for what the file holds."""
     try:
-        document = _parse(_text(path), path.suffix.lower())
+        text = _text(path) if text is None else text
+        document = _parse(re.sub(r"\r\n?", "\n", text), path.suffix.lower())
         if document is None:
             raise _Unreadable("the file holds no settings")
         if not isinstance(document, dict):
@@ -38,7 +43,7 @@ def read_document(path: Path | str, what: str) -> dict[str, Any]:
         raise BadInput(f"{what} {path}{error}") from None
     except RecursionError:
         raise BadInput(f"{what} {path}: {TOO_DEEP}, and no alias may hold itself") from None
-    return document
+    return document, text
 
 
 def _text(path: Path) -> str:
@@ -62,8 +67,7 @@ def _text(path: Path) -> str:
         raise _Unreadable("it is not text; give JSON or YAML, saved as UTF-8")
     # Text pasted from a web page brings no-break and zero-width spaces, and Markdown's fences.
     text = text.translate({0xA0: " ", 0x200B: None, 0xFEFF: None})
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return re.sub(r"^```\w* *$", "", text.rstrip("\x1a"), flags=re.MULTILINE)
+    return re.sub(r"(?<![^\r\n])```\w* *(?![^\r\n])", "", text.rstrip("\x1a"))
 
 
 def _parse(text: str, suffix: str) -> object:
@@ -90,6 +94,11 @@ _LOOSE_JSON = re.compile(
 _TRAILING_COMMA = re.compile(rf"{_STRING}|(?P<comma>,)(?=\s*+[\]}}])")
 _KEY_OR_BRACE = re.compile(rf"(?P<string>{_STRING})(?P<colon>\s*+:)?|[{{}}]")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+def without_json_comments(text: str) -> str:
+    """The text with spaces in place of its comments, so that all else stays where it was."""
+    return _LOOSE_JSON.sub(lambda token: re.sub(".", " ", token[0]) if token["comment"] else token[0], text)
 
 
 def _strict_json(text: str) -> str:

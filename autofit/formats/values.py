@@ -1,12 +1,15 @@
 """The values in a user's config files, checked as they are read and traced to their file."""
 
+import difflib
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
+from fnmatch import translate
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from autofit.errors import BadInput
@@ -101,6 +104,7 @@ def shown(value: object) -> str:
     return json.dumps(value, default=str, ensure_ascii=False)[:80]
 
 
+@lru_cache(maxsize=4096)
 def key_name(written: str) -> str:
     """A key as the libraries spell it, from `--per-device-train-batch-size`, `Max Steps` or `maxSteps`."""
     words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", written.strip().lstrip("-"))
@@ -121,12 +125,28 @@ def by_key_name(document: Mapping[str, Any], source: str) -> dict[str, Any]:
     return values
 
 
+def patterns(text: str) -> re.Pattern[str]:
+    """Matches the keys in this text, in which `*` stands for any letters."""
+    return re.compile("|".join(map(translate, text.split())))
+
+
+def unknown_key(key: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(key, sorted(known), n=1, cutoff=0.85)
+    return f"not known to autofit, or not run from a file{f' (did you mean {near[0]}?)' if near else ''}"
+
+
 @dataclass
 class Settings:
-    """The flat keys of several files. Readers take theirs, so what is left is what nobody knows."""
+    """The flat keys of several files. Readers take theirs, so what is left is what nobody has run."""
 
     given: dict[str, list[tuple[Any, str]]] = field(default_factory=dict)
-    unaccounted: list[str] = field(default_factory=list)
+    # Key to why there can be no verdict with it.
+    unsupported: dict[str, str] = field(default_factory=dict)
+    # Keys that are not run and can only lower the activations or the logits, so that a fit holds with them.
+    savings: list[str] = field(default_factory=list)
+    # Key to what the figures assume about it, where only the user's script can tell.
+    assumed: dict[str, str] = field(default_factory=dict)
+    _asked: set[str] = field(default_factory=set)
 
     def add(self, values: Mapping[str, Any], source: str) -> None:
         for key, value in values.items():
@@ -134,6 +154,7 @@ class Settings:
 
     def take(self, read: Callable[[object], T], *keys: str) -> T | None:
         """The value under the first of these keys that is given. Files that give it must agree."""
+        self._asked.update(keys)
         taken = [(key, self.given.pop(key)) for key in keys if key in self.given]
         if not taken:
             return None
@@ -147,8 +168,14 @@ class Settings:
         return result
 
     def take_each(self, readers: Mapping[str, Callable[[object], Any]]) -> dict[str, Any]:
-        return {key: self.take(read, key) for key, read in readers.items() if key in self.given}
+        values = {key: self.take(read, key) for key, read in readers.items()}
+        return {key: value for key, value in values.items() if value is not None}
 
-    def discard(self, *keys: str) -> None:
-        for key in keys:
-            self.given.pop(key, None)
+    def take_matching(self, keys: re.Pattern[str]) -> list[str]:
+        """Takes these keys, and returns those of them that ask for something."""
+        taken = {key: self.given.pop(key) for key in list(self.given) if keys.match(key)}
+        return [key for key, given in taken.items() if any(is_on(value) for value, _ in given)]
+
+    def refuse_the_rest(self) -> None:
+        for key in self.take_matching(re.compile("")):
+            self.unsupported[key] = unknown_key(key, self._asked)

@@ -24,8 +24,9 @@ _READS_LOGITS = ("compute_metrics", "compute_loss_func", "label_smoothing_factor
 
 
 class Run:
-    def __init__(self, program: Program, setup: Setup, backend: Backend) -> None:
-        self.program, self.setup, self.backend = program, setup, backend
+    def __init__(self, program: Program, setup: Setup, backend: Backend, theirs: Any = None) -> None:
+        """`theirs` is the user's own TrainingArguments, of any subclass, for all that the Setup does not say."""
+        self.program, self.setup, self.backend, self._theirs = program, setup, backend, theirs
         self._arguments: Any = None
 
     @cached_property
@@ -41,7 +42,8 @@ class Run:
         setup = self.entered
         from transformers import TrainingArguments
 
-        known = {field.name for field in dataclasses.fields(TrainingArguments)}
+        kind = TrainingArguments if self._theirs is None else type(self._theirs)
+        known = {field.name for field in dataclasses.fields(kind) if field.init}
         if unknown := sorted(overrides.keys() - known):
             raise BadInput(f"neither Trainer nor TrainingArguments takes {', '.join(unknown)}")
         keywords = {
@@ -52,21 +54,42 @@ class Run:
                 raise Unsupported(f"the installed TrainingArguments has no {', '.join(gone)}")
             warnings.warn(f"the installed transformers has no {', '.join(gone)}; left out", stacklevel=2)
         keywords = {key: value for key, value in keywords.items() if key in known}
-        keywords = copy.deepcopy({**keywords, "deepspeed": setup.deepspeed}) | overrides
+        keywords = (
+            copy.deepcopy({**self._their_keywords(known), **keywords, "deepspeed": setup.deepspeed})
+            | overrides
+        )
         # Kept: transformers knows of ZeRO-3 only while the arguments are alive.
-        self._arguments = TrainingArguments(**keywords)
+        self._arguments = kind(**keywords)
         if self._arguments.n_gpu > 1:
             self._arguments._n_gpu = 1  # Trainer would spread one process over every visible card.
         return self._arguments
 
+    def _their_keywords(self, names: set[str]) -> dict[str, Any]:
+        if self._theirs is None:
+            return {}
+        keywords = {name: getattr(self._theirs, name) for name in names - {*_RENAMED, *_RENAMED.values()}}
+        if "model_init_kwargs" in keywords:  # TRL loads a model that it is given by name with these.
+            from transformers import BitsAndBytesConfig
+
+            loading = dict(self.setup.model)
+            if quantization := loading.get("quantization_config"):
+                loading["quantization_config"] = BitsAndBytesConfig(**quantization)
+            if keywords["model_init_kwargs"] or loading != {"dtype": "float32"}:
+                keywords["model_init_kwargs"] = {**(keywords["model_init_kwargs"] or {}), **loading}
+        return keywords
+
     def model(self) -> Any:
         if self._arguments is None:
             self.arguments()  # ZeRO-3 loads a model partitioned only if these exist first.
+        from autofit.programs import frameworks
         from autofit.programs.loading import adapt
 
         model = self.program.load(self.entered, self.backend)
         self.backend.loaded(model)
-        return self.program.for_trainer(adapt(model, self.entered))
+        frameworks.after_loading(model, self.entered)
+        model = adapt(model, self.entered)
+        frameworks.after_adapters(model, self.entered, self.backend.computes)
+        return self.program.for_trainer(model)
 
     def trainer(self, *, collated: bool = False, **keywords: Any) -> Any:
         """With `collated`, the datasets and the collator are used as they are."""

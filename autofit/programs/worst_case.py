@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from autofit.backends.fake.shapes import each
+from autofit.programs import frameworks
 from autofit.programs.phases import Callback, Phases
 from autofit.programs.run import Run
 from autofit.setup import merged
@@ -34,6 +35,12 @@ _UNDISTURBED = {
     "train_sampling_strategy": "sequential",
     "ignore_data_skip": True,
     "max_steps": 2 * MOST_STEPS,
+}
+# Where nothing is computed, the workers' RAM is counted by predict/overheads.py.
+_NO_WORKERS = {
+    "dataloader_num_workers": 0,
+    "dataloader_prefetch_factor": None,
+    "dataloader_persistent_workers": False,
 }
 
 
@@ -67,7 +74,7 @@ def trainer_of(
     setup, ranks = run.setup, run.backend.budget.world_size
     accumulation = min(setup.grad_accum, most_micro_steps or setup.grad_accum)
     evaluation_size = setup.training.get("per_device_eval_batch_size", 8)
-    worst = cache(run.program.worst_batch)
+    worst = cache(lambda size: frameworks.worst_batch(run.program.worst_batch(size), setup))
     data = {
         "train_dataset": range(setup.batch_size * ranks * accumulation * 2 * MOST_STEPS),
         "eval_dataset": range(evaluation_size * ranks * evaluation_batches),
@@ -80,6 +87,7 @@ def trainer_of(
     }
     if (deepspeed := run.entered.deepspeed) is not None:
         given["deepspeed"] = _following_trainer(deepspeed)
+    given |= {} if run.backend.computes else _NO_WORKERS
     trainer = run.trainer(
         collated="data_collator" not in keywords and "train_dataset" not in keywords,
         callbacks=list(callbacks),

@@ -1,7 +1,9 @@
 """Results as text for 80 columns. Colour only adds to what the characters already say."""
 
 import io
+import json
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ from autofit.hardware.budget import Budget
 from autofit.phrases import pace, signed
 from autofit.report import words
 from autofit.report.words import printable, size_words
-from autofit.result import Candidate, Document, EstimateResult, SearchResult, SweepTable
+from autofit.result import FOLDER, Candidate, Document, EstimateResult, SearchResult, SweepTable
 from autofit.sizes import format_size
 
 WIDTH = 80
@@ -72,7 +74,30 @@ def show(document: Document | Candidate, console: Console, folder: str | None = 
         emit(console, _candidates([document], Budget()))
 
 
+def _configs(result: SearchResult, folder: str) -> Iterator[RenderableType]:
+    yield unwrapped(f"\nExported to {folder}")
+    for config in result.configs:
+        name, best = config.files[0] if config.files else config.framework, config.best
+        if best is None:
+            yield line(f"\n{name}: nothing that its config can say fits.", "bold red")
+            continue
+        yield line(
+            f"\n{name}: {best.label}, batch {words.batch_words(best)}, {words.memory_words(best)}.", "bold"
+        )
+        for key, value in config.changes.items():
+            yield indented(f"{key}: {json.dumps(value)}")
+        place = shlex.quote(f"./{folder}" if folder.startswith("-") else folder)
+        for purpose, command in (("Train", config.command), ("Check it by running it", config.check)):
+            yield unwrapped(f"{purpose}:\n  {command.replace(FOLDER, place)}")
+
+
 def _next_steps(result: SearchResult, folder: str) -> Iterator[RenderableType]:
+    if result.unaccounted:
+        yield line("\nNot taken into account:", "yellow")
+        yield from map(indented, result.unaccounted)
+    if result.configs:
+        yield from _configs(result, folder)
+        return
     if steps := words.own_script_steps(result):
         yield line(f"\nWithout autofit, a script must also: {'; '.join(steps)}.", "dim")
     yield unwrapped(f"\nExported to {folder}")
@@ -133,11 +158,7 @@ def _result(result: SearchResult) -> Iterator[RenderableType]:
         if not miss.outcome.endswith("_oom"):
             yield line(f"{miss.label}: {miss.reason}" + (f" (log: {miss.log})" if miss.log else ""), "yellow")
     for flag, reason in result.skipped.items():
-        if (
-            "import" in reason
-            or "installed" in reason
-            or flag.startswith(("strategy", "--precision bf16", "--checkpointing full"))
-        ):
+        if "import" in reason or "installed" in reason or flag.startswith("strategy"):
             yield line(f"Skipped {flag}: {reason}.", "dim")
     yield line(words.verdict(result), "bold green" if best else "bold red")
     if best is None:
@@ -197,7 +218,10 @@ def _estimate(result: EstimateResult) -> Iterator[RenderableType]:
     recipe = f"{result.label}, batch {words.batch_words(result)}"
     evidence = "on a virtual GPU" if result.ran_on == "virtual-gpu" else result.evidence
     if result.outcome == "unsupported":
-        yield line(f"No verdict: {result.reason}.", "bold yellow")
+        reason, _, command = str(result.reason).partition(": `autofit ")
+        yield line(f"No verdict: {reason}{':' if command else '.'}", "bold yellow")
+        if command:
+            yield unwrapped(f"  autofit {command[:-1]}")
     elif not result.fits:
         verb = "Does not fit" if result.outcome.endswith("_oom") else "Fails"
         yield line(f"{verb} ({evidence}): {recipe}: {result.reason}.", "bold red")
@@ -237,8 +261,6 @@ def _estimate(result: EstimateResult) -> Iterator[RenderableType]:
         ]
         yield ""
         yield table_of(["one change (predicted)", *["VRAM"] * on_card, "RAM", "speed"], rows)
-    if reason := result.skipped.get("--precision bf16"):
-        yield line(f"{reason}.", "dim")
     if result.unaccounted:
         yield line("\nNot taken into account:", "yellow")
         yield from map(indented, result.unaccounted)

@@ -12,8 +12,6 @@ from autofit.result import Candidate, Effect
 from autofit.search.planner import peaks
 from autofit.search.resolved import ResolvedJob
 from autofit.search.space import ACCUM, BATCH, METHOD
-from autofit.search.user_settings import BOUND_TO_DEEPSPEED
-from autofit.setup import Setup
 from autofit.sizes import format_size
 
 # A change helps if it frees this share of the tensors.
@@ -26,14 +24,7 @@ def neighbours(resolved: ResolvedJob, recipe: Recipe, *, methods: bool) -> list[
     """The recipes that are one usual option away, each with that option's name."""
     space, found = resolved.space, list[tuple[str, Recipe]]()
     recipe = {key: value for key, value in recipe.items() if key != ACCUM}
-    own = space.given.setup if space.given else Setup()
-    # What the user's own files tie to much else cannot be changed alone.
-    fixed = {
-        BATCH,
-        *(BOUND_TO_DEEPSPEED if own.deepspeed else ()),
-        *[METHOD] * (not methods or bool(own.peft)),
-    }
-    for key in [key for key in space.offered if key not in fixed]:
+    for key in [key for key in space.offered if key != BATCH and (methods or key != METHOD)]:
         offered = space.offered[key]
         now = offered[recipe[key]].option
         for value, choice in offered.items():

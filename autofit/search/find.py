@@ -46,7 +46,7 @@ class Search:
             planner.refine()
             if not planner.estimates():
                 failure = planner.failures()[0][1]
-                if failure.is_unsupported and runner is None:
+                if (failure.is_unsupported or resolved.space.own) and runner is None:
                     raise Unsupported(failure.reason)
                 error, planner = failure.reason, None
         if runner is None:

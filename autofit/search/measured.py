@@ -73,7 +73,7 @@ class MeasuredSearch:
         job = resolved.job.replace(model="", max_trials=None, timeout_s=None)
         options = {key: list(offered) for key, offered in resolved.space.offered.items()}
         return key_of(
-            job, self.workload, source.config, source.stamp, hardware, options, resolved.session.given
+            job, self.workload, source.config, source.stamp, hardware, options, resolved.space.given
         )
 
     def run(self) -> None:

@@ -1,6 +1,6 @@
 """A job with everything settled that a search or an estimate needs: hardware, model, data and recipes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,7 +26,7 @@ class Session:
     # Before its task and lengths are settled.
     workload: Workload
     data: Any = None
-    given: UserSettings | None = None
+    given: Callable[[Context], UserSettings] | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,13 @@ class ResolvedJob:
             job, session.workload.replace(overrides=job.overrides), session.data
         )
         context = Context(job, target.budget, description.facts, description.workload.seq_len)
-        return cls(session, job, target, description, Space(context, session.given))
+        return cls(
+            session,
+            job,
+            target,
+            description,
+            Space(context, session.given(context) if session.given else None),
+        )
 
     @property
     def budget(self) -> Budget:
@@ -64,7 +70,7 @@ class ResolvedJob:
             "workload": self.workload,
             "parameters": self.description.facts.parameters,
             "data": self.description.data,
-            "notes": [*self.target.notes, *self.description.notes],
+            "notes": [*self.target.notes, *self.description.notes, *self.space.notes],
         }
 
     def coarse_request(self, recipe: Recipe, batches: Sequence[tuple[int, int]]) -> Request:

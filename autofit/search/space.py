@@ -1,16 +1,17 @@
 """The recipes that a job allows, and the Setup of each. Only strategies know what the keys mean."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from autofit.backends.base import CPU_ENV
 from autofit.errors import AutofitError, BadInput
-from autofit.job import as_flag
+from autofit.job import Job, as_flag
 from autofit.plugin import Context, Option, Recipe, Strategy, When
 from autofit.registry import registry
 from autofit.result import Candidate
-from autofit.setup import LOADING_ENV, Setup, Value
+from autofit.setup import Setup, Value
 
 # The two keys that the search itself knows: it shows each method's best, and scales by the batch size.
 METHOD, BATCH, ACCUM = "method", "batch_size", "grad_accum"
@@ -38,13 +39,27 @@ class Choice:
 
 @dataclass(frozen=True)
 class UserSettings:
-    """Settings of the user's own, which the strategies start from."""
+    """Settings of the user's own, which a recipe changes only where it differs from the one that they stand for."""
 
-    setup: Setup
-    # The choices that the Setup already stands for. They are not applied again.
-    recipe: Recipe
+    # None where they gave none, and only want a framework's file.
+    setup: Setup | None
     # TrainingArguments that no strategy may change.
     kept: Mapping[str, Any] = field(default_factory=dict)
+    # The keys that are pinned to keep their choice, and not by a flag. A framework may overrule these.
+    held: frozenset[str] = frozenset()
+    # What a file makes of a Setup that is written to it, if anything, and that file in a sentence.
+    through_file: Callable[[Setup], Setup | None] | None = field(default=None, repr=False)
+    file: str = ""
+
+
+def recipe_of(setup: Setup, context: Context) -> dict[str, Value]:
+    """The choices that a Setup stands for. Each strategy knows its own settings."""
+    recipe: dict[str, Value] = {}
+    for strategy in registry().strategies.values():
+        value = strategy.recognise(setup, recipe, context)
+        if value is not None or strategy.key not in recipe:
+            recipe[strategy.key] = strategy.options(context)[0].value if value is None else value
+    return recipe
 
 
 def distance(first: Recipe, second: Recipe) -> int:
@@ -64,16 +79,26 @@ class Space:
         # Every option that can work, and of those the ones that the pins allow.
         self.offered: dict[str, dict[Value, Choice]] = {}
         self._unavailable: dict[str, dict[str, str]] = {}
+        self.notes: list[str] = []
+        self._strategies: dict[tuple[str, Value], Strategy] = {}
         for strategy in registry().strategies.values():
             offered = self.offered.setdefault(strategy.key, {})
             for option in strategy.options(context):
+                self._strategies[strategy.key, option.value] = strategy
                 if option.unavailable is None:
                     offered[option.value] = Choice(option, strategy)
                 else:
                     self._unavailable.setdefault(strategy.key, {})[str(option.value)] = option.unavailable
-        for key, value in given.recipe.items() if given else ():
-            if key in self.offered:
-                self.offered[key].setdefault(value, Choice(Option(value, label=str(value))))
+                    if option.is_expected and strategy.key not in context.job.pins:
+                        self.notes.append(
+                            f"Skipped {as_flag(strategy.key, option.value)}: {option.unavailable}."
+                        )
+        self.own = recipe_of(given.setup, context) if given and given.setup else {}
+        for key, value in self.own.items():
+            if key != BATCH and (key, value) not in self._strategies:
+                self.offered[key][value] = Choice(Option(value, label=str(value)))
+        self._own_conflicts = set(self._conflicts(self.own))
+        self._read_back: dict[str, Recipe] = {}
         if unknown := sorted(context.job.pins.keys() - self.offered.keys()):
             raise BadInput(
                 f"--pin {unknown[0]}: no strategy has that name; there are {', '.join(self.offered)}"
@@ -110,7 +135,7 @@ class Space:
             for value, choice in allowed.items()
             if (most is not None and choice.option.when <= most)
             or key in self.context.job.pins
-            or self._is_forced(key, value)
+            or self.own.get(key) == value
         ]
         broken = check(sorted({module for _, _, option in choices for module in option.needs}))
         for key, value, option in choices:
@@ -120,9 +145,6 @@ class Space:
                 if not self.allowed[key]:
                     raise AutofitError(f"{as_flag(key, value)} cannot be used: {reason}")
 
-    def _is_forced(self, key: str, value: Value) -> bool:
-        return self.given is not None and self.given.recipe.get(key) == value
-
     def grid(self, method: Value) -> list[tuple[Recipe, When]]:
         """The method's recipes, less their batch size, each with when it is worth trying.
 
@@ -131,9 +153,37 @@ class Space:
         choices = {**self.allowed, METHOD: {method: self.allowed[METHOD][method]}}
         keys = [key for key in choices if key != BATCH]
         for unrequested in range(4):
-            if found := list(self._walk(keys, choices, {}, When.ALWAYS, unrequested)):
-                return found
+            found: dict[tuple[Value, ...], tuple[Recipe, When]] = {}
+            for asked, when in self._walk(keys, choices, {}, When.ALWAYS, unrequested):
+                recipe = self._as_written(asked)
+                if recipe is not None and recipe[METHOD] == method:
+                    found[identity(recipe)] = (
+                        recipe,
+                        min(when, found.get(identity(recipe), (recipe, when))[1]),
+                    )
+            if found:
+                return list(found.values())
         return []
+
+    def _as_written(self, recipe: Recipe) -> Recipe | None:
+        """What the recipe becomes in the user's file, which may have no keys for it. None if the pins forbid that."""
+        if self.given is None or self.given.through_file is None:
+            return recipe
+        written = self._written(recipe)
+        is_possible = written is not None and all(
+            value in (self.offered if key in self.given.held else self.allowed)[key]
+            for key, value in written.items()
+            if key != ACCUM
+        )
+        return written if written and is_possible and self._written(written) == written else None
+
+    def _written(self, recipe: Recipe) -> Recipe | None:
+        setup = self._through_file(self._wanted({BATCH: self.own.get(BATCH, 1), **recipe}))
+        if setup is None:
+            return None
+        if (name := repr(setup)) not in self._read_back:
+            self._read_back[name] = recipe_of(setup, self.context)
+        return {key: value if key == ACCUM else self._read_back[name][key] for key, value in recipe.items()}
 
     def _walk(
         self,
@@ -148,9 +198,12 @@ class Space:
             return
         key = keys[len(recipe)]
         for value, choice in choices[key].items():
-            if choice.strategy is not None and choice.strategy.conflict(value, recipe):
+            reason = choice.strategy and choice.strategy.conflict(value, recipe)
+            if reason and (key, reason) not in self._own_conflicts:
                 continue
-            asked_for = key in self.context.job.pins or choice.strategy is None or len(self.allowed[key]) == 1
+            asked_for = (
+                key in self.context.job.pins or self.own.get(key) == value or len(self.allowed[key]) == 1
+            )
             its_when = (
                 When.ALWAYS
                 if asked_for or not choice.strategy
@@ -169,15 +222,23 @@ class Space:
             if pinned or choice.option.when < When.ON_REQUEST
         ]
 
-    def conflict(self, recipe: Recipe) -> str | None:
+    def _conflicts(self, recipe: Recipe) -> Iterator[tuple[str, str]]:
         for key, value in recipe.items():
-            strategy = self.offered[key][value].strategy if key != ACCUM else None
-            if (
-                strategy is not None
-                and not self._is_forced(key, value)
-                and (reason := strategy.conflict(value, recipe))
-            ):
-                return f"{as_flag(key, value)}: {reason}"
+            strategy = self._strategies.get((key, value))
+            if strategy is not None and (reason := strategy.conflict(value, recipe)):
+                yield key, reason
+
+    def conflict(self, recipe: Recipe) -> str | None:
+        """What the user's own settings already combine is run as it is."""
+        for key, reason in self._conflicts(recipe):
+            if (key, reason) not in self._own_conflicts:
+                return f"{as_flag(key, recipe[key])}: {reason}"
+        if self.given and self.given.through_file and (written := self._written(recipe) or {}) != recipe:
+            lost = [key for key in recipe if written.get(key) != recipe[key]]
+            key = next(
+                (key for key in lost if key in self.context.job.pins and key not in self.given.held), lost[0]
+            )
+            return f"{as_flag(key, recipe[key])}: {self.given.file} cannot say that"
         return None
 
     def nearest(self, recipe: Recipe, fixed: Mapping[str, Value]) -> Recipe | None:
@@ -199,13 +260,11 @@ class Space:
     def plain(self) -> Recipe:
         """The pinned choices, the user's own config, and for the rest each strategy's first option."""
         pinned = {key: next(iter(self.allowed[key])) for key in self.context.job.pins}
-        own = (
-            {key: value for key, value in self.given.recipe.items() if key in self.offered}
-            if self.given
-            else {}
-        )
-        start = {key: next(iter(offered)) for key, offered in self.offered.items()} | own | pinned
-        recipe = self.nearest(start, own | pinned)
+        for key, value in self.own.items():
+            if key not in pinned and (reason := self._unavailable.get(key, {}).get(str(value))):
+                raise BadInput(f"the config stands for {as_flag(key, value)}, which cannot be used: {reason}")
+        start = {key: next(iter(offered)) for key, offered in self.offered.items()} | self.own | pinned
+        recipe = self.nearest(self._as_written(start) or start, pinned)
         if recipe is None:
             raise self.contradiction(start)
         return recipe
@@ -219,25 +278,52 @@ class Space:
         """Each allowed micro-batch size with its accumulation, smallest first."""
         recipe = {key: next(iter(offered)) for key, offered in self.offered.items()}
         sizes = sorted(int(size) for size in self.allowed[BATCH])
-        return [(size, self._apply(BATCH, {**recipe, BATCH: size}, Setup()).grad_accum) for size in sizes]
+        return [
+            (size, self._apply(BATCH, {**recipe, BATCH: size}, Setup(), self.context).grad_accum)
+            for size in sizes
+        ]
 
     def setup(self, recipe: Recipe) -> Setup:
-        on_gpu = self.context.budget.on_gpu
-        setup = Setup(
-            training={**_COMMON, "use_cpu": not on_gpu}, env=LOADING_ENV | ({} if on_gpu else CPU_ENV)
-        )
-        given = self.given or UserSettings(Setup(training=_CONVENIENT), {})
-        setup = setup.merge(
-            **{name: part for name, part in vars(given.setup).items() if isinstance(part, dict)}
-        )
-        for key in self.offered:
-            if not self._is_forced(key, recipe[key]):
-                setup = self._apply(key, recipe, setup)
-        return setup.merge(training=given.kept)
+        wanted = self._wanted(recipe)
+        return self._through_file(wanted) or wanted
 
-    def _apply(self, key: str, recipe: Recipe, setup: Setup) -> Setup:
-        strategy = self.offered[key][recipe[key]].strategy
-        return setup if strategy is None else strategy.apply(recipe[key], recipe, setup, self.context)
+    def _wanted(self, recipe: Recipe) -> Setup:
+        """The user's Setup, with what the strategies write differently for this recipe than for theirs."""
+        setup = self._applied(recipe, self.context)
+        if self.given is None or self.given.setup is None:
+            return setup.merge(training=_CONVENIENT)
+        theirs = self._on_base(self.given.setup).patched(self._own_applied, setup)
+        return theirs.merge(training=self.given.kept)
+
+    @cached_property
+    def _own_applied(self) -> Setup:
+        """Under a job with no flags, so that a flag such as the LoRA rank counts as a change."""
+        job = Job(model=self.context.job.model, effective_batch=self.context.job.effective_batch)
+        return self._applied(self.own, replace(self.context, job=job))
+
+    def _through_file(self, setup: Setup) -> Setup | None:
+        if self.given is None or self.given.through_file is None:
+            return setup
+        written = self.given.through_file(setup)
+        return written and self._on_base(written)
+
+    def _on_base(self, setup: Setup) -> Setup:
+        on_cpu = not self.context.budget.on_gpu
+        return setup.replace(
+            training={**_COMMON, "use_cpu": on_cpu, **setup.training},
+            env=(CPU_ENV if on_cpu else {}) | setup.env,
+        )
+
+    def _applied(self, recipe: Recipe, context: Context) -> Setup:
+        setup = self._on_base(Setup())
+        for key in self.offered:
+            setup = self._apply(key, recipe, setup, context)
+        return setup
+
+    def _apply(self, key: str, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        # The batch's strategy takes any size, and a value that no strategy offers is already in the user's Setup.
+        strategy = self._strategies.get((key, 1 if key == BATCH else recipe[key]))
+        return setup if strategy is None else strategy.apply(recipe[key], recipe, setup, context)
 
     def options(self, recipe: Recipe) -> list[Option]:
         return [offered[recipe[key]].option for key, offered in self.offered.items()]
@@ -258,9 +344,10 @@ class Space:
         )
 
     def cost(self, recipe: Recipe) -> int:
-        return sum(
-            self.offered[key][value].option.cost for key, value in recipe.items() if key not in (BATCH, ACCUM)
-        )
+        """Of equally fast recipes, the one that changes least in a user's file wins."""
+        choices = [(key, value) for key, value in recipe.items() if key not in (BATCH, ACCUM)]
+        changes = distance(self.own, recipe) if self.given and self.given.through_file else 0
+        return changes + sum(self.offered[key][value].option.cost for key, value in choices)
 
     def remedies(self, candidate: Candidate) -> list[Recipe]:
         """The variants that strategies suggest, given how this candidate fared."""

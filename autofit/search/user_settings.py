@@ -1,98 +1,253 @@
-"""The user's own settings as the starting point of an estimate (`--config`) or of a search (`args=`)."""
+"""The user's own settings, from `--config` or `args=`, as the start of an estimate or of a search."""
 
-import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from autofit.errors import BadInput
-from autofit.facts import ModelFacts
+from autofit.formats import settings, trainer, writing
+from autofit.formats.files import Document, Files
+from autofit.formats.framework import Environment, Framework
+from autofit.formats.model import DTYPES
 from autofit.formats.settings import UserConfig
-from autofit.job import Job, as_flag
-from autofit.search.space import ACCUM, BATCH, UserSettings
+from autofit.job import Job
+from autofit.plugin import Context, When
+from autofit.registry import registry
+from autofit.result import Candidate
+from autofit.search.resolved import ResolvedJob, Session
+from autofit.search.space import ACCUM, BATCH, UserSettings, recipe_of
 from autofit.setup import Setup, Value
 
-# A DeepSpeed file fixes these together with much else, so a flag cannot change one alone.
-BOUND_TO_DEEPSPEED = ("zero", "offload", "precision", "optimizer", "offload_percent", "sub_group")
-# The arguments that a search decides, and those that TrainingArguments derives from the machine.
-_FITTED = (
-    "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps fp16 bf16 tf32 optim "
-    "fp16_full_eval bf16_full_eval gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing "
-    "activation_checkpointing_kwargs deepspeed prediction_loss_only eval_accumulation_steps auto_find_batch_size "
-    "use_cpu local_rank dataloader_pin_memory"
-)
-_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_bnb_8bit", "adamw_8bit")
+# The task that the frameworks' files describe.
+FRAMEWORK_TASK = "causal-lm"
+MOST_NAMED = 8
 
 
-def from_config(config: UserConfig, job: Job, facts: ModelFacts) -> UserSettings:
-    setup, recipe = config.setup, dict(config.recipe)
-    if setup.deepspeed is not None:
-        for key in BOUND_TO_DEEPSPEED:
-            if key in job.pins and job.pins[key] != (str(recipe.get(key)),):
-                raise BadInput(
-                    f"{as_flag(key, ','.join(job.pins[key]))} contradicts the DeepSpeed config; edit the file"
-                )
-        recipe = {
-            "precision": "fp32",
-            "optimizer": "adamw",
-            **recipe,
-            "offload_percent": 100,
-            "sub_group": "fitted",
-        }
-        if recipe["offload"] != "none":
-            pinned = any(
-                setup.zero.get(name, {}).get("pin_memory", True)
-                for name in ("offload_optimizer", "offload_param")
-                if name in setup.zero
-            )
-            recipe["pin_memory"] = "on" if pinned else "off"
-    if "tf32" in setup.training:
-        recipe["tf32"] = "on" if setup.training["tf32"] else "off"
-    # The strategy writes checkpointing under the installed transformers' name, which has to replace this one.
-    training = {
-        key.replace("gradient_checkpointing", facts.checkpointing_argument): value
-        for key, value in setup.training.items()
-    }
-    if setup.checkpointing is not None and not facts.supports_checkpointing:
-        raise BadInput(f"the config turns checkpointing on, which {job.model} does not have")
-    dtype = setup.mixed_dtype if setup.deepspeed is not None and setup.mixed_dtype else "float32"
-    setup = setup.replace(training=training, model={"dtype": dtype, **setup.model})
-    # The batch strategy would drop their accumulation, unless an effective batch is asked for.
-    kept = (
-        {} if job.effective_batch or ACCUM not in recipe else {"gradient_accumulation_steps": recipe[ACCUM]}
-    )
-    if job.effective_batch:
-        recipe.pop(BATCH, None)
-    return UserSettings(setup, {key: value for key, value in recipe.items() if key != ACCUM}, kept)
-
-
-def as_dict(arguments: Any) -> dict[str, Any]:
-    if not hasattr(arguments, "per_device_train_batch_size"):
-        raise BadInput(f"args= takes a transformers.TrainingArguments, not {type(arguments).__name__}")
-    return dict(arguments.to_dict())
-
-
-def from_arguments(arguments: Any, job: Job) -> tuple[Job, UserSettings]:
-    """Keep a TrainingArguments' effective batch, and each of its settings that is not fitted."""
-    values = as_dict(arguments)
-    if values.get("fsdp"):
-        raise BadInput(
-            "args= turns FSDP on, which autofit does not fit; leave it out, and ZeRO is searched instead"
+def with_their_options(files: Files, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that the settings stand for, such as the model and the length. Flags win."""
+    processes, machines = settings.processes(files)
+    theirs: dict[str, Any] = {"nodes": machines, "gpus": processes and max(processes // (machines or 1), 1)}
+    counts = [str((theirs | dict(options)).get(name) or 1) for name in ("gpus", "nodes")]
+    gpus, nodes = (max(int(count), 1) if count.isdecimal() else 1 for count in counts)
+    config = settings.read(files, Environment(gpus * nodes, capability=(8, 0)))
+    theirs |= {"model": config.model, "seq_len": config.seq_len, "target_len": config.target_len}
+    for document in files.flat if config.model and not Path(config.model).exists() else ():
+        if document.path and (beside := document.path.parent / str(config.model)).exists():
+            theirs["model"] = str(beside)
+    if config.on_cpu and not options.keys() & {"gpu", "vram"}:
+        theirs["device"] = "cpu"
+    if config.is_uncut and "seq_len" not in options:
+        files.unsupported["max_length"] = (
+            "it is empty, so the longest sample decides; pass its length as --seq-len"
         )
-    base = next(kind for kind in type(arguments).__mro__ if kind.__name__ == "TrainingArguments")
-    kept = {
-        field.name: values[field.name]
-        for field in dataclasses.fields(base)
-        # to_dict() writes placeholders for tokens, and an export is no place for real ones.
-        if field.init and field.name not in _FITTED.split() and not field.name.endswith("_token")
-        if values[field.name] != field.default or field.name in ("learning_rate", "max_grad_norm")
+    return {name: value for name, value in theirs.items() if value is not None} | dict(options)
+
+
+@dataclass(frozen=True)
+class Start:
+    """Makes the UserSettings for any budget, since a framework's defaults depend on it."""
+
+    files: Files | None
+    # The model's config.json.
+    model_config: Mapping[str, Any]
+    searches: bool
+    # The framework whose new file is fitted, in place of the user's own.
+    emit: Framework | None = None
+    held: frozenset[str] = frozenset()
+
+    def environment(self, context: Context) -> Environment:
+        stored = DTYPES.get(
+            str(self.model_config.get("dtype") or self.model_config.get("torch_dtype")), "float32"
+        )
+        return Environment(
+            context.budget.world_size, context.capability, stored, context.model.checkpointing_argument
+        )
+
+    def config(self, context: Context) -> UserConfig | None:
+        return settings.read(self.files, self.environment(context)) if self.files else None
+
+    @property
+    def framework(self) -> Framework:
+        return self.emit or (self.files.framework if self.files else Framework())
+
+    @property
+    def has_file(self) -> bool:
+        """Whether the answer is a file of TrainingArguments, and so has to keep to what that can say."""
+        return bool(self.framework.name or (self.files and self.files.flat and self.files.flat[0].path))
+
+    def __call__(self, context: Context) -> UserSettings:
+        config, name = self.config(context), f"{self.framework.title or 'Trainer'}'s config"
+        if config is None:
+            return UserSettings(None, through_file=self._through_file(context, config), file=name)
+        assert self.files is not None
+        kept = {key: value for key, value in config.setup.training.items() if key in trainer.HYPERPARAMETERS}
+        # Flags may ask of a script's settings what its file has no key for. A framework has only its file.
+        through = (
+            self._through_file(context, config)
+            if self.has_file and (self.searches or self.framework.name)
+            else None
+        )
+        setup = self._adjusted(config.setup, context)
+        if through is None and not _is_offered(
+            recipe_of(setup, context), context, context.job.pins.keys() - self.held
+        ):
+            through = (
+                Setup.replace
+            )  # No strategy can undo such a choice, so what comes of a flag is read again.
+        return UserSettings(setup, self.files.other_arguments | kept, self.held, through, name)
+
+    def _adjusted(self, setup: Setup, context: Context) -> Setup:
+        total, step = context.job.effective_batch, setup.batch_size * context.budget.world_size
+        if total is not None:
+            setup = setup.merge(
+                training={"gradient_accumulation_steps": 1 if total == "any" else max(total // step, 1)}
+            )
+        if not self.searches:
+            return setup
+        # Frozen weights that were saved in the type of the arithmetic lose nothing by being loaded in it.
+        if self.framework.name and setup.peft and setup.mixed_dtype == self.environment(context).stored_dtype:
+            setup = setup.merge(model={"dtype": setup.mixed_dtype})
+        return setup.merge(training={"per_device_eval_batch_size": setup.batch_size})
+
+    def _through_file(self, context: Context, config: UserConfig | None) -> Callable[[Setup], Setup | None]:
+        environment, answers = self.environment(context), dict[str, Setup | None]()
+
+        def through(setup: Setup) -> Setup | None:
+            if self.emit is not None:
+                values = writing.new_values(self.emit, setup, context.job.model, context.seq_len)
+                name, files, edits = json.dumps(values), None, {}
+            else:
+                assert self.files is not None and config is not None
+                files, edits = (
+                    self.files,
+                    writing.edits(self.files, config, setup, {}, environment.world_size),
+                )
+                name = repr(list(edits.values()))
+            if name not in answers:
+                try:
+                    written = settings.read(
+                        files or Files([Document("--emit", values)], self.emit), environment, edits
+                    )
+                    is_refused = written.unsupported.keys() - (config.unsupported if config else {}).keys()
+                    others = files.other_arguments if files else {}
+                    answers[name] = None if is_refused else written.setup.merge(training=others)
+                except BadInput:
+                    answers[name] = None
+            return answers[name]
+
+        return through
+
+
+def _options(context: Context) -> dict[tuple[str, Value], Any]:
+    strategies = registry().strategies.values()
+    return {
+        (strategy.key, option.value): option
+        for strategy in strategies
+        for option in strategy.options(context)
     }
-    recipe: dict[str, Value] = {}
-    if values["optim"] not in _ADAMW and "optimizer" not in job.pins:
-        recipe["optimizer"], kept["optim"] = values["optim"], values["optim"]
-        job = job.pinned(optimizer=values["optim"])
-    total = (
-        values["per_device_train_batch_size"] * values["gradient_accumulation_steps"] * job.gpus * job.nodes
+
+
+def _is_offered(recipe: Mapping[str, Value], context: Context, keys: Any) -> bool:
+    options = _options(context)
+    return all((key, value) in options for key, value in recipe.items() if key in keys and key != BATCH)
+
+
+def begun(start: Start, session: Session, job: Job) -> tuple[Session, Job]:
+    """The session and the job that start from the settings, with the choices pinned that stay the user's."""
+    context = ResolvedJob.of(session, job.replace(pins={}, effective_batch=None)).space.context
+    config = start.config(context)
+    if config is None:
+        return replace(session, given=start), job
+    setup, own = config.setup, recipe_of(config.setup, context)
+    held = _held(start, own, context) if start.searches else {BATCH}
+    held -= job.pins.keys()
+    if start.searches and config.states_batch and job.effective_batch is None:
+        job = job.replace(effective_batch=setup.batch_size * setup.grad_accum * context.budget.world_size)
+    start = replace(start, held=frozenset(held))
+    return replace(session, given=start), job.pinned(**{key: own[key] for key in own if key in held})
+
+
+def _held(start: Start, own: Mapping[str, Value], context: Context) -> set[str]:
+    """What no strategy offers stays. So does all that changes the training in a file, and in an object what is rare."""
+    options, held = _options(context), set()
+    assert start.files is not None
+    is_described = bool(start.files.adapters or any(document.path for document in start.files.flat))
+    for strategy in registry().strategies.values():
+        option = options.get((strategy.key, own[strategy.key]))
+        if option is None:
+            held |= {strategy.key} - {BATCH}
+        elif strategy.changes_training and (
+            is_described or (option.when == When.ON_REQUEST and not option.unavailable)
+        ):
+            held.add(strategy.key)
+    return held
+
+
+def why_no_verdict(start: Start, resolved: ResolvedJob, candidate: Candidate | None = None) -> str | None:
+    """Before anything has run, the settings that cannot be. After it, also those that could turn the outcome."""
+    config = start.config(resolved.space.context)
+    reasons = dict(config.unsupported if config else {})
+    if start.framework.name and resolved.workload.task != FRAMEWORK_TASK:
+        reasons[resolved.workload.task] = (
+            f"a config of {start.framework.title} is read only for a causal language model"
+        )
+    if candidate is not None and candidate.outcome == "unsupported":
+        return _with_command(
+            str(candidate.reason).partition("; add --device")[0].rstrip("."), start, resolved.job
+        )
+    if config and config.savings and candidate is not None and _may_fit_with_less(candidate, resolved):
+        reasons[config.savings[0]] = (
+            f"autofit cannot run it from a file, and without it the recipe {candidate.reason}"
+        )
+    keys = {why: [key for key in reasons if reasons[key] == why] for why in reasons.values()}
+    text = "; ".join(
+        f"{', '.join(named[:MOST_NAMED])}{'…' * (len(named) > MOST_NAMED)}: {why}"
+        for why, named in keys.items()
     )
-    job = job.replace(effective_batch=job.effective_batch or total)
-    if values["use_cpu"] and job.device == "auto" and not job.names_a_card:
-        job = job.replace(device="cpu")
-    return job, UserSettings(Setup(), recipe, kept)
+    return _with_command(text, start, resolved.job) if reasons else None
+
+
+def _may_fit_with_less(candidate: Candidate, resolved: ResolvedJob) -> bool:
+    """Whether it would fit with no activations and no logits."""
+    loading = candidate.phases.get("load")
+    least = max(candidate.state_bytes or 0, (loading and loading.allocated_bytes) or 0) + (
+        candidate.context_bytes or 0
+    )
+    limit = resolved.budget.vram_limit_bytes if resolved.budget.on_gpu else resolved.budget.ram_limit_bytes
+    short_of = "gpu_oom" if resolved.budget.on_gpu else "host_oom"
+    return candidate.outcome == short_of and least <= (limit or 0)
+
+
+def _with_command(reason: str, start: Start, job: Job) -> str:
+    command = writing.command(start.files) if start.files else "COMMAND"
+    return f"{reason}. This runs the training itself, and can judge it: `{checking_command(job, command)}`"
+
+
+def checking_command(job: Job, command: str) -> str:
+    sizes = {"vram": job.vram_bytes, "ram": job.ram_bytes}
+    flags = {"gpu": job.gpu and job.gpu.replace(" ", "-")} | {
+        name: size and f"{size / 2**30:g}GB" for name, size in sizes.items()
+    }
+    flags |= {name: str(count) for name, count in (("gpus", job.gpus), ("nodes", job.nodes)) if count > 1}
+    return " ".join(
+        ["autofit estimate", *(f"--{name} {value}" for name, value in flags.items() if value), "--", command]
+    )
+
+
+def unaccounted(start: Start, context: Context) -> list[str]:
+    config = start.config(context)
+    if config is None:
+        return []
+    savings = dict.fromkeys(config.savings, "it can only save memory, so the figures are upper bounds")
+    return [f"{key}: {why}" for key, why in (config.assumed | savings).items()]
+
+
+def as_they_stand(resolved: ResolvedJob, start: Start, reason: str) -> Candidate:
+    """The user's own recipe, with no verdict."""
+    config = start.config(resolved.space.context)
+    recipe: dict[str, Value] = (
+        {**resolved.space.own, ACCUM: config.setup.grad_accum} if config else {BATCH: 1, ACCUM: 1}
+    )
+    return Candidate(recipe=recipe, outcome="unsupported", reason=reason)

@@ -130,13 +130,12 @@ def test_flags_win_over_the_job_file(command, tiny_gpt2):
 
 def test_their_trainer_config_is_estimated_as_written(command, tiny_gpt2):
     Path("args.yaml").write_text(
-        "per_gpu_train_batch_size: 4\ngradient_accumulation_steps: 3\nfp16: true\ngradient_checkpointing: true\ntorch_compile: true\n"
+        "per_gpu_train_batch_size: 4\ngradient_accumulation_steps: 3\nfp16: true\ngradient_checkpointing: true\n"
     )
     theirs = json.loads(command("estimate", tiny_gpt2, "--gpu", "t4", "--config", "args.yaml", "--json").out)
     flags = ["--batch-size", 4, "--effective-batch", 12, "--precision", "fp16", "--checkpointing", "full"]
     ours = json.loads(command("estimate", tiny_gpt2, "--gpu", "t4", *flags, "--json").out)
     assert (theirs["recipe"], theirs["allocated_bytes"]) == (ours["recipe"], ours["allocated_bytes"])
-    assert [line.partition(":")[0] for line in theirs["unaccounted"]] == ["torch_compile"]
     smaller = json.loads(
         command(
             "estimate", tiny_gpt2, "--gpu", "t4", "--config", "args.yaml", "--batch-size", 1, "--json"

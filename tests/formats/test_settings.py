@@ -1,11 +1,10 @@
 import ast
-import json
 from importlib.metadata import distribution
 
 import pytest
+from user_files import read_files, recipe
 
 from autofit.errors import BadInput
-from autofit.formats.settings import from_arguments, read_configs
 
 ALL_AUTO = {
     "fp16": {"enabled": "auto", "initial_scale_power": 16},
@@ -36,42 +35,21 @@ ALL_AUTO = {
 
 @pytest.fixture
 def read(tmp_path):
-    """Reads documents given as dicts (JSON) or as text (YAML). The n-th is saved as n.json or n.yaml."""
-
-    def read(*documents, hidden_size=100, world_size=1):
-        paths = []
-        for index, document in enumerate(documents):
-            is_text = isinstance(document, str)
-            paths.append(tmp_path / f"{index}.{'yaml' if is_text else 'json'}")
-            paths[-1].write_text(document if is_text else json.dumps(document))
-        return read_configs(paths, hidden_size=hidden_size, world_size=world_size)
-
-    return read
-
-
-def keys(config):
-    return [line.partition(":")[0] for line in config.unaccounted]
+    return lambda *documents, **environment: read_files(tmp_path, *documents, **environment)[1]
 
 
 def test_trainer_defaults_fill_what_is_missing(read):
     config = read("output_dir: out\nlearning_rate: 1e-4\nevaluation_strategy: no\nblock_size: 512\n")
-    assert config.recipe == {
+    expected = {
+        "method": "full",
         "precision": "fp32",
         "batch_size": 8,
-        "grad_accum": 1,
         "checkpointing": "off",
         "optimizer": "adamw",
     }
-    assert config.setup.training == {
-        "per_device_train_batch_size": 8,
-        "gradient_accumulation_steps": 1,
-        "fp16": False,
-        "bf16": False,
-        "optim": "adamw_torch_fused",
-        "max_grad_norm": 1.0,
-        "gradient_checkpointing": False,
-    }
-    assert (config.seq_len, config.unaccounted, config.setup.deepspeed) == (512, [], None)
+    assert recipe(config).items() >= expected.items()
+    assert (config.seq_len, config.unsupported, config.setup.deepspeed) == (512, {}, None)
+    assert (config.setup.training["learning_rate"], config.evaluates) == (1e-4, False)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +57,14 @@ def test_trainer_defaults_fill_what_is_missing(read):
     [
         ({"per_gpu_train_batch_size": 2, "per_device_train_batch_size": 8}, "batch_size", 2),
         ({"per_gpu_train_batch_size": None, "Per-Device-Train-Batch-Size": "4"}, "batch_size", 4),
-        ({"training_args": {"gradient_accumulation_steps": 16.0}}, "grad_accum", 16),
+        ({"training_args": {"per_device_train_batch_size": 16.0}}, "batch_size", 16),
+        ({"gradient_checkpointing": "unsloth"}, "checkpointing", "offload"),
+        ({"tf32": True}, "tf32", "on"),
+        (
+            {"optim": "adafactor", "deepspeed": {"zero_optimization": {"stage": 2, "cpu_offload": True}}},
+            "optimizer",
+            "adamw",
+        ),
         ({"fp16": "True"}, "precision", "fp16"),
         ({"bf16": True, "torch_dtype": "torch.bfloat16"}, "precision", "pure-bf16"),
         ({"dtype": "bfloat16", "lora_r": 4}, "precision", "bf16"),
@@ -93,9 +78,9 @@ def test_trainer_defaults_fill_what_is_missing(read):
             "checkpointing",
             "partial",
         ),
-        ({"attn_implementation": "flash_attention_2"}, "attention", "flash"),
+        ({"attn_implementation": "flash_attention_2", "bf16": True}, "attention", "flash"),
         ({"peft_type": "PROMPT_TUNING", "num_virtual_tokens": 20}, "method", "prompt"),
-        ({"lora_r": 8, "use_peft": False, "fp16": True}, "method", None),
+        ({"lora_r": 8, "use_peft": False, "fp16": True}, "method", "full"),
         ({"zero_optimization": True}, "zero", 1),
         ({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}}, "offload", "none"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "offload", "nvme"),
@@ -103,70 +88,26 @@ def test_trainer_defaults_fill_what_is_missing(read):
     ],
 )
 def test_recipe_in_the_flags_words(read, document, choice, value):
-    assert read(document).recipe.get(choice) == value
+    assert recipe(read(document))[choice] == value
 
 
-def test_auto_is_resolved_as_trainer_resolves_it(read):
-    arguments = {
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 4,
-        "bf16": True,
-        "learning_rate": 1e-4,
-        "max_steps": 200,
-        "warmup_steps": 0.1,
-    }
+def test_what_trainer_fills_in_is_left_to_it(read):
+    arguments = {"per_device_train_batch_size": 2, "bf16": True}
     config = read(ALL_AUTO, arguments, world_size=2)
     assert config == read(arguments | {"deepspeed": ALL_AUTO}, world_size=2)
-    assert config.setup.deepspeed == {
-        "fp16": {"enabled": False, "initial_scale_power": 16},
-        "bf16": {"enabled": True},
-        "optimizer": {
-            "type": "AdamW",
-            "params": {"lr": 1e-4, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0},
-        },
-        "scheduler": {
-            "type": "WarmupDecayLR",
-            "params": {
-                "warmup_min_lr": 0,
-                "warmup_max_lr": 1e-4,
-                "warmup_num_steps": 20,
-                "total_num_steps": 200,
-            },
-        },
-        "zero_optimization": {
-            "stage": 3,
-            "offload_optimizer": {"device": "cpu"},
-            "offload_param": {"device": "cpu"},
-            "sub_group_size": 10**9,
-            "reduce_bucket_size": 10_000,
-            "stage3_prefetch_bucket_size": 9000,
-            "stage3_param_persistence_threshold": 1000,
-        },
-        "gradient_accumulation_steps": 4,
-        "gradient_clipping": 1.0,
-        "train_batch_size": 16,
-        "train_micro_batch_size_per_gpu": 2,
-    }
+    zero = {key: value for key, value in ALL_AUTO["zero_optimization"].items() if "live" not in key}
+    assert config.setup.deepspeed == ALL_AUTO | {"zero_optimization": zero}
     assert type(config.setup.zero["sub_group_size"]) is int
-    assert (config.recipe["zero"], config.recipe["offload"]) == (3, "all")
-
-
-def test_auto_alone_is_plain_training_and_decides_nothing(read):
-    config = read(ALL_AUTO)
-    assert config.recipe == {"optimizer": "adamw", "zero": 3, "offload": "all"}
-    assert config.setup.training == {}
-    assert config.setup.deepspeed["train_batch_size"] == 1
-    assert config.setup.deepspeed["fp16"]["enabled"] is False
+    assert (recipe(config)["zero"], recipe(config)["offload"], recipe(config)["pin_memory"]) == (
+        3,
+        "all",
+        "on",
+    )
+    assert (read(ALL_AUTO).setup.batch_size, read(ALL_AUTO).states_batch) == (1, False)
 
 
 def test_an_old_deepspeed_file_alone(read):
-    zero = {
-        "stage": 2,
-        "cpu_offload": True,
-        "cpu_offload_use_pin_memory": False,
-        "reduce_bucket_size": 2e9,
-        "stage3_gather_fp16_weights_on_model_save": True,
-    }
+    zero = {"stage": 2, "cpu_offload": True, "cpu_offload_use_pin_memory": False, "reduce_bucket_size": 2e9}
     batch = {"train_batch_size": 32, "gradient_accumulation_steps": 4}
     config = read(
         batch | {"fp16": {"enabled": True}, "amp": {"enabled": "auto"}, "zero_optimization": zero},
@@ -176,24 +117,19 @@ def test_an_old_deepspeed_file_alone(read):
         "stage": 2,
         "offload_optimizer": {"device": "cpu", "pin_memory": False},
         "reduce_bucket_size": 2_000_000_000,
-        "stage3_gather_16bit_weights_on_model_save": True,
     }
-    expected = {"precision": "fp16", "batch_size": 4, "grad_accum": 4, "zero": 2, "offload": "optimizer"}
-    assert (config.recipe, config.unaccounted) == (expected, [])
-    assert "amp" not in config.setup.deepspeed
+    expected = {"precision": "fp16", "batch_size": 4, "zero": 2, "offload": "optimizer", "pin_memory": "off"}
+    assert recipe(config).items() >= expected.items()
+    assert (config.setup.grad_accum, config.unsupported) == (4, {})
+    assert config.setup.deepspeed["train_batch_size"] == "auto"
 
 
 def test_a_deepspeed_path_is_relative_to_its_file(read, tmp_path):
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 1}}')
-    config = read({"deepspeed": "ds.json", "fp16": True})
-    assert config.setup.deepspeed["fp16"] == {"enabled": True}
-    assert config.setup.deepspeed["train_micro_batch_size_per_gpu"] == 8
-    assert read({"deepspeed": "/elsewhere/ds.json"}, {"zero_optimization": {"stage": 2}}).recipe["zero"] == 2
-
-
-def test_offload_replaces_the_optimizer(read):
-    config = read({"optim": "adafactor"}, {"zero_optimization": {"stage": 2, "cpu_offload": True}})
-    assert (config.recipe["optimizer"], keys(config)) == ("adamw", ["optim"])
+    assert read({"deepspeed": "ds.json", "fp16": True}).setup.zero == {"stage": 1}
+    assert read({"deepspeed": "/elsewhere/ds.json"}, {"zero_optimization": {"stage": 2}}).setup.zero == {
+        "stage": 2
+    }
 
 
 def test_a_saved_adapter_becomes_a_trainable_one(read):
@@ -205,51 +141,42 @@ def test_a_saved_adapter_becomes_a_trainable_one(read):
         "target_modules": ["c_attn"],
         "loftq_config": {},
         "megatron_core": "megatron.core",
-        "init_lora_weights": "pissa",
         "layers_pattern": None,
     }
     config = read(saved)
-    assert config.setup.peft == {"peft_type": "LORA", "r": 16, "target_modules": ["c_attn"]}
-    assert (config.recipe, keys(config)) == ({"method": "lora"}, ["init_lora_weights"])
+    assert (config.setup.peft, config.unsupported) == (
+        {"peft_type": "LORA", "r": 16, "target_modules": ["c_attn"]},
+        {},
+    )
+    assert list(read(saved | {"init_lora_weights": "pissa"}).unsupported) == ["init_lora_weights"]
 
 
-def test_a_scripts_qlora_keys(read):
-    config = read("lora_rank: 8\nlora_target: all\nquantization_bit: 4\nbnb_4bit_compute_dtype: bf16\n")
-    assert config.setup.peft == {"peft_type": "LORA", "r": 8, "target_modules": "all-linear"}
-    assert config.setup.model == {
-        "quantization_config": {"load_in_4bit": True, "bnb_4bit_compute_dtype": "bfloat16"}
-    }
-    assert config.recipe == {"method": "qlora"}
-
-
-def test_keys_that_cannot_be_taken_into_account(read):
+def test_a_setting_is_run_or_gives_no_verdict(read):
     arguments = {
         "fsdp": [],
         "torch_compile": True,
-        "use_liger_kernel": False,
+        "neftune_noise_alpha": 5,
         "dataloader_num_workers": 4,
-        "eval_strategy": "steps",
+        "predict_with_generate": True,
         "gradient_checkpointng": True,
         "logging_steps": 10,
+        "use_unsloth": False,
     }
     zero = {"stage": 3, "zero_quantized_weights": True, "zero_hpz_partition_size": 1, "overlap": True}
-    config = read(
-        arguments, {"zero_optimization": zero, "activation_checkpointing": {"cpu_checkpointing": 1}}
-    )
-    assert keys(config) == [
-        "activation_checkpointing",
-        "dataloader_num_workers",
-        "eval_strategy",
+    config = read(arguments | {"load_in_4bit": True}, {"zero_optimization": zero})
+    assert config.unsupported.keys() == {
+        "predict_with_generate",
         "gradient_checkpointng",
-        "torch_compile",
         "zero_optimization.overlap",
         "zero_optimization.zero_quantized_weights",
-    ]
-    assert "did you mean gradient_checkpointing?" in config.unaccounted[3]
-    assert (config.setup.zero, config.setup.training["per_device_eval_batch_size"]) == ({"stage": 3}, 8)
+        "zero_optimization.stage",
+    }
+    assert "did you mean gradient_checkpointing?" in config.unsupported["gradient_checkpointng"]
+    for key in ("torch_compile", "neftune_noise_alpha", "dataloader_num_workers"):
+        assert config.setup.training[key] == arguments[key]
 
 
-def test_every_training_argument_of_the_installed_transformers_is_known():
+def test_every_training_argument_of_the_installed_transformers_is_run_or_harmless(read):
     source = distribution("transformers").locate_file("transformers/training_args.py").read_text("utf-8")
     (arguments,) = (
         node for node in ast.parse(source).body if getattr(node, "name", "") == "TrainingArguments"
@@ -258,10 +185,10 @@ def test_every_training_argument_of_the_installed_transformers_is_known():
     assert len(names) > 80
     for name in names:
         try:
-            config = from_arguments({name: 1}, hidden_size=None, world_size=1)
+            config = read({name: 1})
         except BadInput:
             continue  # Its type was checked, so it is known.
-        assert "does not know" not in "".join(config.unaccounted), name
+        assert config.unsupported == {}, name
 
 
 @pytest.mark.parametrize(
@@ -269,7 +196,7 @@ def test_every_training_argument_of_the_installed_transformers_is_known():
     [
         (
             [{"fp16": True}, {"train_micro_batch_size_per_gpu": 4}],
-            "train_micro_batch_size_per_gpu is 4 but per_device_train_batch_size is 8 by default",
+            "train_micro_batch_size_per_gpu is 4 but per_device_train_batch_size is 8",
         ),
         ([{"bf16": True}, {"fp16": {"enabled": True}}], "fp16.enabled is true but fp16 is false"),
         ([{"fp16": True}, {"fp16": False}], r"fp16 is true in .*0\.json and false in .*1\.json"),
@@ -277,17 +204,17 @@ def test_every_training_argument_of_the_installed_transformers_is_known():
         ([{"train_batch_size": 10, "train_micro_batch_size_per_gpu": 4}], "10 is not micro-batch 4"),
         ([{"zero_optimization": True}, {"zero_optimization": False}], "different DeepSpeed configs"),
         ([{"zero_optimization": {"stage": 4}}], "zero_optimization.stage is 4; it must be 0, 1, 2 or 3"),
-        ([{"zero_optimization": {"reduce_bucket_size": "auto"}}], "needs a model with a hidden_size"),
         ([{"per_device_train_batch_size": 0}], r"0\.json: per_device_train_batch_size is 0"),
         ([{"optimizer": {"type": "AdamW."}}], "optimizer.type is"),
         ([{"gradient_checkpointing_kwargs": {"every_n_layers": 0}}], "it must be like"),
+        ([{"attn_implementation": "flash_attention_2"}], "has no fp32"),
+        ([{"sequence_len": 8, "adapter": "qlora"}], "load_in_4bit: true"),
+        ([{"distributed_type": "NO"}, {"distributed_type": "FSDP"}], "give one"),
         ([{"max_length": "2.048"}], "whole number"),
         ([{"deepspeed": "gone.json"}], "deepspeed names gone.json"),
         ([{"model_type": "gpt2", "vocab_size": 9}], "give it as MODEL"),
-        ([{"distributed_type": "DEEPSPEED"}], "launcher config"),
-        ([{"colour": "red"}], r"0\.json has no key"),
     ],
 )
 def test_refusals(read, documents, message):
     with pytest.raises(BadInput, match=message):
-        read(*documents, hidden_size=None)
+        read(*documents)

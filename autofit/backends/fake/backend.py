@@ -71,7 +71,9 @@ class Fake(Backend):
     def loaded(self, model: Any) -> None:
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         self.recorder.vocabulary = getattr(head, "out_features", None)
-        if self.recorder.on_cuda and hasattr(model, "from_pretrained"):
+        if self.recorder.on_cuda and self._setup.framework.get("loads_in_ram"):
+            self.recorder.touch([weight.nbytes for weight in model.parameters()], Place.HOST, "loading")
+        elif self.recorder.on_cuda and hasattr(model, "from_pretrained"):
             # from_pretrained converts up to four tensors at a time in RAM, on their way from the file.
             self.recorder.touch(
                 sorted(weight.nbytes for weight in model.parameters())[-4:], Place.HOST, "loading"

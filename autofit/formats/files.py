@@ -1,0 +1,181 @@
+"""A user's files of settings, or their TrainingArguments, sorted by kind and with the paths between them followed."""
+
+import copy
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autofit.errors import BadInput
+from autofit.formats import accelerate, model, trainer
+from autofit.formats.axolotl import Axolotl
+from autofit.formats.deepspeed import is_deepspeed
+from autofit.formats.documents import read_with_text
+from autofit.formats.framework import Framework
+from autofit.formats.llamafactory import LlamaFactory
+from autofit.formats.trl import OLDER_KEYS, Trl
+from autofit.formats.values import by_key_name, checked, is_on, key_name, mapping, patterns
+
+FRAMEWORKS = {framework.name: framework for framework in (LlamaFactory(), Axolotl(), Trl())}
+# Headings under which scripts group flat keys.
+_GROUPS = (
+    "training_args", "training_arguments", "training", "trainer", "args", "model_args", "model", "data_args",
+    "model_init_kwargs",
+)  # fmt: skip
+_KEPT = re.compile(f"{trainer.HARMLESS.pattern}|eval_strategy|eval_on_start|do_eval")
+# to_dict() writes placeholders for tokens, and an export is no place for real ones. The rest is the machine's.
+_NOT_KEPT = patterns(
+    "*_token local_rank dataloader_pin_memory *_full_eval prediction_loss_only eval_accumulation_steps"
+)
+
+Keys = tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Document:
+    # Its name in messages. An object has no path and no text.
+    source: str
+    values: dict[str, Any]
+    path: Path | None = None
+    text: str = ""
+
+    @classmethod
+    def read(cls, path: Path, what: str = "--config") -> "Document":
+        values, text = read_with_text(path, what)
+        return cls(str(path), values, path.expanduser(), text)
+
+
+def sections(values: Mapping[str, Any], keys: Keys = ()) -> Iterator[tuple[Keys, dict[str, Any]]]:
+    """The flat keys at the top and under each heading, with the way to them."""
+    groups = [key for key, value in values.items() if key_name(key) in _GROUPS and isinstance(value, Mapping)]
+    yield keys, {key: value for key, value in values.items() if key not in groups}
+    for key in groups:
+        yield from sections(values[key], (*keys, key))
+
+
+class Files:
+    def __init__(self, documents: Sequence[Document], framework: Framework | None = None) -> None:
+        self.flat: list[Document] = []
+        self.adapters: list[Document] = []
+        self.launcher: Document | None = None
+        # The DeepSpeed config with the keys that lead to it in its document, and the place that names its file.
+        self.deepspeed: tuple[Document, Keys] | None = None
+        self.deepspeed_named_at: tuple[Document, Keys] | None = None
+        # Settings that no key shows, with why there is no verdict on them.
+        self.unsupported: dict[str, str] = {}
+        # An object's TrainingArguments that have no bearing on memory, and that an export keeps.
+        self.other_arguments: dict[str, Any] = {}
+        for document in documents:
+            self._sort(document)
+        for document in self.flat:
+            for keys, _ in self.places("deepspeed", [document]):
+                self._follow(document, keys)
+        if self.launcher and (self.launcher.values.get("deepspeed_config") or {}).get(
+            "deepspeed_config_file"
+        ):
+            self._follow(self.launcher, ("deepspeed_config", "deepspeed_config_file"))
+        self.keys = {
+            key: value
+            for document in self.flat
+            for _, section in sections(document.values)
+            for key, value in by_key_name(section, document.source).items()
+        }
+        self.framework = framework or next(
+            (known for known in FRAMEWORKS.values() if known.recognises(self.keys)), Framework()
+        )
+        if isinstance(self.framework, Trl) and self.keys.keys() & OLDER_KEYS:
+            self.framework = Trl(is_older=True)
+
+    @classmethod
+    def at(cls, paths: Sequence[Path]) -> "Files":
+        return cls([Document.read(path) for path in dict.fromkeys(paths)])
+
+    @classmethod
+    def of(cls, arguments: Any) -> "Files":
+        if not (dataclasses.is_dataclass(arguments) and hasattr(arguments, "per_device_train_batch_size")):
+            raise BadInput(f"args= takes a transformers.TrainingArguments, not {type(arguments).__name__}")
+        theirs: Any = copy.copy(arguments)  # to_dict() rewrites the dicts that it holds.
+        vars(theirs).update(
+            {name: copy.deepcopy(value) for name, value in vars(theirs).items() if isinstance(value, dict)}
+        )
+        document = Document(type(theirs).__name__, theirs.to_dict())
+        of_trl = [kind.__name__ for kind in type(theirs).__mro__ if kind.__module__.startswith("trl.")]
+        version = tuple(map(int, sys.modules["trl"].__version__.split(".")[:2])) if of_trl else ()
+        files = cls([document], Trl(is_older=version < (1, 20)) if of_trl else Framework())
+        if of_trl and of_trl[0] != "SFTConfig":
+            files.unsupported[of_trl[0]] = "its trainer holds other models and batches than plain fine-tuning"
+        base = next(kind for kind in type(theirs).__mro__ if kind.__module__ == "transformers.training_args")
+        files.other_arguments = {
+            field.name: document.values[field.name]
+            for field in dataclasses.fields(base)
+            if field.init and _KEPT.match(field.name) and not _NOT_KEPT.match(field.name)
+            if document.values[field.name] != field.default
+        }
+        return files
+
+    def _sort(self, document: Document) -> None:
+        values = by_key_name(document.values, document.source)
+        if "model_type" in values and values.keys() & {"architectures", "transformers_version", "vocab_size"}:
+            raise BadInput(f"--config {document.source} is a model's config; give it as MODEL instead")
+        if accelerate.is_launcher(values):
+            if self.launcher is not None:
+                raise BadInput(
+                    f"{self.launcher.source} and {document.source} are both accelerate's configs; give one"
+                )
+            checked(mapping, values.get("deepspeed_config", {}), "deepspeed_config", document.source)
+            self.launcher = document
+        elif is_deepspeed(values):
+            self._set_deepspeed(document, ())
+        elif model.is_adapter_config(values) and not values.keys() & trainer.MARKS:
+            self.adapters.append(document)
+        else:
+            self.flat.append(document)
+
+    def places(
+        self, name: str, documents: Sequence[Document], other_names: Mapping[str, str] = {}
+    ) -> Iterator[tuple[Keys, Document]]:
+        """Where a key is written, in any spelling."""
+        for document in documents:
+            for keys, section in sections(document.values):
+                for key in section:
+                    if other_names.get(key_name(key), key_name(key)) == name:
+                        yield (*keys, key), document
+
+    def _follow(self, document: Document, keys: Keys) -> None:
+        value = value_at(document.values, keys)
+        if not is_on(value):
+            return
+        if not isinstance(value, str | Path) or str(value).lstrip().startswith("{"):
+            self._set_deepspeed(document, keys)
+            return
+        named, folder = str(value).strip(), document.path.parent if document.path else Path()
+        # Trainer looks in the working directory, which for a published example is some folder above it.
+        folders = (folder, Path(), *folder.absolute().parents)
+        places = [place / name for place in folders for name in (named, named.replace("\\", "/"))]
+        self.deepspeed_named_at = document, keys
+        if path := next(filter(os.path.isfile, places), None):
+            self._set_deepspeed(Document.read(path, "the DeepSpeed config"), ())
+        elif self.deepspeed is None:
+            raise BadInput(
+                f"{document.source}: {keys[-1]} names {named}, which is neither beside it nor in the working "
+                "directory; correct the path, or give that file with another --config"
+            )
+
+    def _set_deepspeed(self, document: Document, keys: Keys) -> None:
+        added = checked(mapping, value_at(document.values, keys), "deepspeed", document.source)
+        if self.deepspeed is None:
+            self.deepspeed = document, keys
+        elif mapping(value_at(self.deepspeed[0].values, self.deepspeed[1])) != added:
+            raise BadInput(
+                f"{self.deepspeed[0].source} and {document.source} are different DeepSpeed configs; give one"
+            )
+
+
+def value_at(values: Any, keys: Keys) -> Any:
+    for key in keys:
+        values = values[key]
+    return values

@@ -1,0 +1,162 @@
+"""The YAML file of `llamafactory-cli train`, as of LLaMA-Factory 0.9.5."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from autofit.formats import model, trainer
+from autofit.formats.framework import (
+    EXPANDABLE_SEGMENTS,
+    LORA_KEYS,
+    Environment,
+    Framework,
+    lora_keys,
+    trainer_keys,
+)
+from autofit.formats.values import Settings, as_given, count, flag, one_of, patterns, word
+from autofit.setup import Setup
+
+_MARKS = {"finetuning_type", "lora_target", "quantization_bit", "disable_gradient_checkpointing"}
+_STAGES = ("pt", "sft", "rm", "ppo", "dpo", "kto")
+_LORA = dict(
+    zip(
+        LORA_KEYS,
+        ("lora_rank", "lora_alpha", "lora_dropout", "lora_target", "additional_target"),
+        strict=True,
+    )
+)
+_KERNELS = {"disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
+
+
+class LlamaFactory(Framework):
+    name, title = "llamafactory", "LLaMA-Factory"
+    model_keys = ("model_name_or_path",)
+    length_keys = ("cutoff_len",)
+    default_length = 2048
+    harmless = patterns(
+        """template dataset eval_dataset max_samples val_size eval_on_each_dataset train_on_prompt mask_history
+        streaming buffer_size mix_strategy interleave_probs ignore_pad_token_for_loss tool_format default_system
+        *_thinking tokenized_path data_shared_file_system split_special_tokens rope_scaling low_cpu_mem_usage
+        print_param_status plot_loss disable_shuffling early_stopping_steps *swanlab* loraplus_* pref_*
+        create_new_adapter moe_aux_loss_coef freeze_vision_tower freeze_multi_modal_projector"""
+    )
+    replaces: ClassVar[dict[str, tuple[str, ...]]] = {
+        "disable_gradient_checkpointing": ("gradient_checkpointing",)
+    }
+    to_fill_in: ClassVar[dict[str, Any]] = {
+        "dataset": "alpaca_en_demo",
+        "template": "default",
+        "output_dir": "trained",
+    }
+
+    def recognises(self, values: Mapping[str, Any]) -> bool:
+        return (
+            bool(values.keys() & _MARKS)
+            or values.get("stage") in _STAGES
+            or {"template", "dataset"} <= values.keys()
+        )
+
+    def commands(self, values: Mapping[str, Any]) -> tuple[str, str]:
+        return "llamafactory-cli train", "-m llamafactory.launcher"
+
+    def arguments(self, settings: Settings, environment: Environment) -> dict[str, Any]:
+        if settings.take(flag, "do_train") is False:
+            settings.unsupported["do_train"] = "this file does not train"
+        settings.savings += settings.take_matching(patterns("enable_liger_kernel"))
+        given = trainer.take_arguments(settings)
+        disabled, offload = (
+            settings.take(flag, key) for key in ("disable_gradient_checkpointing", "use_unsloth_gc")
+        )
+        keywords = {"use_reentrant": settings.take(flag, "use_reentrant_gc") is not False} | (
+            {"offload": True} if offload else {}
+        )
+        on = not disabled or given.get("gradient_checkpointing", False)
+        return given | trainer.checkpointing(on, keywords | given.get("gradient_checkpointing_kwargs", {}))
+
+    def complete(self, setup: Setup, settings: Settings, environment: Environment) -> Setup:
+        stage = settings.take(one_of(*_STAGES), "stage") or "sft"
+        if stage not in ("sft", "pt"):
+            settings.unsupported["stage"] = (
+                f"{stage} trains on other batches than plain fine-tuning, and may hold more models"
+            )
+        is_pure = settings.take(flag, "pure_bf16")
+        kernel = _KERNELS.get(settings.take(one_of("auto", *_KERNELS), "flash_attn") or "auto")
+        # It loads the checkpoint's own type, and then makes what trains fp32.
+        loading: dict[str, Any] = {
+            "dtype": environment.stored_dtype,
+            **model.attention(kernel, "flash_attn", settings),
+        }
+        compute_dtype = "bfloat16" if is_pure else setup.mixed_dtype or environment.stored_dtype
+        if quantization := _take_quantization(settings, compute_dtype):
+            loading["quantization_config"] = quantization
+        packing = [settings.take(flag, key) for key in ("packing", "neat_packing")]
+        behaviour: dict[str, Any] = {"pad_to": 8, "packed": any(packing)}
+        if not is_pure and setup.zero.get("stage") != 3:
+            behaviour["trainable_dtype"] = "float32"
+        # Its launcher sets the variable, and runs only for several cards or for DeepSpeed.
+        is_launched = environment.capability and (environment.world_size > 1 or setup.deepspeed is not None)
+        return setup.replace(
+            model=loading,
+            peft=_take_adapter(settings),
+            env=EXPANDABLE_SEGMENTS if is_launched else {},
+            framework=behaviour,
+        )
+
+    def write(self, setup: Setup) -> dict[str, Any]:
+        quantization, checkpointing = setup.model.get("quantization_config", {}), setup.checkpointing
+        lora = {
+            key: ",".join(value) if isinstance(value, list) else value
+            for key, value in lora_keys(setup, _LORA).items()
+        }
+        trains_16_bits = setup.framework.get("trainable_dtype", setup.model.get("dtype")) == "bfloat16"
+        return {
+            "stage": "sft",
+            "do_train": True,
+            "flash_attn": {kernel: name for name, kernel in _KERNELS.items()}.get(
+                setup.model.get("attn_implementation", "")
+            ),
+            "quantization_bit": next(
+                (bits for bits in (4, 8) if quantization.get(f"load_in_{bits}bit")), None
+            ),
+            "finetuning_type": "lora" if setup.peft else "full",
+            **lora,
+            **({"lora_target": "all"} if lora.get("lora_target") == "all-linear" else {}),
+            **trainer_keys(setup),
+            "pure_bf16": (trains_16_bits and setup.peft is None and setup.deepspeed is None) or None,
+            "disable_gradient_checkpointing": checkpointing is None,
+            "use_unsloth_gc": (checkpointing or {}).get("offload"),
+        }
+
+
+def _take_quantization(settings: Settings, compute_dtype: str) -> dict[str, Any] | None:
+    bits, method = settings.take(count, "quantization_bit"), settings.take(word, "quantization_method")
+    four_bits = {
+        "bnb_4bit_quant_type": settings.take(one_of("nf4", "fp4"), "quantization_type") or "nf4",
+        "bnb_4bit_use_double_quant": settings.take(flag, "double_quantization") is not False,
+        "bnb_4bit_compute_dtype": compute_dtype,
+    }
+    if bits and (bits not in (4, 8) or method not in (None, "bnb", "bitsandbytes")):
+        settings.unsupported["quantization_bit"] = "autofit quantises only to 4 or 8 bits, with bitsandbytes"
+        return None
+    return {f"load_in_{bits}bit": True, **(four_bits if bits == 4 else {})} if bits else None
+
+
+def _take_adapter(settings: Settings) -> dict[str, Any] | None:
+    kind = settings.take(one_of("lora", "oft", "freeze", "full"), "finetuning_type") or "lora"
+    lora = model.take_lora(settings, _LORA | {"use_dora": "use_dora", "use_rslora": "use_rslora"})
+    oft = {
+        "r": settings.take(as_given, "oft_rank") or 0,
+        "oft_block_size": settings.take(as_given, "oft_block_size") or 32,
+        "target_modules": settings.take(model.modules, "oft_target") or "all-linear",
+        "modules_to_save": lora.get("modules_to_save"),
+    }
+    if kind == "freeze":
+        settings.unsupported["finetuning_type"] = "autofit cannot freeze chosen layers"
+    if kind in ("freeze", "full"):
+        return None
+    rank = lora.get("r", 8)
+    config = (
+        oft
+        if kind == "oft"
+        else {"r": rank, "lora_alpha": 2 * rank, "lora_dropout": 0.0, "target_modules": "all-linear"} | lora
+    )
+    return {"peft_type": kind.upper(), "task_type": "CAUSAL_LM", **config}
