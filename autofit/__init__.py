@@ -1,6 +1,6 @@
 """Find the fastest fine-tuning recipe that fits your GPU and your RAM.
 
-The names below, and `autofit.plugin`, are the public interface. Every other module is internal.
+The names below, `autofit.plugin` and `autofit.training` are the public interface. Every other module is internal.
 """
 
 from importlib import import_module

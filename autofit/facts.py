@@ -1,5 +1,7 @@
 """What is known about a model and its data before any recipe is tried."""
 
+from itertools import pairwise
+
 from autofit.setup import Frozen, Workload
 
 
@@ -53,8 +55,9 @@ class DataProfile(Frozen):
     label_names: tuple[str, ...] = ()
     # Tokens in an input before any cut, at each percentile from 0 to 100. Empty for images and speech.
     percentiles: tuple[int, ...] = ()
-    # Tokens in all the inputs after the cut.
+    # Tokens in all the inputs, and in all the targets, after the cut.
     tokens: int = 0
+    target_tokens: int = 0
     # Whether some lengths were estimated from the text's size, as they are for large data.
     estimated: bool = False
     # One sample decoded, in pieces, each with whether the loss counts it.
@@ -65,9 +68,12 @@ class DataProfile(Frozen):
     def padded_tokens(self, batch_size: int, seq_len: int) -> float:
         """The mean length of a random batch, which is that of its longest sample after the cut."""
         lengths = [min(length, seq_len) for length in self.percentiles]
-        steps = len(lengths) - 1
-        shares = [((at + 1) / steps) ** batch_size - (at / steps) ** batch_size for at in range(steps)]
-        return sum(share * (lengths[at] + lengths[at + 1]) / 2 for at, share in enumerate(shares)) or seq_len
+        means = [(low + high) / 2 for low, high in pairwise(lengths)]
+        # The last hundredth may hold one outlier or many. The sum of all tokens tells which.
+        rest = self.tokens / self.samples * len(means) - sum(means[:-1])
+        means[-1] = min(max(rest, lengths[-2]), lengths[-1])
+        below = [(at / len(means)) ** batch_size for at in range(len(lengths))]
+        return sum(mean * (high - low) for mean, (low, high) in zip(means, pairwise(below), strict=True))
 
 
 class Description(Frozen):

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export.folder import read_export
@@ -12,7 +13,7 @@ from autofit.job import Job
 from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline
 from autofit.programs.base import require_builder
-from autofit.programs.source import locate
+from autofit.programs.source import exists, locate
 from autofit.result import Candidate, EstimateResult, Prediction, SearchResult
 from autofit.search.progress import Progress
 from autofit.setup import Builder, Workload
@@ -24,7 +25,9 @@ def reopened(result: SearchResult, builder: Builder | None, trust_remote_code: b
     return result.workload.replace(builder=builder, trust_remote_code=trust_remote_code)
 
 
-def verify(folder: Path, builder: Builder | None, options: Job, progress: Progress) -> EstimateResult:
+def verify(
+    folder: Path, builder: Builder | None, options: Job, progress: Progress, data: Any = None
+) -> EstimateResult:
     result = read_export(folder)
     best, setup, fitted = result.best, result.setup, result.budget
     if best is None or setup is None:
@@ -36,6 +39,13 @@ def verify(folder: Path, builder: Builder | None, options: Job, progress: Progre
     )
     target = (_virtual_target if options.device == "virtual" else _real_target)(fitted, options)
     notes = [*target.notes, *[f"It was fitted for {fitted.gpu}."] * (target.budget.gpu != fitted.gpu)]
+    if data is None and result.data is not None:
+        data = result.data.path if result.data.path and exists(Path(result.data.path)) else None
+        notes.append(
+            f"The data is {data}."
+            if data
+            else "The search's data is not here, so batches are synthetic; pass --data."
+        )
     source = None if builder else locate(workload.model, workload.revision)
     with closing(runner_for(target, options.trial_timeout_s, Deadline())) as runner:
         progress.status("Dry-running")
@@ -48,7 +58,7 @@ def verify(folder: Path, builder: Builder | None, options: Job, progress: Progre
         blank = Candidate(recipe=recipe, label=best.label, gives_up=best.gives_up, cost=best.cost)
         progress.status("Running the export: train, evaluate, save, resume")
         predicted = prediction.figures if isinstance(prediction, Prediction) else None
-        candidate = runner.whole_run(blank, workload, setup, predicted, folder.absolute())
+        candidate = runner.whole_run(blank, workload, setup, predicted, folder.absolute(), data)
     if best.tokens_per_s and best.samples_per_s and candidate.samples_per_s:
         candidate = candidate.replace(
             tokens_per_s=best.tokens_per_s / best.samples_per_s * candidate.samples_per_s

@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from autofit.api import calls, checking
 from autofit.api.calls import Call, builder_of
@@ -67,6 +67,7 @@ def verify(
     batch: Callable[[int, int], Any] | None = None,
     loss_fn: Callable[[Any, Any], Any] | None = None,
     trust_remote_code: bool = False,
+    data: Any = None,
     random_weights: bool = False,
     trial_timeout: float | str | None = None,
     device: str | None = None,
@@ -87,7 +88,9 @@ def verify(
         "vram": vram,
     }
     with showing_progress() as progress:
-        return Estimate(checking.verify(Path(folder).expanduser(), builder, make_job("", options), progress))
+        return Estimate(
+            checking.verify(Path(folder).expanduser(), builder, make_job("", options), progress, data)
+        )
 
 
 def load(
@@ -97,6 +100,7 @@ def load(
     batch: Callable[[int, int], Any] | None = None,
     loss_fn: Callable[[Any, Any], Any] | None = None,
     text_column: str | None = None,
+    loss_on: Literal["assistant", "all"] | None = None,
     trust_remote_code: bool = False,
 ) -> Result:
     """Open an export. `model` is the builder of your own model, or where the model is on this machine."""
@@ -107,6 +111,8 @@ def load(
         workload = workload.replace(
             model=str(model), revision=workload.revision if model == workload.model else None
         )
+    if loss_on is not None:
+        workload = workload.replace(loss_on=make_job("", {"loss_on": loss_on}).loss_on)
     return Result(result.replace(workload=workload.replace(text_column=text_column or workload.text_column)))
 
 

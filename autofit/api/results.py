@@ -26,6 +26,7 @@ from autofit.export.folder import (
 )
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
+from autofit.process.children import die_with_parent
 from autofit.programs.base import program_of, require_builder
 from autofit.programs.run import Run
 from autofit.result import Candidate, Document, EstimateResult, SearchResult, SweepTable
@@ -178,11 +179,20 @@ class Best(_View):
             return
         if not Path(sys.argv[0]).is_file() or "ipykernel" in sys.modules:
             raise AutofitError("several devices train from a script: export the result, and run its train.py")
-        with tempfile.TemporaryDirectory(prefix="autofit-") as folder:
-            command, env = launch.launcher(ranks, Path(folder))
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
-            threads = {"OMP_NUM_THREADS": str(max(machine.cores // ranks, 1))}
-            sys.exit(subprocess.call([*command, *sys.argv], env={**threads, **os.environ, **env}))
+        command, env = launch.launcher(ranks, Path(tempfile.gettempdir()))
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
+        env = {"OMP_NUM_THREADS": str(max(machine.cores // ranks, 1)), **os.environ, **env}
+        # Called from inside another program, as by a test runner, the script must not take that one's place.
+        if os.name != "posix" or sys.argv != sys.orig_argv[-len(sys.argv) :]:
+            sys.exit(
+                subprocess.call(
+                    [*command, *sys.argv], env=env, preexec_fn=die_with_parent if os.name == "posix" else None
+                )
+            )
+        sys.stdout.flush()
+        sys.stderr.flush()
+        # In place of this process, so that its memory is freed and a signal reaches the ranks.
+        os.execve(command[0], [*command, *sys.argv], env)
 
     @cached_property
     def _run(self) -> Run:

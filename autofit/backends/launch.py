@@ -12,15 +12,10 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def launcher(ranks: int, folder: Path) -> tuple[list[str], dict[str, str]]:
-    """The start of a torchrun command, and its environment. The ranks meet on files in `folder`."""
-    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={ranks}"]
-    command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder / 'agent'}"]
-    env = {
-        _STORE_VARIABLE: str(folder / "store"),
-        # Otherwise the launcher opens a TCP store on every interface.
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-    }
-    return [*command, "--local-addr=127.0.0.1"], env
+    """What takes the place of `python` in a command, and its environment. The ranks meet on a file under `folder`."""
+    meeting = tempfile.mkdtemp(prefix="autofit-", dir=folder)
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("ranks.py")), str(ranks), meeting]
+    return [*command, sys.executable], {_STORE_VARIABLE: str(Path(meeting, "store"))}
 
 
 def rank_environment(rank: int, gpus: int, nodes: int, folder: Path) -> dict[str, str]:

@@ -78,7 +78,8 @@ def estimate(model: str | None, options: dict[str, Any]) -> int:
 
 def verify(folder: str, options: dict[str, Any], as_data: bool) -> int:
     with showing_progress() as progress:
-        result = checking.verify(Path(folder).expanduser(), None, make_job("", options), progress)
+        data = options.pop("data", None)
+        result = checking.verify(Path(folder).expanduser(), None, make_job("", options), progress, data)
     _print(result, as_data)
     if result.outcome in ("crashed", "unsupported"):
         return AutofitError.exit_status

@@ -67,6 +67,9 @@ def verify(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the model's own code run.")
     ] = False,
+    data: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="Default: the search's, if it is here.")
+    ] = None,
     random_weights: Annotated[bool, typer.Option("--random-weights", help="Download no weights.")] = False,
     trial_timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="Each part gets four times this.")
@@ -85,6 +88,7 @@ def verify(
 
     options = {
         "trust_remote_code": trust_remote_code,
+        "data": data,
         "random_weights": random_weights,
         "trial_timeout": trial_timeout,
         "device": device,

@@ -13,7 +13,7 @@ from autofit.job import Job
 from autofit.plugin import Context
 from autofit.registry import registry
 from autofit.result import SearchResult
-from autofit.setup import Setup
+from autofit.setup import LOADING_ENV, Setup
 
 # Each takes a number, a switch or a list of allocator options, and never a path or a library's name.
 _VARIABLES = re.compile(
@@ -68,7 +68,7 @@ def check_trusted(result: SearchResult, folder: Path) -> None:
 
 def _what_strategies_set(result: SearchResult) -> Setup:
     """A strategy of the user's own is installed code already, so what it sets for this recipe is allowed."""
-    setup, recipe = Setup(), result.best.recipe if result.best else {}
+    setup, recipe = Setup(env=LOADING_ENV), result.best.recipe if result.best else {}
     context = Context(Job(model=result.workload.model), result.budget, seq_len=result.workload.seq_len)
     for strategy in registry().strategies.values():
         with suppress(Exception):  # It may need facts about the model, which are not stored.

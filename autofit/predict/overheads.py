@@ -9,6 +9,7 @@ from autofit.sizes import MIB
 # Measured on a CPU with a tiny model: the resident size of a training process and of torchrun, and what
 # bitsandbytes and the CUDA build of torch add to a process.
 PROCESS_BYTES = 500 * MIB
+# train.py starts its ranks with far less, but an export may also be started with torchrun or accelerate.
 LAUNCHER_BYTES = 220 * MIB
 BITSANDBYTES_BYTES = 50 * MIB
 CUDA_BUILD_BYTES = 360 * MIB

@@ -43,8 +43,8 @@ class Program(ABC):
     def collate(self, rows: Any, collator: Callable[[Any], Any] | None) -> Batch:
         """Rows as a batch, by the user's collator where there is one."""
 
-    def dataset(self, data: Any) -> Any:
-        """The user's data as rows that `collate` takes."""
+    def dataset(self, data: Any, *, held_out: bool = False, most: int | None = None) -> Any:
+        """The user's data as rows that `collate` takes. Data for evaluation is `held_out`, and comes second."""
         return data
 
     def count_scored(self, batch: Batch) -> Any:

@@ -12,6 +12,7 @@ from autofit.data.labels import Classes
 from autofit.data.samples import SampleFile
 from autofit.data.table import Record
 from autofit.errors import BadInput
+from autofit.programs.profile import example
 from autofit.programs.reading import Reading
 from autofit.programs.tasks import tokens
 from autofit.programs.tasks.classes import check_class_count
@@ -57,6 +58,7 @@ class Samples:
             self.notes.append(f"Rows are left out where {cut} ({unscored:,}, the first at {first_unscored}).")
         if not len(self):
             raise reading.no_samples()
+        self.example = () if came_encoded else example(reading, self._file[0], reading.workload)
 
     def __len__(self) -> int:
         return len(self._file)
@@ -86,7 +88,9 @@ def samples_of(reading: Reading, most: int | None = None) -> Any:
         return Samples(reading, islice(reading.ready_rows(), most), came_encoded=True)
     if reading.classes is not None:
         if reading.classes.are_scores and config.num_labels != 1:
-            raise BadInput(f"the labels in {table.name} are scores, not classes; pass --set num_labels=1")
+            raise BadInput(
+                f"the labels in {table.name} are scores, not classes; search again with this --data, or with --set num_labels=1"
+            )
         check_class_count(reading.classes.count, config)
     lengths = workload.seq_len, tokens.target_len(workload)
     chars = chars_for(max(lengths))

@@ -120,7 +120,11 @@ class Measurement:
             )
         is_cut = (self.inputs > workload.seq_len) | (self.targets > tokens.target_len(workload))
         classes = None if self._came_encoded else reading.classes
-        percentiles = np.percentile(self.inputs, range(101), method="nearest") if task.has_length else ()
+        percentiles = (
+            np.percentile(self.inputs[kept] if kept.any() else self.inputs, range(101), method="nearest")
+            if task.has_length
+            else ()
+        )
         profile = DataProfile(
             samples=int(kept.sum()),
             longest=int(self.inputs.max()),
@@ -132,6 +136,7 @@ class Measurement:
             label_names=classes.names if classes else (),
             percentiles=tuple(map(int, percentiles)),
             tokens=int(np.minimum(self.inputs[kept], workload.seq_len).sum()),
+            target_tokens=int(np.minimum(self.targets[kept], tokens.target_len(workload)).sum()),
             estimated=self._estimated,
             example=example(reading, self._examples[0], workload) if self._examples else (),
         )

@@ -41,6 +41,8 @@ class Reading:
         self.workload, self.config, self.task = workload, config, get_task(workload.task)
         self.table = open_table(data, known_names(workload.text_column), held_out=held_out)
         self._given_classes = classes
+        # Set it to share one that is already loaded: a large vocabulary takes hundreds of megabytes.
+        self.processor: Any = None
         # Both of the latest pass.
         self._notes, self.skipped = Notes(), 0
 
@@ -60,7 +62,12 @@ class Reading:
         """One that cuts nothing."""
         scores_all = self.workload.loss_on != "assistant"
         return Encoder(
-            require_processor(self.workload), self.config, self.table.folder, None, None, scores_all
+            self.processor or require_processor(self.workload),
+            self.config,
+            self.table.folder,
+            None,
+            None,
+            scores_all,
         )
 
     @cached_property

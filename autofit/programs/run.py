@@ -121,7 +121,7 @@ class Run:
             collator = parts.get("data_collator")
             for name in ("train_dataset", "eval_dataset") if collator is None else ():
                 if parts.get(name) is not None:
-                    parts[name] = self.program.dataset(parts[name])
+                    parts[name] = self.program.dataset(parts[name], held_out=name == "eval_dataset")
             parts["data_collator"] = partial(self.program.collate, collator=collator)
         logging.getLogger("transformers.modeling_utils").addFilter(_is_not_about_the_mask)
         if "processing_class" not in parts and self.backend.computes:

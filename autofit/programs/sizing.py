@@ -1,6 +1,8 @@
 """Settle a workload's lengths and classes from the user's data."""
 
 import math
+import warnings
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from autofit.facts import DataProfile
 from autofit.job import Job
 from autofit.programs.model_config import load_config, position_limit
 from autofit.programs.profile import Lengths, Measurement
+from autofit.programs.source import exists
 from autofit.programs.tasks import get_task
 from autofit.setup import Workload
 
@@ -18,6 +21,8 @@ from autofit.setup import Workload
 # above the first figure it stops at twice the 99th percentile. Books would fit nothing, so it ends at the second.
 _ALWAYS_COVERED = 2048
 _LONGEST_CHOSEN = 8192
+# A head of this many classes is narrower than any model's layers.
+_FEW_CLASSES = 100
 
 
 def sized_for(data: Any, job: Job, workload: Workload) -> tuple[Workload, DataProfile, list[str]]:
@@ -33,6 +38,8 @@ def sized_for(data: Any, job: Job, workload: Workload) -> tuple[Workload, DataPr
         length, note = _length(measured.targets, job.target_len, limit, "--target-len", "target")
         workload, notes = workload.replace(target_len=length), [*notes, note]
     profile, left_out = measured.profile(workload)
+    if isinstance(data, str | Path) and exists(Path(data)):
+        profile = profile.replace(path=str(Path(data).absolute()))
     if profile.labels and task.new_head:
         workload = with_classes(workload, config, Classes(profile.labels, profile.label_names))
     return workload, profile, [*filter(None, notes), *left_out]
@@ -70,3 +77,20 @@ def with_classes(workload: Workload, config: Any, classes: Classes) -> Workload:
         )
         overrides["label2id"] = {name: number for number, name in enumerate([*classes.names, *spare])}
     return workload.replace(overrides=overrides)
+
+
+def retrained_for(classes: Classes, workload: Workload, config: Any) -> Workload:
+    """An export's workload for the classes of the data that it now trains on, which the search may not have seen."""
+    fits = classes.count <= config.num_labels and classes.are_scores == (config.num_labels == 1)
+    is_stored = list(classes.names) == [config.id2label.get(at) for at in range(config.num_labels)]
+    # The first release trained the head as it was.
+    if fits and (is_stored or not classes.names or workload.loss_on is None):
+        return workload
+    if classes.count > max(config.num_labels, _FEW_CLASSES):
+        warnings.warn(
+            f"The data has {classes.count} classes and the fit had {config.num_labels}, so it may take more memory.",
+            stacklevel=2,
+        )
+    overrides = {key: value for key, value in workload.overrides.items() if key != "label2id"}
+    workload = workload.replace(overrides={**overrides, "num_labels": classes.count})
+    return with_classes(workload, load_config(workload), classes)

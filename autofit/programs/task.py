@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from autofit.backends.base import Backend
+from autofit.data.labels import Classes
 from autofit.facts import Description
 from autofit.job import Job
 from autofit.programs import describe, loading
@@ -24,6 +25,10 @@ _TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
 
 class TaskProgram(Program):
+    # Those of the training data. The head follows them until the model is loaded.
+    _classes: Classes | None = None
+    _is_loaded = False
+
     @cached_property
     def task(self) -> Task:
         return get_task(self.workload.task)
@@ -42,16 +47,28 @@ class TaskProgram(Program):
         return describe.describe_task(job, self.workload, data)
 
     def load(self, setup: Setup, backend: Backend) -> Any:
+        self._is_loaded = True
         return loading.load_model(self.workload, setup, copy.deepcopy(self.config), backend)
 
     def worst_batch(self, size: int) -> Batch:
         rows = [self.task.sample(self.config, self.workload, index) for index in range(size)]
         return self.task.collate(rows, self.config, self.workload)
 
-    def dataset(self, data: Any) -> Any:
-        from autofit.programs.dataset import prepare
+    def dataset(self, data: Any, *, held_out: bool = False, most: int | None = None) -> Any:
+        from autofit.programs.dataset import samples_of
+        from autofit.programs.reading import Reading
+        from autofit.programs.sizing import retrained_for
 
-        return prepare(data, self.workload, self.config)
+        reading = Reading(
+            data, self.workload, self.config, held_out=held_out, classes=self._classes if held_out else None
+        )
+        reading.processor = self.processor
+        if self.task.new_head and not held_out and not self.task.is_encoded(reading.table.examples):
+            self._classes = reading.classes
+            if self._classes is not None and not self._is_loaded:
+                self.workload = reading.workload = retrained_for(self._classes, self.workload, self.config)
+                self.config = reading.config = load_config(self.workload)
+        return samples_of(reading, most)
 
     def count_scored(self, batch: Batch) -> Any:
         labels = batch.get("labels")

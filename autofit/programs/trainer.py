@@ -6,6 +6,11 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+from autofit.programs.sampling import Shuffled
+
+# From here on, the list that torch shuffles takes megabytes.
+_MANY_SAMPLES = 50_000
+
 
 class WeightedTrainer(Trainer):  # type: ignore[misc]
     """Weighs each micro-batch's mean loss by its share of the step's labels, over all ranks.
@@ -19,6 +24,13 @@ class WeightedTrainer(Trainer):  # type: ignore[misc]
         self._mean_count: Any = None
         if self.compute_loss_func is None:
             self.model_accepts_loss_kwargs = False
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        sampler = super()._get_train_sampler(train_dataset)
+        if type(sampler) is not torch.utils.data.RandomSampler or len(sampler) < _MANY_SAMPLES:
+            return sampler
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        return Shuffled(len(sampler), seed, lambda: int(self.state.epoch or 0))
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, count = super().get_batch_samples(*args, **kwargs)

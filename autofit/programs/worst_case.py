@@ -15,6 +15,10 @@ from autofit.setup import merged
 
 # fp16's loss scale may have to halve many times before a step is applied.
 MOST_STEPS = 48
+# A prime, so that its multiples reach every sample.
+_STRIDE = 104_729
+# The datasets are ranges of numbers. That of evaluation starts here.
+_EVALUATION_START = 2**40
 # What is not part of the fit, and would get in the way if the user's arguments set it.
 _UNDISTURBED = {
     "report_to": [],
@@ -68,17 +72,40 @@ def trainer_of(
     *,
     most_micro_steps: int | None,
     evaluation_batches: int,
+    samples: Any = None,
     **keywords: Any,
 ) -> Any:
-    """Two micro-steps show all that more would, since the second runs with gradients already there."""
+    """Two micro-steps show all that more would, since the second runs with gradients already there.
+
+    With the user's `samples`, the first step trains on them and evaluation starts with them, the largest first.
+    """
     setup, ranks = run.setup, run.backend.budget.world_size
     accumulation = min(setup.grad_accum, most_micro_steps or setup.grad_accum)
     evaluation_size = setup.training.get("per_device_eval_batch_size", 8)
     worst = cache(lambda size: frameworks.worst_batch(run.program.worst_batch(size), setup))
+
+    def collate(rows: Sequence[int]) -> Any:
+        if samples is not None:
+            # The steps that are timed read them too, since decoding takes memory, but train on the worst batch.
+            is_evaluating, first = divmod(rows[0], _EVALUATION_START)
+            position = first // (len(rows) * ranks)
+            is_real = position < (1 if is_evaluating else accumulation)
+            batch = run.program.collate(_picked(samples, rows, position if is_real else 0), None)
+            if is_real:
+                return batch
+        return each(dict(worst(len(rows))), torch.Tensor, torch.clone)
+
     data = {
         "train_dataset": range(setup.batch_size * ranks * accumulation * 2 * MOST_STEPS),
-        "eval_dataset": range(evaluation_size * ranks * evaluation_batches),
-        "data_collator": lambda rows: each(dict(worst(len(rows))), torch.Tensor, torch.clone),
+        "eval_dataset": range(
+            _EVALUATION_START, _EVALUATION_START + evaluation_size * ranks * evaluation_batches
+        ),
+        "data_collator": collate,
+    }
+    given: dict[str, Any] = {
+        **_UNDISTURBED,
+        "gradient_accumulation_steps": accumulation,
+        "output_dir": output,
     }
     given: dict[str, Any] = {
         **_UNDISTURBED,
@@ -107,6 +134,14 @@ def _following_trainer(deepspeed: dict[str, Any]) -> dict[str, Any]:
         rates = {"lr", "betas", "eps", "weight_decay"} & config["optimizer"].get("params", {}).keys()
         config = merged(config, {"optimizer": {"params": dict.fromkeys(rates, "auto")}})
     return copy.deepcopy(config)
+
+
+def _picked(samples: Any, rows: Sequence[int], position: int) -> list[Any]:
+    """The largest samples for the first batch, and after it some from all over the data."""
+    largest = getattr(samples, "largest", None) if position == 0 else None
+    if largest:
+        return [samples[largest[at % len(largest)]] for at in range(len(rows))]
+    return [samples[row * _STRIDE % len(samples)] for row in rows]
 
 
 class _Start(Callback):

@@ -86,12 +86,21 @@ def data_words(document: Document, candidate: Candidate | None) -> str | None:
     if data is None:
         return None
     text = f"Data: {data.samples} samples" + (f" in column {data.column!r}" if data.column else "")
-    text += f"; the length cuts {data.cut or 'none'}" + (
-        f"; {data.skipped} empty rows are left out" if data.skipped else ""
-    )
+    about = "about " * data.estimated
+    if data.percentiles:
+        lengths = data.percentiles
+        text += f". Tokens: median {lengths[50]}, p90 {lengths[90]}, p99 {lengths[99]}, longest {about}{data.longest}"
+    text += f"; the length cuts {f'{about}{data.cut}' if data.cut else 'none'}"
+    text += f"; {data.skipped} rows are left out" * bool(data.skipped)
     if candidate is not None and candidate.epoch_s:
         text += f". An epoch takes {duration_words(candidate.epoch_s)} at the {candidate.evidence} speed"
-    return text + "."
+        text += " and these lengths" * bool(data.tokens)
+    return text + "." + (f" One sample: {example_words(data.example)}" if data.example else "")
+
+
+def example_words(pieces: Sequence[tuple[str, bool]]) -> str:
+    text = "".join(f"«{piece}»" if is_scored else piece for piece, is_scored in pieces)
+    return text.replace("\n", "\\n") + " (the loss counts what is in «»)"
 
 
 def verdict(result: SearchResult) -> str:

@@ -1,11 +1,13 @@
 """The search with trials: try the likeliest recipes, then put the winner's export through a whole run."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from autofit.cache import key_of
 from autofit.errors import AutofitError
 from autofit.export.folder import recipe_files
 from autofit.plugin import Recipe
+from autofit.programs.source import file_stamp
 from autofit.result import Candidate, SearchResult
 from autofit.search.progress import Progress
 from autofit.search.proposers import Proposer, is_among, standing
@@ -73,12 +75,29 @@ class MeasuredSearch:
         job = resolved.job.replace(model="", max_trials=None, timeout_s=None)
         options = {key: list(offered) for key, offered in resolved.space.offered.items()}
         return key_of(
-            job, self.workload, source.config, source.stamp, hardware, options, resolved.space.given
+            job,
+            self.workload,
+            source.config,
+            source.stamp,
+            hardware,
+            options,
+            resolved.space.given,
+            self._data_stamp(),
         )
 
+    def _data_stamp(self) -> str | None:
+        """None with no data, and empty for data that is not one file."""
+        data = self.resolved.description.data
+        if data is None:
+            return None
+        return data.path + file_stamp(Path(data.path)) if data.path and Path(data.path).is_file() else ""
+
     def run(self) -> None:
+        data = self.resolved.description.data
         for candidate in self.study.finished():
-            self._note(candidate, reused=True)
+            # Only a file has a stamp that tells whether the data that was checked has changed.
+            if not (candidate.whole_run and data and not self._data_stamp()):
+                self._note(candidate, reused=True)
         while True:
             while self._may_go_on() and (shortlist := self.proposer.propose(self.trials)):
                 speed = max((trial.samples_per_s or 0 for trial in standing(self.trials)), default=0)
@@ -125,7 +144,9 @@ class MeasuredSearch:
         ).items():
             (folder / name).write_text(text, "utf-8")
         trial = next(trial for trial in self.trials if is_among(recipe, [trial]))
-        return self.runner.whole_run(blank, self.workload, setup, trial.predicted, folder)
+        return self.runner.whole_run(
+            blank, self.workload, setup, trial.predicted, folder, resolved.session.data
+        )
 
     def _stop_on_a_bug(self, count: int, whole_runs: bool = False) -> None:
         runs = [trial for trial in self.trials if trial.whole_run or not whole_runs]

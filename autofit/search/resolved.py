@@ -13,7 +13,7 @@ from autofit.plugin import Context, Recipe
 from autofit.predict.predictor import Predictor, Request
 from autofit.process.pool import Failure
 from autofit.result import Candidate, Prediction, judge
-from autofit.search.space import Space, UserSettings
+from autofit.search.space import BATCH, Space, UserSettings
 from autofit.setup import Workload
 
 
@@ -103,6 +103,13 @@ class ResolvedJob:
             if self.description.facts.has_length
             else None
         )
+        if data and data.tokens and tokens:
+            # The speed is that of full-length samples. A real batch is as long as its longest.
+            padded = data.padded_tokens(int(candidate.recipe[BATCH]), self.workload.seq_len)
+            epoch_s = data.samples / speed * (padded + (self.workload.target_len or 0)) / tokens
+            return candidate.replace(
+                epoch_s=epoch_s, tokens_per_s=(data.tokens + data.target_tokens) / epoch_s
+            )
         return candidate.replace(
             epoch_s=data and data.samples / speed, tokens_per_s=tokens and tokens * speed
         )

@@ -18,6 +18,8 @@ from autofit.trial.observer import Meter, Observer
 from autofit.trial.protocol import REQUEST_FILE, Event, Request
 
 EVALUATION_BATCHES = 3
+# Reading takes the same memory for any number, and the run before has read them all.
+_RESUME_SAMPLES = 2048
 
 
 class DoesNotLoad(RuntimeError):
@@ -59,6 +61,11 @@ def _run(request: Request, emit: Callable[[Event], None]) -> None:
     _ = run.entered
     from autofit.programs.worst_case import Schedule, trainer_of
 
+    samples = None
+    if request.data is not None:
+        emit(Event(kind="reading"))
+        samples = program.dataset(request.data, most=_RESUME_SAMPLES if mode == "resume" else None)
+        emit(Event(kind="read"))
     # Only a real device is timed. On a virtual one saving costs nothing, so every trial includes it.
     is_timed = mode == "time" and backend.computes
     observer = Observer(meter, setup.grad_accum, None if is_timed else 1 if mode == "resume" else 2)
@@ -74,6 +81,7 @@ def _run(request: Request, emit: Callable[[Event], None]) -> None:
         meter.mark,
         most_micro_steps=None if backend.computes and not is_timed else 2,
         evaluation_batches=EVALUATION_BATCHES if backend.computes else 1,
+        samples=samples,
     )
     try:
         trainer.train(resume_from_checkpoint=str(checkpoints[-1]) if mode == "resume" else None)

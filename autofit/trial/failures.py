@@ -85,7 +85,7 @@ _SHARED_MEMORY = "shared memory ran out: /dev/shm is too small (docker run --shm
 
 def from_exit(status: int, log: str, cgroup_killed: bool) -> Ending:
     """For a process that ended without a word."""
-    # torchrun exits with 1 and names its ranks' statuses. It ends the survivors with SIGTERM itself.
+    # A launcher names its ranks' statuses. torchrun ends the survivors with SIGTERM itself.
     ranks = [int(code) for code in re.findall(r"exitcode\s*: (-\d+)", log) if int(code) != -signal.SIGTERM]
     number = -(ranks[0] if ranks and status > 0 else status)
     if number == getattr(signal, "SIGKILL", None):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from autofit.hardware.budget import Budget
 from autofit.setup import Frozen, Setup, Workload
@@ -26,12 +26,14 @@ class Request:
     output: str
     # The export to read the Setup from, in place of `setup`.
     export: Path | None = None
+    # The user's data, for the whole-run check.
+    data: Any = None
 
 
 class Event(Frozen):
     """One line of a rank's `events-RANK` file."""
 
-    kind: Literal["phase", "peak", "step", "error", "done"]
+    kind: Literal["phase", "peak", "step", "reading", "read", "error", "done"]
     phase: str = ""
     # peak: since the one before.
     allocated_bytes: int | None = None

@@ -91,11 +91,17 @@ class Runner:
         return self._run(blank, workload, setup, predicted, ["time"], None, should_prune)
 
     def whole_run(
-        self, blank: Candidate, workload: Workload, setup: Setup, predicted: Figures | None, export: Path
+        self,
+        blank: Candidate,
+        workload: Workload,
+        setup: Setup,
+        predicted: Figures | None,
+        export: Path,
+        data: Any = None,
     ) -> Candidate:
         """Run an export's files: load, train, evaluate and save; then resume; then load what was saved."""
         candidate = self._run(
-            blank, workload, setup, predicted, self.whole_run_modes, export, lambda _: False
+            blank, workload, setup, predicted, self.whole_run_modes, export, lambda _: False, data
         )
         return candidate.replace(whole_run=True, verified=candidate.fits and candidate.evidence == "measured")
 
@@ -108,6 +114,7 @@ class Runner:
         modes: Sequence[Mode],
         export: Path | None,
         should_prune: ShouldPrune,
+        data: Any = None,
     ) -> Candidate:
         if reason := self._compile(setup):
             ran_on = "gpu" if self.budget.on_gpu else "cpu"
@@ -116,7 +123,7 @@ class Runner:
         try:
             for mode in modes:
                 (folder := output / mode).mkdir()
-                request = Request(mode, workload, setup, self.budget, self.backend, str(output), export)
+                request = Request(mode, workload, setup, self.budget, self.backend, str(output), export, data)
                 (folder / REQUEST_FILE).write_bytes(pack(request))
                 watch, pids = self._start(request, folder, predicted)
                 watch.record.phase = "resume" if mode == "resume" else "load"

@@ -90,6 +90,8 @@ class Watch:
                 if used > limit:
                     reason = f"the watchdog stopped it at {format_size(limit)} of RAM, in {record.phase}"
                     return self._end(Ending("host_oom", reason))
+                if len(record.of_kind("reading")) > len(record.of_kind("read")):
+                    start = time.monotonic()  # Large data takes as long as it takes.
                 if time.monotonic() - start > self.time_limit_s:
                     reason = f"still in {record.phase} after {self.time_limit_s:g} s: it hangs, or needs a longer --trial-timeout"
                     return self._end(Ending("timeout", reason))

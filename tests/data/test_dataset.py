@@ -33,7 +33,9 @@ def job(tmp_path_factory):
 
 def profile(data, workload, config):
     return (
-        Measurement(data, workload, config).profile(workload)[0].replace(percentiles=(), tokens=0, example=())
+        Measurement(data, workload, config)
+        .profile(workload)[0]
+        .replace(percentiles=(), tokens=0, target_tokens=0, example=())
     )
 
 

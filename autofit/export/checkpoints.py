@@ -1,0 +1,96 @@
+"""Save a run's checkpoints on a timer and when it is told to stop, and find the one to go on from."""
+
+import json
+import signal
+import threading
+import time
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autofit.programs.phases import Callback
+
+# Trainer writes it last.
+_STATE = "trainer_state.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+    # The length of the run that wrote it.
+    steps: int
+
+
+def last_checkpoint(output: Path) -> Checkpoint | None:
+    """The newest that is whole. A run may have been killed while it saved."""
+    states = sorted(output.glob(f"checkpoint-*/{_STATE}"), key=lambda path: path.stat().st_mtime_ns)
+    for path in reversed(states):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            state = json.loads(path.read_bytes())
+            if _is_whole(path.parent):
+                return Checkpoint(path.parent, int(state["global_step"]), int(state["max_steps"]))
+    return None
+
+
+def _is_whole(folder: Path) -> bool:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        for path in folder.glob("*.safetensors"):
+            with safe_open(path, "pt"):  # type: ignore[no-untyped-call, unused-ignore]
+                pass
+    except SafetensorError:
+        return False
+    has_weights = any(path.is_dir() or "model" in path.name for path in folder.iterdir())
+    return has_weights and all(map(zipfile.is_zipfile, folder.rglob("*.pt")))
+
+
+class Saver(Callback):
+    def __init__(self, trainer: Any, interval_s: float) -> None:
+        self._trainer, self._interval_s = trainer, interval_s
+        self._saved_at, self._signal = time.monotonic(), 0
+        self.has_begun = False
+        # The signal that ended the run early.
+        self.stopped_by = 0
+
+    @contextmanager
+    def handling_signals(self) -> Iterator[None]:
+        def note(number: int, _: Any) -> None:
+            self._signal = number
+            if number == signal.SIGINT:  # A second Ctrl-C does not wait.
+                signal.signal(number, signal.default_int_handler)
+
+        numbers = (
+            (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        )
+        before = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.has_begun, self._saved_at = True, time.monotonic()
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        self._saved_at = time.monotonic()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        number, is_due = self._signal, int(0 < self._interval_s <= time.monotonic() - self._saved_at)
+        if args.world_size > 1:  # The ranks must save at one step, though their clocks and signals differ.
+            import torch
+
+            flags = self._trainer.accelerator.gather(torch.tensor([[number, is_due]], device=args.device))
+            number, is_due = flags.cpu().amax(dim=0).tolist()
+        control.should_save = control.should_save or bool(number or is_due)
+        if number and state.global_step < state.max_steps:
+            self.stopped_by = number
+            control.should_training_stop, control.should_evaluate = True, False
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.on_step_end(args, state, control)

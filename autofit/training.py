@@ -1,0 +1,235 @@
+"""What an export's train.py calls. Stored scripts use these names, so they stay as they are."""
+
+import argparse
+import json
+import math
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from autofit.errors import AutofitError, BadInput, first_line
+from autofit.export.checkpoints import Saver, last_checkpoint
+from autofit.report.words import example_words, printable
+from autofit.sizes import format_size
+
+__all__ = ["Training", "count", "number", "trackers"]
+
+# What is held out unasked, from data of at least so many samples.
+_HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 0.05, 500, 40
+# A share of a short run would warm up for its only step, at a rate of zero, and evaluate after each.
+_FEWEST_TO_WARM_UP, _FEWEST_BETWEEN_EVALUATIONS = 10, 5
+_TRAINING_STATE = (
+    "optimizer*",
+    "scheduler*",
+    "scaler*",
+    "rng_state*",
+    "trainer_state*",
+    "global_step*",
+    "latest",
+    "*fsdp*",
+)
+
+
+def number(text: str) -> float:
+    """A flag's value that is zero or more, such as 2e-4 or 5%."""
+    value = float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} must be zero or more")
+    return value
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} must be 1 or more")
+    return int(text)
+
+
+def trackers(text: str) -> list[str]:
+    """The names for `report_to`. A wrong one is refused before the model loads."""
+    from transformers import integrations
+
+    names = [name for name in text.lower().replace(",", " ").split() if name != "none"]
+    installed = integrations.get_available_reporting_integrations() if names else []
+    if missing := [name for name in names if name not in installed]:
+        raise argparse.ArgumentTypeError(
+            f"{missing[0]} is not an installed tracker (installed: {', '.join(installed) or 'none'})"
+        )
+    return names
+
+
+class Training:
+    """One run of a Trainer that `result.best.trainer` made."""
+
+    def __init__(
+        self,
+        result: Any,
+        trainer: Any,
+        *,
+        eval_split: float | None = None,
+        resume: bool = False,
+        merge: bool = False,
+    ) -> None:
+        self._result, self._trainer, self._args = result, trainer, trainer.args
+        self._output, self._resume = Path(trainer.args.output_dir), resume
+        self._samples, self._evaluated = trainer.train_dataset, trainer.eval_dataset
+        kind = (result.setup.peft or {}).get("peft_type")
+        if merge and kind not in (None, "LORA"):
+            raise BadInput(
+                f"--merge needs a LoRA adapter, and this recipe trains {kind.lower().replace('_', ' ')}"
+            )
+        self._merges = merge and kind is not None
+        if trainer.eval_dataset is None:
+            self._hold_out(eval_split)
+        self._batch = (
+            self._args.train_batch_size * self._args.gradient_accumulation_steps * self._args.world_size
+        )
+        self._steps_an_epoch = math.ceil(len(trainer.train_dataset) / self._batch)
+        steps = self._args.max_steps
+        self._steps = steps if steps > 0 else math.ceil(self._args.num_train_epochs * self._steps_an_epoch)
+        if not self._steps:
+            raise BadInput("--epochs 0 trains nothing; give more")
+        self._schedule()
+        last = last_checkpoint(self._output)
+        if last and not resume and last.step < last.steps:
+            raise BadInput(
+                f"{self._output} holds a run that stopped at step {last.step} of {last.steps}; "
+                "pass --resume to go on with it, or choose another --output-dir"
+            )
+        self._checkpoint = last if resume else None
+        self._is_finished = self._checkpoint is not None and self._checkpoint.step >= self._steps
+
+    def _hold_out(self, split: float | None) -> None:
+        from autofit.programs.sampling import split_off
+
+        total = len(self._samples)
+        if split is None:
+            size = min(int(total * _HELD_OUT_SHARE), _MOST_HELD_OUT) if total >= _FEWEST_TO_SPLIT else 0
+        else:
+            size = int(split) if split >= 1 else math.ceil(round(total * split, 6))
+        if size >= total:
+            raise BadInput(f"--eval-split {split:g} leaves none of the {total} samples to train on; lower it")
+        if size:
+            self._trainer.train_dataset, self._trainer.eval_dataset = split_off(
+                self._samples, size, self._args.seed
+            )
+
+    def _schedule(self) -> None:
+        from transformers import IntervalStrategy
+
+        args, stored = self._args, self._result.setup.training
+        if self._steps < _FEWEST_TO_WARM_UP and args.warmup_steps < 1:
+            args.warmup_steps = 0
+        if self._trainer.eval_dataset is not None and "eval_strategy" not in stored:
+            args.eval_strategy = IntervalStrategy.STEPS
+        if args.eval_steps and args.eval_steps < 1:
+            args.eval_steps = max(math.ceil(args.eval_steps * self._steps), _FEWEST_BETWEEN_EVALUATIONS)
+
+    def say(self, text: str) -> None:
+        if self._trainer.is_world_process_zero():
+            print("\n".join(map(printable, text.splitlines())), flush=True)
+
+    def plan(self) -> str:
+        args, samples, held_out = self._args, self._samples, self._trainer.eval_dataset
+        workload, trained = self._result.workload, len(self._trainer.train_dataset)
+        lines = {"Recipe": f"{workload.model}, {self._result.best.label}", "Data": f"{trained:,} samples"}
+        if getattr(samples, "tokens", 0):
+            lines["Data"] += f" of {samples.tokens / len(samples):,.0f} tokens on average; "
+            lines["Data"] += (
+                f"{samples.at_limit:,} reach the limit of {workload.seq_len} tokens, and are cut there"
+            )
+        if example := getattr(samples, "example", ()):
+            lines["Sample"] = example_words(example)
+        lines["Steps"] = (
+            f"{self._steps:,} of {self._batch} samples each, which is {self._steps / self._steps_an_epoch:.3g} epochs"
+        )
+        lines["Learning rate"] = (
+            f"{args.learning_rate:g}, with {args.get_warmup_steps(self._steps)} warm-up steps and a {args.lr_scheduler_type.value} schedule"
+        )
+        lines["Evaluation"] = "none; pass --eval-split or --eval-data"
+        if held_out is not None:
+            when = {"steps": f"every {args.eval_steps} steps and ", "epoch": "after each epoch and "}.get(
+                args.eval_strategy.value, ""
+            )
+            lines["Evaluation"] = (
+                f"{len(held_out):,} {'held-out ' * (self._evaluated is None)}samples, {when}at the end"
+            )
+        lines["Output"] = str(self._output)
+        if self._merges and not self._merges_in_place:
+            lines["Merge"] = (
+                f"loads the model again, which takes {format_size(2 * self._result.parameters)} of RAM or more"
+            )
+        if self._resume:
+            checkpoint = self._checkpoint
+            lines["Resume"] = (
+                f"from step {checkpoint.step}"
+                if checkpoint
+                else "there is no checkpoint, so it starts from the beginning"
+            )
+        notes = [
+            *getattr(samples, "notes", ()),
+            *(f"Evaluation: {note}" for note in getattr(self._evaluated, "notes", ())),
+        ]
+        return "\n".join(["Plan", *(f"  {name + ':':<15}{text}" for name, text in lines.items()), *notes])
+
+    def train(self, save_minutes: float = 15) -> None:
+        """Exits, with a shell's status for the signal, where one stopped it."""
+        trainer, checkpoint = self._trainer, self._checkpoint
+        if checkpoint and self._is_finished:
+            return self.say(
+                f"The run has already done its {checkpoint.step} steps; raise --epochs or --max-steps to go on."
+            )
+        saver = Saver(trainer, save_minutes * 60)
+        trainer.add_callback(saver)
+        try:
+            with saver.handling_signals():
+                trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint.folder))
+        except Exception as error:
+            if checkpoint is None or saver.has_begun:
+                raise
+            raise AutofitError(
+                f"{checkpoint.folder} does not load ({first_line(error)}); "
+                "if another recipe wrote it, choose another --output-dir"
+            ) from None
+        trainer.remove_callback(saver)
+        if saver.stopped_by:
+            trainer.accelerator.wait_for_everyone()
+            self.say(
+                f"Stopped and saved at step {trainer.state.global_step} of {self._steps}. Pass --resume to go on."
+            )
+            sys.exit(128 + saver.stopped_by)
+        if trainer.eval_dataset is not None:
+            last = (
+                entry
+                for entry in trainer.state.log_history
+                if "eval_loss" in entry and entry["step"] == trainer.state.global_step
+            )
+            self.say(f"eval_loss: {(next(last, None) or trainer.evaluate())['eval_loss']:.4f}")
+        return None
+
+    @property
+    def _merges_in_place(self) -> bool:
+        from autofit.export.merging import merges_in_place
+
+        return merges_in_place(self._result.setup) and not self._is_finished
+
+    def save(self) -> None:
+        trainer, output = self._trainer, self._output
+        if not self._is_finished:
+            trainer.save_model()
+        if not trainer.is_world_process_zero():
+            return
+        if self._checkpoint and self._is_finished:  # It may have been killed before it saved the model.
+            ignore = shutil.ignore_patterns(*_TRAINING_STATE)
+            shutil.copytree(self._checkpoint.folder, output, ignore=ignore, dirs_exist_ok=True)
+        classes = getattr(self._samples, "classes", None)
+        if self._result.setup.peft and classes and classes.names:  # An adapter is saved with no config.
+            (output / "labels.json").write_text(
+                json.dumps({"id2label": dict(enumerate(classes.names))}, indent=2)
+            )
+        self.say(f"The trained model is in {output}")
+        if self._merges:
+            from autofit.export.merging import save_merged
+
+            save_merged(trainer, self._result.workload, output / "merged", in_place=self._merges_in_place)
+            self.say(f"The merged model is in {output / 'merged'}")
