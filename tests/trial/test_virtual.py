@@ -55,6 +55,13 @@ def test_a_kill_on_this_machine_is_no_verdict_on_the_other(trial):
     assert "SIGKILL" in candidate.reason
 
 
+def test_trials_are_forked_although_a_card_is_in_sight(tiny_gpt2):
+    virtual_card.require()
+    with closing(VirtualRunner(resolved_job(tiny_gpt2, **VIRTUAL).target, 120, Deadline())) as runner:
+        assert runner.broken_modules(["bitsandbytes", "deepspeed"]) == {}
+        assert runner._server.call("autofit.process.children:context").get_start_method() == "fork"
+
+
 def test_offload_takes_no_ram_here_and_is_judged_by_the_dry_run(tmp_path):
     virtual_card.require()
     # Its offloaded state is larger than the RAM of any machine that runs these tests.

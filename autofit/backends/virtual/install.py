@@ -38,11 +38,15 @@ def _on_torch(torch: Any) -> None:
     # There is no cuDNN here, so convolutions and attention take torch's other kernels.
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
-    built_for = re.findall(r"sm_(\d+)", lookup("torch._C:_cuda_getArchFlags")() or "")
-    os.environ["AUTOFIT_VIRTUAL_ARCHITECTURES"] = " ".join(sorted(built_for, key=int))
+    lookup("torch.cuda:_lazy_call")(_note_architectures)  # Asking now would spoil this process for forks.
     _ours("values").register()
     _ours("weights").skip_pickled_data()
     wrap("torch.distributed.distributed_c10d:_new_process_group_helper", _without_gloo)
+
+
+def _note_architectures() -> None:
+    built_for = re.findall(r"sm_(\d+)", lookup("torch._C:_cuda_getArchFlags")() or "")
+    os.environ["AUTOFIT_VIRTUAL_ARCHITECTURES"] = " ".join(sorted(built_for, key=int))
 
 
 def _without_gloo(
