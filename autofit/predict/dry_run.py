@@ -20,15 +20,26 @@ from autofit.setup import Setup
 STEPS = 2
 
 
-def dry_run(program: Program, setup: Setup, budget: Budget, rank: int = 0) -> Trace:
-    with tempfile.TemporaryDirectory() as output, Fake(budget, rank) as backend:
-        schedule = Schedule(lambda state: state.global_step == STEPS, saves=True)
-        run = Run(program, setup, backend)
-        _ = run.entered
-        keywords: dict[str, Any] = {"most_micro_steps": 2, "evaluation_batches": 1, "logging_strategy": "no"}
-        trainer_of(run, output, [schedule], backend.mark, **keywords).train()
-    backend.trace.fixed_ram = overheads.fixed_ram(setup, budget)
-    return backend.trace
+def dry_run(
+    program: Program, setup: Setup, budget: Budget, rank: int = 0, *, every_layer: bool = False
+) -> Trace:
+    backend = Fake(budget, rank, skips_layers=not every_layer)
+    try:
+        with tempfile.TemporaryDirectory() as output, backend:
+            schedule = Schedule(lambda state: state.global_step == STEPS, saves=True)
+            keywords: dict[str, Any] = {
+                "most_micro_steps": 2,
+                "evaluation_batches": 1,
+                "logging_strategy": "no",
+            }
+            trainer_of(Run(program, setup, backend), output, [schedule], backend.mark, **keywords).train()
+        trace = backend.whole_trace()
+    except Exception:
+        if backend.alike is None:
+            raise
+        return dry_run(program, setup, budget, rank, every_layer=True)
+    trace.fixed_ram = overheads.fixed_ram(setup, budget)
+    return trace
 
 
 def refusals(program: Program) -> Mapping[str, str]:

@@ -12,10 +12,11 @@ import torch
 
 from autofit.backends import stand_ins
 from autofit.backends.base import Backend
-from autofit.backends.fake import distributed, trainer
+from autofit.backends.fake import distributed, periodic, trainer
+from autofit.backends.fake.alike_layers import AlikeLayers
 from autofit.backends.fake.cuda_rules import cuda_rules
 from autofit.backends.fake.recorder import Recorder
-from autofit.backends.fake.trace import Place
+from autofit.backends.fake.trace import Place, Trace
 from autofit.hardware.budget import Budget
 from autofit.setup import Setup
 
@@ -24,7 +25,10 @@ class Fake(Backend):
     collectives = "fake"
     computes = loads_checkpoints = False
 
-    def __init__(self, budget: Budget, rank: int = 0) -> None:
+    def __init__(self, budget: Budget, rank: int = 0, *, skips_layers: bool = False) -> None:
+        """With `skips_layers`, most of the model's alike layers are not run; `whole_trace` has them too."""
+        self._skips_layers = skips_layers
+        self.alike: AlikeLayers | None = None
         super().__init__(budget, budget.vram_limit_bytes)
         self.rank, self.recorder = rank, Recorder(budget.card)
         self.device, self.trace = str(self.recorder.device), self.recorder.trace
@@ -82,6 +86,11 @@ class Fake(Backend):
     def watch(self, model: Any, optimizer: Any) -> None:
         label = self.recorder.label
         label([*model.parameters(), *model.buffers()], "weights")
+        # Stages 1 and 2 cut the gradients at places that have nothing to do with the layers.
+        if self._skips_layers and (self._setup.deepspeed is None or self._setup.zero.get("stage") == 3):
+            is_zero = self._setup.deepspeed is not None
+            reach = max(model.zero_max_live_parameters(), model.zero_max_reuse_distance()) if is_zero else 0
+            self.alike = AlikeLayers.of(model, self.recorder, reach)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(lambda weight: label([weight.grad], "gradients"))
@@ -95,4 +104,14 @@ class Fake(Backend):
     def mark(self, phase: str, step: int, micro_step: int) -> None:
         if "optimizer" in (phase, self.recorder.span.phase):
             self._label()
+        if phase == "optimizer" and self.alike and self._setup.deepspeed is None:
+            self.alike.give_gradients()
         self.recorder.begin(phase, step, micro_step)
+
+    def whole_trace(self) -> Trace:
+        """Raises NotPeriodic where layers were skipped and those that ran were not alike after all."""
+        return (
+            periodic.repeat(self.trace, self.alike.boundaries, self.alike.copies)
+            if self.alike
+            else self.trace
+        )

@@ -128,7 +128,7 @@ class _DataParallel(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and self._has_synced and self._rebuilds:
             # After the first backward pass they are made again, in the order in which gradients arrive.
-            self._make_buckets(list(self._arrived | dict.fromkeys(self._trainable)), self._limits)
+            self._make_buckets(list(self._arrived | dict.fromkeys(self._trainable[::-1])), self._limits)
             self._rebuilds = False
         self._syncs = torch.is_grad_enabled() and self.require_backward_grad_sync
         if self._syncs and distributed.get_world_size() > 1:

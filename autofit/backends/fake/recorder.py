@@ -49,6 +49,7 @@ class Recorder(TorchDispatchMode):
         self.vocabulary: int | None = None
         # Given the function that called an operator, the kind of its results, or None for the usual.
         self.kind_by_caller: Callable[[Any], str | None] | None = None
+        self._records = True
         self._workspaces: set[bool] = set()
         self._watched: dict[Any, int] = {}
         self._sum: tuple[int, int, Any] | None = None
@@ -90,6 +91,15 @@ class Recorder(TorchDispatchMode):
             yield
         finally:
             self.stream = before
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Tensors that are made meanwhile take no block."""
+        self._records = False
+        try:
+            yield
+        finally:
+            self._records = True
 
     def begin(self, phase: str, step: int = 0, micro_step: int = 0) -> None:
         self.span = Span(phase, step, micro_step, len(self.trace.events))
@@ -134,9 +144,8 @@ class Recorder(TorchDispatchMode):
             return self._resize(args[0], self._plan(aten.new_empty.default, args[:2], {}, []).result)
         if _passes_through(op):
             return op(*args, **kwargs)
-        if kwargs.get("device") == META or (
-            args and getattr(args[0], "is_meta", False) and not kwargs.get("device")
-        ):
+        device = kwargs.get("device")
+        if device == META if device else any(getattr(arg, "is_meta", False) for arg in args[:2]):
             return op(*args, **kwargs)
         tensors: list[torch.Tensor] = []
         try:
@@ -229,7 +238,7 @@ class Recorder(TorchDispatchMode):
 
     def _watch(self, storage: Any, place: Place, kind: str) -> Any:
         storage.place = place
-        if size_bytes := storage.nbytes():
+        if (size_bytes := storage.nbytes()) and self._records:
             storage.block = self.reserve(size_bytes, place, kind)
             storage.watcher = weakref.ref(storage, self._died)
             self._watched[storage.watcher] = storage.block
