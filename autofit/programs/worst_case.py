@@ -107,11 +107,6 @@ def trainer_of(
         "gradient_accumulation_steps": accumulation,
         "output_dir": output,
     }
-    given: dict[str, Any] = {
-        **_UNDISTURBED,
-        "gradient_accumulation_steps": accumulation,
-        "output_dir": output,
-    }
     if (deepspeed := run.entered.deepspeed) is not None:
         given["deepspeed"] = _following_trainer(deepspeed)
     given |= {} if run.backend.computes else _NO_WORKERS
