@@ -4,7 +4,7 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,7 @@ def metered(
     env: dict[str, str] | None = None,
     cwd: Path | None = None,
     poll_s: float = 0.01,
+    each_poll: Callable[[], None] = lambda: None,
 ) -> Metered:
     with tempfile.TemporaryFile("w+") as output:
         start, peak = time.perf_counter(), 0
@@ -39,6 +40,7 @@ def metered(
                 if time.perf_counter() - listed > 0.25:
                     tree, listed = [process, *process.children(recursive=True)], time.perf_counter()
                 peak = max(peak, sum(member.memory_info().rss for member in tree if member.is_running()))
+            each_poll()
             time.sleep(poll_s)
         seconds = time.perf_counter() - start
         output.seek(0)

@@ -1,85 +1,201 @@
-"""What it says fits, fits: search seeded jobs, then train each export under an independent meter.
+"""What it says fits, fits: search seeded jobs on real-shaped data, then run each train.py under an independent meter.
 
-Each job's RAM budget lies between what the smallest and the largest micro-batch are predicted to need.
+Each budget lies between what the smallest and the largest micro-batch are predicted to need. On the CPU the budget
+and the meter are RAM. On the virtual card they are VRAM, read from the card's own ledger.
 """
 
 import argparse
+import json
 import os
 import random
+import shutil
 import sys
 import tempfile
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-import small_models
+import numpy as np
+import real_data
 from meter import metered
 
 import autofit
+from autofit.backends.virtual import card
+from autofit.predict import predictor
+from autofit.process.fork_server import ForkServer
+from autofit.trial import runner
 
 MIB = 2**20
-EFFECTIVE_BATCH = 16
-LENGTHS = [64, 96, 128, 192]
-# Ten steps of the export on full-length samples, with evaluation and checkpoints on the way.
-TRAIN = """
-import sys
-import autofit
-from autofit.programs.model_config import load_config
-from autofit.programs.tasks import get_task
-
-result = autofit.load(sys.argv[1])
-best, workload = result.best, result.workload
-best.training_arguments()
-config, task = load_config(workload), get_task(workload.task)
-rows = [task.sample(config, workload, index) for index in range(48)]
-trainer = best.trainer(
-    train_dataset=rows, eval_dataset=rows, output_dir="trained", max_steps=10,
-    eval_strategy="steps", eval_steps=5, save_strategy="steps", save_steps=5,
-)
-assert trainer.train().global_step == 10
-trainer.save_model()
-"""
+BATCH = 8
+CARD = "4090"
+# card.c's Holder.
+LEDGER = np.dtype([("pid", np.int32), ("bytes", np.uint64, 64)], align=True)
 
 
-@cache
-def needs(model: Path) -> dict[int, tuple[int, int]]:
-    """By length: the least RAM that the smallest micro-batch is predicted to need, and the largest."""
-    vary = {"seq_len": LENGTHS, "batch_size": [1, EFFECTIVE_BATCH], "method": ["full", "lora"]}
-    points = autofit.sweep(model, vary, device="cpu", effective_batch=EFFECTIVE_BATCH).points
-    ram = [min(full.ram_bytes, lora.ram_bytes) for full, lora in zip(points[::2], points[1::2], strict=True)]
-    return dict(zip(LENGTHS, zip(ram[::2], ram[1::2], strict=True), strict=True))
+@dataclass(frozen=True)
+class Case:
+    shape: str
+    model: str
+    device: str
+    method: str
+    seq_len: int
+    # Where the budget lies between the two needs.
+    share: float
+    gpus: int = 1
+    resumes: bool = False
+    # Whether it also trains on ten times the data that it was fitted for.
+    grows: bool = False
+
+
+def cases(seed: int) -> list[Case]:
+    draw, drawn = random.Random(seed), []
+    shapes = [shape for shape in real_data.SHAPES if shape != "rows"]
+    for index in range(200):
+        shape = "rows" if index in (4, 21) else shapes[index // 2 % len(shapes)]
+        drawn.append(
+            Case(
+                shape,
+                draw.choice(real_data.SHAPES[shape][1]),
+                device=("cpu", "virtual")[index % 2],
+                method=draw.choice(["full", "lora"]),
+                seq_len=draw.choice([128, 256]),
+                share=draw.uniform(0.25, 1),
+                gpus=2 if index in (6, 7, 28, 29) else 1,
+                resumes=index % 14 in (0, 1),
+                grows=index in (2, 4, 18),
+            )
+        )
+    return drawn
+
+
+class Bench:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.model = cache(lambda name: real_data.save_model(name, folder))
+        self.data = cache(self._data)
+
+    def _data(self, shape: str, scale: float) -> Path:
+        (folder := self.folder / f"{shape}-{scale}").mkdir()
+        return real_data.SHAPES[shape][0](folder, random.Random(0), scale)
+
+    def run(self, case: Case) -> dict[str, Any]:
+        model, data, on_cpu = self.model(case.model), self.data(case.shape, 1), case.device == "cpu"
+        job = {"data": data, "method": case.method, "effective_batch": BATCH, "gpus": case.gpus, "zero": 0}
+        job |= {"checkpointing": "off", "optimizer": "adamw", "precision": "fp32" if on_cpu else "bf16"}
+        job |= {} if case.shape in ("photos", "speech") else {"seq_len": case.seq_len}
+        job |= {"device": "cpu"} if on_cpu else {"gpu": CARD}
+        points = autofit.sweep(model, {"batch_size": [1, BATCH // case.gpus]}, **job).points
+        least, most = (point.ram_bytes if on_cpu else point.vram_bytes for point in points)
+        budget = int((least + case.share * (most - least)) / 0.95 / MIB) + 1
+        job |= {"ram": f"{budget}MiB"} if on_cpu else {"vram": f"{budget}MiB", "device": "virtual"}
+        result = autofit.find(model, out=self.folder / "export", **job, max_trials=2)
+        row: dict[str, Any] = {**asdict(case), "budget_mib": budget}
+        if result.to_dict()["best"] is None:
+            return row
+        shutil.rmtree(self.folder / "trained", ignore_errors=True)
+        peaks = [self._train(result, data, 4)]
+        peaks += [self._train(result, data, 6, "--resume")] if case.resumes else []
+        if case.grows:
+            row["tenfold_mib"] = self._train(
+                result, self.data(case.shape, 10), 4, "--output-dir", "trained/more"
+            )
+        return {**row, "batch": result.best.recipe["batch_size"], "peak_mib": max(peaks)}
+
+    def _train(self, result: Any, data: Path, steps: int, *flags: str) -> float:
+        command = [
+            sys.executable,
+            "export/train.py",
+            "--data",
+            data,
+            "--max-steps",
+            steps,
+            "--eval-split",
+            BATCH // 2,
+            *flags,
+        ]
+        env, vram = {}, [0]
+        with tempfile.TemporaryDirectory() as temporary:
+            ledger = Path(temporary, "ledger-0")
+            if result.budget.on_gpu:
+                env = card.startup_environment() | card.card_environment(result.budget, Path(temporary))
+
+            def read_ledger() -> None:
+                if ledger.exists():
+                    vram[0] = max(
+                        vram[0], int(np.fromfile(ledger, LEDGER)["bytes"].sum(axis=0).max(initial=0))
+                    )
+
+            run = metered(command, env, self.folder, each_poll=read_ledger)
+        if "OutOfMemoryError" in run.output:
+            return float("inf")
+        if run.status != 0:
+            sys.exit(f"the export did not train:\n{run.output}")
+        return round((vram[0] if result.budget.on_gpu else run.ram_bytes) / MIB, 1)
+
+
+def share_servers() -> dict[str, ForkServer]:
+    """Importing torch takes longer than most searches here, so they share their helper processes."""
+    servers: dict[str, ForkServer] = {}
+
+    class Lasting(ForkServer):
+        def close(self) -> None:
+            pass
+
+    def lasting(env: dict[str, str], preload: list[str], deadline: Any) -> ForkServer:
+        key = repr((env, preload))
+        if key not in servers:
+            servers[key] = Lasting(env, preload, deadline)
+        return servers[key]
+
+    predictor.ForkServer = runner.ForkServer = lasting
+    return servers
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--exports", type=int, default=30)
+    parser.add_argument("--exports", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", choices=["cpu", "virtual"], help="run only the jobs of this device")
+    parser.add_argument(
+        "--keep", type=Path, help="append each job's row to this file, and skip those that it has"
+    )
     args = parser.parse_args()
-    draw, shares, nothing = random.Random(args.seed), [], 0
+    rows = [json.loads(line) for line in args.keep.open()] if args.keep and args.keep.exists() else []
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        os.environ["AUTOFIT_CACHE"] = str(folder / "cache")
-        models = {name: small_models.save(name, folder) for name in small_models.MODELS}
-        while len(shares) < args.exports:
-            name, length = draw.choice(list(models)), draw.choice(LENGTHS)
-            job = {"device": "cpu", "seq_len": length, "effective_batch": EFFECTIVE_BATCH}
-            least, most = needs(models[name])[length]
-            budget = int(draw.uniform(least, most) / 0.95 / MIB)
-            result = autofit.find(models[name], ram=f"{budget}MiB", out=folder / "export", **job)
-            if result.to_dict()["best"] is None:
-                nothing += 1
-                print(f"{name:<15}{length:>4} tokens {budget:>5} MB  nothing fits", flush=True)
-                continue
-            run = metered([sys.executable, "-c", TRAIN, folder / "export"], cwd=folder)
-            if run.status != 0:
-                sys.exit(f"the export of {name} did not train:\n{run.output}")
-            shares.append(run.ram_bytes / MIB / budget)
-            recipe = f"{result.best.label}, batch {result.best.recipe['batch_size']}"
-            print(
-                f"{name:<15}{length:>4} tokens {budget:>5} MB  took {shares[-1]:6.1%}  {recipe}", flush=True
-            )
+        os.environ["AUTOFIT_CACHE"] = str(Path(temporary, "cache"))
+        bench, servers = Bench(Path(temporary)), share_servers()
+        for case in cases(args.seed):
+            if sum("peak_mib" in row for row in rows) >= args.exports:
+                break
+            if args.device in (None, case.device) and not any(row["share"] == case.share for row in rows):
+                rows.append(row := bench.run(case))
+                took = (
+                    f"took {row['peak_mib'] / row['budget_mib']:6.1%}"
+                    if "peak_mib" in row
+                    else "nothing fits"
+                )
+                print(
+                    f"{case.shape:<9}{case.model:<15}{case.gpus} × {case.device:<8}{row['budget_mib']:>5} MB  {took}",
+                    flush=True,
+                )
+                if args.keep:
+                    with args.keep.open("a") as file:
+                        print(json.dumps(row), file=file)
+        for server in servers.values():
+            ForkServer.close(server)
+    shares = [
+        max(row["peak_mib"], row.get("tenfold_mib", 0)) / row["budget_mib"]
+        for row in rows
+        if "peak_mib" in row
+    ]
+    for row in rows:
+        if "tenfold_mib" in row:
+            print(f"Ten times the {row['shape']}: {row['peak_mib']} MB became {row['tenfold_mib']} MB.")
     over = sum(share > 1 for share in shares)
     print(
-        f"{over} of {len(shares)} exports exceeded their budget; the fullest took {max(shares):.1%}. {nothing} jobs found nothing."
+        f"{over} of {len(shares)} exports exceeded their budget; the fullest took {max(shares):.1%}."
+        f" {len(rows) - len(shares)} jobs found nothing."
     )
     sys.exit(over > 0)
 

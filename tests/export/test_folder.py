@@ -65,13 +65,22 @@ def stored(tmp_path):
     return Path(shutil.copytree(Path(__file__).parent / "schema-1", tmp_path / "stored"))
 
 
+def holds(opened, stored):
+    """Later releases add fields, and keep every value."""
+    if isinstance(stored, dict):
+        return all(key in opened and holds(opened[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(opened) == len(stored) and all(map(holds, opened, stored))
+    return opened == stored
+
+
 def test_an_export_of_schema_1_opens_whole(stored):
     result, document = autofit.load(stored), json.loads((stored / "result.json").read_text())
     opened = result.to_dict()
     assert (
         opened.pop("setup")["deepspeed"] == document.pop("setup")["deepspeed"] == result.best.deepspeed_config
     )
-    assert opened == document
+    assert holds(opened, document)
     assert result.best.peft_config.r == 16
     assert {path.name for path in result.export(stored.parent / "again").iterdir()} <= {
         *EXPORT_FILES,
