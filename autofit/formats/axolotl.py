@@ -1,5 +1,6 @@
 """The YAML file of `axolotl train`, as of Axolotl 0.19."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -60,6 +61,7 @@ class Axolotl(Framework):
     name, title = "axolotl", "Axolotl"
     model_keys = ("base_model",)
     length_keys = ("sequence_len",)
+    override_keys = ("model_config", "overrides_of_model_config")
     default_length = 512
     harmless = patterns(
         """dataset* pretraining_dataset pretrain_multipack_* streaming* shuffle_* skip_prepare_dataset strict
@@ -140,6 +142,8 @@ class Axolotl(Framework):
             "pad_to": (settings.take(count, "pad_to_multiple_of") or 64) if pads else 1,
             "packed": bool(settings.take(flag, "sample_packing") or flattened),
         }
+        if unfrozen := settings.take(_weight_patterns, "unfrozen_parameters"):
+            behaviour["trains"] = unfrozen
         if not setup.training.get("fsdp"):
             # It makes the norms and the embeddings fp32, and for an adapter or FlashAttention takes that back.
             behaviour["upcasts"] = "briefly" if peft is not None or "flash" in str(kernel) else "lastingly"
@@ -174,6 +178,18 @@ class Axolotl(Framework):
             "gradient_checkpointing": checkpointing is not None,
             "activation_offloading": "hidden_states" if (checkpointing or {}).get("offload") else None,
         }
+
+
+def _weight_patterns(value: object) -> list[str]:
+    """A dot in them is a dot. A range of rows at the end masks a gradient, which is made whole all the same."""
+    names = value if isinstance(value, list) else [value]
+    try:
+        return [
+            re.compile(re.sub(r"\.(?!\+)", r"\\.", re.sub(r"\[\d*(:\d*)?\]$", "", str(name)))).pattern
+            for name in names
+        ]
+    except re.error:
+        raise ValueError("a list of regular expressions") from None
 
 
 def _take_what_is_not_run(settings: Settings) -> None:

@@ -40,6 +40,8 @@ class Framework:
         "max_length",
     )  # fmt: skip
     default_length: int | None = None
+    # Keys that override the model's config, as --set does.
+    override_keys: tuple[str, ...] = ()
     harmless = patterns(
         """dataset* data_path *_file tokenizer_name* config_name max_train_samples max_eval_samples *_column
         pad_to_max_length train_batch_size validation_split_percentage streaming low_cpu_mem_usage"""

@@ -26,6 +26,7 @@ class UserConfig(Frozen):
     model: str | None = None
     seq_len: int | None = None
     target_len: int | None = None
+    overrides: dict[str, Any] | None = None
     on_cpu: bool = False
     evaluates: bool = False
     states_batch: bool = False
@@ -61,6 +62,7 @@ def read(files: Files, environment: Environment, edits: Mapping[Document, Edits]
         "model": settings.take(str, *framework.model_keys),
         "seq_len": _take_length(settings, framework.length_keys) or framework.default_length,
         "target_len": settings.take(count, "max_target_length"),
+        "overrides": settings.take(mapping, *framework.override_keys),
         "on_cpu": bool(settings.take(flag, "use_cpu")),
     }
     arguments = framework.arguments(settings, environment)

@@ -1,6 +1,7 @@
 """What TRL, Axolotl and LLaMA-Factory do to a model and its batches beyond Trainer, by the keys of `Setup.framework`.
 
     upcasts          Norms and embeddings become fp32 after loading, "briefly" or "lastingly" (Axolotl).
+    trains           Only the weights whose names match one of these patterns train (Axolotl).
     trainable_dtype  The type of what trains (LLaMA-Factory, and TRL on quantised weights).
     tiled_loss       The loss is taken from one tile of the logits at a time (TRL).
     pad_to, packed   Batches are padded to a multiple or hold several samples a row, and so have a mask.
@@ -10,6 +11,7 @@ benchmarks/emitted.py compares all of this with the frameworks themselves.
 """
 
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -42,6 +44,9 @@ def after_loading(model: Any, setup: Setup) -> None:
 
 
 def after_adapters(model: Any, setup: Setup, computes: bool) -> None:
+    if patterns := setup.framework.get("trains"):
+        for path, weight in model.named_parameters():
+            weight.requires_grad_(any(re.match(pattern, path) for pattern in patterns))
     if name := setup.framework.get("trainable_dtype"):
         for weight in model.parameters():
             if weight.requires_grad:

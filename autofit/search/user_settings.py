@@ -12,7 +12,7 @@ from autofit.formats.files import Document, Files
 from autofit.formats.framework import Environment, Framework
 from autofit.formats.model import DTYPES
 from autofit.formats.settings import UserConfig
-from autofit.job import Job
+from autofit.job import Job, assignments
 from autofit.plugin import Context, When
 from autofit.registry import registry
 from autofit.result import Candidate
@@ -33,6 +33,8 @@ def with_their_options(files: Files, options: Mapping[str, Any]) -> dict[str, An
     gpus, nodes = (max(int(count), 1) if count.isdecimal() else 1 for count in counts)
     config = settings.read(files, Environment(gpus * nodes, capability=(8, 0)))
     theirs |= {"model": config.model, "seq_len": config.seq_len, "target_len": config.target_len}
+    if config.overrides:
+        options = {**options, "set": config.overrides | assignments(options.get("set", {}), "--set")}
     for document in files.flat if config.model and not Path(config.model).exists() else ():
         if document.path and (beside := document.path.parent / str(config.model)).exists():
             theirs["model"] = str(beside)

@@ -56,6 +56,14 @@ def test_axolotls_automatic_precision_follows_the_card(read):
     assert (new.grad_accum, new.training["per_device_eval_batch_size"]) == (6, 2)
 
 
+def test_axolotl_freezes_by_pattern_and_overrides_the_models_config(read):
+    config = read(
+        "sequence_len: 8\nunfrozen_parameters: ['^lm_head.weight$[:32]', 'layers.[0-9]+.+gate']\nmodel_config: {rope_theta: 5}"
+    )
+    assert config.setup.framework["trains"] == [r"^lm_head\.weight$", r"layers\.[0-9]+.+gate"]
+    assert (config.overrides, config.unsupported) == ({"rope_theta": 5}, {})
+
+
 def test_only_todays_trl_scores_in_tiles(read):
     assert read("use_peft: true").setup.framework["tiled_loss"]
     assert "tiled_loss" not in read("use_peft: true\ntorch_dtype: bfloat16").setup.framework
