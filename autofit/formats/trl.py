@@ -83,6 +83,8 @@ class Trl(Framework):
         behaviour = self._batches(settings, loading, environment) | (
             {} if has_logits else {"tiled_loss": True}
         )
+        if setup.training.get("use_liger_kernel") and not has_logits:
+            setup = setup.merge(training={"liger_kernel_config": {"fused_linear_cross_entropy": False}})
         if quantization and setup.training["bf16"]:
             behaviour["trainable_dtype"] = "bfloat16"
         if environment.world_size > 1 and not (quantization or setup.zero.get("stage") == 3):
