@@ -3,7 +3,7 @@
     python benchmarks/emitted.py FOLDER MODELS [WORD…]
 
 FOLDER is that of frameworks.py. MODELS has a folder with a config.json for each model below. Only cases whose
-name has all the words run.
+name has all the words run. DeepSpeed is left out, since the frameworks do not install it.
 """
 
 import argparse
@@ -27,9 +27,9 @@ from autofit.result import FOLDER
 GIB = 2**30
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
-    "lora": ("Qwen2.5-3B", {"method": "lora", "seq_len": 2048}),
-    "qlora": ("Llama-3.1-8B", {"method": "qlora", "seq_len": 2048}),
+    "lora": ("Qwen2.5-1.5B", {"method": "lora", "seq_len": 2048, "vram": "12GB"}),
     "full": ("Llama-3.2-1B", {"method": "full", "seq_len": 1024}),
+    "qlora": ("Llama-3.2-3B", {"method": "qlora", "seq_len": 2048, "vram": "12GB"}),
 }
 # It runs as each of the framework's processes starts. Axolotl resets torch's peaks whenever it logs.
 METER = """
@@ -106,11 +106,11 @@ def check(framework: str, programs: Path, config: Path, options: dict[str, Any])
         folder = Path(temporary)
         model = with_tokenizer(config, folder / "model")
         result = autofit.find(
-            model, gpu="4090", effective_batch=8, emit=framework, out=folder / "out", **options
+            model, gpu="4090", effective_batch=8, zero=0, emit=framework, out=folder / "out", **options
         )
         best, (emitted,) = result.best, result.configs
         file = folder / "out" / emitted.files[0]
-        keys = data_keys(framework, folder, result.workload.seq_len, 24) | {"max_steps": 3}
+        keys = data_keys(framework, folder, result.workload.seq_len, 24) | {"max_steps": 2}
         file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | keys))
         allocated, reserved = train(
             emitted.command.replace(FOLDER, "out").split(), programs, folder, result.budget

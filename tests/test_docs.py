@@ -39,7 +39,9 @@ def stand_ins(tmp_path, monkeypatch):
     tiny_models.save("masked-lm", tmp_path / "bert-base-cased")
     Path("notes.txt").write_text("the cat is good\nthe dog is bad\n" * 40)
     Path("reviews.csv").write_text("text,label\n" + "the cat is good,yes\nthe dog is bad,no\n" * 8)
-    Path("lora.yml").write_text("base_model: distilgpt2\nsequence_len: 64\nadapter: lora\nlora_target_linear: true\n")
+    Path("lora.yml").write_text(
+        "base_model: distilgpt2\nsequence_len: 64\nadapter: lora\nlora_target_linear: true\n"
+    )
     Path("training_args.yaml").write_text("per_device_train_batch_size: 2\nfp16: true\n")
     Path("ds_config.json").write_text(
         json.dumps({"fp16": {"enabled": "auto"}, "zero_optimization": {"stage": 2}})

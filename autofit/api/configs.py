@@ -78,6 +78,12 @@ def fitted_config(start: Start, resolved: ResolvedJob, result: SearchResult) -> 
         changes = {".".join(keys): value for found in edits.values() for keys, value in found.items()}
         command = writing.command(start.files, FOLDER, names)
         files, texts = list(names.values()), partial(writing.copies, start.files, edits, names)
+    if (
+        setup.deepspeed is not None
+        and resolved.budget.world_size == 1
+        and not (start.files and start.files.launcher)
+    ):
+        command = framework.alone_with_deepspeed.format(command)
     check = checking_command(job, command)
     return FittedConfig(
         framework=framework.name,

@@ -46,6 +46,8 @@ class Framework:
         """dataset* data_path *_file tokenizer_name* config_name max_train_samples max_eval_samples *_column
         pad_to_max_length train_batch_size validation_split_percentage streaming low_cpu_mem_usage"""
     )
+    # The command on one card, where DeepSpeed needs a launcher all the same.
+    alone_with_deepspeed = "{}"
     # Other names for a key of `write`, and the keys that are cleared when one of its keys changes.
     other_names: ClassVar[dict[str, str]] = {
         **trainer.OTHER_NAMES,

@@ -32,6 +32,7 @@ class LlamaFactory(Framework):
     model_keys = ("model_name_or_path",)
     length_keys = ("cutoff_len",)
     default_length = 2048
+    alone_with_deepspeed = "env FORCE_TORCHRUN=1 {}"
     harmless = patterns(
         """template dataset eval_dataset max_samples val_size eval_on_each_dataset train_on_prompt mask_history
         streaming buffer_size mix_strategy interleave_probs ignore_pad_token_for_loss tool_format default_system

@@ -37,6 +37,7 @@ class Trl(Framework):
     name, title = "trl", "TRL"
     length_keys = ("max_length", "max_seq_length")
     default_length = 1024
+    alone_with_deepspeed = "{} --nproc_per_node 1"
     harmless = patterns(
         """dataset* shuffle_dataset truncation_mode packing_strategy eval_packing *_only_loss chat_template
         router_aux_loss_coef ignore_bias_buffers streaming test_split_size revision"""

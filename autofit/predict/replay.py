@@ -99,6 +99,10 @@ def host_copies(kind: str, ranks: int) -> int:
 def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
     context = budget.context_bytes(setup)
     limit = budget.vram_limit_bytes
+    if setup.framework and limit is not None and budget.card is not None:
+        limit = (
+            budget.card.memory_bytes
+        )  # A framework sets no cap, so its cache grows until the card is full.
     try:
         replay, retries = _play_all(trace, setup, budget, None if limit is None else limit - (context or 0))
     except OutOfMemory:
