@@ -72,6 +72,7 @@ class Training:
     ) -> None:
         self._result, self._trainer, self._args = result, trainer, trainer.args
         self._output, self._resume = Path(trainer.args.output_dir), resume
+        trainer.eval_dataset = trainer.eval_dataset or None
         self._samples, self._evaluated = trainer.train_dataset, trainer.eval_dataset
         kind = (result.setup.peft or {}).get("peft_type")
         if merge and kind not in (None, "LORA"):
@@ -120,7 +121,9 @@ class Training:
         args, stored = self._args, self._result.setup.training
         if self._steps < _FEWEST_TO_WARM_UP and args.warmup_steps < 1:
             args.warmup_steps = 0
-        if self._trainer.eval_dataset is not None and "eval_strategy" not in stored:
+        if self._trainer.eval_dataset is None:
+            args.eval_strategy, args.eval_on_start = IntervalStrategy.NO, False
+        elif stored.get("eval_strategy", "no") == "no":
             args.eval_strategy = IntervalStrategy.STEPS
         if args.eval_steps and args.eval_steps < 1:
             args.eval_steps = max(math.ceil(args.eval_steps * self._steps), _FEWEST_BETWEEN_EVALUATIONS)

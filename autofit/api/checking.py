@@ -4,6 +4,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from autofit.data.folders import FORMATS, data_suffix
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export.folder import read_export
 from autofit.hardware.budget import Budget
@@ -40,7 +41,7 @@ def verify(
     target = (_virtual_target if options.device == "virtual" else _real_target)(fitted, options)
     notes = [*target.notes, *[f"It was fitted for {fitted.gpu}."] * (target.budget.gpu != fitted.gpu)]
     if data is None and result.data is not None:
-        data = result.data.path if result.data.path and exists(Path(result.data.path)) else None
+        data = _stored_data(result.data.path, folder)
         notes.append(
             f"The data is {data}."
             if data
@@ -66,6 +67,14 @@ def verify(
     return EstimateResult(
         budget=target.budget, workload=workload, parameters=result.parameters, notes=notes, **vars(candidate)
     )
+
+
+def _stored_data(name: str | None, folder: Path) -> str | None:
+    """What came with someone else's export is read only as a plain file: a folder's README can name any address."""
+    if name is None or not exists(path := Path(name)):
+        return None
+    is_plain = path.is_file() and data_suffix(path) in FORMATS
+    return name if is_plain or not path.resolve().is_relative_to(folder.resolve()) else None
 
 
 def _virtual_target(fitted: Budget, options: Job) -> Target:

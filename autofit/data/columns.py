@@ -48,9 +48,9 @@ DIALOGUE = {
     "tools": ("tools", "functions"),
     "history": ("history",),
     "chat": ("messages", "conversations", "conversation", "chat"),
-    "prompt": ("instruction", "prompt", "question", "query", "problem", "inputs"),
+    "prompt": ("instruction", "prompt", "question", "query", "problem", "inputs", "user"),
     "context": ("input", "context"),
-    "reply": ("output", "completion", "response", "solution", "answer", "outputs", "targets"),
+    "reply": ("output", "completion", "response", "solution", "answer", "outputs", "targets", "assistant"),
     "text": ("text",),
 }
 

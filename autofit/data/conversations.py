@@ -1,6 +1,7 @@
 """Conversations in the forms of OpenAI, Anthropic, Gemini and ShareGPT, as the turns that chat templates take."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
 }
+_SPELLED_LIST = re.compile(r"""\s*\[\s*["']?\{""")
 _SPEAKER = ("role", "from", "speaker")
 _CONTENT = ("content", "value", "parts", "text")
 
@@ -26,10 +28,14 @@ def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and any(str(value.get(key)).lower() in _ROLES for key in _SPEAKER)
 
 
+def is_spelled_list(value: Any) -> bool:
+    return isinstance(value, str) and bool(_SPELLED_LIST.match(value))
+
+
 def as_turns(value: Any, note: Note) -> list[Turn] | None:
     """The turns of a conversation, or None where the value is ordinary text."""
     if isinstance(value, str):
-        value = spelled_value(value) if value.lstrip().startswith("[") else None
+        value = spelled_value(value) if is_spelled_list(value) else None
         if not value or not is_turn(_parsed(value[0])):
             return None
     value = value.tolist() if hasattr(value, "tolist") else [value] if is_turn(value) else value

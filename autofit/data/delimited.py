@@ -87,7 +87,9 @@ class DelimitedFile:
                     f"{place} has {len(cells)} cells but the header has {len(self.header)}: {shown(cells)}; "
                     f"put double quotes around text that contains {self.delimiter!r}"
                 )
-            yield place, {name: value for name, value in zip(self.header, cells, strict=False) if name}
+            named = enumerate(zip(self.header, cells, strict=False))
+            # pandas has the same name for a column with none.
+            yield place, {name or f"Unnamed: {at}": value for at, (name, value) in named if name or value}
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_SAMPLE_CHARS))

@@ -34,9 +34,8 @@ def store_image(value: Any, folder: Path, side: int | None = None) -> Stored:
     stored = _store(value, folder)
     with _opened(stored, side) as image:
         # A progressive JPEG is held whole while it is decoded, at any size.
-        is_large = image.width * image.height > _LARGE_PIXELS or (
-            image.info.get("progressive") and image.decoderconfig[:1] > (1,)
-        )
+        scale = image.decoderconfig[0] if image.info.get("progressive") and image.decoderconfig else 1
+        is_large = image.width * image.height * scale**2 > _LARGE_PIXELS
         if side is None or not is_large or min(image.size) < side:
             return stored
     return _as_png(load_image(stored, 3, side))

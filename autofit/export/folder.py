@@ -110,11 +110,14 @@ def write_files(folder: Path, contents: Mapping[str, str | bytes], names: tuple[
 
 
 def _remove_staging(folder: Path) -> None:
-    """What an export that was killed left behind. A folder that holds anything else is the user's."""
+    """What an export that was killed left behind. Any other folder of such a name is the user's."""
     staged = {*EXPORT_FILES, *SWEEP_FILES, "during", "after"}
     for path in folder.glob(f"{_STAGING}*"):
-        if path.is_dir() and not path.is_symlink() and {file.name for file in path.iterdir()} <= staged:
-            shutil.rmtree(path, ignore_errors=True)
+        if path.is_dir() and not path.is_symlink():
+            # A framework's config is staged too, under any name, but only after result.json.
+            names = {file.name for file in path.iterdir()}
+            if names <= staged or (RESULT in names and all(map(Path.is_file, path.iterdir()))):
+                shutil.rmtree(path, ignore_errors=True)
 
 
 def _remove(path: Path, checksums: list[str]) -> list[str]:

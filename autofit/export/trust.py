@@ -22,10 +22,10 @@ _VARIABLES = re.compile(
     r"|TOKENIZERS_PARALLELISM|NCCL_(P2P|IB)_DISABLE"
 )
 _LOAD_ARGUMENTS = ("dtype", "attn_implementation", "experts_implementation", "quantization_config")
-# Keys of transformers, PEFT and DeepSpeed that name a module to import, a file to load or a service to call.
+# Keys of transformers and PEFT that name a module to import or a file to load.
 _LOADS_CODE = re.compile(
-    r"__.*|trust_remote_code|auto_map(ping)?|custom_pipelines|megatron_config|tokenizer_name_or_path"
-    r"|kernel_config|use_kernels|allow_all_kernels|transformers_weights|wandb|comet"
+    r"__.*|trust_remote_code|auto_map(ping)?|custom_pipelines|megatron_config"
+    r"|kernel_config|use_kernels|allow_all_kernels|transformers_weights"
 )
 # A name with a slash is a repository of kernels on the Hub.
 _IMPLEMENTATION = re.compile(r"\w+")
@@ -82,10 +82,9 @@ def _loading_code(value: Any) -> Iterator[str]:
         for item in value:
             yield from _loading_code(item)
     for key, item in value.items() if isinstance(value, Mapping) else ():
-        is_on = item and not (isinstance(item, Mapping) and item.get("enabled") is False)
-        if is_on and _LOADS_CODE.fullmatch(str(key)):
+        if item and _LOADS_CODE.fullmatch(str(key)):
             yield f"the key {shown(key)}"
-        elif is_on and "_implementation" in str(key) and not _IMPLEMENTATION.fullmatch(str(item)):
+        elif item and "_implementation" in str(key) and not _IMPLEMENTATION.fullmatch(str(item)):
             yield f"{key} to {shown(item)}"
         else:
             yield from _loading_code(item)

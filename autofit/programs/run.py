@@ -120,7 +120,8 @@ class Run:
         if not collated:
             collator = parts.get("data_collator")
             for name in ("train_dataset", "eval_dataset") if collator is None else ():
-                if parts.get(name) is not None:
+                # An empty tuple holds the place of samples that are held out later.
+                if parts.get(name) is not None and not (isinstance(parts[name], tuple) and not parts[name]):
                     parts[name] = self.program.dataset(parts[name], held_out=name == "eval_dataset")
             parts["data_collator"] = partial(self.program.collate, collator=collator)
         logging.getLogger("transformers.modeling_utils").addFilter(_is_not_about_the_mask)

@@ -57,7 +57,7 @@ def _length(lengths: Lengths, given: int | None, limit: int | None, flag: str, w
         "the model's limit"
         if length == limit
         else "the most that is chosen unasked"
-        if usual >= longest or length < usual
+        if length < usual
         else "well above the 99th percentile"
     )
     step = "" if length == limit else f"; {flag} {min(longest, limit or longest)} cuts less"

@@ -77,6 +77,7 @@ def encode(monkeypatch):
         {"System Prompt": "S", "question": "Q", "response": "A"},
         {"system": "S", "instruction": "Q", "input": None, "output": "A"},
         {"prompt": [{"role": "system", "content": "S"}, user("Q")], "completion": [assistant("A")]},
+        {"system": "S", "user": "Q", "assistant": "A"},
         {"system": b"S", "prompt": b"Q", "completion": b"A"},
     ],
 )

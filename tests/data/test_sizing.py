@@ -4,22 +4,29 @@ import json
 import pickle
 import random
 import tracemalloc
+from itertools import islice
 
 import numpy as np
 import pytest
 import tiny_models
 from PIL import Image
 
+import autofit
+from autofit.backends.cpu import Cpu
 from autofit.data import media
 from autofit.errors import BadInput
+from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.programs import profile
+from autofit.programs.base import program_of
 from autofit.programs.dataset import prepare, samples_of
 from autofit.programs.model_config import load_config
 from autofit.programs.reading import Reading
+from autofit.programs.run import Run
 from autofit.programs.sizing import sized_for
 from autofit.programs.tasks.encoding import Encoder
-from autofit.setup import Workload
+from autofit.programs.worst_case import trainer_of
+from autofit.setup import Setup, Workload
 
 
 def sized(model, rows, task="causal-lm", overrides=None, **options):
@@ -123,3 +130,23 @@ def test_evaluation_and_later_training_keep_the_stored_classes(tmp_path):
         BadInput, match=r"row 1: the label 1 is not among those of the training data \(2, 3, 4, 5\)"
     ):
         samples_of(Reading(rows(1), workload, config, classes=training.classes))
+
+
+def test_the_whole_run_starts_on_the_largest_real_samples(tiny_gpt2, tmp_path):
+    program = program_of(Workload(model=str(tiny_gpt2), task="causal-lm", seq_len=32))
+    run = Run(program, Setup(training={"use_cpu": True, "per_device_train_batch_size": 2}), Cpu(Budget()))
+    samples = program.dataset(texts([5] * 300 + [20, 30]))
+    trainer = trainer_of(
+        run, str(tmp_path), [], print, most_micro_steps=None, evaluation_batches=2, samples=samples
+    )
+    real, worst = islice(trainer.get_train_dataloader(), 2)
+    assert (real["labels"] != -100).sum(dim=1).tolist() == [30, 20]
+    assert (worst["labels"] != -100).sum(dim=1).tolist() == [32, 32]
+    assert [batch["labels"].shape[1] for batch in trainer.get_eval_dataloader()] == [30, 32]
+
+
+def test_an_epoch_is_priced_at_the_real_lengths(tiny_gpt2):
+    result = autofit.estimate(tiny_gpt2, gpu="t4", data=texts([10] * 199 + [100]), batch_size=1)
+    assert result.tokens_per_s * result.epoch_s == pytest.approx(2090)
+    assert result.epoch_s == pytest.approx(200 / result.samples_per_s * 2090 / 20_000, rel=0.01)
+    assert "median 10, p90 10, p99 10, longest 100" in " ".join(repr(result).split())

@@ -78,6 +78,7 @@ def test_it_prints_its_plan_first_then_warms_up_and_evaluates(train):
         "no checkpoint",
     ):
         assert words in plan
+    assert json.loads(Path("trained/tokenizer.json").read_text())["truncation"] is None
     assert [entry["step"] for entry in history("trained/checkpoint-24") if "eval_loss" in entry][:2] == [
         5,
         10,

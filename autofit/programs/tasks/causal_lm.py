@@ -7,7 +7,7 @@ import numpy as np
 
 from autofit.data import columns
 from autofit.data.columns import ColumnFinder, Roles
-from autofit.data.conversations import Note, Turn, as_tools, as_turns, has_answer
+from autofit.data.conversations import Note, Turn, as_tools, as_turns, has_answer, is_spelled_list
 from autofit.data.limits import spelled_value
 from autofit.data.table import as_text, is_blank, optional, shown
 from autofit.errors import BadInput
@@ -87,6 +87,8 @@ class CausalLm(Task):
                 return Raw((joined(sample.inputs),), None)
             return _conversation([turn for piece in pieces for turn in piece or ()], (), encoder, note)
         values = _values(row, roles, note)
+        if isinstance(values.get("chat"), str) and not is_spelled_list(values["chat"]) and len(values) == 1:
+            values = {"text": values["chat"]}
         if not {"chat", "prompt", "reply"} & values.keys():
             return Raw((as_text(values["text"]),), None) if "text" in values else self.empty(row, roles, note)
         turns = _turns(values, note)
@@ -107,7 +109,9 @@ class CausalLm(Task):
             singles = [self.encode([sample], encoder) for sample in samples]
             return {name: [single[name][0] for single in singles] for name in singles[0]}
         is_templated, end = texts[0].is_templated, encoder.tokenizer.eos_token_id
-        wants_offsets = encoder.tokenizer.is_fast and any(text.scored is not None for text in texts)
+        wants_offsets = getattr(encoder.tokenizer, "is_fast", False) and any(
+            text.scored is not None for text in texts
+        )
         options = {"add_special_tokens": not is_templated}
         encoded = encoder.inputs(
             [text.text for text in texts], return_offsets_mapping=wants_offsets, **options

@@ -50,15 +50,16 @@ class Encoder:
         return list(self._tokenize(self.target_len, text_target=texts)["input_ids"])
 
     def _tokenize(self, limit: int | None, *texts: Sequence[Any], **options: Any) -> Any:
-        self.tokenizer.truncation_side = "right"
-        return self.tokenizer(
-            *texts,
-            truncation=limit is not None,
-            max_length=limit,
-            return_attention_mask=False,
-            verbose=False,
-            **options,
-        )
+        tokenizer = self.tokenizer
+        side, tokenizer.truncation_side = tokenizer.truncation_side, "right"
+        options |= {"truncation": limit is not None, "max_length": limit, "return_attention_mask": False}
+        try:
+            return tokenizer(*texts, verbose=False, **options)
+        finally:
+            # It is saved with the trained model, and would go on cutting there.
+            tokenizer.truncation_side = side
+            if hasattr(tokenizer, "backend_tokenizer"):
+                tokenizer.backend_tokenizer.no_truncation()
 
 
 def chars_for(length: int) -> int:
