@@ -8,6 +8,8 @@ KIND_NAMES = {
     "weight_copies": "cast weights",
     "gathered_weights": "gathered weights",
     "zero_buffers": "ZeRO buffers",
+    "vllm": "vLLM",
+    "libraries and data": "libraries, data",
     "pinning": "pinning overhead",
 }
 

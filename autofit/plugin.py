@@ -45,6 +45,10 @@ class Option:
     label: str = ""
     # Whether users count on it, so that the output says why it is unavailable.
     is_expected: bool = False
+    # Roughly, the share of each kind of memory that it leaves, and its step time, against the plain option's.
+    # A user's command has no dry run, so these say which options are worth a run of it.
+    leaves: Mapping[str, float] = field(default_factory=dict)
+    slowdown: float = 1
 
 
 @dataclass(frozen=True)

@@ -158,6 +158,8 @@ class EstimateResult(Document, Candidate):
 
     why: list[str] = []
     effects: list[Effect] = []
+    # Only for a user's command.
+    timeline: list[Moment] = []
     # Options that this job cannot have, each with its reason.
     skipped: dict[str, str] = {}
     # Keys of the user's config that are not in the figures, and cannot change the verdict.
@@ -195,6 +197,8 @@ class SearchResult(Document):
     stopped: Literal["interrupted", "timeout"] | None = None
     # The winner's.
     setup: Setup | None = None
+    # For a user's command, `setup` has only the changes, and this has what it ran with.
+    own_setup: Setup | None = None
     by_hand: list[str] = []
     configs: list[FittedConfig] = []
     unaccounted: list[str] = []

@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field
 Value = str | int | float
 # The task of a model that the user builds.
 OWN_TASK = "own"
+# That of a user's command, or of a function that returns a Trainer.
+COMMAND_TASK = "command"
 
 # On a card, from_pretrained would swap in kernels from the Hub, which no dry run has seen. And for a model with
 # only .bin weights it would start a thread that asks the Hub to convert them.
@@ -115,7 +117,8 @@ class Builder:
     """The user's functions that make a model, its batches and its loss. It is never stored."""
 
     build: Callable[[], Any]
-    batch: Callable[[int, int], Any]
+    # None where `build` returns a Trainer.
+    batch: Callable[[int, int], Any] | None
     loss_fn: Callable[[Any, Any], Any] | None = None
     # Tells two builders apart within one call, as in a sweep.
     identity: str = ""
@@ -138,6 +141,9 @@ class Workload(Frozen):
     # The commit of a Hub model.
     revision: str | None = None
     has_weights: bool = True
+    # A user's command, and the folder that it was started in.
+    command: tuple[str, ...] = ()
+    folder: str = ""
     # Neither of these is stored: whoever opens an export gives them again.
     trust_remote_code: bool = Field(default=False, exclude=True)
     builder: Builder | None = Field(default=None, exclude=True)

@@ -25,13 +25,37 @@ class Checkpointing(Strategy):
                 return "on a CPU the activations are in RAM already"
             return None
 
+        # A layer's input is 2 of the 34 bytes that it keeps for each hidden unit (Korthikanti et al. 2022), and
+        # one layer is whole at a time. A second forward pass adds a third to a step.
+        one_layer = 1 / (context.model.layers or 1)
+        kept = min(2 / 34 + one_layer, 1)
         return [
             Option("off"),
             Option(
-                "full", When.MEMORY_BINDS, unavailable=reason("full"), label="checkpointing", is_expected=True
+                "full",
+                When.MEMORY_BINDS,
+                unavailable=reason("full"),
+                label="checkpointing",
+                is_expected=True,
+                leaves={"activations": kept},
+                slowdown=4 / 3,
             ),
-            Option("partial", When.MEMORY_BINDS, unavailable=reason("partial"), label="half checkpointing"),
-            Option("offload", When.LAST_RESORT, unavailable=reason("offload"), label="checkpoints in RAM"),
+            Option(
+                "partial",
+                When.MEMORY_BINDS,
+                unavailable=reason("partial"),
+                label="half checkpointing",
+                leaves={"activations": (1 + kept) / 2},
+                slowdown=7 / 6,
+            ),
+            Option(
+                "offload",
+                When.LAST_RESORT,
+                unavailable=reason("offload"),
+                label="checkpoints in RAM",
+                leaves={"activations": one_layer},
+                slowdown=1.5,
+            ),
         ]
 
     def conflict(self, value: Value, recipe: Recipe) -> str | None:

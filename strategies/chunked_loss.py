@@ -29,6 +29,8 @@ class ChunkedLoss(Strategy):
                 unavailable=reason,
                 by_hand="get the model from autofit.load(DIR).best.load_model(): no config holds the chunked loss",
                 label="chunked loss",
+                leaves={"logits": 1 / CHUNKS},
+                slowdown=1.05,
             ),
         ]
 

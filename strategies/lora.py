@@ -10,7 +10,17 @@ class Lora(Strategy):
     def options(self, context: Context) -> list[Option]:
         # A model of the user's own may be untrained, and then adapters would learn next to nothing.
         when = When.ALWAYS if context.model.from_transformers else When.ON_REQUEST
-        return [Option("lora", when, "only adapters train", cost=100, needs=("peft",), label="LoRA")]
+        return [
+            Option(
+                "lora",
+                when,
+                "only adapters train",
+                cost=100,
+                needs=("peft",),
+                label="LoRA",
+                leaves={"gradients": 0.01, "optimizer": 0.01},
+            )
+        ]
 
     def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
         return str(setup.peft["peft_type"]).lower() if setup.peft else None

@@ -13,8 +13,20 @@ class Offload(Strategy):
 
         return [
             Option("none"),
-            Option("optimizer", when(When.MEMORY_BINDS), label="optimizer in RAM"),
-            Option("all", when(When.LAST_RESORT), label="weights+optimizer in RAM"),
+            Option(
+                "optimizer",
+                when(When.MEMORY_BINDS),
+                label="optimizer in RAM",
+                leaves={"optimizer": 0, "gradients": 0},
+                slowdown=2,
+            ),
+            Option(
+                "all",
+                when(When.LAST_RESORT),
+                label="weights+optimizer in RAM",
+                leaves={"optimizer": 0, "gradients": 0, "weights": 0.1},
+                slowdown=3,
+            ),
             Option("nvme", When.ON_REQUEST, "wears a drive, and needs libaio", 5, label="optimizer on NVMe"),
         ]
 

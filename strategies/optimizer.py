@@ -25,6 +25,7 @@ class Optimizer(Strategy):
                 cost=10,
                 needs=("bitsandbytes",),
                 label="8-bit AdamW",
+                leaves={"optimizer": 1 / 4},
             ),
             Option(
                 "adafactor", When.ON_REQUEST, "another optimizer, with no momentum", 20, label="Adafactor"

@@ -19,6 +19,8 @@ class Qlora(Lora):
                 unavailable="only a model that transformers loads can be quantised" if own else None,
                 by_hand="do not call prepare_model_for_kbit_training: it makes the activations fp32",
                 label="QLoRA",
+                leaves={"gradients": 0.01, "optimizer": 0.01, "weights": 0.35},
+                slowdown=1.2,
             )
         ]
 

@@ -33,6 +33,8 @@ class Zero(Strategy):
                 by_hand="start it with torchrun"
                 + (", and make the TrainingArguments before loading the model" if stage == 3 else ""),
                 label=f"ZeRO-{stage}",
+                leaves=dict.fromkeys(("optimizer", "gradients", "weights")[:stage], 1 / budget.world_size),
+                slowdown=1.05**stage,
             )
             for stage in when
         ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from autofit.api import configs
+from autofit.api import configs, own_command
 from autofit.errors import AutofitError, BadInput, Unsupported
 from autofit.export.folder import EXPORT_FILES
 from autofit.formats.documents import read_document
@@ -18,6 +18,7 @@ from autofit.job import DEFAULT_EFFECTIVE_BATCH, Job, as_flag, assignments, key_
 from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline, OutOfTime
 from autofit.process.pool import Failure
+from autofit.programs.command import export_name
 from autofit.programs.source import locate
 from autofit.result import Candidate, EstimateResult, SearchResult, SweepTable
 from autofit.search import explain, user_settings
@@ -31,7 +32,20 @@ from autofit.trial.runner import Runner
 from autofit.trial.virtual import runner_for
 
 # Options that are not part of the Job, because they are objects or concern the output.
-_APART = ("model", "data", "config", "args", "emit", "batch", "loss_fn", "out", "json", "vary", "measure")
+_APART = (
+    "command",
+    "model",
+    "data",
+    "config",
+    "args",
+    "emit",
+    "batch",
+    "loss_fn",
+    "out",
+    "json",
+    "vary",
+    "measure",
+)
 
 
 @dataclass(frozen=True)
@@ -43,19 +57,25 @@ class Call:
     apart: Mapping[str, Any] = field(default_factory=dict)
     # The user's own settings, from `config` or `args`.
     files: Files | None = None
+    # The user's own training: a command, or a function that returns a Trainer.
+    theirs: Workload | None = None
 
     @classmethod
     def of(cls, model: Any, options: Mapping[str, Any], takes: Sequence[str]) -> "Call":
         options = {name: value for name, value in {"model": model, **options}.items() if value is not None}
         options = {**_job_file(options.pop("job"), options), **options} if "job" in options else options
+        theirs = own_command.workload_of(options) if "command" in takes else None
         apart = {name: options.pop(name) for name in _APART if name in options}
         if extra := apart.keys() - {"model", "data", "batch", "loss_fn", "out", "json", *takes}:
             raise BadInput(f"{sorted(extra)[0]} is not an option of this command")
+        if theirs is not None:
+            name = export_name(theirs.command) if theirs.command else theirs.model
+            return cls(make_job(name, options), None, apart, theirs=theirs)
         model, files = apart.get("model"), configs.files_of(apart.get("config"), apart.get("args"))
         if files is not None:
             options = user_settings.with_their_options(files, options)
-            theirs = options.pop("model", None)
-            model = theirs if model is None else model
+            named = options.pop("model", None)
+            model = named if model is None else model
         if model is None:
             raise BadInput(
                 "name a model: a Hub id, a folder or a config.json, as in `autofit gpt2-large --vram 11GB`"
@@ -179,6 +199,8 @@ def _start(call: Call, session: Session, *, searches: bool, emit: Framework | No
 
 def find(call: Call, progress: Progress) -> SearchResult:
     """One search for the user's own settings, and one for each framework to emit. The first is the result."""
+    if call.theirs is not None:
+        return own_command.find(call.job, call.theirs, progress)
     emits: list[Framework | None] = [*[None] * (call.files is not None or not call.emits), *call.emits]
     results, fitted = [], []
     with _opened(call, progress) as (session, deadline, stack):
@@ -259,6 +281,8 @@ def _tried(runner: Runner, resolved: ResolvedJob, workload: Workload, predicted:
 
 def estimate(call: Call, progress: Progress) -> EstimateResult:
     job = call.job
+    if call.theirs is not None:
+        return own_command.estimate(job, call.theirs, progress)
     with _opened(call, progress) as (session, deadline, stack):
         target, runner = resolve(job, session.machine, runs_trials=False), None
         if target.virtual and not job.predict:  # It imports its libraries while the dry run does.
@@ -292,7 +316,7 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
         return EstimateResult(
             **resolved.document(),
             **vars(candidate),
-            why=explain.why(resolved, candidate, effects),
+            why=explain.why(resolved.budget, candidate, effects),
             effects=effects,
             skipped=resolved.space.skipped,
             unaccounted=user_settings.unaccounted(start, resolved.space.context),

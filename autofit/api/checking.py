@@ -1,9 +1,11 @@
 """`verify`: the whole-run check of an export, on this machine's device or on a virtual GPU."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from autofit.api import own_command
 from autofit.data.folders import FORMATS, data_suffix
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export.folder import read_export
@@ -17,7 +19,7 @@ from autofit.programs.base import require_builder
 from autofit.programs.source import exists, locate
 from autofit.result import Candidate, EstimateResult, Prediction, SearchResult
 from autofit.search.progress import Progress
-from autofit.setup import Builder, Workload
+from autofit.setup import COMMAND_TASK, Builder, Workload
 from autofit.trial.virtual import runner_for
 
 
@@ -27,7 +29,12 @@ def reopened(result: SearchResult, builder: Builder | None, trust_remote_code: b
 
 
 def verify(
-    folder: Path, builder: Builder | None, options: Job, progress: Progress, data: Any = None
+    folder: Path,
+    builder: Builder | None,
+    options: Job,
+    progress: Progress,
+    data: Any = None,
+    command: Sequence[str] = (),
 ) -> EstimateResult:
     result = read_export(folder)
     best, setup, fitted = result.best, result.setup, result.budget
@@ -38,6 +45,10 @@ def verify(
     options = options.replace(
         ram_bytes=fitted.ram_bytes, gpus=fitted.gpus, nodes=fitted.nodes, headroom=fitted.headroom
     )
+    if workload.task == COMMAND_TASK:
+        return own_command.verify(result, workload, command, options, progress)
+    if command:
+        raise BadInput(f"{folder} was not fitted for a command; leave out -- COMMAND")
     target = (_virtual_target if options.device == "virtual" else _real_target)(fitted, options)
     notes = [*target.notes, *[f"It was fitted for {fitted.gpu}."] * (target.budget.gpu != fitted.gpu)]
     if data is None and result.data is not None:

@@ -26,7 +26,7 @@ def find(model: Model | None = None, **options: Unpack[SearchKeywords]) -> Resul
     >>> result = autofit.find("gpt2-large", vram="11GB", ram="24GB")  # doctest: +SKIP
     >>> result.best.trainer(train_dataset="notes.txt", output_dir="out").train()  # doctest: +SKIP
     """
-    call = Call.of(model, options, takes=["args", "config", "emit"])
+    call = Call.of(model, options, takes=["args", "config", "emit", "command"])
     if out := call.apart.get("out"):
         check_writable(Path(out).expanduser(), call.export_names)
     with showing_progress() as progress:
@@ -41,7 +41,7 @@ def find(model: Model | None = None, **options: Unpack[SearchKeywords]) -> Resul
 @showing(Keywords)
 def estimate(model: Model | None = None, **options: Unpack[Keywords]) -> Estimate:
     """Predict one recipe and explain its memory. Choices that are not pinned are plain training."""
-    call = Call.of(model, options, takes=["args", "config"])
+    call = Call.of(model, options, takes=["args", "config", "command"])
     with showing_progress() as progress:
         return Estimate(calls.estimate(call, progress))
 
@@ -78,7 +78,11 @@ def verify(
 
     With `device="virtual"` it runs on a virtual card: the export's, or the one that `gpu` and `vram` name.
     """
-    builder = None if model is None else builder_of(model, batch, loss_fn)
+    builder = (
+        Builder(model, None)
+        if callable(model) and batch is None
+        else model and builder_of(model, batch, loss_fn)
+    )
     options = {
         "trust_remote_code": trust_remote_code,
         "random_weights": random_weights,

@@ -11,9 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from autofit.api import own_command
 from autofit.backends import launch
 from autofit.backends.base import BACKENDS
-from autofit.errors import AutofitError, NothingFits
+from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export import relocate
 from autofit.export.folder import (
     EXPORT_FILES,
@@ -30,7 +31,7 @@ from autofit.process.children import die_with_parent
 from autofit.programs.base import program_of, require_builder
 from autofit.programs.run import Run
 from autofit.result import Candidate, Document, EstimateResult, SearchResult, SweepTable
-from autofit.setup import LOADING_ENV
+from autofit.setup import COMMAND_TASK, LOADING_ENV
 
 
 class _View:
@@ -132,6 +133,7 @@ class Best(_View):
         self._theirs = arguments
         assert result.best is not None and result.setup is not None
         super().__init__(result.best)
+        self._result = result
         self._best, self._setup, self._budget, self._workload = (
             result.best,
             result.setup,
@@ -156,7 +158,10 @@ class Best(_View):
         """A `transformers.Trainer`, set up as in the trial. Takes Trainer's and TrainingArguments' keywords.
 
         `train_dataset` and `eval_dataset` may be raw or tokenised datasets, or paths as for `--data`.
+        For a function that returns a Trainer, it is that Trainer with the winner applied.
         """
+        if self._workload.task == COMMAND_TASK:
+            return own_command.trainer(self._result, keywords)
         return self._run.trainer(**keywords)
 
     def training_arguments(self, **overrides: Any) -> Any:
@@ -196,6 +201,10 @@ class Best(_View):
 
     @cached_property
     def _run(self) -> Run:
+        if self._workload.task == COMMAND_TASK:
+            raise BadInput(
+                "your own code makes the model and the arguments; use best.trainer() or `autofit run DIR`"
+            )
         require_builder(self._workload)
         setup, budget, machine = self._setup, self._budget, probe()
         os.environ.update(setup.env)

@@ -18,6 +18,8 @@ BACKENDS = {
 CPU_ENV = {"THP_MEM_ALLOC_ENABLE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 # glibc's own starting value. See cpu.py.
 MMAP_THRESHOLD_BYTES = 128 * 1024
+# Assumed, on the safe side: the driver's and the CUDA libraries' RAM.
+CUDA_HOST_BYTES = 2**30
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.console import Console
 
-from autofit.api import calls, checking
+from autofit.api import calls, checking, own_command
 from autofit.api.calls import Call
 from autofit.api.results import Result, Sweep
 from autofit.errors import INTERRUPTED, AutofitError, NothingFits, Unsupported
@@ -16,6 +16,7 @@ from autofit.export.folder import SWEEP_FILES, as_json, check_writable, holds_re
 from autofit.job import make_job, short_name
 from autofit.report import terminal
 from autofit.report.live import showing_progress
+from autofit.report.words import printable
 from autofit.result import Document
 
 DOES_NOT_FIT = NothingFits.exit_status
@@ -50,7 +51,7 @@ def _export(result: Result | Sweep, folder: Path) -> None:
 
 
 def find(model: str | None, options: dict[str, Any]) -> int:
-    call = Call.of(model, options, takes=["config", "emit"])
+    call = Call.of(model, options, takes=["config", "emit", "command"])
     folder = _out(call, call.export_names)
     with showing_progress() as progress:
         result = calls.find(call, progress)
@@ -64,11 +65,12 @@ def find(model: str | None, options: dict[str, Any]) -> int:
 
 
 def estimate(model: str | None, options: dict[str, Any]) -> int:
-    call = Call.of(model, options, takes=["config"])
+    call = Call.of(model, options, takes=["config", "command"])
     with showing_progress() as progress:
         result = calls.estimate(call, progress)
     _print(result, call.apart.get("json"))
-    if result.outcome.endswith("_oom") and not call.apart.get("json"):
+    is_searchable = call.theirs is None or "method" in result.recipe
+    if result.outcome.endswith("_oom") and is_searchable and not call.apart.get("json"):
         terminal.emit(
             stdout(), terminal.line("\nTo search for a recipe that fits, use `find` in place of `estimate`.")
         )
@@ -76,14 +78,23 @@ def estimate(model: str | None, options: dict[str, Any]) -> int:
     return statuses.get(result.outcome, DOES_NOT_FIT)
 
 
-def verify(folder: str, options: dict[str, Any], as_data: bool) -> int:
+def verify(folder: str, options: dict[str, Any], as_data: bool, command: list[str] | None) -> int:
     with showing_progress() as progress:
         data = options.pop("data", None)
-        result = checking.verify(Path(folder).expanduser(), None, make_job("", options), progress, data)
+        result = checking.verify(
+            Path(folder).expanduser(), None, make_job("", options), progress, data, command or ()
+        )
     _print(result, as_data)
     if result.outcome in ("crashed", "unsupported"):
         return AutofitError.exit_status
     return 0 if result.fits else DOES_NOT_FIT
+
+
+def run(folder: str, arguments: list[str], command: list[str] | None) -> int:
+    def say(text: str) -> None:
+        print(printable(text), file=sys.stderr, flush=True)
+
+    return own_command.run(Path(folder).expanduser(), arguments, command or (), say)
 
 
 def sweep(model: str | None, options: dict[str, Any]) -> int:

@@ -1,6 +1,7 @@
 """The commands' names and flags. What they do is imported only when one runs, so that --help is quick."""
 
 import os
+import shutil
 import signal
 import sys
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ import typer
 from autofit.cli.flags import with_shared_flags
 from autofit.errors import INTERRUPTED, AutofitError, first_line
 
-COMMANDS = ("find", "estimate", "verify", "sweep", "doctor")
+COMMANDS = ("find", "estimate", "verify", "run", "sweep", "doctor")
 
 app = typer.Typer(
     add_completion=False,
@@ -18,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
     help="Find the fastest fine-tuning recipe that fits your GPU and your RAM.\n\n"
-    "\b\n  autofit gpt2-large --vram 11GB --ram 24GB\n\n"
+    "\b\n  autofit gpt2-large --vram 11GB --ram 24GB\n  autofit --gpu 4090 -- python train.py\n\n"
     "`autofit MODEL` is short for `autofit find MODEL`; `autofit find --help` lists its flags.",
 )
 
@@ -39,6 +40,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a tabl
 @app.command()
 @with_shared_flags()
 def find(
+    context: typer.Context,
     model: Model = None,
     config: Config = None,
     emit: Annotated[
@@ -46,23 +48,26 @@ def find(
     ] = None,
     **options: Any,
 ) -> None:
-    """Search, rank and export."""
+    """Search, rank and export. In place of MODEL, end the line with -- and your own command."""
     from autofit.cli import commands
 
-    raise typer.Exit(commands.find(model, {"config": config, "emit": emit, **options}))
+    raise typer.Exit(
+        commands.find(model, {"command": context.obj, "config": config, "emit": emit, **options})
+    )
 
 
 @app.command()
 @with_shared_flags("out", "max_trials", "random_weights")
-def estimate(model: Model = None, config: Config = None, **options: Any) -> None:
-    """Predict one recipe and explain its memory."""
+def estimate(context: typer.Context, model: Model = None, config: Config = None, **options: Any) -> None:
+    """Predict one recipe and explain its memory. In place of MODEL, end the line with -- and your own command."""
     from autofit.cli import commands
 
-    raise typer.Exit(commands.estimate(model, {"config": config, **options}))
+    raise typer.Exit(commands.estimate(model, {"command": context.obj, "config": config, **options}))
 
 
 @app.command()
 def verify(
+    context: typer.Context,
     folder: Annotated[str, typer.Argument(metavar="DIR", help="An export.")],
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the model's own code run.")
@@ -95,7 +100,17 @@ def verify(
         "gpu": gpu,
         "vram": vram,
     }
-    raise typer.Exit(commands.verify(folder, options, json))
+    raise typer.Exit(commands.verify(folder, options, json, context.obj))
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def run(
+    context: typer.Context, folder: Annotated[str, typer.Argument(metavar="DIR", help="An export.")]
+) -> None:
+    """Train with an export: your command with the winner applied, or its train.py. Further arguments go to that."""
+    from autofit.cli import commands
+
+    raise typer.Exit(commands.run(folder, context.args, context.obj))
 
 
 @app.command()
@@ -123,6 +138,15 @@ def doctor(json: Json = False) -> None:
     examine(json)
 
 
+def _split(arguments: list[str]) -> tuple[list[str], list[str] | None]:
+    """Our arguments, and the user's command. One word after -- that is no program is a model or a folder."""
+    if "--" not in arguments or arguments[0] in ("sweep", "doctor"):
+        return arguments, None
+    ours, command = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
+    is_name = len(command) == 1 and " " not in command[0] and not command[0].endswith((".py", ".sh"))
+    return (arguments, None) if is_name and shutil.which(command[0]) is None else (ours, command)
+
+
 def main() -> None:
     arguments = sys.argv[1:] or ["--help"]
     if arguments == ["--version"]:
@@ -131,12 +155,13 @@ def main() -> None:
         return print(f"autofit {version('autofit-train')}")
     if arguments[0] not in (*COMMANDS, "-h", "--help"):
         arguments.insert(0, "find")
+    arguments, command = _split(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]  # Not every pipe takes Unicode.
     try:
-        app(arguments, prog_name="autofit")
+        app(arguments, prog_name="autofit", obj=command)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except Exception as error:

@@ -19,6 +19,7 @@ from autofit.errors import BadInput
 from autofit.export.trust import check_trusted
 from autofit.formats.documents import read_document
 from autofit.result import SCHEMA, SearchResult
+from autofit.setup import COMMAND_TASK
 
 RESULT, ARGUMENTS, DEEPSPEED, PEFT = "result.json", "training_args.json", "ds_config.json", "peft_config.json"
 SCRIPT, REPORT, ACCELERATE = "train.py", "report.html", "accelerate_config.yaml"
@@ -41,12 +42,16 @@ def recipe_files(result: SearchResult) -> dict[str, str]:
         return texts
     # DeepSpeed's config is inline, since a path would be looked up in the working directory.
     inline = {} if setup.deepspeed is None else {"deepspeed": setup.deepspeed}
-    texts[ARGUMENTS] = as_json({"output_dir": "trained", **setup.training, **inline})
-    texts[SCRIPT] = files("autofit.export").joinpath("train.py.template").read_text("utf-8")
+    is_theirs = result.workload.task == COMMAND_TASK  # Then the files hold only what changes.
+    texts[ARGUMENTS] = as_json(
+        {**({} if is_theirs else {"output_dir": "trained"}), **setup.training, **inline}
+    )
+    if not is_theirs:
+        texts[SCRIPT] = files("autofit.export").joinpath("train.py.template").read_text("utf-8")
     texts |= {
         name: as_json(config) for name, config in ((DEEPSPEED, setup.deepspeed), (PEFT, setup.peft)) if config
     }
-    if budget.world_size > 1:
+    if budget.world_size > 1 and not is_theirs:
         launch = {
             "compute_environment": "LOCAL_MACHINE",
             "distributed_type": "MULTI_GPU" if budget.on_gpu else "MULTI_CPU",

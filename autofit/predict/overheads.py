@@ -2,6 +2,7 @@
 
 import torch
 
+from autofit.backends.base import CUDA_HOST_BYTES
 from autofit.hardware.budget import Budget
 from autofit.setup import Setup
 from autofit.sizes import MIB
@@ -13,8 +14,6 @@ PROCESS_BYTES = 500 * MIB
 LAUNCHER_BYTES = 220 * MIB
 BITSANDBYTES_BYTES = 50 * MIB
 CUDA_BUILD_BYTES = 360 * MIB
-# Assumed, on the safe side: the driver's and the CUDA libraries' RAM.
-CUDA_HOST_BYTES = 1024 * MIB
 
 
 def fixed_ram(setup: Setup, budget: Budget) -> dict[str, int]:

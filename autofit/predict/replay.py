@@ -128,7 +128,7 @@ def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
     for name in names:
         groups["training" if name in TRAINING_PHASES else name].append(name)
     breakdown = {kind: size // share for kind, size in meter.at_peak.items() if size and kind not in fixed}
-    whole, timeline = usage(names), _timeline(trace, on_card=context is not None)
+    whole, moments = usage(names), timeline(trace, on_card=context is not None)
     figures = Figures(
         vram_bytes=whole.vram_bytes,
         ram_bytes=whole.ram_bytes,
@@ -138,14 +138,14 @@ def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
         samples_per_s=setup.batch_size * setup.grad_accum * budget.world_size / float(seconds),
         allocator_retries=retries,
         state_bytes=max(
-            sum(moment.breakdown.get(kind, 0) for kind in ALWAYS_SHOWN[:3]) for moment in timeline
+            sum(moment.breakdown.get(kind, 0) for kind in ALWAYS_SHOWN[:3]) for moment in moments
         ),
         peak_phase=meter.peak_phase,
         phases={group: usage(phases) for group, phases in groups.items()},
         breakdown=dict.fromkeys(ALWAYS_SHOWN, 0) | breakdown,
         ram_breakdown={kind: size for kind, size in replay.host.at_peak.items() if size},
     )
-    return Prediction(figures=figures, timeline=timeline)
+    return Prediction(figures=figures, timeline=moments)
 
 
 def _play_all(trace: Trace, setup: Setup, budget: Budget, cap_bytes: int | None) -> tuple[Replay, int]:
@@ -169,7 +169,7 @@ def _play_all(trace: Trace, setup: Setup, budget: Budget, cap_bytes: int | None)
     return replay, retries
 
 
-def _timeline(trace: Trace, on_card: bool) -> list[Moment]:
+def timeline(trace: Trace, on_card: bool) -> list[Moment]:
     """The last step at even intervals, each shown by its fullest moment."""
     step = trace.last_step()
     start, end = trace.extent(step[0]).start, trace.extent(step[-1]).stop

@@ -57,6 +57,10 @@ class Program(ABC):
 
 
 def require_builder(workload: Workload) -> None:
+    if workload.task == OWN_TASK and workload.builder and workload.builder.batch is None:
+        raise BadInput(
+            "a model of your own needs batch=, a function of batch size and length that returns its inputs"
+        )
     if workload.task == OWN_TASK and workload.builder is None:
         raise BadInput(
             f"this export is for a model built by {workload.model}(), which is not stored; "

@@ -49,6 +49,7 @@ class ModuleProgram(Program):
         return WithLoss(model, self.builder.loss_fn)
 
     def worst_batch(self, size: int) -> Batch:
+        assert self.builder.batch is not None
         return {"inputs": self.builder.batch(size, self.workload.seq_len)}
 
     def collate(self, rows: Any, collator: Callable[[Any], Any] | None) -> Batch:

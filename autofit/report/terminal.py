@@ -15,9 +15,10 @@ from rich.text import Text
 
 from autofit.hardware.budget import Budget
 from autofit.phrases import pace, signed
-from autofit.report import words
+from autofit.report import changes, words
 from autofit.report.words import printable, size_words
 from autofit.result import FOLDER, Candidate, Document, EstimateResult, SearchResult, SweepTable
+from autofit.setup import COMMAND_TASK
 from autofit.sizes import format_size
 
 WIDTH = 80
@@ -98,7 +99,11 @@ def _next_steps(result: SearchResult, folder: str) -> Iterator[RenderableType]:
     if result.configs:
         yield from _configs(result, folder)
         return
-    if steps := words.own_script_steps(result):
+    if result.workload.task == COMMAND_TASK:
+        diff = changes.diff(result)
+        yield line("\nWhat changes:" if diff else "\nNothing has to change.")
+        yield from map(unwrapped, diff)
+    elif steps := words.own_script_steps(result):
         yield line(f"\nWithout autofit, a script must also: {'; '.join(steps)}.", "dim")
     yield unwrapped(f"\nExported to {folder}")
     for purpose, command in words.commands(result, folder):
@@ -276,6 +281,10 @@ def _phases(result: EstimateResult) -> Table:
     columns += [("RAM predicted", "ram_bytes", predicted)] + [
         ("RAM measured", "ram_bytes", result.phases)
     ] * (not is_virtual)
+    if result.workload.task == COMMAND_TASK:  # It has no dry run.
+        columns = [column for column in columns if column[2]] + [
+            ("RAM predicted", "ram_bytes", result.phases)
+        ] * is_virtual
     rows = [
         [phase, *(size_words(getattr(phases.get(phase), field, None)) for _, field, phases in columns)]
         for phase in result.phases

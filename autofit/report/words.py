@@ -9,8 +9,9 @@ from autofit.backends.base import MMAP_THRESHOLD_BYTES
 from autofit.export.folder import ACCELERATE, SCRIPT
 from autofit.hardware.budget import Budget
 from autofit.phrases import KIND_NAMES
+from autofit.report import changes
 from autofit.result import Candidate, Document, Figures, SearchResult
-from autofit.setup import OWN_TASK
+from autofit.setup import COMMAND_TASK, OWN_TASK
 from autofit.sizes import MIB, format_size
 
 
@@ -73,6 +74,9 @@ def duration_words(seconds: float) -> str:
 def job_words(document: Document) -> str:
     workload, count = document.workload, document.parameters
     parts = [f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"] if count else []
+    if workload.task == COMMAND_TASK:
+        parts += [f"up to {workload.seq_len} tokens"] * bool(workload.seq_len)
+        return workload.model + f" ({', '.join(parts)})" * bool(parts)
     parts += [workload.task] * (workload.task != OWN_TASK)
     parts += [f"{workload.seq_len} tokens"] * (
         workload.task not in ("image-classification", "speech-seq2seq")
@@ -166,6 +170,12 @@ def commands(result: SearchResult, folder: str) -> list[tuple[str, str]]:
         return [
             ("Train, in Python", f"autofit.load({folder!r}, build).best.trainer(train_dataset=data).train()")
         ]
+    if result.workload.command:
+        return [("Train, with no edit", f"autofit run {shlex.quote(folder)}")]
+    if result.workload.task == COMMAND_TASK:
+        return [
+            ("Train, in Python", f"autofit.load({folder!r}, {result.workload.model}).best.trainer().train()")
+        ]
     script = f"{shlex.quote(f'{folder}/{SCRIPT}'.removeprefix('./') if folder == '.' else f'{folder}/{SCRIPT}')} --data FILE"
     steps = [("Train", f"python {script}")]
     if budget.nodes > 1:
@@ -185,6 +195,8 @@ def own_script_steps(result: SearchResult) -> list[str]:
     setup, workload = result.setup, result.workload
     if setup is None or workload.task == OWN_TASK:
         return []
+    if workload.task == COMMAND_TASK:
+        return changes.steps(result)
     keywords = {**setup.model, **workload.overrides}
     loading = ", ".join(
         f"{name}={f'BitsAndBytesConfig(**{value})' if name == 'quantization_config' else repr(value)}"

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from autofit.hardware.budget import Budget
 from autofit.job import as_flag
 from autofit.phrases import KIND_NAMES, pace, signed
 from autofit.plugin import Recipe, When
@@ -79,13 +80,13 @@ def effects(resolved: ResolvedJob, recipe: Recipe, *, methods: bool = True) -> l
     return sorted(found, key=lambda effect: effect.memory_bytes)
 
 
-def why(resolved: ResolvedJob, candidate: Candidate, changes: list[Effect]) -> list[str]:
+def why(budget: Budget, candidate: Candidate, changes: list[Effect]) -> list[str]:
     """What dominates, then what would and would not help."""
     total = sum(candidate.breakdown.values())
     if not total:
         return []
-    sentences = [_dominant(resolved, candidate, total)]
-    if resolved.budget.on_gpu and (
+    sentences = [_dominant(budget, candidate, total)]
+    if budget.on_gpu and (
         candidate.outcome == "host_oom" or candidate.ram_breakdown.get("optimizer", 0) > total / 4
     ):
         sentences.append(_about_ram(candidate, changes))
@@ -107,8 +108,8 @@ def why(resolved: ResolvedJob, candidate: Candidate, changes: list[Effect]) -> l
     return sentences + [" ".join(parts)] * bool(parts)
 
 
-def _dominant(resolved: ResolvedJob, candidate: Candidate, total: int) -> str:
-    breakdown, budget = candidate.breakdown, resolved.budget
+def _dominant(budget: Budget, candidate: Candidate, total: int) -> str:
+    breakdown = candidate.breakdown
     limit = budget.vram_limit_bytes if budget.on_gpu else budget.ram_limit_bytes
     state = sum(breakdown[kind] for kind in _STATE)
     # At the peak some gradients may not exist yet. In the optimizer's step they all do.

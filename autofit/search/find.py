@@ -123,7 +123,7 @@ class Search:
         (prediction,) = resolved.predictions([best.recipe])
         effects = explain.effects(resolved, best.recipe, methods=False)  # The table compares those.
         assert isinstance(prediction, Prediction)
-        why = explain.why(resolved, resolved.judged(best.recipe, prediction), effects)
+        why = explain.why(resolved.budget, resolved.judged(best.recipe, prediction), effects)
         return result.replace(why=why, effects=effects, timeline=prediction.timeline)
 
     def _advice(self, candidates: list[Candidate]) -> list[str]:

@@ -33,7 +33,7 @@ class Request:
 class Event(Frozen):
     """One line of a rank's `events-RANK` file."""
 
-    kind: Literal["phase", "peak", "step", "reading", "read", "error", "done"]
+    kind: Literal["phase", "peak", "step", "reading", "read", "error", "done", "facts", "note", "pile"]
     phase: str = ""
     # peak: since the one before.
     allocated_bytes: int | None = None
@@ -41,9 +41,13 @@ class Event(Frozen):
     context_bytes: int | None = None
     resident_bytes: int = 0
     retries: int = 0
+    # On a virtual card, the large host tensors, which take no RAM there.
+    untouched_bytes: int = 0
     # step: the time of a whole optimizer step, at the Setup's accumulation.
     seconds: float = 0
     # error: the names of its class and bases, its message and its traceback.
     classes: tuple[str, ...] = ()
     text: str = ""
     traceback: str = ""
+    # Only from a user's command: what it is like, a note in `text`, and the predictions that its evaluation keeps.
+    facts: dict[str, Any] = {}

@@ -130,7 +130,9 @@ class Runner:
                 record = records[mode] = watch.follow(pids, should_prune)
                 if record.ending.outcome != "fits":
                     log = (
-                        _keep(folder / LOG_FILE) if record.ending.outcome in ("crashed", "timeout") else None
+                        keep_log(folder / LOG_FILE)
+                        if record.ending.outcome in ("crashed", "timeout")
+                        else None
                     )
                     break
         except OSError as error:
@@ -180,7 +182,7 @@ class Runner:
         return answer.reason if isinstance(answer, Failure) else None if answer is None else str(answer)
 
 
-def _keep(log: Path) -> str:
+def keep_log(log: Path) -> str:
     with tempfile.NamedTemporaryFile(
         dir=cache_folder("logs"), prefix="trial-", suffix=".txt", delete=False
     ) as kept:

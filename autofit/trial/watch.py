@@ -44,6 +44,8 @@ class Record:
 
 
 class Watch:
+    poll_s = POLL_S
+
     def __init__(
         self, server: ForkServer, folder: Path, budget: Budget, time_limit_s: float, ranks: Sequence[int]
     ) -> None:
@@ -92,17 +94,21 @@ class Watch:
                     return self._end(Ending("host_oom", reason))
                 if len(record.of_kind("reading")) > len(record.of_kind("read")):
                     start = time.monotonic()  # Large data takes as long as it takes.
-                if time.monotonic() - start > self.time_limit_s:
-                    reason = f"still in {record.phase} after {self.time_limit_s:g} s: it hangs, or needs a longer --trial-timeout"
-                    return self._end(Ending("timeout", reason))
+                if stuck := self.why_stuck(family, time.monotonic() - start):
+                    return self._end(Ending("timeout", stuck))
                 if len(record.step_seconds) > steps:
                     steps = len(record.step_seconds)
                     if should_prune(record.step_seconds):
                         record.pruned = True
                         return record
-                time.sleep(POLL_S)
+                time.sleep(self.poll_s)
         finally:
             tree.kill([*seen, *(process for pid in pids if status is None for process in tree.family(pid))])
+
+    def why_stuck(self, family: list[psutil.Process], elapsed_s: float) -> str | None:
+        if elapsed_s <= self.time_limit_s:
+            return None
+        return f"still in {self.record.phase} after {self.time_limit_s:g} s: it hangs, or needs a longer --trial-timeout"
 
     def _end(self, ending: Ending) -> Record:
         self.record.ending = ending

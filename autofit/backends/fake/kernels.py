@@ -1,15 +1,19 @@
 """What happens inside a kernel, where dispatch cannot see: its scratch memory and its cost."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import flop_registry
 
 from autofit.backends.fake.trace import Work
-from autofit.hardware.cards import Card
 from autofit.sizes import KIB, MIB, round_up
+
+if TYPE_CHECKING:  # This also runs in a user's command, which has only torch.
+    from autofit.hardware.cards import Card
 
 Tensors = list[torch.Tensor]
 
@@ -196,7 +200,7 @@ def _attention_flops(op: Any, args: Any, kwargs: Any) -> int:
     backward = _name(op).endswith("backward")
     query, key = args[backward : backward + 2]
     given = {
-        **{argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)},
+        **{argument.name: value for argument, value in zip(op._schema.arguments, args)},  # noqa: B905
         **kwargs,
     }
     return int((5 if backward else 2) * query.numel() * key.shape[2] * (1 if given.get("is_causal") else 2))

@@ -70,6 +70,8 @@ class Trace:
 
 
 TRAINING_PHASES = ("forward", "backward", "optimizer")
+# The kinds of memory that grow with the batch.
+BATCH_KINDS = ("activations", "logits")
 # Stretches with a peak of their own. 1 is a micro-step that starts with gradients already there.
 WINDOWS = (
     ("load", 0),

@@ -39,15 +39,24 @@ def startup_environment() -> dict[str, str]:
 
 
 def card_environment(
-    budget: Budget, folder: Path | None = None, nccl_bytes: int = 0, ranks: Sequence[int] = (), node: int = 0
+    budget: Budget,
+    folder: Path | None = None,
+    nccl_bytes: int = 0,
+    ranks: Sequence[int] = (),
+    node: int = 0,
+    grows_from_bytes: int = 0,
 ) -> dict[str, str]:
-    """The budget's cards. Processes that share `folder` share them. With `ranks`, only those ranks run."""
+    """The budget's cards. Processes that share `folder` share them. With `ranks`, only those ranks run.
+
+    With `grows_from_bytes` a card has that much, and grows where torch would run out, to tell how much it needs.
+    """
     card = budget.card
     assert card is not None
     settings = {
         "FOLDER": folder or "",
         "NAME": card.name,
         "BYTES": card.memory_bytes,
+        "GROWS_FROM_BYTES": grows_from_bytes,
         "CAPABILITY": 10 * card.capability[0] + card.capability[1],
         "MULTIPROCESSORS": card.multiprocessor_count,
         "COUNT": budget.gpus,

@@ -140,11 +140,29 @@ static void claim_entry(void) {
 bool take_bytes(int card, size_t bytes) {
   pthread_mutex_lock(&lock);
   if (!has_entry()) claim_entry();
-  bool has_room = used_bytes(card) + bytes <= setting("BYTES");
+  bool has_room = setting("GROWS_FROM_BYTES") || used_bytes(card) + bytes <= setting("BYTES");
   if (has_room) __sync_fetch_and_add(&own_entry->bytes[card], bytes);
   pthread_mutex_unlock(&lock);
   return has_room;
 }
+
+/* A card that grows refuses once, so that torch releases its cache as on a full card. It then grants all that is
+ * asked until the next kernel. So it ends as the smallest card on which the run would not have failed. */
+static size_t grown_bytes;
+static bool has_refused;
+
+bool take_for_allocator(int card, size_t bytes) {
+  size_t wanted = used_bytes(card) + bytes, start = setting("GROWS_FROM_BYTES");
+  if (start && wanted > start && wanted > grown_bytes) {
+    if (!has_refused) return !(has_refused = true);
+    grown_bytes = wanted;
+  }
+  return take_bytes(card, bytes);
+}
+
+/* No kernel runs, so their arguments are of no interest. The second is CUDA 13's name. */
+int cudaLaunchKernel(void) { return has_refused = false; }
+int __cudaLaunchKernel(void) { return has_refused = false; }
 
 void give_bytes(int card, size_t bytes) {
   if (has_entry()) __sync_fetch_and_sub(&own_entry->bytes[card], bytes);

@@ -32,8 +32,9 @@ void *map_shared(const char *name, size_t bytes);
 /* The live processes that hold memory on the card. `holdings` has room for MOST_HOLDERS. */
 int list_holdings(int card, Holding *holdings);
 size_t used_bytes(int card);
-/* These two return false where the card has no room. */
+/* These three return false where the card has no room. */
 bool take_bytes(int card, size_t bytes);
+bool take_for_allocator(int card, size_t bytes);
 bool open_context(int card);
 bool has_context(int card);
 void give_bytes(int card, size_t bytes);

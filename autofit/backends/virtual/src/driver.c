@@ -76,7 +76,7 @@ int cuMemAddressFree(void *address, size_t bytes) {
 
 int cuMemCreate(Pages **pages, size_t bytes) {
   int card = card_of_device(current_device);
-  if (!take_bytes(card, bytes)) return OUT_OF_MEMORY;
+  if (!take_for_allocator(card, bytes)) return OUT_OF_MEMORY;
   *pages = malloc(sizeof **pages);
   if (!*pages) abort();
   **pages = (Pages){bytes, card};

@@ -58,7 +58,7 @@ static Range look_up(void **tree, const void *pointer, bool removes) {
 }
 
 void *map_range(size_t bytes, Kind kind, int card) {
-  if (kind == DEVICE && !take_bytes(card, bytes)) return NULL;
+  if (kind == DEVICE && !take_for_allocator(card, bytes)) return NULL;
   char *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) {
     if (kind == DEVICE) give_bytes(card, bytes);

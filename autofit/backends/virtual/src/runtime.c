@@ -144,7 +144,8 @@ int cudaPointerGetAttributes(PointerAttributes *attributes, const void *pointer)
 int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
   int error = enter_context();
   *total_bytes = setting("BYTES");
-  *free_bytes = *total_bytes - used_bytes(card_of_device(current_device));
+  size_t used = used_bytes(card_of_device(current_device));
+  *free_bytes = used < *total_bytes ? *total_bytes - used : 0;
   return error;
 }
 

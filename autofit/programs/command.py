@@ -1,0 +1,67 @@
+"""A user's own command as a program, and a Setup's changes to it in the form that intercept.py applies."""
+
+import inspect
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from autofit.errors import AutofitError
+from autofit.hardware.budget import Budget
+from autofit.job import short_name
+from autofit.process import startup
+from autofit.programs import intercept
+from autofit.registry import registry
+from autofit.setup import COMMAND_TASK, Builder, Setup, Workload
+
+_LONGEST_TITLE = 60
+
+
+def command_workload(command: Sequence[str]) -> Workload:
+    title = shlex.join([Path(command[0]).name, *command[1:]])
+    return Workload(
+        model=title if len(title) <= _LONGEST_TITLE else title[: _LONGEST_TITLE - 1] + "…",
+        task=COMMAND_TASK,
+        seq_len=0,
+        command=tuple(command),
+        folder=str(Path.cwd()),
+    )
+
+
+def function_workload(builder: Builder) -> Workload:
+    name = getattr(builder.build, "__name__", "function")
+    return Workload(model=name, task=COMMAND_TASK, seq_len=0, builder=builder)
+
+
+def export_name(command: Sequence[str]) -> str:
+    """That of its config or its script."""
+    files = [word for word in command if word.endswith((".py", ".yaml", ".yml", ".sh"))]
+    return short_name(Path(files[-1]).stem if files else Path(command[0]).name)
+
+
+def source_of(name: str) -> list[str]:
+    """A strategy's file and class, by which another environment loads it."""
+    if name not in registry().strategies:
+        raise AutofitError(f"this recipe uses the strategy {name!r}; install the package that provides it")
+    kind = type(registry().strategies[name])
+    return [inspect.getfile(kind), kind.__name__]
+
+
+def for_intercept(changes: Setup, budget: Budget | None = None) -> dict[str, Any]:
+    """With a budget, the allocator is held to it."""
+    return {
+        **changes.model_dump(mode="json", include={"model", "peft", "training", "deepspeed"}),
+        "hooks": [[*source_of(name), value] for name, value in changes.hooks.items()],
+        "cap_bytes": budget and budget.vram_bytes,
+        "context_bytes": budget and budget.context_bytes(changes),
+    }
+
+
+def environment(changes: Setup, budget: Budget) -> dict[str, str]:
+    """The variables that make a command train with these changes."""
+    return {
+        **changes.env,
+        **startup.environment("autofit.programs.intercept:install"),
+        intercept.VARIABLE: json.dumps(for_intercept(changes, budget)),
+    }

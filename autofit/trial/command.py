@@ -1,0 +1,265 @@
+"""The caller's side of a trial of a user's command: start it where it can do no harm, and watch it."""
+
+import json
+import os
+import pickle
+import re
+import shutil
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from autofit.backends.fake.trace import Trace, Work
+from autofit.backends.launch import launcher
+from autofit.backends.virtual import card
+from autofit.cache import cache_folder
+from autofit.errors import AutofitError, BadInput
+from autofit.facts import ModelFacts
+from autofit.hardware.nccl import nccl_bytes
+from autofit.hardware.resolve import Target
+from autofit.plugin import Strategy
+from autofit.process import startup
+from autofit.process.deadline import Deadline
+from autofit.process.fork_server import ForkServer
+from autofit.process.payload import pack
+from autofit.programs.command import for_intercept, source_of
+from autofit.registry import registry
+from autofit.setup import Frozen, Setup, Workload, merged
+from autofit.trial.inside import confine
+from autofit.trial.inside.plan import PLAN_FILE, VARIABLE, Plan
+from autofit.trial.protocol import LOG_FILE
+from autofit.trial.runner import keep_log
+from autofit.trial.watch import Record, Watch
+
+# A command hangs if for this long it prints nothing and uses less than this share of one core.
+IDLE_S, IDLE_SHARE = 120.0, 0.01
+LOG_LINES = 12
+_CACHES = (
+    "XDG_CACHE_HOME HF_HOME HF_HUB_CACHE HF_XET_CACHE HF_MODULES_CACHE TRANSFORMERS_CACHE "
+    "TORCH_HOME TORCH_EXTENSIONS_DIR TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR UV_CACHE_DIR SENTENCE_TRANSFORMERS_HOME"
+)
+# A launcher's own traceback only says that its child has failed.
+_ERROR_LINE = re.compile(
+    r"^(\[rank\d+\]: )?(?!\S*(CalledProcess|ChildFailed))[\w.]*(Error|Exception)\b.*", re.MULTILINE
+)
+
+
+class Seen(Frozen):
+    """What the command's processes told of it."""
+
+    # Its class, where a Trainer trains.
+    trainer: str | None = None
+    setup: Setup = Setup()
+    model: ModelFacts = ModelFacts()
+    world_size: int = 1
+    zero_stage: int | None = None
+    steps: int = 0
+    samples: int | None = None
+    # The longest sequence in its data, and the longest that its model embedded.
+    longest: int = 0
+    tokens: int = 0
+    compares_samples: bool = False
+    reads_logits: bool = False
+    evaluation_multiple: int = 1
+    missing_modules: list[str] = []
+    refusals: dict[str, str] = {}
+    lacks_hub_kernels: bool = False
+    loads_on_one_rank: bool = False
+    generation_s: float = 0
+    generations_per_step: float = 0
+    vllm_bytes: int | None = None
+    # Each of these ends the trial. Ranks per machine and machines, where they are not the budget's.
+    launches: tuple[int, int] | None = None
+    asks: str | None = None
+    never_steps: bool = False
+    returned: str | None = None
+    # Why there can be no verdict that it fits.
+    unjudged: str | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that one trial of a command left."""
+
+    target: Target
+    record: Record
+    seen: Seen
+    trace: Trace | None
+    generation: Counter[Work]
+    # The last lines of its log, and where all of it is kept if it failed.
+    log_end: str
+    log: str | None
+
+
+class _Watch(Watch):
+    # A command runs for long, and reports its own high-water marks.
+    poll_s = 0.1
+    _active = (0.0, 0.0, -1)
+
+    def why_stuck(self, family: list[psutil.Process], elapsed_s: float) -> str | None:
+        busy_s, log_bytes = 0.0, (self.folder / LOG_FILE).stat().st_size
+        for process in family:
+            with suppress(psutil.Error):
+                busy_s += sum(process.cpu_times()[:2])
+        since, was_busy_s, had_bytes = self._active
+        if log_bytes != had_bytes or abs(busy_s - was_busy_s) > IDLE_S * IDLE_SHARE:
+            self._active = time.monotonic(), busy_s, log_bytes
+        elif time.monotonic() - since > IDLE_S:
+            return f"it hangs: for {IDLE_S:g} s it has printed and computed nothing"
+        return super().why_stuck(family, elapsed_s)
+
+
+class CommandRunner:
+    """Trials of one command, one at a time."""
+
+    def __init__(self, workload: Workload, time_limit_s: float, deadline: Deadline) -> None:
+        if workload.command and shutil.which(workload.command[0]) is None:
+            raise BadInput(f"{workload.command[0]} is not a program here; write it like -- python train.py")
+        self.workload, self.time_limit_s = workload, time_limit_s
+        self._server, self._count = ForkServer({}, [], deadline), 0
+
+    def close(self) -> None:
+        self._server.close()
+
+    def run(self, target: Target, changes: Setup, known: Seen | None = None) -> Run:
+        """`known` is what an earlier trial saw."""
+        budget, known = target.budget, known or Seen()
+        self._count += 1
+        (folder := self._server.folder / str(self._count)).mkdir()
+        ranks = list(range(budget.gpus))
+        if target.virtual:  # Only under ZeRO-1 and 2 do the ranks hold different tensors.
+            differ = changes.zero.get("stage", known.zero_stage) in (1, 2)
+            ranks = sorted({0, (budget.gpus - 1) * differ})
+        expected = known.setup.replace(deepspeed=changes.deepspeed or known.setup.deepspeed)
+        env = self._environment(target, changes, expected, folder, ranks)
+        redirects = self._redirects(folder, env)
+        plan = Plan(
+            folder=str(folder),
+            device="virtual" if target.virtual else budget.device,
+            gpus=budget.gpus,
+            nodes=budget.nodes,
+            ranks=ranks,
+            limit_bytes=budget.vram_limit_bytes,
+            context_bytes=budget.context_bytes(expected) or 0,
+            used_bytes=[gpu.total_bytes - gpu.free_bytes for gpu in target.gpus],
+            redirects=redirects,
+            changes=for_intercept(changes),
+            probes={
+                name: source_of(name)
+                for name, one in registry().strategies.items()
+                if type(one).probe is not Strategy.probe
+            },
+        )
+        (folder / PLAN_FILE).write_text(json.dumps(asdict(plan)), "utf-8")
+        command = self._command(folder, budget.gpus, budget.nodes)
+        if confine.landlock_version():
+            writable = [path for path, scratch in redirects.items() if not scratch]
+            command = [sys.executable, "-I", "-S", confine.__file__, *writable, "--", *command]
+        watched = budget.replace(ram_bytes=None) if target.virtual else budget
+        watch = _Watch(self._server, folder, watched, self.time_limit_s, ranks)
+        try:
+            pid = self._server.call("autofit.process.children:execute", command, env, str(folder / LOG_FILE))
+            return _collected(target, watch.follow([pid], lambda _: False), folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _command(self, folder: Path, gpus: int, nodes: int) -> list[str]:
+        if self.workload.builder is None:
+            return list(self.workload.command)
+        (folder / "function").write_bytes(pack(self.workload.builder.build))
+        start = [*launcher(gpus, folder)[0], f"--nnodes={nodes}"] if gpus * nodes > 1 else [sys.executable]
+        return [*start, "-m", "autofit.trial.inside.function", str(folder / "function")]
+
+    def _environment(
+        self, target: Target, changes: Setup, expected: Setup, folder: Path, ranks: Sequence[int]
+    ) -> dict[str, str]:
+        budget = target.budget
+        # The fork server drops these, which a Trainer in the caller's process may have left behind.
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith("ACCELERATE_") and self.workload.command
+        }
+        env |= {
+            **changes.env,
+            VARIABLE: str(folder),
+            "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in target.gpus),
+        }
+        if target.virtual:
+            if sys.platform != "linux":
+                raise AutofitError(
+                    f"{budget.gpu} is not here, and the virtual GPU needs Linux; run this on the card"
+                )
+            assert budget.card is not None
+            limit_bytes = budget.vram_limit_bytes or budget.card.memory_bytes
+            limit_bytes -= nccl_bytes(budget.card, budget.gpus, budget.nodes, expected)
+            env |= card.startup_environment() | card.card_environment(
+                budget, folder, 0, ranks, grows_from_bytes=limit_bytes
+            )
+            # torch would warn each time that the card grows.
+            env |= {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        elif budget.on_gpu:
+            env["TRITON_CACHE_DIR"] = os.environ.get("TRITON_CACHE_DIR") or str(cache_folder("triton"))
+        return env | startup.environment("autofit.trial.inside.install:install", base={**os.environ, **env})
+
+    def _redirects(self, folder: Path, env: dict[str, str]) -> dict[str, str]:
+        """Downloads and compiled kernels go to the user's caches. Everything else goes to scratch."""
+        named = {**os.environ, **env}
+        caches = [
+            Path.home() / ".cache",
+            cache_folder("logs").parent,
+            *(Path(named[name]) for name in _CACHES.split() if named.get(name)),
+        ]
+        caches = [path.expanduser().absolute() for path in caches]
+        for path in caches:
+            with suppress(OSError):
+                path.mkdir(parents=True, exist_ok=True)
+        hub = Path(named.get("HF_HOME") or Path(named.get("XDG_CACHE_HOME") or caches[0], "huggingface"))
+        datasets = Path(named.get("HF_DATASETS_CACHE") or hub / "datasets").expanduser().absolute()
+        return {
+            "": str(folder / "files"),
+            **dict.fromkeys(map(str, ["/dev", "/proc", "/sys", self._server.folder, *caches]), ""),
+            str(Path.cwd()): str(folder / "files"),
+            # Data that a trial prepares may come from its worthless model. The next trial may use it, and no real run.
+            str(datasets): str(self._server.folder / "datasets"),
+        }
+
+
+def _collected(target: Target, record: Record, folder: Path) -> Run:
+    facts: dict[str, Any] = {}
+    for rank in sorted(record.events, reverse=True):
+        for event in record.events[rank]:
+            facts = merged(facts, event.facts)
+    fullest = max(
+        record.events,
+        key=lambda rank: max((event.allocated_bytes or 0 for event in record.events[rank]), default=0),
+        default=0,
+    )
+
+    def loaded(name: str) -> Any:
+        path = folder / f"{name}-{fullest}"
+        return pickle.loads(path.read_bytes()) if path.exists() else None
+
+    text = (folder / LOG_FILE).read_text(errors="replace")
+    log = keep_log(folder / LOG_FILE) if record.ending.outcome in ("crashed", "timeout") and text else None
+    return Run(
+        target, record, Seen(**facts), loaded("trace"), loaded("generation") or Counter(), end_of(text), log
+    )
+
+
+def end_of(log: str) -> str:
+    """The last lines up to the command's own error, with each progress bar at its last state."""
+    log = re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", log)
+    if errors := list(_ERROR_LINE.finditer(log)):
+        log = re.split(r"Traceback \(most|\n[WE]\d{4} ", log[errors[-1].end() :])[0].join(
+            [log[: errors[-1].end()], ""]
+        )
+    lines = [line.rstrip().rpartition("\r")[2] for line in log.split("\n")]
+    return "\n".join(line[:300] for line in [line for line in lines if line.strip(" ^~")][-LOG_LINES:])
