@@ -17,16 +17,20 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import yaml
 from frameworks import environment
 
 from autofit.backends.virtual import card
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
-from autofit.process import loopback, startup
+from autofit.process import loopback, startup, tree
 from autofit.sizes import format_size
 
 SCRIPTS = Path(__file__).with_name("scripts").absolute()
@@ -177,92 +181,93 @@ def variables(environments: Path, name: str | None) -> dict[str, str]:
     return os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "AXOLOTL_DO_NOT_TRACK": "1"}
 
 
-def autofit(folder: Path, env: dict[str, str], *arguments: str) -> tuple[dict, float]:
-    start = time.monotonic()
-    ended = subprocess.run(
-        [*AUTOFIT, arguments[0], "--json", *arguments[1:]],
-        cwd=folder,
-        env=env,
-        capture_output=True,
-        text=True,
-    )
-    return json.loads(ended.stdout) if ended.stdout else {"error": ended.stderr}, time.monotonic() - start
+class Stopwatch(threading.Thread):
+    """Wall time, and the CPU time of a process with its descendants, which other work here does not change."""
+
+    def __init__(self, process: subprocess.Popen) -> None:
+        super().__init__(daemon=True)
+        self.root, self.begun, self.spent = psutil.Process(process.pid), time.monotonic(), {}
+        self.start()
+
+    def run(self) -> None:
+        while self.root.is_running():
+            self.read()
+            time.sleep(1)
+
+    def read(self) -> tuple[float, float]:
+        with suppress(psutil.Error):
+            for one in (self.root, *self.root.children(recursive=True)):
+                self.spent[one.pid] = sum(one.cpu_times()[:2])
+        return time.monotonic() - self.begun, sum(list(self.spent.values()))
 
 
-def metered(
-    folder: Path, env: dict[str, str], command: list[str], gpus: int, name: str, steps: int | None
-) -> tuple[int, int, float]:
-    """Its steps, its reserved peak and its time on a virtual card, to its end or to that many steps."""
-    import psutil
+def autofit(
+    folder: Path, env: dict[str, str], name: str, *arguments: str
+) -> tuple[dict, tuple[float, float]]:
+    words, pipe = [*AUTOFIT, name, "--json", *arguments], subprocess.PIPE
+    with subprocess.Popen(words, cwd=folder, env=env, stdout=pipe, stderr=pipe, text=True) as process:
+        watch = Stopwatch(process)
+        out, errors = process.communicate()
+    if not out:
+        raise RuntimeError(errors)
+    return json.loads(out), watch.read()
 
+
+def metered(folder: Path, env: dict[str, str], command: list[str], gpus: int, name: str, steps: int | None):
+    """Its steps, its reserved peak and its times on a virtual card, to its end or to that many steps."""
     with tempfile.TemporaryDirectory() as scratch:
-        env = (
-            env
-            | card.startup_environment()
-            | card.card_environment(Budget(card=find_card(name, None), gpus=gpus), Path(scratch))
-        )
+        budget = Budget(card=find_card(name, None), gpus=gpus)
+        env = env | card.startup_environment() | card.card_environment(budget, Path(scratch))
         env |= startup.environment("step_meter:install", "autofit.process.loopback:install", base=env)
-        env |= {
-            loopback.VARIABLE: f"{gpus} {scratch}",
-            "USE_HUB_KERNELS": "0",
-            "OMP_NUM_THREADS": "1",
-            "HF_DATASETS_CACHE": scratch,
-        }
-        env["PYTHONPATH"] += os.pathsep + str(folder)
-        start, taken, peak, last = time.monotonic(), 0, 0, ""
-        with subprocess.Popen(
-            command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        ) as process:
-            for last in process.stdout:
-                if found := re.search(r"meter (\d+) (\d+)", last):
+        env |= {loopback.VARIABLE: f"{gpus} {scratch}", "OMP_NUM_THREADS": "1", "HF_DATASETS_CACHE": scratch}
+        env |= {"USE_HUB_KERNELS": "0", "PYTHONPATH": f"{env['PYTHONPATH']}{os.pathsep}{folder}"}
+        taken, peak, lines = 0, 0, []
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(command, cwd=folder, env=env, text=True, **pipes) as process:
+            watch = Stopwatch(process)
+            for line in process.stdout:
+                lines.append(line)
+                if found := re.search(r"meter (\d+) (\d+)", line):
                     taken, peak = int(found[1]), max(peak, int(found[2]))
                 if taken == steps:
-                    seconds = time.monotonic() - start
-                    for one in [
-                        psutil.Process(process.pid),
-                        *psutil.Process(process.pid).children(recursive=True),
-                    ]:
-                        one.kill()
+                    seconds = watch.read()
+                    tree.kill(tree.family(process.pid))
                     return taken, peak, seconds
     if process.returncode:
-        raise RuntimeError(f"it ended with status {process.returncode} after {taken} steps: {last.strip()}")
-    return taken, peak, time.monotonic() - start
-
-
-def own_seconds(folder: Path, env: dict[str, str], command: list[str], gpus: int) -> float:
-    """On a card that is large enough for it to reach its third step."""
-    return metered(folder, env, command, gpus, "B200", 3)[2]
+        raise RuntimeError(f"status {process.returncode} after {taken} steps: {''.join(lines[-12:])}")
+    return taken, peak, watch.read()
 
 
 def listing(folder: Path) -> dict[Path, int]:
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if "__pycache__" not in path.parts}
 
 
-def estimate(folder: Path, env: dict[str, str], gpus: int, command: list[str]) -> str:
-    before = listing(folder)
-    result, seconds = autofit(folder, env, "estimate", "--gpu", CARD, "--gpus", str(gpus), "--", *command)
-    if "error" in result:
-        return result["error"]
-    untouched = "no file changed" if listing(folder) == before else "FILES CHANGED"
-    own = own_seconds(folder, env, command, gpus)
-    return (
-        f"{result['outcome']}, {format_size(result['vram_bytes'])}, {untouched}; "
-        f"{seconds:.0f} s is {seconds / own:.2f} × its own {own:.0f} s"
-    )
-
-
-def search(folder: Path, env: dict[str, str], gpus: int, command: list[str]) -> str:
-    result, seconds = autofit(folder, env, "find", "--gpu", CARD, "--out", "fitted", "--", *command)
-    if not result.get("best"):
-        return str(result.get("error") or result["advice"])
-    first, best, own = result["trials"][0], result["best"], own_seconds(folder, env, command, gpus)
-    steps, reserved, _ = metered(folder, env, [*AUTOFIT, "run", "fitted"], gpus, CARD, None)
-    error = (reserved + best["context_bytes"]) / best["vram_bytes"] - 1
-    return (
-        f"{first['outcome']} at {format_size(first['vram_bytes'])}; {best['label']}, batch {best['recipe']['batch_size']} takes "
-        f"{format_size(best['vram_bytes'])}, and all {steps} steps {error:+.1%} of that; "
-        f"{len(result['trials'])} runs, {seconds / own:.1f} × its own time"
-    )
+def measure(
+    folder: Path, env: dict[str, str], gpus: int, command: list[str], parts: set[str]
+) -> Iterator[str]:
+    costs = {}
+    if "estimate" in parts:
+        before = listing(folder)
+        budget = ["--gpu", CARD, "--gpus", str(gpus)]
+        result, costs["estimate"] = autofit(folder, env, "estimate", *budget, "--", *command)
+        files = "no file changed" if listing(folder) == before else "FILES CHANGED"
+        yield f"estimate: {result['outcome']} at {format_size(result['vram_bytes'])}, {files}"
+    if "search" in parts:
+        result, costs["search"] = autofit(
+            folder, env, "find", "--gpu", CARD, "--out", "fitted", "--", *command
+        )
+        for trial in result["trials"]:
+            size = format_size(trial["vram_bytes"] or 0)
+            yield f"search: {trial['label']}, batch {trial['recipe']['batch_size']}: {trial['outcome']} at {size}"
+        if not (best := result["best"]):
+            raise RuntimeError(" ".join(result["advice"]))
+        steps, reserved, _ = metered(folder, env, [*AUTOFIT, "run", "fitted"], gpus, CARD, None)
+        error = (reserved + best["context_bytes"]) / best["vram_bytes"] - 1
+        yield f"run: all {steps} steps took {error:+.1%} of the stated {format_size(best['vram_bytes'])}"
+    # On a card that is large enough for it to reach its third step.
+    own_s, own_cpu_s = metered(folder, env, command, gpus, "B200", 3)[2]
+    for name, (wall_s, cpu_s) in costs.items():
+        yield f"{name} cost: {cpu_s / own_cpu_s:.2f} × its own {own_cpu_s:.0f} s of CPU, {wall_s / own_s:.2f} × by the clock"
 
 
 def curve(folder: Path, env: dict[str, str]) -> str:
@@ -316,14 +321,16 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         prepare(folder := Path(name))
-        for part, cases in ((estimate, CASES), (search, CASES[:5])):
-            for case, home, gpus, command in cases if part.__name__ in arguments.parts else ():
-                if case in arguments.only:
-                    try:
-                        outcome = part(folder, variables(arguments.environments, home), gpus, command)
-                    except RuntimeError as error:
-                        outcome = str(error)
-                    print(f"{part.__name__} {case}: {outcome}", flush=True)
+        for position, (case, home, gpus, command) in enumerate(CASES):
+            parts = set(arguments.parts) & {"estimate", *["search"] * (position < 5)}
+            if parts and case in arguments.only:
+                try:
+                    for line in measure(
+                        folder, variables(arguments.environments, home), gpus, command, parts
+                    ):
+                        print(case, line, flush=True)
+                except RuntimeError as error:
+                    print(case, "failed:", error, flush=True)
         if "curve" in arguments.parts:
             print("curve:", curve(folder, variables(arguments.environments, None)))
 
