@@ -18,6 +18,10 @@ REQUIREMENTS = {
     "llamafactory": ["llamafactory==0.9.5", "bitsandbytes"],
     "axolotl": ["axolotl==0.19.*"],
     "trl": ["trl", "peft", "bitsandbytes"],
+    "transformers4": ["transformers==4.51.3", "accelerate==1.6.0", "datasets==3.6.0"],
+    "lightning": ["lightning", "transformers"],
+    "sentence-transformers": ["sentence-transformers[train]"],
+    "unsloth": ["unsloth"],
 }
 
 

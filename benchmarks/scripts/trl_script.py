@@ -11,7 +11,7 @@ from peft import LoraConfig
 kind, model, data, output, *settings = sys.argv[1:]
 keywords = {name: ast.literal_eval(value) for name, _, value in (word.partition("=") for word in settings)}
 rows = load_dataset("json", data_files=f"{data}/{kind}.jsonl")["train"]
-extra = {"eval_dataset": rows.select(range(8))}
+extra = {"eval_dataset": rows.take(min(8, len(rows)))}
 if kind == "grpo":
     extra = {"reward_funcs": lambda completions, **_: [float(len(text) % 7) for text in completions]}
 trainer = getattr(trl, f"{kind.upper()}Trainer")(

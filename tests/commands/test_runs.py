@@ -1,0 +1,167 @@
+"""Real commands, on the virtual GPU where they need a card."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import tiny_models
+import virtual_card
+
+import autofit
+from autofit.api.results import Result
+from autofit.hardware.budget import Budget
+from autofit.programs.command import command_workload, function_workload
+from autofit.result import Candidate, SearchResult
+from autofit.setup import Builder, Setup
+from autofit.sizes import GIB, MIB
+
+LOOP = """
+import os, psutil, torch
+torch.distributed.init_process_group("nccl")
+ours = [psutil.Process(), psutil.Process().parent()]
+assert not [one for process in ours for one in process.net_connections() if one.status == "LISTEN" and one.laddr.ip != "127.0.0.1"]
+model = torch.nn.Sequential(torch.nn.Embedding(10, 1024), torch.nn.Linear(1024, 1024)).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+rows = [torch.ones(length, dtype=torch.long) for length in [8] * 99 + [2**14]]
+collate = lambda rows: torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+for epoch in range(1000):
+    for batch in torch.utils.data.DataLoader(rows, 4, collate_fn=collate):
+        model(batch.cuda()).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        for batch in torch.utils.data.DataLoader(rows, 32, collate_fn=collate):
+            model(batch.cuda())
+    torch.save(model.state_dict(), "model.pt")
+"""
+
+
+def test_a_loop_under_torchrun_is_sized_by_its_last_sample_and_its_evaluation(command):
+    virtual_card.require()
+    Path("loop.py").write_text(LOOP)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "loop.py"]
+    ended = command("estimate", "--gpu", "t4", "--gpus", "4", "--vram", "3GB", "--json", "--", *launch)
+    result = json.loads(ended.out)
+    assert (ended.status, result["outcome"], result["ran_on"]) == (1, "gpu_oom", "virtual-gpu")
+    one_output = 2**14 * 1024 * 4
+    # The run went on past the budget, so the peak is known: two layers' outputs for 32 samples.
+    assert result["phases"]["evaluation"]["allocated_bytes"] == pytest.approx(
+        2 * 32 * one_output, abs=64 * MIB
+    )
+    assert 2 * 4 * one_output < result["phases"]["training"]["allocated_bytes"] < GIB
+    assert result["peak_phase"] == "evaluation"
+    assert sum(result["breakdown"].values()) == result["allocated_bytes"]
+    assert result["breakdown"]["optimizer"] == pytest.approx(2 * result["breakdown"]["weights"], rel=0.01)
+    assert result["samples_per_s"] > 0 and result["timeline"] and "save" in result["phases"]
+    assert [path.name for path in Path().iterdir()] == ["loop.py"]
+
+
+def test_a_trainer_that_runs_out_of_memory_is_searched(tmp_path):
+    virtual_card.require()
+
+    def build():
+        import transformers
+
+        config = transformers.LlamaConfig(
+            hidden_size=256, intermediate_size=512, num_hidden_layers=1, num_attention_heads=4
+        )
+        rows = [{"input_ids": [1] * length, "labels": [1] * length} for length in [16] * 63 + [1024]]
+        arguments = transformers.TrainingArguments(
+            str(tmp_path / "out"), per_device_train_batch_size=16, per_device_eval_batch_size=64
+        )
+
+        def collate(rows):
+            import torch
+
+            ids = torch.ones(len(rows), max(len(row["input_ids"]) for row in rows), dtype=torch.long)
+            return {"input_ids": ids, "labels": ids}
+
+        return transformers.Trainer(transformers.LlamaForCausalLM(config), arguments, collate, rows, rows)
+
+    result = autofit.find(build, gpu="t4", vram="4GB", max_trials=2)
+    assert [trial.outcome for trial in result.trials] == ["gpu_oom", "fits"]
+    assert max(result.trials[0].breakdown, key=result.trials[0].breakdown.get) == "evaluation"
+    assert result.best.recipe["batch_size"] * result.best.recipe["grad_accum"] == 16
+    assert result.setup.training["per_device_eval_batch_size"] < 64
+    assert (
+        not {"bf16", "fp16", "optim", "learning_rate"} & result.setup.training.keys()
+        and result.setup.peft is None
+    )
+    assert not (tmp_path / "out").exists()
+
+
+def fitted(workload, changes):
+    best = Candidate(recipe={"method": "full", "batch_size": 1, "grad_accum": 4})
+    own = Setup(training={"per_device_train_batch_size": 4})
+    return Result(
+        SearchResult(
+            budget=Budget(), workload=workload, best=best, candidates=[best], setup=changes, own_setup=own
+        )
+    )
+
+
+SMALLER = Setup(
+    training={
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 4,
+        "gradient_checkpointing": True,
+    }
+)
+
+
+def test_the_winner_trains_to_the_same_losses(tmp_path):
+    import transformers
+
+    folder = tiny_models.save("causal-lm", tmp_path / "model", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+
+    def build():
+        rows = [
+            {name: [index % 7, 3, index % 5, 8, 2, 9, 4, 1] for name in ("input_ids", "labels")}
+            for index in range(12)
+        ]
+        arguments = transformers.TrainingArguments(
+            str(tmp_path / "out"),
+            per_device_train_batch_size=4,
+            num_train_epochs=1,
+            logging_steps=1,
+            learning_rate=0.01,
+            use_cpu=True,
+        )
+        return transformers.Trainer(
+            transformers.AutoModelForCausalLM.from_pretrained(folder), arguments, train_dataset=rows
+        )
+
+    changed = fitted(
+        function_workload(Builder(build, None)), SMALLER.merge(hooks={"chunked_loss": "chunked"})
+    ).best.trainer()
+    alone = build()
+    losses = []
+    for trainer in (changed, alone):
+        trainer.train()
+        losses.append([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
+    assert (changed.args.per_device_train_batch_size, alone.args.per_device_train_batch_size) == (1, 4)
+    assert (changed.model.is_gradient_checkpointing, alone.model.is_gradient_checkpointing) == (True, False)
+    assert len(losses[0]) == 3 and losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
+def test_only_run_starts_a_stored_command_and_it_says_so_first(command):
+    script = (
+        "import os, sys; open('ran', 'w').write(os.environ['AUTOFIT_CHANGES'] + sys.argv[1]); sys.exit(7)"
+    )
+    fitted(command_workload([sys.executable, "-c", script]), SMALLER).export("export")
+    assert not Path("export/train.py").exists()
+    with pytest.raises(autofit.BadInput, match="autofit run"):
+        autofit.load("export").best.trainer()
+    refused = command("verify", "export")
+    assert (refused.status, "does not run the command" in refused.err, Path("ran").exists()) == (
+        2,
+        True,
+        False,
+    )
+    ended = command("run", "export", "--resume")
+    assert ended.status == 7
+    assert "sys.exit(7)" in ended.err and "-     per_device_train_batch_size=4," in ended.err
+    assert '"gradient_accumulation_steps": 4' in Path("ran").read_text() and Path("ran").read_text().endswith(
+        "--resume"
+    )
