@@ -1,6 +1,7 @@
 """What is known about a model and its data before any recipe is tried."""
 
 from itertools import pairwise
+from typing import Any
 
 from autofit.setup import Frozen, Workload
 
@@ -19,6 +20,7 @@ class ModelFacts(Frozen):
     from_transformers: bool = True
     supports_checkpointing: bool = False
     attention_kernels: tuple[str, ...] = ()
+    task: str = ""
     # The task's PEFT task_type, and whether the task adds an untrained head.
     peft_task: str | None = None
     new_head: bool = False
@@ -26,6 +28,17 @@ class ModelFacts(Frozen):
     has_length: bool = True
     # The model's children beside its body.
     head_modules: tuple[str, ...] = ()
+    # The modules that encode images; for text alone, all those beside the language model.
+    vision_tower: tuple[str, ...] = ()
+    # By method, where the task needs others than fine-tuning does.
+    learning_rates: dict[str, float] = {}
+    # The method that the checkpoint is quantised with, and its BitsAndBytesConfig where that is bitsandbytes.
+    quantised_with: str | None = None
+    quantization_config: dict[str, Any] = {}
+    # The share of the weights that bitsandbytes would quantise.
+    quantisable: float = 1.0
+    # The PEFT config of the adapter that training goes on from.
+    adapter: dict[str, Any] | None = None
     # What the installed transformers calls checkpointing, and the keywords that it takes.
     checkpointing_argument: str = "gradient_checkpointing"
     checkpointing_keywords: tuple[str, ...] = ()
@@ -33,6 +46,17 @@ class ModelFacts(Frozen):
     refusals: dict[str, str] = {}
     # Why the model cannot be dry-run, if so.
     dry_run_error: str | None = None
+
+    @property
+    def why_only_adapters(self) -> str | None:
+        """Why the model's own weights cannot train, if so."""
+        if self.adapter is not None:
+            return "training goes on from a LoRA adapter"
+        return (
+            "the checkpoint's weights are quantised, so only adapters can train"
+            if self.quantization_config
+            else None
+        )
 
 
 class DataProfile(Frozen):

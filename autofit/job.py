@@ -1,6 +1,7 @@
 """What the user asked for, checked and in plain types. Flags, keywords and job files all end here."""
 
 import difflib
+import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -25,6 +26,7 @@ PIN_FLAGS = (
     "offload",
     "attention",
     "loss",
+    "vision_tower",
 )
 
 
@@ -56,6 +58,8 @@ class Job(Frozen):
     effective_batch: Annotated[Count, Field(le=2**20)] | Literal["any"] | None = None
     text_column: str | None = None
     loss_on: Literal["assistant", "all"] = "assistant"
+    max_pixels: Annotated[Count, Field(ge=32 * 32)] | None = None
+    adapter: str | None = None
     overrides: dict[str, Any] = {}
     trust_remote_code: bool = False
     # Recipe key to the values allowed for it, as typed.
@@ -194,6 +198,13 @@ def _seconds(value: object, flag: str) -> float:
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[(match[2] or "s")[0]]
 
 
+def _pixels(value: object, flag: str) -> int:
+    factors = re.split(r"[x×*]", re.sub(r"[\s,_]", "", str(value).lower()))
+    if not all(factor.isdecimal() and len(factor) < 10 for factor in factors):
+        raise BadInput(f"{flag} {value!r} is not a number of pixels; write it like 262144 or 512x512")
+    return math.prod(map(int, factors))
+
+
 def _overrides(value: object, flag: str) -> dict[str, Any]:
     return {name: literal(given) for name, given in assignments(value, flag).items()}
 
@@ -215,6 +226,8 @@ _PARSED: dict[str, tuple[str, Callable[[Any, str], Any]]] = {
     "effective_batch": ("effective_batch", _lower),
     "text_column": ("text_column", _text),
     "loss_on": ("loss_on", _lower),
+    "max_pixels": ("max_pixels", _pixels),
+    "adapter": ("adapter", _text),
     "set": ("overrides", _overrides),
     "lora_targets": ("lora_targets", _names),
     "device": ("device", _lower),

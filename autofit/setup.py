@@ -124,6 +124,21 @@ class Builder:
     identity: str = ""
 
 
+class Images(Frozen):
+    """The images of the sample that takes the most memory."""
+
+    # A larger image is scaled down to this.
+    max_pixels: int
+    count: int = 1
+    width: int
+    height: int
+    # The numbers that the processor makes of one such image.
+    values: int = 0
+    # The positions in the text that one image's features take, and those of the tags between them.
+    tokens: int = 0
+    tags: int = 0
+
+
 class Workload(Frozen):
     """What is trained, apart from how."""
 
@@ -140,6 +155,12 @@ class Workload(Frozen):
     loss_on: Literal["assistant", "all"] | None = None
     # The commit of a Hub model.
     revision: str | None = None
+    # A LoRA adapter to go on from: a Hub id or an absolute path.
+    adapter: str | None = None
+    # For image-text.
+    images: Images | None = None
+    # For embedding: the texts of a sample beside its anchor and its positive.
+    negatives: int = 0
     has_weights: bool = True
     # A user's command, and the folder that it was started in.
     command: tuple[str, ...] = ()

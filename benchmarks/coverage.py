@@ -1,9 +1,10 @@
-"""Dry-run the default config of every causal-lm, masked-lm and seq2seq architecture in transformers.
+"""Dry-run the default config of every image-text, causal-lm, masked-lm and seq2seq architecture in transformers.
 
-python benchmarks/coverage.py [--only PATTERN] [--seq-len 128] [--limit-s 120]
+python benchmarks/coverage.py [--only PATTERN] [--seq-len 128] [--layers N] [--limit-s 120]
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import re
@@ -15,7 +16,7 @@ import traceback
 import warnings
 from collections import Counter
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1", HF_HUB_OFFLINE="1")
 
@@ -29,18 +30,21 @@ from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.job import Job
 from autofit.predict import jobs
-from autofit.programs import loading
+from autofit.programs import image_sizing, loading, trainer  # noqa: F401
 from autofit.programs.base import program_of
-from autofit.programs.model_config import load_config, position_limit
+from autofit.programs.model_config import config_at_depth, load_config, position_limit
+from autofit.programs.tasks import get_task, takes_images
 from autofit.setup import Setup, Workload
 from autofit.sizes import GIB, format_size
 
 ARCHITECTURES = {
+    "image-text": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     "causal-lm": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "masked-lm": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
 }
-TARGET_SHARE = 0.9
+TARGET_SHARE = 0.95
+MAX_PIXELS = 224 * 224
 # A child that really allocated a model's weights fails, rather than taking the machine with it.
 ADDRESS_SPACE_BYTES = 12 * GIB
 
@@ -52,26 +56,70 @@ class Outcome(NamedTuple):
     ram_bytes: int = 0
 
 
-def attempt(task: str, model_type: str, seq_len: int, folder: str, verbose: bool) -> Outcome:
+def completed(config: Any) -> Any:
+    """Many default configs of vision-language models are of parts that do not fit together, unlike any checkpoint's."""
+    text, vision = config.get_text_config(), getattr(config, "vision_config", None)
+    if vision is None or text is config:
+        return config
+    if hasattr(vision, "out_hidden_size") and not hasattr(config, "projector_hidden_act"):
+        vision.out_hidden_size = text.hidden_size
+    for key, value in list(vars(config).items()):
+        if re.fullmatch(r"image_token_(id|index)", key) and not (
+            value is not None and 0 <= value < text.vocab_size
+        ):
+            setattr(config, key, text.vocab_size - 1)
+    return config
+
+
+def shallow(config: Any, layers: int) -> Any:
+    """The config with at most so many layers, in its text model and in its vision tower."""
+    text = config if config.is_encoder_decoder else config.get_text_config()
+    if (getattr(text, "num_hidden_layers", None) or 0) > layers:
+        config = config_at_depth(config, text.num_hidden_layers, layers)
+    vision = getattr(config, "vision_config", None)
+    for key in ("num_hidden_layers", "depth"):
+        if isinstance(getattr(vision, key, None), int):
+            setattr(vision, key, min(getattr(vision, key), layers))
+    return config
+
+
+def attempt(
+    task: str, model_type: str, seq_len: int, layers: int | None, folder: str, verbose: bool
+) -> Outcome:
+    if layers:  # Some configs tie other keys to their depth. Those run whole.
+        outcome = attempt_at(task, model_type, seq_len, layers, folder, verbose=False)
+        if outcome.status == "estimate":
+            return outcome._replace(detail=f"{outcome.detail}, cut to {layers} layers")
+    return attempt_at(task, model_type, seq_len, None, folder, verbose)
+
+
+def attempt_at(
+    task: str, model_type: str, seq_len: int, layers: int | None, folder: str, verbose: bool
+) -> Outcome:
     workload = Workload(model=folder, task=task, seq_len=seq_len, has_weights=False)
     try:
-        config = transformers.AutoConfig.for_model(model_type)
+        config = completed(transformers.AutoConfig.for_model(model_type))
+        config = shallow(config, layers) if layers else config
         config.save_pretrained(folder)
         with torch.device("meta"):
-            loading.auto_class(workload).from_config(config)
+            getattr(transformers, get_task(task).auto_class).from_config(config)
     except Exception as error:
         return Outcome("unbuilt", first_line(error))
     card = find_card("A100 80GB")
     try:
         limit, _ = position_limit(load_config(workload)) or (seq_len, "")
+        # Both lists also have decoders that take audio or proteins, or only text. They train on text.
+        is_text_only = task == "seq2seq" or (task == "image-text" and not takes_images(config))
+        task = "causal-lm" if is_text_only and not config.is_encoder_decoder else task
         job = Job(model=folder, task=task, seq_len=min(seq_len, limit))
+        job = job.replace(max_pixels=MAX_PIXELS if task == "image-text" else None)
         workload = program_of(workload).describe(job, None).workload
         figures = jobs.exact(workload, Setup(), Budget(card=card, gpu=card.name))["figures"]
     except Exception as error:
         if verbose:
             traceback.print_exc(limit=-7)
         return Outcome("failed", first_line(error))
-    return Outcome("estimate", format_size(figures["vram_bytes"]))
+    return Outcome("estimate", f"{format_size(figures['vram_bytes'])} as {task}")
 
 
 def _child(pipe: Connection, *arguments: object) -> None:
@@ -84,7 +132,7 @@ def in_child(task: str, model_type: str, options: argparse.Namespace) -> Outcome
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (theirs, task, model_type, options.seq_len, folder, options.verbose)
+        arguments = (theirs, task, model_type, options.seq_len, options.layers, folder, options.verbose)
         child = context.Process(target=_child, args=arguments)
         child.start()
         theirs.close()
@@ -104,12 +152,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="", help="a regular expression, searched for in task/model_type")
     parser.add_argument("--seq-len", type=int, default=128)
+    parser.add_argument(
+        "--layers", type=int, help="cut each model to this depth, which is several times quicker"
+    )
     parser.add_argument("--limit-s", type=float, default=120, help="for each architecture")
     parser.add_argument("--verbose", action="store_true", help="show the tracebacks of failures")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:  # What a first dry run imports, no child has to.
+        attempt("causal-lm", "llama", options.seq_len, 1, folder, options.verbose)
+    gc.freeze()
     counts: dict[str, Counter[str]] = {task: Counter() for task in ARCHITECTURES}
     for task, names in ARCHITECTURES.items():
         for name in (name for name in names if re.search(options.only, f"{task}/{name}")):

@@ -19,6 +19,8 @@ class ChunkedLoss(Strategy):
         reason = context.model.refusals.get(self.name)
         if context.model.peft_task != "CAUSAL_LM":
             reason = "only a causal language model's loss is chunked"
+        elif context.model.task == "dpo":
+            reason = "TRL computes its loss in chunks already"
         return [
             Option("standard"),
             Option(

@@ -9,7 +9,8 @@ class Full(Strategy):
     changes_training = True
 
     def options(self, context: Context) -> list[Option]:
-        return [Option("full", label="full")]
+        return [Option("full", unavailable=context.model.why_only_adapters, label="full")]
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
-        return setup.merge(training={"learning_rate": 5e-5})  # Trainer's default.
+        rate = context.model.learning_rates.get("full", 5e-5)  # Trainer's default.
+        return setup.merge(training={"learning_rate": rate})

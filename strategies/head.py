@@ -10,21 +10,26 @@ class HeadOnly(Strategy):
     order = 4
 
     def options(self, context: Context) -> list[Option]:
-        own = not context.model.from_transformers
+        reason = context.model.why_only_adapters
+        if not context.model.from_transformers:
+            reason = "freeze the body in your own builder instead"
+        elif context.model.task == "embedding":
+            reason = "an embedding model has no output layer"
         return [
             Option(
                 "head",
                 When.ON_REQUEST,
                 "only the output layer trains",
                 cost=400,
-                unavailable="freeze the body in your own builder instead" if own else None,
+                unavailable=reason,
                 by_hand="freeze model.base_model, and untie the output layer from the embeddings",
                 label="head",
             )
         ]
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
-        return setup.merge(hooks={self.name: value}, training={"learning_rate": 1e-3})
+        rate = context.model.learning_rates.get("lora", 1e-3)
+        return setup.merge(hooks={self.name: value}, training={"learning_rate": rate})
 
     def prepare(self, value: Value, model: Any) -> None:
         import torch

@@ -10,13 +10,17 @@ class Lora(Strategy):
     def options(self, context: Context) -> list[Option]:
         # A model of the user's own may be untrained, and then adapters would learn next to nothing.
         when = When.ALWAYS if context.model.from_transformers else When.ON_REQUEST
+        stored, reason = context.model.quantization_config, None
+        if stored.get("load_in_4bit") and "lora" not in context.job.pins.get(self.key, ()):
+            reason = "on a 4-bit checkpoint it is QLoRA"
         return [
             Option(
                 "lora",
                 when,
                 "only adapters train",
                 cost=100,
-                needs=("peft",),
+                needs=("peft", *["bitsandbytes"] * bool(stored)),
+                unavailable=reason,
                 label="LoRA",
                 leaves={"gradients": 0.01, "optimizer": 0.01},
             )
@@ -26,7 +30,13 @@ class Lora(Strategy):
         return str(setup.peft["peft_type"]).lower() if setup.peft else None
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
-        job = context.job
+        job, model = context.job, context.model
+        rate = model.learning_rates.get("lora", 2e-4)  # As in the QLoRA paper.
+        setup = setup.merge(training={"learning_rate": rate})
+        if model.quantization_config:
+            setup = setup.merge(model={"quantization_config": model.quantization_config})
+        if model.adapter is not None:
+            return setup.replace(peft=model.adapter)
         peft = {
             "peft_type": "LORA",
             "task_type": context.model.peft_task,
@@ -38,4 +48,4 @@ class Lora(Strategy):
         if context.model.new_head:
             # The head has nothing to adapt yet, so all of it trains.
             peft["modules_to_save"] = peft["exclude_modules"] = list(context.model.head_modules)
-        return setup.merge(peft=peft, training={"learning_rate": 2e-4})  # As in the QLoRA paper.
+        return setup.merge(peft=peft)

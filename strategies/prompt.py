@@ -11,7 +11,11 @@ class PromptTuning(Strategy):
 
     def options(self, context: Context) -> list[Option]:
         positions, reason = context.model.positions, None
-        if context.model.peft_task not in ("CAUSAL_LM", "SEQ_CLS", "SEQ_2_SEQ_LM"):
+        if context.model.adapter is not None:
+            reason = context.model.why_only_adapters
+        elif context.model.task in ("dpo", "image-text"):
+            reason = f"a prompt would shift the positions that {context.model.task} goes by"
+        elif context.model.peft_task not in ("CAUSAL_LM", "SEQ_CLS", "SEQ_2_SEQ_LM"):
             reason = "PEFT has no prompt tuning for this task"
         elif positions is not None and context.seq_len + VIRTUAL_TOKENS > positions:
             reason = (

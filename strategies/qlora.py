@@ -9,14 +9,20 @@ class Qlora(Lora):
     order = 2
 
     def options(self, context: Context) -> list[Option]:
-        own = not context.model.from_transformers
+        model, reason = context.model, None
+        if not model.from_transformers:
+            reason = "only a model that transformers loads can be quantised"
+        elif model.quantised_with and not model.quantization_config.get("load_in_4bit"):
+            reason = f"the checkpoint is quantised with {model.quantised_with} already"
+        # Embeddings alone leave less than half unquantised in all but the smallest models.
+        share = f"the {model.quantisable:.0%} of the " * (model.quantisable < 0.5)
         return [
             Option(
                 "qlora",
-                gives_up="only adapters train, on weights rounded to 4 bits",
+                gives_up=f"only adapters train, on {share}weights rounded to 4 bits",
                 cost=200,
                 needs=("peft", "bitsandbytes"),
-                unavailable="only a model that transformers loads can be quantised" if own else None,
+                unavailable=reason,
                 by_hand="do not call prepare_model_for_kbit_training: it makes the activations fp32",
                 label="QLoRA",
                 leaves={"gradients": 0.01, "optimizer": 0.01, "weights": 0.35},
@@ -29,7 +35,13 @@ class Qlora(Lora):
         return "qlora" if is_4_bit and super().recognise(setup, recipe, context) == "lora" else None
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
-        quantization = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+        quantization: dict[str, object] = {
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_use_double_quant": True,
+        }
+        if context.model.quantization_config:
+            quantization = {}
         if context.model.new_head:
             # A head that has to train cannot be stored in 4 bits.
             quantization["llm_int8_skip_modules"] = list(context.model.head_modules)

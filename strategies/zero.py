@@ -22,6 +22,8 @@ class Zero(Strategy):
         else:  # One CPU has nothing to split over and nowhere to offload to.
             when = dict.fromkeys((2, 3, 1), When.ON_REQUEST)
         own = None if context.model.from_transformers else "only transformers can load a model partitioned"
+        if context.model.quantization_config:
+            own = "ZeRO-3 cannot partition a quantised checkpoint"
         return [Option(0)] + [
             Option(
                 stage,

@@ -14,6 +14,7 @@ import tempfile
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import cloudpickle
 import pytest
@@ -27,6 +28,7 @@ from autofit.plugin import Context
 from autofit.process.deadline import Deadline
 from autofit.process.fork_server import ForkServer
 from autofit.programs.base import program_of
+from autofit.programs.source import locate
 from autofit.result import Figures
 from autofit.search.space import Space
 from autofit.setup import Setup, Workload
@@ -42,6 +44,7 @@ _PRELOADED = [
         "autofit.backends.fake.zero",
         "autofit.programs.dataset",
         "autofit.programs.task",
+        "autofit.programs.preference",
         "torch.testing._internal.distributed.fake_pg",
     ),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "bert", "t5")),
@@ -128,6 +131,7 @@ def _describe(model, folder, seq_len) -> Description:
     else:
         AutoConfig.for_model(**model).save_pretrained(folder)
     job = make_job(folder.name, {"task": model if has_weights else "causal-lm", "seq_len": seq_len})
+    job = job.replace(max_pixels=32 * 32 if model == "image-text" else None)
     workload = Workload(model=str(folder), task="", seq_len=0, has_weights=has_weights)
     return Description.model_validate(describe(job, workload, None))
 
@@ -142,6 +146,22 @@ def plan(model=LLAMA, budget=CPU, *, seq_len=16, **options):
     """Plain training, but for the pinned choices."""
     recipes = space(model, budget, seq_len=seq_len, **options)
     return Plan(describe(model, seq_len).workload, recipes.setup(recipes.plain()), budget)
+
+
+def settle(model, budget=CPU, *, data=None, **options):
+    """A folder's job with these flags, as a command would settle it, and the plan of its plain recipe."""
+    job = make_job(str(model), {"seq_len": 16, **options})
+    source = locate(job.model, adapter=job.adapter)
+    given = {name: getattr(job, name) for name in ("overrides", "text_column", "loss_on")}
+    workload = Workload(
+        model=source.name, task="", seq_len=0, has_weights=source.has_weights, adapter=source.adapter, **given
+    )
+    found = program_of(workload).describe(job, data)
+    recipes = Space(Context(job, budget, found.facts, found.workload.seq_len))
+    plan = Plan(found.workload, recipes.setup(recipes.plain()), budget)
+    return SimpleNamespace(
+        plan=plan, space=recipes, facts=found.facts, data=found.data, notes=" ".join(found.notes)
+    )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Tiny random models with working tokenizers, and data that they can learn. Nothing needs a network."""
 
+import copy
 import json
 import wave
 from pathlib import Path
@@ -20,6 +21,7 @@ SAMPLING_RATE = 16_000
 _TOKENS = {"vocab_size": 64, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 3}
 _LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 _BERT = ("bert", {**_LAYERS, "vocab_size": 64, "max_position_embeddings": 128})
+_LLAMA = {**_TOKENS, **_LAYERS, "num_key_value_heads": 2, "max_position_embeddings": 128}
 _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "causal-lm": (
         "gpt2",
@@ -41,15 +43,37 @@ _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         | {"encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 64}
         | {"decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 64},
     ),
+    "dpo": ("llama", _LLAMA),
+    "embedding": _BERT,
+    "image-text": (
+        "llava",
+        {"text_config": {"model_type": "llama", **_LLAMA}, "image_token_id": len(VOCABULARY)}
+        | {
+            "vision_config": {"model_type": "clip_vision_model", **_LAYERS, "image_size": 16, "patch_size": 8}
+        },
+    ),
 }
-_TEMPLATES = {"gpt2": "$A", "bert": "[BOS] $A [EOS]", "t5": "$A [EOS]", "whisper": "[BOS] $A [EOS]"}
+# It takes a turn's content only as parts, as many vision-language models' do.
+IMAGE_TEMPLATE = (
+    "{% for turn in messages %}{{ turn.role }} : {% for part in turn.content %}"
+    "{{ 'MARK' if part.type == 'image' else part.text }} {% endfor %}[EOS] {% endfor %}"
+    "{{ 'assistant : ' if add_generation_prompt }}"
+)
+_TEMPLATES = {
+    "llama": "$A",
+    "llava": "$A",
+    "gpt2": "$A",
+    "bert": "[BOS] $A [EOS]",
+    "t5": "$A [EOS]",
+    "whisper": "[BOS] $A [EOS]",
+}
 
 
 def config(task_name: str, **overrides: Any) -> Any:
     import transformers
 
     model_type, settings = _MODELS[task_name]
-    return transformers.AutoConfig.for_model(model_type, **{**settings, **overrides})
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy({**settings, **overrides}))
 
 
 def save(task_name: str, folder: Path | str, **config_overrides: Any) -> Path:
@@ -74,6 +98,15 @@ def _processor_parts(settings: Any) -> list[Any]:
         side = settings.image_size
         return [transformers.ViTImageProcessorPil(size={"height": side, "width": side})]
     parts = [_tokenizer(_TEMPLATES[settings.model_type])]
+    if settings.model_type == "llava":
+        parts[0].add_tokens(["<image>"], special_tokens=True)
+        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
+        template = IMAGE_TEMPLATE.replace("MARK", "<image>")
+        return [
+            transformers.LlavaProcessor(
+                images, parts[0], 8, "default", template, num_additional_image_tokens=1
+            )
+        ]
     if settings.model_type == "whisper":
         seconds = settings.max_source_positions // 50
         parts.append(transformers.WhisperFeatureExtractor(settings.num_mel_bins, chunk_length=seconds))
@@ -120,6 +153,13 @@ def _row(task_name: str, index: int, folder: Path) -> dict[str, Any]:
             return {"source": text, "target": f"{animal} {verdict}"}
         case "image-classification":
             return {"image": write_image(folder / f"{colour}.png", colour).name, "label": verdict}
+        case "dpo":
+            return {"prompt": text.rpartition(" ")[0], "chosen": "good", "rejected": f"bad {animal}"}
+        case "embedding":
+            return {"anchor": f"the {colour}", "positive": text}
+        case "image-text":
+            image = write_image(folder / f"{colour}.png", colour).name
+            return {"image": image, "question": " ".join(["the"] * (1 + index % 3)), "answer": text}
         case "speech-seq2seq":
             tone = write_tone(folder / f"{animal}.wav", hertz=400 * (1 + index % 4))
             return {"audio": tone.name, "text": f"the {animal}"}

@@ -82,7 +82,13 @@ class Call:
             )
         builder = builder_of(model, apart.get("batch"), apart.get("loss_fn"))
         name = str(getattr(model, "__name__", "model")) if builder else str(model)
-        if builder and (clash := [key for key in ("data", "task", "set") if key in options or key in apart]):
+        if builder and (
+            clash := [
+                key
+                for key in ("data", "task", "set", "adapter", "max_pixels")
+                if key in options or key in apart
+            ]
+        ):
             raise BadInput(
                 f"{clash[0]}= is for a transformers model given by name; your builder and batch= decide that"
             )
@@ -150,7 +156,7 @@ def _job_file(path: Any, flags: dict[str, Any]) -> dict[str, Any]:
         there = Path(path).parent / str(value)
         return str(there) if not Path(str(value)).exists() and there.exists() else value
 
-    for name in {"model", "data", "config"} & options.keys():
+    for name in {"model", "data", "config", "adapter"} & options.keys():
         options[name] = (
             [beside(item) for item in options[name]]
             if isinstance(options[name], list)
@@ -168,7 +174,7 @@ def _opened(call: Call, progress: Progress) -> Iterator[tuple[Session, Deadline,
     with ExitStack() as stack:
         predictor = stack.enter_context(closing(Predictor(None, deadline)))
         predictor.expect(job.model)
-        source = predictor.source = None if call.builder else locate(job.model)
+        source = predictor.source = None if call.builder else locate(job.model, adapter=job.adapter)
         workload = Workload(
             model=source.name if source else job.model,
             task=OWN_TASK if call.builder else "",
@@ -176,6 +182,7 @@ def _opened(call: Call, progress: Progress) -> Iterator[tuple[Session, Deadline,
             text_column=job.text_column,
             loss_on=job.loss_on,
             revision=source.revision if source else None,
+            adapter=source.adapter if source else None,
             has_weights=source is None or source.has_weights,
             trust_remote_code=job.trust_remote_code,
             builder=call.builder,

@@ -31,6 +31,8 @@ def open_table(data: Any, known: Collection[str] = (), *, held_out: bool = False
 
     Of data with splits it takes `train`, or with `held_out` the one for validation.
     """
+    if isinstance(data, Table):
+        return data
     opener = _Opener(known, folders.HELD_OUT if held_out else folders.TRAIN)
     if not isinstance(data, str | os.PathLike):
         return opener.of_object(data, "the dataset")

@@ -41,6 +41,19 @@ def store_image(value: Any, folder: Path, side: int | None = None) -> Stored:
     return _as_png(load_image(stored, 3, side))
 
 
+def image_size(value: Any, folder: Path) -> tuple[int, int]:
+    """The width and the height of the image as it is shown. Only the file's header is read."""
+    from PIL import ExifTags, Image
+
+    if isinstance(value, np.ndarray):
+        return value.shape[1], value.shape[0]
+    if isinstance(value, Image.Image):
+        return value.size
+    with _opened(_store(value, folder), None) as image:
+        is_turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (image.height, image.width) if is_turned else (image.width, image.height)
+
+
 def load_image(stored: Stored, channels: int, side: int | None = None) -> Any:
     from PIL import ImageOps
 

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from autofit.programs import loading
+from autofit.programs import loading, quantization
+from autofit.programs.model_config import load_config
 from autofit.setup import Setup, Workload
 
 
@@ -21,19 +22,24 @@ def save_merged(trainer: Any, workload: Workload, folder: Path, *, in_place: boo
         from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
         unset_hf_deepspeed_config()  # Or from_pretrained would partition it.
-        config = model.config
-        vars(config).pop("quantization_config", None)
-        base = loading.auto_class(workload).from_pretrained(
+        config, stored = quantization.without(model.config), load_config(workload)
+        if quantization.stored(stored):
+            config.quantization_config = quantization.for_loading(stored, Setup())
+        base = loading.auto_class(workload, config).from_pretrained(
             workload.model,
             config=config,
             revision=workload.revision,
             trust_remote_code=workload.trust_remote_code,
             ignore_mismatched_sizes=True,
         )
+        if quantization.method(stored) == "bitsandbytes":
+            base = base.dequantize()
         model = peft.PeftModel.from_pretrained(base, trainer.args.output_dir, torch_device="cpu")
     merged = model.merge_and_unload()
     if hasattr(text := merged.config.get_text_config(), "use_cache"):
         text.use_cache = True
     merged.save_pretrained(folder)
+    if hasattr(trainer, "pooling"):
+        trainer.pooling.save(folder)
     if trainer.processing_class is not None:
         trainer.processing_class.save_pretrained(folder)

@@ -8,7 +8,7 @@ from typing import Any
 
 from autofit.backends.libraries import DEEPSPEED
 from autofit.cache import key_of, recall, remember
-from autofit.errors import AutofitError, BadInput
+from autofit.errors import AutofitError, BadInput, Unsupported
 from autofit.facts import Description, ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.job import Job
@@ -70,6 +70,7 @@ class Predictor:
         check_limits(workload.overrides, "--set")
         check_limits(self.source.config if self.source else {}, f"the config of {job.model}")
         asked = Job(model=job.model, task=job.task, seq_len=job.seq_len, target_len=job.target_len)
+        asked = asked.replace(max_pixels=job.max_pixels)
         # Only a local file has a stamp that tells when it changed.
         stamp, is_file = "" if data is None else str(id(data)), False
         if isinstance(data, str | Path) and exists(path := Path(data).expanduser().absolute()):
@@ -78,6 +79,8 @@ class Predictor:
         request = replace(self._request("describe", asked, workload, stamp), args=(asked, workload, data))
         (answer,) = self.run([request], store=is_file or data is None)
         if isinstance(answer, Failure):
+            if answer.is_unsupported:
+                raise Unsupported(answer.reason)
             raise AutofitError(f"{job.model} could not be examined: {answer.reason}")
         description = Description.model_validate(answer)
         private = {"builder": workload.builder, "trust_remote_code": workload.trust_remote_code}

@@ -19,6 +19,10 @@ class Program(ABC):
     # A transformers config, and a tokenizer or a processor, where the program has them.
     config: Any = None
     processor: Any = None
+    trainer_class = "autofit.programs.trainer:WeightedTrainer"
+    arguments_class = "transformers:TrainingArguments"
+    # What the arguments are unless the Setup sets them.
+    default_arguments: Mapping[str, Any] = {}
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
@@ -31,9 +35,13 @@ class Program(ABC):
     def load(self, setup: Setup, backend: Backend) -> Any:
         """The model on the backend's device, before its adapters and hooks."""
 
-    def for_trainer(self, model: Any) -> Any:
-        """The adapted model in the shape that Trainer calls."""
+    def for_trainer(self, model: Any, backend: Backend) -> Any:
+        """The adapted model as Trainer gets it."""
         return model
+
+    def trainer(self, setup: Setup, backend: Backend, **parts: Any) -> Any:
+        """The Trainer of these parts: the model, the arguments, the data and so on."""
+        return pkgutil.resolve_name(self.trainer_class).of(self, setup, backend, **parts)
 
     @abstractmethod
     def worst_batch(self, size: int) -> Batch:

@@ -37,7 +37,9 @@ class Samples:
             if reading.task.first_scored(row) >= reading.workload.seq_len:
                 unscored, first_unscored = unscored + 1, first_unscored or place
                 continue
-            length = min(np.size(row.get("input_ids", ())), reading.workload.seq_len)
+            length = min(
+                reading.task.input_length(row) if reading.task.has_length else 0, reading.workload.seq_len
+            )
             self.tokens, self.at_limit = (
                 self.tokens + length,
                 self.at_limit + (length == reading.workload.seq_len),

@@ -1,15 +1,20 @@
 """Settle a job's task and lengths against its model and data, and gather the facts that strategies ask for."""
 
 import inspect
-from dataclasses import fields
+from dataclasses import fields, replace
+from importlib.util import find_spec
 from typing import Any
 
+from autofit.data.columns import ColumnFinder, known_names
 from autofit.errors import BadInput, first_line
 from autofit.facts import Description, ModelFacts
 from autofit.job import Job
-from autofit.programs import loading
-from autofit.programs.model_config import config_at_depth, load_config, position_limit
-from autofit.programs.tasks import Task, get_task, infer_task
+from autofit.programs import loading, quantization
+from autofit.programs.adapter import Adapter
+from autofit.programs.layers import layers_notes, quantised_share, vision_tower
+from autofit.programs.model_config import config_at_depth, is_rotary, load_config, position_limit
+from autofit.programs.pooling import Pooling, modules_of
+from autofit.programs.tasks import Task, dpo, embedding, get_task, image_text, infer_task
 from autofit.setup import Setup, Workload
 
 DEFAULT_SEQ_LEN = 1024
@@ -20,12 +25,21 @@ _DEPTH_PAIRS = ((2, 4), (4, 8), (6, 12))
 
 def describe_task(job: Job, workload: Workload, data: Any) -> Description:
     config = load_config(workload)
-    task = get_task(job.task) if job.task else infer_task(config)
+    adapter = Adapter(workload.adapter) if workload.adapter else None
+    table = None
+    if data is not None:
+        from autofit.data.files import open_table
+
+        table = open_table(data, known_names(workload.text_column))
+    task, notes = (get_task(job.task), []) if job.task else _inferred(workload, config, adapter, table)
+    require_library(task)
     if not task.supports(config):
         raise BadInput(
             f"transformers has no {task.name} model of type {config.model_type}; choose another --task"
         )
     workload = _with_lengths(job, workload.replace(task=task.name), task, config)
+    if adapter and task.new_head and (classes := adapter.classes()):
+        workload = workload.replace(overrides={"num_labels": classes, **workload.overrides})
     if (
         task.new_head
         and config.num_labels == 1
@@ -33,12 +47,76 @@ def describe_task(job: Job, workload: Workload, data: Any) -> Description:
     ):
         # Some configs with no head at all say 1, which would make it a regression.
         workload = workload.replace(overrides={"num_labels": 2, **workload.overrides})
-    profile, notes = None, list[str]()
+    workload, said = _with_inputs(job, workload, task, config, table)
+    profile, notes = None, notes + said
     if data is not None:
         from autofit.programs.sizing import sized_for
 
-        workload, profile, notes = sized_for(data, job, workload)
-    return Description(workload=workload, facts=_facts(workload, task), data=profile, notes=notes)
+        workload, profile, said = sized_for(data, job, workload, table)
+        notes += said
+    limit, _ = position_limit(config) or (None, "")
+    if task.has_length and limit is not None and workload.seq_len > limit:
+        notes.append(
+            f"Warning: {workload.seq_len} tokens are past the {limit} positions that the model was trained for. "
+            "Its rotary positions run at any length, but may need scaling to work well there."
+        )
+    facts, said = _facts(workload, task, adapter)
+    return Description(workload=workload, facts=facts, data=profile, notes=notes + said)
+
+
+def require_library(task: Task) -> None:
+    if task.needs and find_spec(task.needs) is None:
+        raise BadInput(f"--task {task.name} needs {task.needs}; run `pip install {task.needs}`")
+
+
+def _inferred(workload: Workload, config: Any, adapter: Adapter | None, table: Any) -> tuple[Task, list[str]]:
+    """The task that the adapter, the model's files, its config and the data's columns point to, in that order."""
+    if adapter and adapter.task:
+        return get_task(adapter.task), []
+    if any(kind == "Pooling" for kind, _ in modules_of(workload)):
+        return get_task("embedding"), []
+    task = infer_task(config)
+    if table is None or task.name not in ("causal-lm", "masked-lm", "image-text"):
+        return task, []
+    finder = ColumnFinder(table, None)
+    # Columns that the user names are meant for the model's own task.
+    for name, pair in (("dpo", dpo.pair_in(finder)), ("embedding", finder.together(embedding.PAIRS[:3]))):
+        if pair and not workload.text_column and (name == "embedding" or task.name != "masked-lm"):
+            return get_task(name), [f"The task is {name}, since the data has {' and '.join(pair)}."]
+    if task.name == "image-text" and not image_text.has_images(table.examples):
+        return get_task("causal-lm"), []
+    return task, []
+
+
+def _with_inputs(
+    job: Job, workload: Workload, task: Task, config: Any, table: Any
+) -> tuple[Workload, list[str]]:
+    """Settle what a sample has beside its length: images, or negatives."""
+    if job.max_pixels and task.name != "image-text":
+        raise BadInput(
+            f"--max-pixels is for image-text, and this is {task.name}; leave it out, or give --task"
+        )
+    if task.name not in ("image-text", "embedding"):
+        others = [
+            key.removesuffix("_config")
+            for key in ("vision_config", "audio_config")
+            if getattr(config, key, None)
+        ]
+        is_text_alone = others and task.peft_task in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
+        return workload, [
+            f"Sized for text alone: the model's {' and '.join(others)} input is not used."
+        ] * bool(is_text_alone)
+    from autofit.programs.reading import Reading
+
+    # A copy, since reading adds to the table's notes and the data is read again for its lengths.
+    reading = table and Reading(replace(table, notes=[]), workload, config)
+    if task.name == "embedding":
+        negatives = len(reading.roles.inputs) - 2 if reading and not task.is_encoded(table.examples) else 0
+        return workload.replace(negatives=negatives), [Pooling(workload, config).note]
+    from autofit.programs.image_sizing import sized_for_images
+
+    workload, note = sized_for_images(workload, config, job.max_pixels, reading)
+    return workload, [note]
 
 
 def _architecture(config: Any) -> str:
@@ -50,7 +128,7 @@ def _with_lengths(job: Job, workload: Workload, task: Task, config: Any) -> Work
         raise BadInput(f"--target-len is for seq2seq tasks, and this is {task.name}")
     limit, key = position_limit(config) or (None, "")
     for flag, length in (("--seq-len", task.has_length and job.seq_len), ("--target-len", job.target_len)):
-        if limit is not None and length and length > limit:
+        if limit is not None and length and length > limit and not is_rotary(config):
             raise BadInput(
                 f"{flag} {length} is above {job.model}'s {limit} positions; lower it, or pass --set {key}={length}"
             )
@@ -64,10 +142,11 @@ def _with_lengths(job: Job, workload: Workload, task: Task, config: Any) -> Work
     return workload.replace(seq_len=seq_len, target_len=target_len if task.has_target else None)
 
 
-def _facts(workload: Workload, task: Task) -> ModelFacts:
+def _facts(workload: Workload, task: Task, adapter: Adapter | None) -> tuple[ModelFacts, list[str]]:
     config = load_config(workload)
     try:
-        model = loading.skeleton(workload, Setup(), config)
+        plain = quantization.without(load_config(workload))
+        model = loading.skeleton(workload, Setup(), plain)
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise BadInput(
@@ -79,12 +158,21 @@ def _facts(workload: Workload, task: Task) -> ModelFacts:
     flash = getattr(model, "_supports_flash_attn", False)
     numbers = [value for value in vars(text).values() if type(value) is int and value > 0]
     facts = common_facts(model)
-    return facts.replace(
+    if images := workload.images:
+        numbers += [
+            images.tokens,
+            images.values,
+            workload.seq_len + images.count * (images.tokens + images.tags),
+        ]
+    method, notes = quantization.method(config), layers_notes(model, config)
+    facts = facts.replace(
         hidden_size=getattr(text, "hidden_size", None),
-        positions=(position_limit(config) or (None,))[0],
+        positions=None if is_rotary(config) else (position_limit(config) or (None,))[0],
         layers=layers,
-        coarse_depths=_coarse_depths(workload, config, layers, facts.parameters) if layers else (),
-        dimensions=tuple(sorted({*facts.dimensions, *(number for number in numbers if number != layers)})),
+        coarse_depths=_coarse_depths(workload, plain, layers, facts.parameters) if layers else (),
+        dimensions=tuple(
+            sorted({*facts.dimensions, *(number for number in numbers if number not in (0, layers))})
+        ),
         attention_kernels=("eager", *["sdpa"] * bool(model._supports_sdpa), *["flash"] * bool(flash)),
         peft_task=task.peft_task,
         new_head=task.new_head,
@@ -92,7 +180,18 @@ def _facts(workload: Workload, task: Task) -> ModelFacts:
         head_modules=tuple(
             name for name, child in model.named_children() if child is not model.base_model and _count(child)
         ),
+        task=task.name,
+        vision_tower=vision_tower(model, sees_images=bool(images and images.count)),
+        learning_rates=dict(task.learning_rates),
+        quantised_with=method,
+        quantization_config=quantization.bitsandbytes_settings(config, Setup()),
+        quantisable=quantised_share(model),
+        adapter=adapter and adapter.config,
     )
+    if adapter is not None:
+        adapter.check_fits(model, workload)
+        notes.append(f"Training goes on from the adapter {adapter.name}, with its own rank and targets.")
+    return facts, notes
 
 
 def _count(model: Any) -> int:

@@ -1,5 +1,7 @@
 """Load the transformers model that a Setup describes, and give any model its adapters and hooks."""
 
+import copy
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +15,7 @@ import transformers
 
 from autofit.backends.base import Backend
 from autofit.errors import AutofitError, BadInput
+from autofit.programs import quantization
 from autofit.programs.tasks import get_task
 from autofit.registry import registry
 from autofit.setup import Setup, Workload
@@ -20,6 +23,7 @@ from autofit.sizes import GIB
 
 
 def load_model(workload: Workload, setup: Setup, config: Any, backend: Backend) -> Any:
+    quantization.refuse_the_unsized(workload, config, setup, backend.budget.card)
     partitioned = setup.zero.get("stage") == 3
     if partitioned and torch.distributed.is_initialized():
         import deepspeed
@@ -31,15 +35,20 @@ def load_model(workload: Workload, setup: Setup, config: Any, backend: Backend) 
         return _from_pretrained(workload, setup, config, None if partitioned else backend.device)
     if partitioned:
         return from_config(workload, setup, config)
+    is_fp8 = quantization.method(config) == "fp8"
     model = skeleton(workload, setup, config)
     if card := backend.budget.card:
         # from_pretrained takes one block of the model's size, and frees it for the weights to land in.
         size = sum(
-            tensor.numel() / 2 if hasattr(tensor, "bnb_quantized") else tensor.nbytes
+            tensor.numel() * _bits(tensor) / 8 if _bits(tensor) else tensor.nbytes
             for tensor in (*model.parameters(), *model.buffers())
         )
         torch.empty(int(min(size, card.memory_bytes - 1.2 * GIB)), dtype=torch.uint8, device=backend.device)
     materialise(model, torch.device(backend.device))
+    if is_fp8:  # Dequantising a matrix holds its bytes and two fp32 copies.
+        linear = (part for part in model.base_model.modules() if _is_linear(part))
+        largest = max((part.weight.numel() for part in linear), default=0)
+        torch.empty(9 * largest, dtype=torch.uint8, device=backend.device)
     if backend.computes:
         model.initialize_weights()
     return model
@@ -48,13 +57,17 @@ def load_model(workload: Workload, setup: Setup, config: Any, backend: Backend) 
 def _from_pretrained(workload: Workload, setup: Setup, config: Any, device: str | None) -> Any:
     """With no device, ZeRO-3 places the weights."""
     keywords = {**setup.model, "ignore_mismatched_sizes": bool(workload.overrides)}
-    if quantization := setup.model.get("quantization_config"):
-        keywords["quantization_config"] = transformers.BitsAndBytesConfig(**quantization)
-    if device is not None and (device != "cpu" or quantization):
+    settings = quantization.bitsandbytes_settings(config, setup)
+    if quantization.stored(config):
+        config.quantization_config = quantization.for_loading(config, setup)
+        keywords.pop("quantization_config", None)
+    elif settings:
+        keywords["quantization_config"] = transformers.BitsAndBytesConfig(**settings)
+    if device is not None and (device != "cpu" or settings):
         keywords["device_map"] = {"": device}  # Straight onto the card, with no whole copy in RAM.
     source = str(Path(workload.model).parent) if os.path.isfile(workload.model) else workload.model  # noqa: PTH113
     with _initialising_only_new_modules() if device is None else nullcontext():
-        return auto_class(workload).from_pretrained(
+        return auto_class(workload, config).from_pretrained(
             source,
             config=config,
             revision=workload.revision,
@@ -77,14 +90,18 @@ def _initialising_only_new_modules() -> AbstractContextManager[Any]:
     return mock.patch.object(transformers.PreTrainedModel, "initialize_weights", skipping)
 
 
-def auto_class(workload: Workload) -> Any:
-    return getattr(transformers, get_task(workload.task).auto_class)
+def auto_class(workload: Workload, config: Any) -> Any:
+    return getattr(transformers, get_task(workload.task).auto_class_for(config))
 
 
 def from_config(workload: Workload, setup: Setup, config: Any) -> Any:
     keywords = {key: value for key, value in setup.model.items() if key != "quantization_config"}
     keywords["dtype"] = getattr(torch, keywords.get("dtype", "float32"))
-    return auto_class(workload).from_config(config, trust_remote_code=workload.trust_remote_code, **keywords)
+    if quantization.stored(config):
+        config = quantization.without(copy.deepcopy(config))
+    return auto_class(workload, config).from_config(
+        config, trust_remote_code=workload.trust_remote_code, **keywords
+    )
 
 
 def skeleton(workload: Workload, setup: Setup, config: Any) -> Any:
@@ -97,10 +114,10 @@ def skeleton(workload: Workload, setup: Setup, config: Any) -> Any:
     for name, parameter in model.named_parameters() if kept else ():
         if any(f".{part}." in f".{name}." for part in kept):
             parameter.data = parameter.data.float()
-    if quantization := setup.model.get("quantization_config"):
+    if keywords := quantization.bitsandbytes_settings(config, setup):
         from transformers.quantizers import AutoHfQuantizer
 
-        settings = transformers.BitsAndBytesConfig(**quantization)
+        settings = transformers.BitsAndBytesConfig(**keywords)
         model.hf_quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=False)
         model.hf_quantizer.preprocess_model(model, device_map={"": "cpu"})
         model.hf_quantizer.postprocess_model(model)
@@ -113,9 +130,9 @@ def materialise(model: Any, device: torch.device) -> None:
     dtype = model.config.dtype
     for module, name, old in list(_parameters(model)):
         if id(old) not in made:
-            if hasattr(old, "bnb_quantized"):
+            if _bits(old):
                 values = torch.empty(old.shape, dtype=dtype, device=device).normal_(std=0.02)
-                new = type(old)(values, requires_grad=False, **vars(old)).to(device)
+                new = _quantised(old, values)
                 module._is_hf_initialized = new._is_hf_initialized = True
                 del values
             else:
@@ -131,8 +148,22 @@ def materialise(model: Any, device: torch.device) -> None:
                 module._buffers[name] = torch.zeros(buffer.shape, dtype=buffer.dtype, device=device)
 
 
+def _bits(weight: Any) -> int:
+    """The width that bitsandbytes gives a weight; 0 for any other."""
+    return 4 if hasattr(weight, "bnb_quantized") else 8 if hasattr(weight, "SCB") else 0
+
+
+def _quantised(like: Any, values: torch.Tensor) -> Any:
+    if _bits(like) == 4:
+        return type(like)(values, requires_grad=False, **vars(like)).to(values.device)
+    from bitsandbytes.functional import int8_vectorwise_quant
+
+    rows, scales, _ = int8_vectorwise_quant(values.half())
+    return type(like)(rows, requires_grad=False, CB=rows, SCB=scales)
+
+
 def _is_quantised(module: Any) -> bool:
-    return hasattr(getattr(module, "weight", None), "bnb_quantized")
+    return bool(_bits(getattr(module, "weight", None)))
 
 
 def _parameters(model: Any) -> Iterator[tuple[Any, str, Any]]:
@@ -168,6 +199,8 @@ def adapt(model: Any, setup: Setup) -> Any:
             ) from None
         # On resuming, PEFT would read every rank's adapter onto card 0.
         model.load_adapter = partial(model.load_adapter, torch_device="cpu")
+    # It would say at every 8-bit product that the input is cast to fp16.
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # On such CPUs bitsandbytes repacks its weights at the first evaluation, and cannot train them after.

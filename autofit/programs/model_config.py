@@ -9,6 +9,7 @@ from typing import Any
 from autofit.data.limits import TOO_DEEP, nests_too_deeply
 from autofit.errors import BadInput, first_line
 from autofit.formats.documents import read_document
+from autofit.programs import quantization
 from autofit.programs.tasks import TASKS
 from autofit.setup import Workload
 
@@ -51,6 +52,9 @@ def load_config(workload: Workload) -> Any:
     config = _read(workload)
     text = config.get_text_config()
     for key, value in workload.overrides.items():
+        if key == "dequantize" and quantization.method(config) in quantization.DEQUANTISED:
+            config.quantization_config = {**quantization.stored(config), key: bool(value)}
+            continue
         owner = config if hasattr(config, key) or key in _ALWAYS_KNOWN else text
         if not (hasattr(owner, key) or key in _ALWAYS_KNOWN):
             raise BadInput(f"--set {key}: the config of a {config.model_type} model has no such key")
@@ -126,7 +130,18 @@ def config_at_depth(config: Any, layers: int, depth: int) -> Any:
         if getattr(text, key, None) == layers:
             setattr(text, key, depth)
     _fit_layer_lists(text)
+    vision = getattr(config, "vision_config", None)
+    if isinstance(getattr(vision, "depth", None), int) and vision is not None:
+        # Such a tower attends to each window apart, which is slow to trace. It shrinks along a straight line.
+        vision.depth = max(vision.depth - 2 * vision.depth // layers * (layers - depth) // 2, 1)
     return config
+
+
+def is_rotary(config: Any) -> bool:
+    """Whether positions are computed, and not looked up in a table, so that any length runs."""
+    text = config.get_text_config()
+    has_angles = any(getattr(text, key, None) for key in ("rope_parameters", "rope_theta"))
+    return has_angles or getattr(text, "position_embedding_type", None) == "rotary"
 
 
 def position_limit(config: Any) -> tuple[int, str] | None:

@@ -45,7 +45,7 @@ class ModuleProgram(Program):
         dtype = setup.model.get("dtype", "float32")
         return self._build().to(backend.device, None if dtype == "float32" else getattr(torch, dtype))
 
-    def for_trainer(self, model: Any) -> Any:
+    def for_trainer(self, model: Any, backend: Backend) -> Any:
         return WithLoss(model, self.builder.loss_fn)
 
     def worst_batch(self, size: int) -> Batch:

@@ -80,7 +80,7 @@ class Measurement:
                 ids = tokens.unpadded(row, "input_ids") if task.has_length else tokens.as_ids([])
                 found.extend(
                     (
-                        len(ids),
+                        task.input_length(row) if task.has_length else 0,
                         task.target_length(row, config) if task.has_target else 0,
                         task.first_scored(row),
                     )

@@ -68,6 +68,7 @@ class Reading:
             None,
             None,
             scores_all,
+            self.workload.images,
         )
 
     @cached_property

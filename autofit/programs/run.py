@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import logging
 import os
+import pkgutil
 import warnings
 from functools import cached_property, partial
 from typing import Any
@@ -40,14 +41,14 @@ class Run:
 
     def arguments(self, **overrides: Any) -> Any:
         setup = self.entered
-        from transformers import TrainingArguments
-
-        kind = TrainingArguments if self._theirs is None else type(self._theirs)
+        kind = pkgutil.resolve_name(self.program.arguments_class)
+        kind = type(self._theirs) if isinstance(self._theirs, kind) else kind
         known = {field.name for field in dataclasses.fields(kind) if field.init}
         if unknown := sorted(overrides.keys() - known):
             raise BadInput(f"neither Trainer nor TrainingArguments takes {', '.join(unknown)}")
         keywords = {
-            key if key in known else _RENAMED.get(key, key): value for key, value in setup.training.items()
+            key if key in known else _RENAMED.get(key, key): value
+            for key, value in {**self.program.default_arguments, **setup.training}.items()
         }
         if gone := sorted(keywords.keys() - known):
             if not self.backend.computes:
@@ -67,6 +68,7 @@ class Run:
     def _their_keywords(self, names: set[str]) -> dict[str, Any]:
         if self._theirs is None:
             return {}
+        names = {name for name in names if hasattr(self._theirs, name)}
         keywords = {name: getattr(self._theirs, name) for name in names - {*_RENAMED, *_RENAMED.values()}}
         if "model_init_kwargs" in keywords:  # TRL loads a model that it is given by name with these.
             from transformers import BitsAndBytesConfig
@@ -89,14 +91,12 @@ class Run:
         frameworks.after_loading(model, self.entered)
         model = adapt(model, self.entered)
         frameworks.after_adapters(model, self.entered, self.backend.computes)
-        return self.program.for_trainer(model)
+        return self.program.for_trainer(model, self.backend)
 
     def trainer(self, *, collated: bool = False, **keywords: Any) -> Any:
         """With `collated`, the datasets and the collator are used as they are."""
         _ = self.entered
         from transformers import Trainer, set_seed
-
-        from autofit.programs.trainer import WeightedTrainer
 
         if clash := [name for name in ("args", "model_init") if name in keywords]:
             raise BadInput(
@@ -130,7 +130,7 @@ class Run:
         if "model" not in parts:
             set_seed(arguments.seed)  # Adapters and new heads start from random values.
             parts["model"] = self.model()
-        return WeightedTrainer(self.program.count_scored, args=arguments, **parts)
+        return self.program.trainer(self.entered, self.backend, args=arguments, **parts)
 
 
 def _is_not_about_the_mask(record: logging.LogRecord) -> bool:

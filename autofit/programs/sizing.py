@@ -25,10 +25,15 @@ _LONGEST_CHOSEN = 8192
 _FEW_CLASSES = 100
 
 
-def sized_for(data: Any, job: Job, workload: Workload) -> tuple[Workload, DataProfile, list[str]]:
-    """The workload of the worst batch that the data can make, its profile, and what the user should know."""
+def sized_for(
+    data: Any, job: Job, workload: Workload, table: Any = None
+) -> tuple[Workload, DataProfile, list[str]]:
+    """The workload of the worst batch that the data can make, its profile, and what the user should know.
+
+    `table` is the data, where it has been opened already.
+    """
     task, config = get_task(workload.task), load_config(workload)
-    measured, notes = Measurement(data, workload, config), []
+    measured, notes = Measurement(table or data, workload, config), []
     # T5's positions are relative, so its n_positions is a usual length and no limit.
     limit = (position_limit(config) or (getattr(config, "n_positions", None),))[0]
     if task.has_length:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,74 @@ class Source:
     stamp: str = ""
     # The commit of a Hub model.
     revision: str | None = None
+    # A LoRA adapter to go on from, as a Hub id or an absolute path.
+    adapter: str | None = None
 
 
-def locate(model: str, revision: str | None = None) -> Source:
+def locate(model: str, revision: str | None = None, adapter: str | None = None) -> Source:
+    """An adapter that is given as the model stands for its base model too."""
+    try:
+        source = _locate(model, revision)
+        # transformers writes a config beside an adapter that was added to a model without PEFT's wrapper.
+        is_adapter = not source.has_weights and (Path(source.name) / _ADAPTER_CONFIG).is_file()
+    except BadInput:
+        if not (is_adapter := _is_adapter(model)):
+            raise
+    if is_adapter:
+        if adapter:
+            raise BadInput(f"{model} is an adapter already; give its base model, or leave out --adapter")
+        adapter, values = model, adapter_files(model)[0]
+        try:
+            source = _locate(str(values.get("base_model_name_or_path") or ""), values.get("revision"))
+        except BadInput as error:
+            raise BadInput(
+                f"the base model of the adapter {model} is missing: {error}. Name it, as in `autofit BASE --adapter {model}`"
+            ) from None
+    if not adapter:
+        return source
+    values, weights = adapter_files(adapter)
+    name = str(weights.parent) if exists(Path(adapter).expanduser()) else adapter
+    return replace(source, adapter=name, stamp=f"{source.stamp};{file_stamp(weights)};{json.dumps(values)}")
+
+
+def _is_adapter(model: str) -> bool:
+    path = Path(model).expanduser()
+    if exists(path):
+        return path.name == _ADAPTER_CONFIG or (path / _ADAPTER_CONFIG).is_file()
+    return optional_file(model, _ADAPTER_CONFIG) is not None
+
+
+def adapter_files(adapter: str) -> tuple[dict[str, Any], Path]:
+    """A LoRA adapter's config, and the file of its weights."""
+    if (file := optional_file(adapter, _ADAPTER_CONFIG)) is None:
+        raise BadInput(f"{adapter} has no {_ADAPTER_CONFIG}; give the folder that PEFT saved the adapter in")
+    values = read_document(file, "adapter config")
+    if (kind := str(values.setdefault("peft_type", "LORA")).upper()) != "LORA":
+        raise BadInput(f"{adapter} is a {kind} adapter, and only LoRA can be trained further")
+    weights = next(filter(None, (optional_file(adapter, name) for name in _ADAPTER_WEIGHTS)), None)
+    if weights is None:
+        raise BadInput(f"{adapter} has no {_ADAPTER_WEIGHTS[0]}; copy the whole of the adapter's folder")
+    return values, weights
+
+
+def optional_file(model: str, name: str, revision: str | None = None) -> Path | None:
+    """A file of a model's folder or of its repository on the Hub. None where it is not to be had."""
+    path = Path(model).expanduser().absolute()
+    if exists(path):
+        file = (path.parent if path.is_file() else path) / name
+        return file if file.is_file() else None
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        # For a commit, the cache also remembers the files that it does not have.
+        if revision and (cached := try_to_load_from_cache(model, name, revision=revision)) is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        return _download(model, name, revision)
+    except Exception:  # The Hub client, the network and the disk raise their own kinds.
+        return None
+
+
+def _locate(model: str, revision: str | None) -> Source:
     path = Path(model).expanduser()
     if not model.strip():
         raise BadInput("the model's name is empty; give a Hub id, a folder or a config.json")
@@ -46,7 +113,7 @@ def locate(model: str, revision: str | None = None) -> Source:
         commit = file.parent.name if _COMMIT.fullmatch(file.parent.name) else None
         return Source(model, _read_config(file), has_weights=True, revision=commit)
     path = path.absolute()
-    if path.name == "config.json":
+    if path.name in ("config.json", _ADAPTER_CONFIG):
         path = path.parent
     if path.is_file():
         return Source(str(path), _read_config(path), has_weights=False)

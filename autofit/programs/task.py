@@ -13,12 +13,12 @@ from autofit.backends.base import Backend
 from autofit.data.labels import Classes
 from autofit.facts import Description
 from autofit.job import Job
-from autofit.programs import describe, loading
+from autofit.programs import adapter, describe, loading
 from autofit.programs.base import Batch, Program
 from autofit.programs.model_config import load_config
 from autofit.programs.tasks import Task, get_task
 from autofit.programs.tasks.tokens import IGNORED
-from autofit.setup import Setup
+from autofit.setup import Setup, Workload
 
 _INPUT_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
@@ -28,6 +28,13 @@ class TaskProgram(Program):
     # Those of the training data. The head follows them until the model is loaded.
     _classes: Classes | None = None
     _is_loaded = False
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        if workload.task:  # It is settled by `describe`.
+            self.trainer_class, self.arguments_class = self.task.trainer, self.task.arguments_class
+            self.default_arguments = self.task.default_arguments
+            describe.require_library(self.task)
 
     @cached_property
     def task(self) -> Task:
@@ -50,6 +57,11 @@ class TaskProgram(Program):
         self._is_loaded = True
         return loading.load_model(self.workload, setup, copy.deepcopy(self.config), backend)
 
+    def for_trainer(self, model: Any, backend: Backend) -> Any:
+        if self.workload.adapter and backend.computes:
+            adapter.load_weights(model, self.workload.adapter)
+        return model
+
     def worst_batch(self, size: int) -> Batch:
         rows = [self.task.sample(self.config, self.workload, index) for index in range(size)]
         return self.task.collate(rows, self.config, self.workload)
@@ -71,15 +83,15 @@ class TaskProgram(Program):
         return samples_of(reading, most)
 
     def count_scored(self, batch: Batch) -> Any:
-        labels = batch.get("labels")
-        if not isinstance(labels, torch.Tensor):
-            return None
-        return (labels[..., 1:] if self.task.peft_task == "CAUSAL_LM" else labels).ne(IGNORED).sum()
+        return self.task.count_scored(dict(batch))
 
     def collate(self, rows: Any, collator: Callable[[Any], Any] | None) -> Batch:
         if collator is None:
             return self.task.collate(rows, self.config, self.workload)
         batch = dict(collator(rows))
+        if self.task.name in ("dpo", "embedding", "image-text"):
+            _warn("makes the batches as it likes; they may take more memory than the fit's")
+            return batch
         if "input_ids" in batch and len(batch["input_ids"]) != len(rows):
             _warn("packs several samples into one row, which the fit did not; it may take more memory")
             return batch
@@ -116,7 +128,9 @@ class TaskProgram(Program):
         if setup.peft is None:
             keywords = {"trust_remote_code": self.workload.trust_remote_code, "output_loading_info": True}
             return list(
-                loading.auto_class(self.workload).from_pretrained(checkpoint, **keywords)[1]["missing_keys"]
+                loading.auto_class(self.workload, self.config).from_pretrained(checkpoint, **keywords)[1][
+                    "missing_keys"
+                ]
             )
         import peft
 

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+from autofit.backends.base import Backend
+from autofit.programs.base import Batch, Program
 from autofit.programs.sampling import Shuffled
+from autofit.setup import Setup
 
 # From here on, the list that torch shuffles takes megabytes.
 _MANY_SAMPLES = 50_000
@@ -31,6 +34,14 @@ class WeightedTrainer(Trainer):  # type: ignore[misc]
             return sampler
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         return Shuffled(len(sampler), seed, lambda: int(self.state.epoch or 0))
+
+    @classmethod
+    def of(cls, program: Program, setup: Setup, backend: Backend, **parts: Any) -> Any:
+        return cls(program.count_scored, **parts)
+
+    def cached_bytes(self, batch: Batch) -> int:
+        """What a step holds for each of its micro-batches, beyond the batch itself."""
+        return 0
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, count = super().get_batch_samples(*args, **kwargs)

@@ -146,7 +146,7 @@ class _Start(Callback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.run.backend.watch(self.trainer.model_wrapped, self.trainer.optimizer)
         # Trainer fetches all of a step's micro-batches before it starts, so those that are skipped count too.
-        sizes: list[int] = []
+        sizes: list[int] = [self.trainer.cached_bytes(self.worst(self.run.setup.batch_size))]
         each(
             dict(self.worst(self.run.setup.batch_size)),
             torch.Tensor,

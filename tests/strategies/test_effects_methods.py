@@ -82,8 +82,20 @@ def test_head_only_changes_the_output_layer_and_not_the_embeddings_that_it_was_t
 
 
 def logits(model, inputs):
+    inputs = {name: value for name, value in inputs.items() if name != "completion_mask"}
+    if "input_ids" in inputs and inputs["input_ids"].dim() == 3:  # Several texts a sample.
+        inputs = {name: value.flatten(0, 1) for name, value in inputs.items()}
     with torch.no_grad():
-        return model.eval()(**inputs).logits
+        outputs = model.eval()(**inputs)
+    return outputs.get("logits", outputs[0])
+
+
+def why_not(method, task):
+    if method == "prompt" and task in ("dpo", "image-text"):
+        return "a prompt would shift"
+    if method == "prompt" and task in (*NO_PROMPT, "embedding"):
+        return "PEFT has no prompt tuning for this task"
+    return "an embedding model has no output layer" if (method, task) == ("head", "embedding") else None
 
 
 def trains_and_reloads(plan):
@@ -101,7 +113,7 @@ def trains_and_reloads(plan):
     trainer.save_model()
     folder, inputs = trainer.args.output_dir, trainer.data_collator(trainer.train_dataset)
     if plan.setup.peft is None:
-        saved = auto_class(plan.workload).from_pretrained(folder)
+        saved = auto_class(plan.workload, plan.run().program.config).from_pretrained(folder)
     else:
         base = dataclasses.replace(plan, setup=plan.setup.replace(peft=None)).run().model()
         saved = peft.PeftModel.from_pretrained(base, folder)
@@ -112,8 +124,8 @@ def trains_and_reloads(plan):
 @apart
 def test_every_method_trains_every_task_or_says_why_not(task):
     for method in METHODS:
-        if method == "prompt" and task in NO_PROMPT:
-            with pytest.raises(BadInput, match="cannot be used: PEFT has no prompt tuning for this task"):
+        if reason := why_not(method, task):
+            with pytest.raises(BadInput, match=f"cannot be used: {reason}"):
                 lab.plan(task, method=method)
             continue
         plan = lab.plan(task, method=method)
@@ -130,7 +142,7 @@ def test_every_method_trains_every_task_or_says_why_not(task):
 @apart
 def test_every_method_dry_runs_every_task_in_fp16(task):
     for method in METHODS:
-        if not (method == "prompt" and task in NO_PROMPT):
+        if not why_not(method, task):
             plan = lab.plan(task, lab.card("t4"), method=method, precision="fp16")
             assert "gradients" in plan.trace().kinds, method
 

@@ -12,7 +12,7 @@ import torch
 
 from autofit.backends import stand_ins
 from autofit.backends.base import Backend
-from autofit.backends.fake import distributed, periodic, trainer
+from autofit.backends.fake import distributed, periodic, trainer, trl_kernels
 from autofit.backends.fake.alike_layers import AlikeLayers
 from autofit.backends.fake.cuda_rules import cuda_rules
 from autofit.backends.fake.recorder import Recorder
@@ -84,6 +84,8 @@ class Fake(Backend):
             )
 
     def watch(self, model: Any, optimizer: Any) -> None:
+        if self.recorder.on_cuda:
+            trl_kernels.patch(self.stack)
         label = self.recorder.label
         label([*model.parameters(), *model.buffers()], "weights")
         # Stages 1 and 2 cut the gradients at places that have nothing to do with the layers.

@@ -118,6 +118,12 @@ def _dequantised_weight(args: Any) -> Scratch:
     return Scratch(before=(math.prod(args[2]) * args[0].element_size(),))
 
 
+def _int8_product(args: Any) -> Scratch:
+    """bitsandbytes, int8_mixed_scaled_mm: the product is made in int32, and then in fp16."""
+    count = math.prod(args[1].shape[:-1]) * args[2].shape[0]
+    return Scratch(before=(4 * count, 2 * count * (args[0].dtype != torch.float16)))
+
+
 def _blas_copies(args: Any) -> Scratch:
     """Blas.cpp: a matrix with no unit stride, such as an expanded gradient, is copied."""
     matrices = [arg for arg in args if isinstance(arg, torch.Tensor)][-2:]
@@ -135,6 +141,9 @@ _ANY_DEVICE: dict[str, Callable[[Any], Scratch]] = {
     "native_layer_norm": lambda args: Scratch(before=_copies_of_strided(args[0])),
     "native_layer_norm_backward": lambda args: Scratch(before=_copies_of_strided(*args[:2])),
     "gemm_4bit": _dequantised_weight,
+    "int8_mixed_scaled_mm": _int8_product,
+    # With a threshold, outliers are found by a mask of the absolute values.
+    "int8_vectorwise_quant": lambda args: Scratch(after=(args[0].nbytes, args[0].numel()) * any(args[1:])),
 }
 _CUDA = _ANY_DEVICE | {
     "_softmax_backward_data": _softmax_backward,
@@ -185,6 +194,11 @@ def work(op: Any, args: Any, kwargs: Any, result: Any, inputs: Tensors, outputs:
         weight = _dequantised_weight(args).before
         product = Work("matmul", width, 2 * args[0].numel() * args[2][0], (moved[0], *weight, moved[-1]))
         return Work("pointwise", width, 0, (moved[1], *weight)), product
+    if name == "int8_mixed_scaled_mm":
+        product = Work(
+            "matmul", 2, 2 * args[1].numel() * args[2].shape[0], (*moved[1:3], 4 * outputs[0].numel())
+        )
+        return Work("pointwise", 4, 0, (4 * outputs[0].numel(), outputs[0].nbytes)), product
     if name == "_grouped_mm":
         return (Work("matmul", width, 2 * args[0].numel() * args[1].shape[-1], moved),)
     if op.overloadpacket in flop_registry:

@@ -85,7 +85,7 @@ def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], card: Card
     elif op._schema.name.endswith("_") and len(written) == 1 and len(op._schema.returns) == 1:
         result = written[0]
     else:
-        result = _OWN_SHAPES.get(op, op)(*args, **kwargs)
+        result = (_OWN_SHAPES.get(op) or _OWN_SHAPES.get(op._schema.name, op))(*args, **kwargs)
     outputs: list[torch.Tensor] = []
     signature([result], outputs)
     random = torch.Tag.nondeterministic_seeded in op.tags or "empty" in op._schema.name
@@ -129,7 +129,21 @@ def _efficient_backward(gradient: Any, query: Any, key: Any, value: Any, *args: 
     return of_query, of_key, of_value, of_mask
 
 
+def _int8_rows(values: Any, threshold: float = 0.0) -> Any:
+    """Which columns hold outliers depends on the values. They are few, so none are counted."""
+    outliers = values.new_empty(0, dtype=torch.int64) if threshold else None
+    scales = values.new_empty(values.numel() // values.shape[-1], dtype=torch.float32)
+    return values.new_empty(values.shape, dtype=torch.int8), scales, outliers
+
+
+def _int8_product(values: Any, rows: Any, weight: Any, *_: Any, **__: Any) -> Any:
+    return values.new_empty((*rows.shape[:-1], weight.shape[0])), values.new_empty(0)
+
+
+# By name where the library may not be imported yet.
 _OWN_SHAPES: dict[Any, Callable[..., Any]] = {
+    "bitsandbytes::int8_vectorwise_quant": _int8_rows,
+    "bitsandbytes::int8_mixed_scaled_mm": _int8_product,
     aten._scaled_dot_product_efficient_attention_backward.default: _efficient_backward,
     aten._grouped_mm.default: _grouped_mm,
     aten.histc.default: lambda values, bins=100, *_, **__: values.new_empty(bins),

@@ -62,6 +62,8 @@ def _blank_checkpoint(*_: Any, **__: Any) -> tuple[list[str], dict[str, Any]]:
     caller = sys._getframe(1).f_locals  # Only from_pretrained knows the model's class and its final config.
     if not {"cls", "config", "hf_quantizer"} <= caller.keys():
         raise changed("transformers", "from_pretrained with the variables cls, config and hf_quantizer")
+    if type(caller["hf_quantizer"]).__name__.startswith("Bnb"):
+        caller["hf_quantizer"].pre_quantized = False  # Blank weights are quantised as they load.
     tensors = _stored_tensors(caller["cls"], copy.deepcopy(caller["config"]))
     folder = Path(tempfile.mkdtemp(prefix="blank-", dir=os.environ["AUTOFIT_VIRTUAL_FOLDER"]))
     shards: list[dict[str, Any]] = []

@@ -5,14 +5,17 @@ from typing import Any
 from autofit.errors import BadInput
 from autofit.programs.tasks.base import Task
 from autofit.programs.tasks.causal_lm import CausalLm
+from autofit.programs.tasks.dpo import Dpo
+from autofit.programs.tasks.embedding import Embedding
 from autofit.programs.tasks.image_classification import ImageClassification
+from autofit.programs.tasks.image_text import ImageText
 from autofit.programs.tasks.masked_lm import MaskedLm
 from autofit.programs.tasks.seq2seq import Seq2Seq
 from autofit.programs.tasks.sequence_classification import SequenceClassification
 from autofit.programs.tasks.speech_seq2seq import SpeechSeq2Seq
 from autofit.programs.tasks.token_classification import TokenClassification
 
-__all__ = ["TASKS", "Task", "get_task", "infer_task"]
+__all__ = ["TASKS", "Task", "get_task", "infer_task", "takes_images"]
 
 TASKS: dict[str, Task] = {
     task.name: task
@@ -24,12 +27,22 @@ TASKS: dict[str, Task] = {
         Seq2Seq(),
         ImageClassification(),
         SpeechSeq2Seq(),
+        ImageText(),
+        Dpo(),
+        Embedding(),
     )
 }
 
 # What a model with no head is trained on: the first of these that it supports. The order matters,
 # since transformers also has a masked BART and a causal BERT.
-_PRETRAINING_TASKS = ("speech-seq2seq", "seq2seq", "masked-lm", "causal-lm", "image-classification")
+_PRETRAINING_TASKS = (
+    "speech-seq2seq",
+    "seq2seq",
+    "masked-lm",
+    "image-text",
+    "causal-lm",
+    "image-classification",
+)
 _HEADLESS_ENDINGS = ("Model", "ForPreTraining")
 _PYTHON_ROUTE = "For any other task, use Python: autofit.find(build, batch=..., loss_fn=...)"
 
@@ -41,14 +54,20 @@ def get_task(name: str) -> Task:
     return task
 
 
+def takes_images(config: Any) -> bool:
+    return any(word in key for key in vars(config) for word in ("vision", "visual", "image", "patch", "vq_"))
+
+
 def infer_task(config: Any) -> Task:
     """The task that a transformers config was saved for."""
     supported = [task for task in TASKS.values() if task.supports(config)]
+    if not takes_images(config):
+        supported = [task for task in supported if task.name != "image-text"]  # Its list has text models too.
     pretraining = [TASKS[name] for name in _PRETRAINING_TASKS if TASKS[name] in supported]
     architecture = next(iter(getattr(config, "architectures", None) or ()), None)
     if architecture:
         for task in (*pretraining, *supported):
-            if task.owns(architecture, config):
+            if task.name != "embedding" and task.owns(architecture, config):
                 return task
     if pretraining and (not architecture or architecture.endswith(_HEADLESS_ENDINGS)):
         return pretraining[0]

@@ -11,7 +11,7 @@ from autofit.data.conversations import Note
 from autofit.data.table import cell, is_blank, optional, shown
 from autofit.errors import BadInput
 from autofit.programs.tasks.encoding import Encoder, Raw, clip, size_of
-from autofit.programs.tasks.tokens import IGNORED, Batch, Row, as_ids, required
+from autofit.programs.tasks.tokens import IGNORED, Batch, Row, as_ids, required, unpadded
 from autofit.setup import Workload
 
 Columns = dict[str, list[Any]]
@@ -22,6 +22,8 @@ class Task(ABC):
     # The transformers Auto class, and its table of model types in `modeling_auto`.
     auto_class: str
     auto_mapping: str
+    # The same for the model types that are not in that table.
+    other_auto_classes: Sequence[tuple[str, str]] = ()
     # How the names of this task's model classes end, for those that transformers does not list.
     class_ending: str
     # None where PEFT's wrappers would pass arguments that the model does not take.
@@ -38,6 +40,14 @@ class Task(ABC):
     processor_options: Mapping[str, Any] = MappingProxyType({})
     # Whether `finish` has work to do.
     finishes_on_read = False
+    # The Trainer and its arguments' class, and the package that they need beyond autofit's own.
+    trainer = "autofit.programs.trainer:WeightedTrainer"
+    arguments_class = "transformers:TrainingArguments"
+    needs: str | None = None
+    # What the arguments are unless the recipe sets them.
+    default_arguments: Mapping[str, Any] = MappingProxyType({})
+    # For `full` and `lora`, where they differ from those of fine-tuning.
+    learning_rates: Mapping[str, float] = MappingProxyType({})
 
     def supports(self, config: Any) -> bool:
         return bool(self._class_names(config))
@@ -46,13 +56,23 @@ class Task(ABC):
         """Whether this entry of a config's `architectures` is a model for this task."""
         return architecture in self._class_names(config) or architecture.endswith(self.class_ending)
 
+    def auto_class_for(self, config: Any) -> str:
+        return self._classes(config)[0]
+
     def _class_names(self, config: Any) -> tuple[str, ...]:
+        return self._classes(config)[1]
+
+    def _classes(self, config: Any) -> tuple[str, tuple[str, ...]]:
+        """The first Auto class that has this model, and the names of the classes that it would load."""
         from transformers.models.auto import modeling_auto
 
-        if remote := (getattr(config, "auto_map", None) or {}).get(self.auto_class):
-            return (remote.rpartition(".")[2],)
-        names = getattr(modeling_auto, self.auto_mapping).get(config.model_type, ())
-        return (names,) if isinstance(names, str) else tuple(names)
+        others = () if config.is_encoder_decoder else self.other_auto_classes
+        for auto_class, mapping in ((self.auto_class, self.auto_mapping), *others):
+            if remote := (getattr(config, "auto_map", None) or {}).get(auto_class):
+                return auto_class, (remote.rpartition(".")[2],)
+            if names := getattr(modeling_auto, mapping).get(config.model_type, ()):
+                return auto_class, (names,) if isinstance(names, str) else tuple(names)
+        return self.auto_class, ()
 
     @abstractmethod
     def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
@@ -61,6 +81,13 @@ class Task(ABC):
     @abstractmethod
     def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
         """Encoded rows as the model's inputs, with `labels`, cut to the workload's lengths."""
+
+    def count_scored(self, batch: Batch) -> Any:
+        """How many terms the batch's loss is the mean of. None where that is not known."""
+        labels = batch.get("labels")
+        if labels is None or not hasattr(labels, "ne"):
+            return None
+        return (labels[..., 1:] if self.peft_task == "CAUSAL_LM" else labels).ne(IGNORED).sum()
 
     @abstractmethod
     def roles(self, finder: ColumnFinder) -> Roles:
@@ -105,6 +132,10 @@ class Task(ABC):
     def is_encoded(self, names: Collection[str]) -> bool:
         """Whether `collate` takes rows with these columns."""
         return self.input_name in names
+
+    def input_length(self, row: Row) -> int:
+        """The tokens in an encoded row's input, or in the longest of its inputs, without padding."""
+        return len(unpadded(row, "input_ids"))
 
     def first_scored(self, row: Row) -> int:
         """The position of the first token that the loss counts. A sample that is cut before it is left out."""

@@ -35,6 +35,11 @@ class CausalLm(Task):
     name = "causal-lm"
     auto_class = "AutoModelForCausalLM"
     auto_mapping = "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"
+    # Decoders that also take images or audio, trained on text alone.
+    other_auto_classes: Sequence[tuple[str, str]] = (
+        ("AutoModelForImageTextToText", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"),
+        ("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES"),
+    )
     class_ending = "ForCausalLM"
     peft_task = "CAUSAL_LM"
 

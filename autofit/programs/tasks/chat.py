@@ -15,6 +15,8 @@ Tools = Sequence[dict[str, Any]]
 
 # Stands for a part of a conversation, to see where a template puts that part, if anywhere.
 _MARK = "Zq9markZq"
+# Stands for an image in a turn's text: Unicode's object replacement character.
+IMAGE = "\ufffc"
 _GENERATION = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
 _USER: Turn = {"role": "user", "content": "Hello"}
@@ -25,8 +27,8 @@ _CALL_ID = "call00000"  # Mistral's template wants nine characters.
 class Template:
     """A tokenizer's chat template, or `role: content` lines where it has none."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, *, has_images: bool = False) -> None:
+        self.tokenizer, self._has_images = tokenizer, has_images
         self.exists = bool(tokenizer.chat_template)
         # The templates of some vision models take a turn's content only as a list of parts.
         self._wants_parts = False
@@ -34,10 +36,10 @@ class Template:
         self._wants_parts &= _MARK in self._shown([{**_USER, "content": _MARK}, _ASSISTANT])
 
     def _spelled(self, turns: Sequence[Turn]) -> Sequence[Turn]:
-        if not self._wants_parts:
+        if not (self._wants_parts or self._has_images):
             return turns
         return [
-            {**turn, "content": [{"type": "text", "text": turn["content"]}]}
+            {**turn, "content": _parts(turn["content"], self._has_images)}
             if isinstance(turn["content"], str)
             else turn
             for turn in turns
@@ -208,6 +210,13 @@ class Template:
     def _reasoning_key(self) -> str | None:
         keys = ("reasoning_content", "thinking", "reasoning")
         return next((key for key in keys if _MARK in self._shown([_USER, {**_ASSISTANT, key: _MARK}])), None)
+
+
+def _parts(text: str, has_images: bool) -> list[dict[str, str]]:
+    if not has_images or IMAGE not in text:
+        return [{"type": "text", "text": text}]
+    pieces = filter(None, re.split(f"({IMAGE})\n?", text))
+    return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _calling(content: str) -> Turn:

@@ -10,6 +10,7 @@ from autofit.data.limits import spelled_value
 from autofit.data.table import as_text, is_blank
 from autofit.errors import BadInput
 from autofit.programs.tasks.chat import Template
+from autofit.setup import Images
 
 
 class Raw(NamedTuple):
@@ -31,10 +32,11 @@ class Encoder:
     target_len: int | None
     # False to score only what the assistant says.
     scores_all: bool = True
+    images: Images | None = None
 
     @cached_property
     def template(self) -> Template:
-        return Template(self.tokenizer)
+        return Template(self.tokenizer, has_images=self.processor is not self.tokenizer)
 
     @property
     def tokenizer(self) -> Any:

@@ -1,0 +1,52 @@
+"""TRL's DPOTrainer, on a model that is loaded and samples that are encoded already."""
+
+from typing import Any
+
+import transformers
+from datasets import Dataset
+from trl import DPOTrainer
+
+from autofit.backends.base import Backend
+from autofit.process.upstream import lookup
+from autofit.programs.base import Program
+from autofit.programs.tasks.tokens import pad_id
+from autofit.programs.trainer import WeightedTrainer
+from autofit.setup import Setup
+
+lookup("trl:DPOTrainer._prepare_dataset")
+
+
+class PreferenceTrainer(WeightedTrainer, DPOTrainer):  # type: ignore[misc]
+    @classmethod
+    def of(cls, program: Program, setup: Setup, backend: Backend, **parts: Any) -> Any:
+        # Under LoRA the reference is the model without its adapter.
+        reference = None if setup.peft else program.load(setup, backend).requires_grad_(False)
+        rows, tokenizer = parts.pop("train_dataset", None), parts.pop("processing_class", None)
+        trainer = cls(
+            program.count_scored,
+            ref_model=reference,
+            # It looks at a first row, and insists on a tokenizer.
+            train_dataset=Dataset.from_dict({"input_ids": [[0]]}),
+            processing_class=tokenizer or _padding_only(pad_id(program.config)),
+            **parts,
+        )
+        trainer.train_dataset, trainer.processing_class = rows, tokenizer
+        if setup.peft and program.workload.adapter is None and "ref" in trainer.model.peft_config:
+            trainer.model.delete_adapter("ref")  # TRL's copy of an adapter that does nothing yet.
+        return trainer
+
+    def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+        return dataset
+
+    def _send_telemetry(self) -> None:
+        """A search would report each of its trials."""
+
+    def create_model_card(self, *_: Any, **__: Any) -> None:
+        """TRL's would go in every checkpoint, and takes its data for a `datasets.Dataset`."""
+
+
+def _padding_only(padding: int) -> Any:
+    from tokenizers import Tokenizer, models
+
+    words = Tokenizer(models.WordLevel({"<pad>": padding}, unk_token="<pad>"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>")

@@ -1,0 +1,37 @@
+"""A vision-language model's image encoder. While it is frozen, nothing in it is kept for the backward pass."""
+
+import re
+from typing import Any
+
+from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
+
+
+class VisionTower(Strategy):
+    key = "vision_tower"
+    order = 5
+
+    def options(self, context: Context) -> list[Option]:
+        tower = ", ".join(context.model.vision_tower)
+        has_images = context.model.task == "image-text" and bool(tower)
+        trained = Option(
+            "trained",
+            When.ON_REQUEST,
+            unavailable=None if has_images else "no vision tower takes part in this task",
+            label="vision tower trained",
+        )
+        frozen = Option("frozen", by_hand=tower and f"freeze {tower}")
+        return [frozen, *[trained] * (has_images or self.key in context.job.pins)]
+
+    def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        tower, peft = context.model.vision_tower, setup.peft
+        if value == "trained" or not tower:
+            return setup
+        is_new_lora = peft and peft["peft_type"] == "LORA" and context.model.adapter is None
+        if peft and is_new_lora and not peft.get("exclude_modules"):
+            return setup.merge(peft={"exclude_modules": rf"({'|'.join(map(re.escape, tower))})(\..*)?"})
+        return setup.merge(hooks={self.name: ",".join(tower)})
+
+    def prepare(self, value: Value, model: Any) -> None:
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        for name in str(value).split(","):
+            base.get_submodule(name).requires_grad_(False)
