@@ -27,7 +27,7 @@ class Keywords(TypedDict, total=False):
     headroom: str | float | None
     """The share of both budgets that is kept free. Default: "5%"."""
     task: str | None
-    """Default: from the model's config."""
+    """Default: from the model and the data."""
     seq_len: int | None
     """The most tokens in a sample."""
     target_len: int | None
@@ -40,6 +40,10 @@ class Keywords(TypedDict, total=False):
     """The data's text or chat column."""
     loss_on: str | None
     """The tokens of a dialogue that are scored: "assistant" (the default) or "all"."""
+    max_pixels: int | str | None
+    """For image-text: larger images are scaled down to this, such as 262144 or "512x512"."""
+    adapter: Path | None
+    """A LoRA adapter to go on from."""
     set: Mapping[str, Any] | Sequence[str] | str | None
     """Overrides of the model's config."""
     trust_remote_code: bool | None
@@ -70,6 +74,8 @@ class Keywords(TypedDict, total=False):
     """One of "eager", "sdpa" and "flash"."""
     loss: Pin
     """Either "standard" or "chunked"."""
+    vision_tower: Pin
+    """Either "frozen" or "trained"."""
     pin: Mapping[str, Any] | Sequence[str] | str | None
     """Any option that `autofit doctor` lists, by its name."""
     lora_rank: int | None

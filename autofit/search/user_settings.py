@@ -159,6 +159,8 @@ def _is_offered(recipe: Mapping[str, Value], context: Context, keys: Any) -> boo
 def begun(start: Start, session: Session, job: Job) -> tuple[Session, Job]:
     """The session and the job that start from the settings, with the choices pinned that stay the user's."""
     context = ResolvedJob.of(session, job.replace(pins={}, effective_batch=None)).space.context
+    if start.files and start.framework.name and not job.task and context.model.task == "image-text":
+        return begun(start, session, job.replace(task=FRAMEWORK_TASK))
     config = start.config(context)
     if config is None:
         return replace(session, given=start), job
