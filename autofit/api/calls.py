@@ -140,6 +140,8 @@ def _job_file(path: Any, flags: dict[str, Any]) -> dict[str, Any]:
         for name, value in read_document(Path(path), "--job").items()
         if value is not None
     }
+    if "command" in options:  # The file may be someone else's.
+        raise BadInput(f"--job {path} may not name a command; put it after --")
     for name in ("pin", "set"):
         if name in options and name in flags:
             flags[name] = assignments(options[name], f"--{name}") | assignments(flags[name], f"--{name}")

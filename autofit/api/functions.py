@@ -23,6 +23,8 @@ Folder = str | os.PathLike[str]
 def find(model: Model | None = None, **options: Unpack[SearchKeywords]) -> Result:
     """Search for the fastest recipe that fits. Nothing is written unless `out=` is given.
 
+    `model` may also be a function that returns a Trainer. `best.trainer()` then calls it with the winner applied.
+
     >>> result = autofit.find("gpt2-large", vram="11GB", ram="24GB")  # doctest: +SKIP
     >>> result.best.trainer(train_dataset="notes.txt", output_dir="out").train()  # doctest: +SKIP
     """

@@ -1,10 +1,13 @@
 """Stand-ins for the parts of a Setup that cannot run where nothing is computed."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autofit.setup import Setup
+if TYPE_CHECKING:  # This also runs in a user's command, which has only torch and transformers.
+    from autofit.setup import Setup
 
 _NAME = "autofit_stand_in"
 
@@ -21,12 +24,17 @@ def without_flash_attn(setup: Setup) -> Setup:
     """FlashAttention through torch's copy of the same kernel."""
     if "flash" not in str(setup.model.get("attn_implementation")):
         return setup
+    return setup.merge(model={"attn_implementation": flash_attention()})
+
+
+def flash_attention() -> str:
+    """Register the stand-in, and return its name."""
     from transformers import AttentionInterface
     from transformers.masking_utils import AttentionMaskInterface, flash_attention_mask
 
     AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, flash_attention_mask)
-    return setup.merge(model={"attn_implementation": _NAME})
+    return _NAME
 
 
 def _attention(

@@ -41,6 +41,8 @@ from autofit.trial.watch import Record, Watch
 # A command hangs if for this long it prints nothing and uses less than this share of one core.
 IDLE_S, IDLE_SHARE = 120.0, 0.01
 LOG_LINES = 12
+# They have to fit on a command line.
+MOST_TEMPORARY = 4096
 _CACHES = (
     "XDG_CACHE_HOME HF_HOME HF_HUB_CACHE HF_XET_CACHE HF_MODULES_CACHE TRANSFORMERS_CACHE "
     "TORCH_HOME TORCH_EXTENSIONS_DIR TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR UV_CACHE_DIR SENTENCE_TRANSFORMERS_HOME"
@@ -66,7 +68,8 @@ class Seen(Frozen):
     longest: int = 0
     tokens: int = 0
     compares_samples: bool = False
-    reads_logits: bool = False
+    # Only a trial that has come to its end shows that it does not.
+    reads_logits: bool = True
     evaluation_multiple: int = 1
     missing_modules: list[str] = []
     refusals: dict[str, str] = {}
@@ -154,14 +157,23 @@ class CommandRunner:
             probes={
                 name: source_of(name)
                 for name, one in registry().strategies.items()
-                if type(one).probe is not Strategy.probe
+                if type(one).probe is not Strategy.probe and not known.trainer
             },
         )
         (folder / PLAN_FILE).write_text(json.dumps(asdict(plan)), "utf-8")
         command = self._command(folder, budget.gpus, budget.nodes)
         if confine.landlock_version():
             writable = [path for path, scratch in redirects.items() if not scratch]
-            command = [sys.executable, "-I", "-S", confine.__file__, *writable, "--", *command]
+            command = [
+                sys.executable,
+                "-I",
+                "-S",
+                confine.__file__,
+                *writable,
+                *map(str, _temporary()),
+                "--",
+                *command,
+            ]
         watched = budget.replace(ram_bytes=None) if target.virtual else budget
         watch = _Watch(self._server, folder, watched, self.time_limit_s, ranks)
         try:
@@ -232,11 +244,22 @@ class CommandRunner:
         }
 
 
+def _temporary() -> list[Path]:
+    """Drivers and GPU-sharing tools keep files in /tmp, whatever TMPDIR says. The user's own folder stays closed."""
+    here, shared = Path.cwd().resolve(), Path("/tmp").resolve()
+    if not here.is_relative_to(shared):
+        return [shared]
+    others = [path for path in shared.iterdir() if not path.is_symlink() and not here.is_relative_to(path)]
+    return [] if here == shared else others[:MOST_TEMPORARY]
+
+
 def _collected(target: Target, record: Record, folder: Path) -> Run:
     facts: dict[str, Any] = {}
     for rank in sorted(record.events, reverse=True):
         for event in record.events[rank]:
             facts = merged(facts, event.facts)
+    if (attention := facts.pop("attention", None)) and "setup" in facts:  # A stand-in ran in its place.
+        facts = merged(facts, {"setup": {"model": {"attn_implementation": attention}}})
     fullest = max(
         record.events,
         key=lambda rank: max((event.allocated_bytes or 0 for event in record.events[rank]), default=0),

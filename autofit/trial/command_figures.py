@@ -9,7 +9,7 @@ from autofit.backends.base import CUDA_HOST_BYTES
 from autofit.errors import AutofitError, BadInput
 from autofit.predict.scaling import Step, work_seconds
 from autofit.predict.timing import RETRY_S, Hardware
-from autofit.result import Candidate, Usage, judge
+from autofit.result import Candidate, Outcome, Usage, judge
 from autofit.trial.command import Run
 from autofit.trial.figures import measured
 from autofit.trial.inside.plan import TRACED
@@ -27,11 +27,8 @@ def failure(run: Run) -> AutofitError | None:
             f"the function returned a {seen.returned}, not a Trainer; a model of your own needs batch=, "
             "a function of batch size and length that returns its inputs"
         )
-    if (
-        ending.outcome not in ("crashed", "timeout")
-        or _is_late(run)
-        or ("Stopped" in str(ending.reason) and seen.unjudged)
-    ):
+    has_trained = run.record.phase == TRACED or run.trace is not None
+    if ending.outcome not in ("crashed", "timeout") or has_trained or _was_refused(run):
         return None
     kind: type[AutofitError] = BadInput
     if seen.asks is not None:
@@ -51,11 +48,6 @@ def failure(run: Run) -> AutofitError | None:
     return kind(f"the command {text}." + (ending_text if run.log_end else " It printed nothing."))
 
 
-def _is_late(run: Run) -> bool:
-    """Whether it failed only once its steps had been seen."""
-    return run.record.phase == TRACED or run.trace is not None
-
-
 def candidate_of(blank: Candidate, run: Run, step: Step | None) -> Candidate:
     budget, seen, virtual = run.target.budget, run.seen, run.target.virtual
     record = _counted(run)
@@ -72,29 +64,32 @@ def candidate_of(blank: Candidate, run: Run, step: Step | None) -> Candidate:
     if step is not None:
         candidate = _with_breakdown(candidate, run, step)
     outcome, reason = judge(candidate, budget)
-    ending = run.record.ending
-    if (
-        ending.outcome != "fits"
-        and (run.record.phase != TRACED or run.trace is not None)
-        and outcome == "fits"
-    ):
-        outcome, reason = ending.outcome, f"{ending.reason}"
-        if outcome == "gpu_oom":
-            reason += f", in {run.record.phase}"
-        elif outcome == "host_oom" and virtual:
-            outcome, reason = "crashed", f"this machine had too little RAM for the virtual run: {reason}"
-        elif run.trace is not None and outcome != "host_oom":
-            outcome, reason = (
-                "unsupported",
-                f"the script failed after a trial had cut its epoch short ({run.log_end.rpartition(chr(10))[2]})",
-            )
-        elif seen.unjudged:
-            outcome, reason = "unsupported", seen.unjudged
-        elif error := failure(run):
-            reason = run.log_end.rpartition("\n")[2] or str(error)
-    elif outcome == "fits" and seen.unjudged:
-        outcome, reason = "unsupported", seen.unjudged
+    if outcome == "fits":
+        outcome, reason = _ending(run)
     return candidate.replace(outcome=outcome, reason=reason)
+
+
+def _ending(run: Run) -> tuple[Outcome, str | None]:
+    """How a run fared whose peaks, as far as it came, are within the budget."""
+    ending, phase, last_line = run.record.ending, run.record.phase, run.log_end.rpartition("\n")[2]
+    if ending.outcome == "fits" or (phase == TRACED and run.trace is None):  # Only the recording is lost.
+        return ("unsupported", run.seen.unjudged) if run.seen.unjudged else ("fits", None)
+    if ending.outcome == "gpu_oom":
+        return "gpu_oom", f"{ending.reason}, in {phase}"
+    if ending.outcome == "host_oom" and run.target.virtual:
+        return "crashed", f"this machine had too little RAM for the virtual run: {ending.reason}"
+    if ending.outcome == "host_oom":
+        return "host_oom", ending.reason
+    if run.trace is not None:
+        return "unsupported", f"the script failed after a trial had cut its epoch short ({last_line})"
+    if _was_refused(run):
+        return "unsupported", run.seen.unjudged
+    return ending.outcome, ending.reason if ending.outcome == "timeout" else last_line or ending.reason
+
+
+def _was_refused(run: Run) -> bool:
+    """Whether the trial was ended from inside, at something that cannot be judged."""
+    return any(event.text for event in run.record.of_kind("error"))
 
 
 def _counted(run: Run) -> Record:
@@ -130,7 +125,7 @@ def _counted(run: Run) -> Record:
                 + (budget.gpus - copies) * min(steady_bytes, untouched_bytes)
             )
     if piled := [event.resident_bytes for event in record.events[0] if event.kind == "pile"]:
-        record.ram_bytes["evaluation"] += sum(piled) * budget.gpus
+        record.ram_bytes["evaluation"] = record.ram_bytes.get("evaluation", 0) + sum(piled) * budget.gpus
     return record
 
 
@@ -143,7 +138,7 @@ def _step_seconds(run: Run, step: Step | None, retries: int) -> float | None:
         return None
     hardware = Hardware.of(run.target.budget, seen.setup)
     seconds = float(step.seconds(hardware, np.ones(1), np.array([seen.setup.grad_accum]))[0])
-    # Over the limit the card has been flushed at each new peak, which a card that is large enough would not be.
+    # A card that grows releases its cache at each new peak, so only one retry counts.
     return (
         seconds
         + work_seconds(run.generation, hardware) * seen.generations_per_step

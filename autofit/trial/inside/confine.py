@@ -6,6 +6,7 @@ the kernel has Landlock (docs.kernel.org/userspace-api/landlock.html). Elsewhere
 
 import ctypes
 import os
+import stat
 import struct
 import sys
 from contextlib import suppress
@@ -15,7 +16,7 @@ _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _VERSION = _PATH_BENEATH = 1
 _NO_NEW_PRIVS = 38
 # Writing a file; then removing, making and moving entries; then truncating, from version 3.
-_WRITES, _TRUNCATE = 0b11_1111_1111_0010, 1 << 14
+_WRITE_FILE, _WRITES, _TRUNCATE = 0b10, 0b11_1111_1111_0010, 1 << 14
 
 
 def landlock_version() -> int:
@@ -34,7 +35,9 @@ def confine(folders: list[str]) -> None:
     for folder in folders:
         with suppress(OSError):
             opened = os.open(folder, os.O_PATH)
-            libc.syscall(_ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", access, opened), 0)
+            allowed = access if stat.S_ISDIR(os.fstat(opened).st_mode) else access & (_WRITE_FILE | _TRUNCATE)
+            libc.syscall(_ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", allowed, opened), 0)
+            os.close(opened)
     libc.prctl(_NO_NEW_PRIVS, 1, 0, 0, 0)
     libc.syscall(_RESTRICT_SELF, rules, 0)
 

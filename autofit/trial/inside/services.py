@@ -1,14 +1,18 @@
-"""Keep a trial from the Hub, from trackers and from the keyboard."""
+"""Keep a trial from the Hub, from trackers and from the keyboard, and let it do without kernels that are not here."""
 
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from autofit.process.startup import when_imported
 from autofit.process.upstream import replace, wrap
+from autofit.programs.intercept import wrap_loading
 from autofit.trial.inside.plan import Plan
 
 # Each tracker's own switch.
@@ -41,6 +45,10 @@ def install(plan: Plan) -> None:
     when_imported("wandb", partial(_wrap_if_there, "init", _disabled))
     when_imported("mlflow", partial(_wrap_if_there, "set_tracking_uri", lambda *_, **__: None))
     when_imported("transformers.modeling_utils", partial(_survive_without_hub_kernels, plan))
+    if plan.device == "virtual":
+        when_imported(
+            "transformers.modeling_utils", lambda _: wrap_loading(partial(_without_flash_attn, plan))
+        )
     replace("builtins:input", partial(_asked, plan))
     when_imported("getpass", lambda _: replace("getpass:getpass", partial(_asked, plan)))
 
@@ -76,6 +84,19 @@ def _write_nothing_to_the_hub(module: Any) -> None:
 
 def _asked(plan: Plan, prompt: object = "", *_: Any, **__: Any) -> None:
     plan.stop(asks=str(prompt))
+
+
+def _without_flash_attn(plan: Plan, load: Any, *args: Any, **kwargs: Any) -> Any:
+    """What is installed here does not limit an estimate for a card elsewhere."""
+    asked = str(
+        kwargs.get("attn_implementation") or getattr(kwargs.get("config"), "_attn_implementation", "")
+    )
+    if "flash" in asked and ("/" in asked or not find_spec("flash_attn")):
+        with suppress(ImportError):  # transformers is too old to take another kernel.
+            kwargs["attn_implementation"] = import_module("autofit.backends.stand_ins").flash_attention()
+            plan.tell(attention=asked)
+            plan.note(f"torch's own FlashAttention kernel stood in for {asked}.")
+    return load(*args, **kwargs)
 
 
 def _survive_without_hub_kernels(plan: Plan, module: Any) -> None:
