@@ -124,6 +124,9 @@ class Effect(Frozen):
     memory_bytes: int
     ram_bytes: int
     speed_ratio: float
+    # The estimate with these flags added. None where the change was only scaled from another run.
+    after: Usage | None = None
+    fits: bool | None = None
 
 
 class Moment(Frozen):

@@ -33,7 +33,6 @@ class MicroBatch(Strategy):
         return setup.merge(
             training={
                 "per_device_train_batch_size": value,
-                "per_device_eval_batch_size": value,
                 "gradient_accumulation_steps": max(steps, 1),
             }
         )

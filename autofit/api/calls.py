@@ -21,13 +21,13 @@ from autofit.process.pool import Failure
 from autofit.programs.command import export_name
 from autofit.programs.source import locate
 from autofit.result import Candidate, EstimateResult, SearchResult, SweepTable
-from autofit.search import explain, user_settings
+from autofit.search import effects, explain, user_settings
 from autofit.search import sweep as sweeping
 from autofit.search.find import Search
 from autofit.search.progress import Progress
 from autofit.search.resolved import ResolvedJob, Session
 from autofit.search.user_settings import Start
-from autofit.setup import OWN_TASK, Builder, Workload
+from autofit.setup import OWN_TASK, Builder, Value, Workload
 from autofit.trial.runner import Runner
 from autofit.trial.virtual import runner_for
 
@@ -43,6 +43,7 @@ _APART = (
     "loss_fn",
     "out",
     "json",
+    "verbose",
     "vary",
     "measure",
 )
@@ -66,7 +67,7 @@ class Call:
         options = {**_job_file(options.pop("job"), options), **options} if "job" in options else options
         theirs = own_command.workload_of(options) if "command" in takes else None
         apart = {name: options.pop(name) for name in _APART if name in options}
-        if extra := apart.keys() - {"model", "data", "batch", "loss_fn", "out", "json", *takes}:
+        if extra := apart.keys() - {"model", "data", "batch", "loss_fn", "out", "json", "verbose", *takes}:
             raise BadInput(f"{sorted(extra)[0]} is not an option of this command")
         if theirs is not None:
             name = export_name(theirs.command) if theirs.command else theirs.model
@@ -297,9 +298,15 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
         if target.virtual and not job.predict:  # It imports its libraries while the dry run does.
             runner = _start_trials(job, target, deadline, stack)
         start = _start(call, session, searches=False)
-        if start.files:
-            session, job = user_settings.begun(start, session, job)
-        resolved = single_recipe(session, job)
+
+        def again(pins: Mapping[str, Value], effective_batch: int | None) -> ResolvedJob:
+            """The job as the same command line would give it, with these flags added."""
+            changed = job.pinned(**pins).replace(effective_batch=effective_batch or job.effective_batch)
+            return single_recipe(
+                *(user_settings.begun(start, session, changed) if start.files else (session, changed))
+            )
+
+        resolved = again({}, None)
         resolved = replace(resolved, target=_noted(resolved.target, start))
         if reason := user_settings.why_no_verdict(start, resolved):
             return EstimateResult(
@@ -307,12 +314,8 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
             )
         recipe = resolved.space.plain()
         progress.status("Dry-running")
-        exact = session.predictor.exact_request(
-            resolved.workload, resolved.space.setup(recipe), resolved.budget
-        )
-        session.predictor.run([exact, *explain.effect_requests(resolved, recipe)])
         (prediction,) = resolved.predictions([recipe])
-        candidate = resolved.judged(recipe, prediction)
+        candidate = dry = resolved.judged(recipe, prediction)
         if runner is not None:
             progress.status("Running it on the virtual GPU")
             runner.budget = resolved.budget
@@ -321,12 +324,13 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
             raise AutofitError(f"{job.model} cannot be estimated: {candidate.reason}")
         if start.files and (reason := user_settings.why_no_verdict(start, resolved, candidate)):
             candidate = candidate.replace(outcome="unsupported", reason=reason)
-        effects = explain.effects(resolved, recipe)
+        changes = effects.of_estimate(resolved, dry, again) if dry.breakdown else []
+        trains_few = resolved.space.setup(recipe).peft is not None
         return EstimateResult(
             **resolved.document(),
             **vars(candidate),
-            why=explain.why(resolved.budget, candidate, effects),
-            effects=effects,
+            why=explain.why(resolved.budget, candidate, changes, trains_few=trains_few),
+            effects=changes,
             skipped=resolved.space.skipped,
             unaccounted=user_settings.unaccounted(start, resolved.space.context),
         )

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from autofit.api.results import Result, Sweep
 from autofit.errors import INTERRUPTED, AutofitError, NothingFits, Unsupported
 from autofit.export.folder import SWEEP_FILES, as_json, check_writable, holds_recipe
 from autofit.job import make_job, short_name
-from autofit.report import terminal
+from autofit.report import terminal, text
 from autofit.report.live import showing_progress
 from autofit.report.words import printable
 from autofit.result import Document
@@ -24,16 +25,18 @@ DOES_NOT_FIT = NothingFits.exit_status
 
 def stdout() -> Console:
     return Console(
-        width=min(shutil.get_terminal_size().columns, 100) if sys.stdout.isatty() else terminal.WIDTH,
+        width=min(shutil.get_terminal_size().columns, 100) if sys.stdout.isatty() else text.WIDTH,
         highlight=False,
     )
 
 
-def _print(document: Document, as_data: Any, folder: str | None = None) -> None:
-    if as_data:
+def _print(document: Document, options: Mapping[str, Any], folder: str | None = None) -> None:
+    if options.get("json"):
         sys.stdout.write(as_json(document.to_dict()))
     else:
-        terminal.show(document, stdout(), folder)
+        terminal.show(
+            document, stdout(), folder, verbose=bool(options.get("verbose")), data=options.get("data")
+        )
 
 
 def _out(call: Call, names: tuple[str, ...]) -> Path:
@@ -58,7 +61,7 @@ def find(model: str | None, options: dict[str, Any]) -> int:
     is_written = result.best is not None or not (result.stopped or holds_recipe(folder))
     if result.best is not None or result.stopped is None:
         _export(Result(result), folder)
-    _print(result, call.apart.get("json"), str(folder) if is_written else None)
+    _print(result, call.apart, str(folder) if is_written else None)
     if result.stopped == "interrupted":
         return INTERRUPTED
     return 0 if result.best is not None else DOES_NOT_FIT
@@ -68,11 +71,11 @@ def estimate(model: str | None, options: dict[str, Any]) -> int:
     call = Call.of(model, options, takes=["config", "command"])
     with showing_progress() as progress:
         result = calls.estimate(call, progress)
-    _print(result, call.apart.get("json"))
+    _print(result, call.apart)
     is_searchable = call.theirs is None or "method" in result.recipe
     if result.outcome.endswith("_oom") and is_searchable and not call.apart.get("json"):
-        terminal.emit(
-            stdout(), terminal.line("\nTo search for a recipe that fits, use `find` in place of `estimate`.")
+        text.emit(
+            stdout(), text.line("\nTo search for a recipe that fits, use `find` in place of `estimate`.")
         )
     statuses = {"fits": 0, "unsupported": Unsupported.exit_status, "crashed": AutofitError.exit_status}
     return statuses.get(result.outcome, DOES_NOT_FIT)
@@ -84,7 +87,7 @@ def verify(folder: str, options: dict[str, Any], as_data: bool, command: list[st
         result = checking.verify(
             Path(folder).expanduser(), None, make_job("", options), progress, data, command or ()
         )
-    _print(result, as_data)
+    _print(result, {"json": as_data})
     if result.outcome in ("crashed", "unsupported"):
         return AutofitError.exit_status
     return 0 if result.fits else DOES_NOT_FIT
@@ -103,7 +106,7 @@ def sweep(model: str | None, options: dict[str, Any]) -> int:
     with showing_progress() as progress:
         table = calls.sweep(call, progress)
     _export(Sweep(table), folder)
-    _print(table, call.apart.get("json"))
+    _print(table, call.apart)
     if not call.apart.get("json"):
-        terminal.emit(stdout(), terminal.unwrapped(f"\nWrote {', '.join(SWEEP_FILES)} to {folder}"))
+        text.emit(stdout(), text.unwrapped(f"\nWrote {', '.join(SWEEP_FILES)} to {folder}"))
     return 0 if any(point.fits for point in table.points) else DOES_NOT_FIT

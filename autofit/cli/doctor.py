@@ -16,7 +16,7 @@ from autofit.plugin import Context
 from autofit.process.deadline import Deadline
 from autofit.registry import registry
 from autofit.report.live import showing_progress
-from autofit.report.terminal import emit, indented, line, table_of
+from autofit.report.text import emit, indented, line, table_of
 from autofit.result import SCHEMA
 from autofit.sizes import format_size
 from autofit.trial.runner import Runner

@@ -48,7 +48,7 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
     "Running": [
         ("device", "NAME", "auto, cuda, cpu, or virtual for a GPU that is not here."),
         ("predict", None, "Run no trials."),
-        ("max_trials", "N", "Default: 6 once a recipe fits."),
+        ("max_trials", "N", "Default: 4 once a recipe fits."),
         ("timeout", "TIME", "For the whole search, such as 10m."),
         ("trial_timeout", "TIME", "Default: 15m."),
         ("random_weights", None, "Run trials without downloading weights."),
@@ -56,6 +56,7 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
     ],
     "Output": [
         ("out", "DIR", "Default: autofit-out/<model>."),
+        ("verbose", None, "Print every detail."),
         ("json", None, "Print JSON instead of a table."),
     ],
 }

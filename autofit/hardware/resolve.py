@@ -119,9 +119,7 @@ def _other_machine(job: Job, machine: Machine, budget: Budget, card: Card | None
                 "name one with --gpu, or give a size such as --vram 11GB"
             )
         card = typical_card(job.vram_bytes)
-        notes.append(
-            f"No --gpu given: assuming {card.name}, and only features that all cards of its size have."
-        )
+        notes.append(f"No --gpu given: assuming {card.name}, with what all cards of its size can do.")
     vram_bytes = _asked(job.vram_bytes, job.vram_share, card.memory_bytes) or card.memory_bytes
     if vram_bytes > max(card.memory_bytes * BOX_TOLERANCE, card.box_gb * 2**30):
         raise BadInput(

@@ -1,7 +1,8 @@
 """A rough dry run of one recipe at every batch size, for a fraction of the cost of one exact run.
 
-Two shortcuts. The batch is a prime that divides none of the model's dimensions, so the tensors that grow with
+Three shortcuts. The batch is a prime that divides none of the model's dimensions, so the tensors that grow with
 the batch are those whose size it divides. And the model is traced at two small depths and extrapolated.
+And it takes one step, to which the optimizer's state is added, unless weights are fetched ahead from the second on.
 A coarse estimate only orders and prunes candidates: whatever is said to fit has had an exact run.
 """
 
@@ -24,6 +25,8 @@ from autofit.setup import Setup, Workload
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 # Counts of weights, which have to shrink with the model for the extrapolation to hold.
 _ZERO_COUNTS = ("sub_group_size",)
+# DeepSpeed's flat buffers grow with the depth. Smaller blocks are more in number instead.
+_MOST_PINNED = 3
 
 Peaks = dict[tuple[int, int], Floats]
 
@@ -44,10 +47,13 @@ def estimate(
     setup = setup.merge(training={**batch, "gradient_accumulation_steps": 2})
     hardware, factors = Hardware.of(budget, setup), sizes / prime
 
+    pinned: list[Floats] = []
+
     def run(program: Program, share: float = 1) -> tuple[Peaks, Peaks, Floats]:
         counts = {key: max(int(setup.zero[key] * share), 1) for key in _ZERO_COUNTS if key in setup.zero}
         shrunk = setup.merge(deepspeed={"zero_optimization": counts}) if counts else setup
-        trace = dry_run(program, shrunk, budget)
+        trace = dry_run(program, shrunk, budget, steps=2 if setup.zero.get("stage") == 3 else 1)
+        pinned.append(_pinned_sizes(trace))
         device, host = (_peaks(trace, on_card, prime, factors, budget.gpus) for on_card in (True, False))
         return device, host, step_seconds(trace, hardware, accums, prime, factors)
 
@@ -59,7 +65,8 @@ def estimate(
     else:
         near = far = run(program)
         reach = 0
-    fixed = (budget.context_bytes(setup) or 0, sum(overheads.fixed_ram(setup, budget).values()))
+    rounding = budget.gpus * _pinning_overhead(pinned[0], pinned[-1], reach)
+    fixed = (budget.context_bytes(setup) or 0, sum(overheads.fixed_ram(setup, budget).values()) + rounding)
     rows = []
     for side in (0, 1):
         peaks = np.zeros((len(WINDOWS), len(batches)))
@@ -69,6 +76,24 @@ def estimate(
         peaks[-2:, accums == 1] = peaks[1:3, accums == 1]
         rows += (peaks + fixed[side]).tolist()
     return [*rows, np.maximum(far[2] + reach * (far[2] - near[2]), far[2]).tolist()]
+
+
+def _pinned_sizes(trace: Trace) -> Floats:
+    """The largest pinned blocks that are never freed."""
+    freed = {~event for event in trace.events if event < 0}
+    blocks = [
+        block for block, place in enumerate(trace.places) if place == Place.PINNED and block not in freed
+    ]
+    return np.array(
+        sorted((trace.sizes[block] for block in blocks), reverse=True)[:_MOST_PINNED], dtype=float
+    )
+
+
+def _pinning_overhead(near: Floats, far: Floats, reach: float) -> float:
+    """Each is rounded up to a power of two at its full size, which no line through two depths shows."""
+    count = min(len(near), len(far))
+    sizes = np.maximum(far[:count] + reach * (far[:count] - near[:count]), 1)
+    return float((2 ** np.ceil(np.log2(sizes)) - sizes).sum())
 
 
 def _prime(facts: ModelFacts, workload: Workload, setup: Setup) -> int:
@@ -96,15 +121,19 @@ def _peaks(trace: Trace, on_card: bool, prime: int, factors: Floats, ranks: int)
     numbers = np.maximum(events, ~events)
     change = np.where(events >= 0, 1, -1) * (sizes * weights)[numbers]
     constant, scaling = np.cumsum(change * ~scales[numbers]), np.cumsum(change * scales[numbers])
+    last = trace.last_step()
+    step, update = trace.spans[last[0]].step, trace.extent(last[-1])
+    made_in_update = np.bincount(numbers[update], change[update], len(sizes))
+    state_bytes = made_in_update[made_in_update > 0].sum() if step == 0 else 0
     peaks: Peaks = {}
     for index, span in enumerate(trace.spans):
         extent = trace.extent(index)
-        if (span.phase, span.micro_step) not in WINDOWS or (span.step == 0 and span.phase != "load"):
+        if (span.phase, span.micro_step) not in WINDOWS or (span.step < step and span.phase != "load"):
             continue
         window = WINDOWS.index((span.phase, span.micro_step))
         # From the event before, so that a window in which nothing happens has a peak too.
         at = np.arange(max(extent.start - 1, 0), max(extent.stop, 1))
-        live = constant[at, None] + scaling[at, None] * factors
+        live = constant[at, None] + scaling[at, None] * factors + state_bytes * (index in last[:-1])
         peaks[window, 0] = live.max(axis=0)
         made = change[at] * (change[at] > 0)
         for size in np.unique(made[made > 0]):

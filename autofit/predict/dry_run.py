@@ -21,12 +21,18 @@ STEPS = 2
 
 
 def dry_run(
-    program: Program, setup: Setup, budget: Budget, rank: int = 0, *, every_layer: bool = False
+    program: Program,
+    setup: Setup,
+    budget: Budget,
+    rank: int = 0,
+    *,
+    every_layer: bool = False,
+    steps: int = STEPS,
 ) -> Trace:
     backend = Fake(budget, rank, skips_layers=not every_layer)
     try:
         with tempfile.TemporaryDirectory() as output, backend:
-            schedule = Schedule(lambda state: state.global_step == STEPS, saves=True)
+            schedule = Schedule(lambda state: state.global_step == steps, saves=True)
             keywords: dict[str, Any] = {
                 "most_micro_steps": 2,
                 "evaluation_batches": 1,
@@ -37,7 +43,7 @@ def dry_run(
     except Exception:
         if backend.alike is None:
             raise
-        return dry_run(program, setup, budget, rank, every_layer=True)
+        return dry_run(program, setup, budget, rank, every_layer=True, steps=steps)
     trace.fixed_ram = overheads.fixed_ram(setup, budget)
     return trace
 

@@ -30,6 +30,12 @@ _LEFT_OVER = (
     "ACCELERATE_",
     "AUTOFIT_STORE",
 )
+_FOLDER = "AUTOFIT_SERVER_FOLDER"
+
+
+def private_folder() -> Path | None:
+    """Inside a ForkServer or its children: its folder, which only this user can write and which ends with it."""
+    return Path(os.environ[_FOLDER]) if _FOLDER in os.environ else None
 
 
 class ForkServer:
@@ -54,7 +60,7 @@ class ForkServer:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env={**inherited, **QUIET, **env, "TMPDIR": str(self.folder)},
+                env={**inherited, **QUIET, **env, "TMPDIR": str(self.folder), _FOLDER: str(self.folder)},
                 start_new_session=True,
             )
         self.pid = self._process.pid

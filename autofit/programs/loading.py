@@ -41,7 +41,7 @@ def load_model(workload: Workload, setup: Setup, config: Any, backend: Backend) 
         # from_pretrained takes one block of the model's size, and frees it for the weights to land in.
         size = sum(
             tensor.numel() * _bits(tensor) / 8 if _bits(tensor) else tensor.nbytes
-            for tensor in (*model.parameters(), *model.buffers())
+            for tensor in set(model.state_dict(keep_vars=True).values())
         )
         torch.empty(int(min(size, card.memory_bytes - 1.2 * GIB)), dtype=torch.uint8, device=backend.device)
     materialise(model, torch.device(backend.device))

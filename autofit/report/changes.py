@@ -30,12 +30,3 @@ def diff(result: SearchResult) -> list[str]:
     return lines + [
         f"+ # {name}={value}, which only `autofit run` can apply" for name, value in changes.hooks.items()
     ]
-
-
-def steps(result: SearchResult) -> list[str]:
-    """The new values, each as a step to take in the script."""
-    return [
-        f"set {line[1:].strip(' #,').removeprefix('export ')}"
-        for line in diff(result)
-        if line.startswith("+")
-    ]

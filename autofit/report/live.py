@@ -17,15 +17,21 @@ class Live(Progress):
     def __init__(self) -> None:
         self.console = Console(file=sys.stderr, highlight=False, force_jupyter=False)
         self.spinner = Status("", console=self.console) if self.console.is_terminal else None
-        self._last = ""
+        self._said: set[str] = set()
 
     def status(self, text: str) -> None:
         if self.spinner is not None:
             self.spinner.update(Text(printable(text)))
             self.spinner.start()
-        elif text != self._last:
+        elif text not in self._said:
             self.console.print(Text(printable(text) + "…"), soft_wrap=True)
-        self._last = text
+        self._said.add(text)
+
+    def leads(self, candidate: Candidate) -> None:
+        text = f"Best so far: {candidate.label}, batch {batch_words(candidate)} (predicted)"
+        if self.spinner is not None or "Best so far" not in self._said:
+            self.status(text)
+        self._said.add("Best so far")
 
     def finished(self, trial: Candidate, reused: bool) -> None:
         what = "whole run" if trial.whole_run else "earlier trial" if reused else "trial"
@@ -36,7 +42,7 @@ class Live(Progress):
             else f"{trial.outcome}: {trial.reason}"
         )
         line = f"{what}: {trial.label}, batch {batch_words(trial)}: {result}"
-        self.console.print(Text(printable(line), style="green" if trial.fits else "yellow"))
+        self.console.print(Text(printable(line), style="green" if trial.fits else "yellow"), soft_wrap=True)
 
 
 @contextmanager

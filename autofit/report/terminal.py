@@ -1,76 +1,43 @@
-"""Results as text for 80 columns. Colour only adds to what the characters already say."""
+"""Results as text for 80 columns. A search prints its answer first, and its details only where they are asked for."""
 
 import io
 import json
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rich import box
 from rich.console import Console, RenderableType
-from rich.padding import Padding
 from rich.table import Table
-from rich.text import Text
 
 from autofit.hardware.budget import Budget
 from autofit.phrases import pace, signed
 from autofit.report import changes, words
-from autofit.report.words import printable, size_words
-from autofit.result import FOLDER, Candidate, Document, EstimateResult, SearchResult, SweepTable
+from autofit.report.memory_bars import one_bar, stepped_bars
+from autofit.report.text import WIDTH, emit, indented, line, table_of, unwrapped
+from autofit.report.words import size_words
+from autofit.result import FOLDER, Candidate, Document, Effect, EstimateResult, SearchResult, SweepTable
 from autofit.setup import COMMAND_TASK
-from autofit.sizes import format_size
+from autofit.sizes import MIB
 
-WIDTH = 80
-BAR_WIDTH = 40
-MOST_MISSES = 4
+MOST_ROWS = 5
 
 
-def line(text: str, style: str = "") -> Text:
-    return Text(printable(text), style=style)
-
-
-def indented(text: str) -> Padding:
-    return Padding(line(text), (0, 0, 0, 2), expand=False)
-
-
-def table_of(headings: Sequence[str], rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> Table:
-    """Columns in `left` hold words and may wrap. The others hold figures."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for index, heading in enumerate(headings):
-        table.add_column(
-            line(heading),
-            justify="left" if index in left else "right",
-            no_wrap=index not in left,
-            overflow="fold",
-        )
-    for row in rows:
-        table.add_row(*map(line, row))
-    return table
-
-
-def emit(console: Console, *parts: RenderableType) -> None:
-    """Print without the spaces that wrapping and tables leave at the ends of lines."""
-    with console.capture() as captured:
-        for part in parts:
-            # A command has to survive being copied, so it is never wrapped.
-            console.print(part, soft_wrap=isinstance(part, Text) and bool(part.no_wrap))
-    console.file.write(re.sub(r" +((?:\x1b\[[\d;]*m)*)$", r"\1", captured.get(), flags=re.MULTILINE))
-
-
-def unwrapped(text: str) -> Text:
-    return Text(printable(text), no_wrap=True)
-
-
-def show(document: Document | Candidate, console: Console, folder: str | None = None) -> None:
+def show(
+    document: Document | Candidate,
+    console: Console,
+    folder: str | None = None,
+    *,
+    verbose: bool = False,
+    data: Any = None,
+) -> None:
     if isinstance(document, SearchResult):
-        emit(console, *_result(document))
+        emit(console, *_result(document, verbose))
         if document.best is not None and folder is not None:
-            emit(console, *_next_steps(document, folder))
+            emit(console, *_next_steps(document, folder, verbose, data))
     elif isinstance(document, SweepTable):
         emit(console, *_sweep(document))
     elif isinstance(document, EstimateResult):
-        emit(console, *_estimate(document))
+        emit(console, *_estimate(document, verbose))
     elif isinstance(document, Candidate):
         emit(console, _candidates([document], Budget()))
 
@@ -92,7 +59,7 @@ def _configs(result: SearchResult, folder: str) -> Iterator[RenderableType]:
             yield unwrapped(f"{purpose}:\n  {command.replace(FOLDER, place)}")
 
 
-def _next_steps(result: SearchResult, folder: str) -> Iterator[RenderableType]:
+def _next_steps(result: SearchResult, folder: str, verbose: bool, data: Any) -> Iterator[RenderableType]:
     if result.unaccounted:
         yield line("\nNot taken into account:", "yellow")
         yield from map(indented, result.unaccounted)
@@ -103,10 +70,12 @@ def _next_steps(result: SearchResult, folder: str) -> Iterator[RenderableType]:
         diff = changes.diff(result)
         yield line("\nWhat changes:" if diff else "\nNothing has to change.")
         yield from map(unwrapped, diff)
-    elif steps := words.own_script_steps(result):
-        yield line(f"\nWithout autofit, a script must also: {'; '.join(steps)}.", "dim")
-    yield unwrapped(f"\nExported to {folder}")
-    for purpose, command in words.commands(result, folder):
+    elif verbose and (code := words.own_script_code(result, folder)):
+        yield line("\nFor a script of your own:")
+        yield from (unwrapped(f"  {text}") for text in code)
+    more = "" if verbose else "; --verbose and its report.html show more"
+    yield unwrapped(f"\nExported to {folder}{more}")
+    for purpose, command in words.commands(result, folder, data, every=verbose):
         yield unwrapped(f"{purpose}:\n  {command}")
 
 
@@ -116,10 +85,10 @@ def as_text(document: Document | Candidate) -> str:
     return text.getvalue().rstrip()
 
 
-def _heading(document: Document) -> Iterator[RenderableType]:
-    yield line(f"{words.job_words(document)} on {document.budget.describe()}", "bold")
-    for note in document.notes:
-        yield line(note, "dim")
+def _heading(document: Document, verbose: bool = True) -> Iterator[RenderableType]:
+    job, budget = words.job_words(document), f"on {document.budget.describe()}"
+    yield line(f"{job}{' ' if len(job) + len(budget) < WIDTH else chr(10)}{budget}", "bold")
+    yield from (line(note, "dim") for note in document.notes if verbose or not note.startswith("Skipped"))
     yield ""
 
 
@@ -146,80 +115,58 @@ def _candidates(candidates: Sequence[Candidate], budget: Budget) -> Table:
     )
 
 
-def _result(result: SearchResult) -> Iterator[RenderableType]:
-    yield from _heading(result)
-    best, fitting = result.best, [candidate for candidate in result.candidates if candidate.fits]
-    misses = [candidate for candidate in result.candidates if not candidate.fits]
-    # A method with no fit is always shown, by its nearest miss.
-    nearest = {miss.recipe["method"]: miss for miss in reversed(misses)}
-    lost = [
-        miss for method, miss in nearest.items() if all(fit.recipe["method"] != method for fit in fitting)
-    ]
-    misses = [miss for rank, miss in enumerate(misses) if rank < MOST_MISSES or miss in lost]
-    if result.candidates:
-        yield _candidates([*fitting, *misses], result.budget)
-        yield ""
-    for miss in misses:
-        if not miss.outcome.endswith("_oom"):
-            yield line(f"{miss.label}: {miss.reason}" + (f" (log: {miss.log})" if miss.log else ""), "yellow")
-    for flag, reason in result.skipped.items():
-        if "import" in reason or "installed" in reason or flag.startswith("strategy"):
-            yield line(f"Skipped {flag}: {reason}.", "dim")
+def _shown(result: SearchResult) -> list[Candidate]:
+    """Each method's fastest or its nearest miss, the fit that gives up least, and what failed in another way."""
+    firsts = {candidate.recipe.get("method"): candidate for candidate in reversed(result.candidates)}
+    wanted = [*firsts.values(), words.least_loss(result)]
+    wanted += [miss for miss in result.candidates if not (miss.fits or miss.outcome.endswith("_oom"))]
+    by_label = {one.label: one for one in reversed(result.candidates) if one in wanted}
+    return [one for one in result.candidates if by_label.get(one.label) is one][:MOST_ROWS]
+
+
+def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
+    best, shown = result.best, result.candidates if verbose else _shown(result)
     yield line(words.verdict(result), "bold green" if best else "bold red")
     if best is None:
         yield from map(line, result.advice[:1])
         if result.advice[1:]:
             yield line("Add any one of these:")
             yield from map(indented, result.advice[1:])
-        return
-    fastest = {
-        candidate.recipe["method"]: (rank, candidate)
-        for rank, candidate in reversed(list(enumerate(fitting, 1)))
-    }
-    for rank, candidate in sorted(fastest.values(), key=lambda pair: pair[0]):
-        share = (candidate.samples_per_s or 0) / (best.samples_per_s or 1)
-        relative = "" if rank == 1 else f", {share:.0%} of the winner's speed"
-        gives_up = "; ".join(candidate.gives_up) or "nothing"
-        yield indented(
-            f"Fastest {candidate.label.partition(',')[0]}: #{rank}{relative}. Gives up: {gives_up}."
-        )
-    for miss in lost:
-        yield indented(f"No {miss.label.partition(',')[0]} recipe fits. The nearest: {miss.reason}.")
-    if data := words.data_words(result, best):
-        yield line(data)
-    yield from _memory(best, result.budget, result.why)
-
-
-def _memory(candidate: Candidate, budget: Budget, why: Sequence[str]) -> Iterator[RenderableType]:
-    for bar in words.bars(candidate, budget):
-        of = "" if bar.budget_bytes is None else f" of {format_size(bar.budget_bytes)}"
         yield ""
-        yield line(f"{bar.title}, predicted: {format_size(bar.total_bytes)}{of}", "bold")
-        scale = BAR_WIDTH / max(bar.total_bytes, bar.budget_bytes or 0)
-        limit = None if bar.limit_bytes is None else min(round(bar.limit_bytes * scale), BAR_WIDTH)
-        start = 0
-        for name, size in bar.parts:
-            # Each part starts where the last ended, so the steps lead up to the total.
-            first = min(round(start * scale), BAR_WIDTH - 1)
-            cells = list(
-                (" " * first + "█" * max(round((start + size) * scale) - first, 0) or "").ljust(BAR_WIDTH + 1)
+    elif best.gives_up:
+        yield line(f"Gives up: {'; '.join(best.gives_up)}.")
+    yield from _heading(result, verbose)
+    shown = sorted(shown, key=lambda candidate: not candidate.fits)
+    if shown:
+        yield _candidates(shown, result.budget)
+    for number, candidate in enumerate(shown, 1):
+        if not candidate.fits and (verbose or not candidate.outcome.endswith("_oom")):
+            log = f" (log: {candidate.log})" if candidate.log else ""
+            yield line(f"{candidate.label}: {candidate.reason}{log}", "yellow")
+        elif (
+            candidate.fits
+            and best
+            and number > 1
+            and ((is_least := candidate is words.least_loss(result)) or verbose)
+        ):
+            share = (candidate.samples_per_s or 0) / (best.samples_per_s or 1)
+            what = "; ".join(candidate.gives_up) or "nothing"
+            yield line(
+                f"#{number} gives up{' least' * is_least}, at {share:.0%} of the winner's speed: {what}."
             )
-            cells[first] = "█" if cells[first] == "█" else "▏"
-            if limit is not None:
-                cells.insert(limit, "│")
-            start += size
-            yield line(f"  {name:<17}{format_size(size):>9}  ") + Text("".join(cells).rstrip(), "cyan")
-        if limit is not None:
-            yield line(f"{f'limit {size_words(bar.limit_bytes)} ':>{30 + limit}}┘", "dim")
-        if bar.detail:
-            yield line(f"  {bar.detail}", "dim")
-    if why:
-        yield ""
-        yield from map(line, why)
+    if ram := words.ram_words([fit for fit in shown if fit.fits], result.budget):
+        yield line(ram, "yellow")
+    for flag, reason in result.skipped.items():
+        if "import" in reason or "installed" in reason or flag.startswith("strategy"):
+            yield line(f"Skipped {flag}: {reason}.", "dim")
+    if best is not None:
+        if data := words.data_words(result, best):
+            yield line(data)
+        yield from (stepped_bars if verbose else one_bar)(best, result.budget)
+        yield from map(line, ["", *result.why] if verbose and result.why else ())
 
 
-def _estimate(result: EstimateResult) -> Iterator[RenderableType]:
-    yield from _heading(result)
+def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]:
     recipe = f"{result.label}, batch {words.batch_words(result)}"
     evidence = "on a virtual GPU" if result.ran_on == "virtual-gpu" else result.evidence
     if result.outcome == "unsupported":
@@ -243,8 +190,14 @@ def _estimate(result: EstimateResult) -> Iterator[RenderableType]:
             f"{start}: {recipe} takes {words.memory_words(result)}, at {words.speed_words(result)} samples/s."
         )
         yield line(text + " RAM and speed are predicted." * (result.ran_on == "virtual-gpu"), "bold green")
+    has_remedy = result.outcome.endswith("_oom") and any(effect.after for effect in result.effects)
+    remedy, why = (result.why[:1], result.why[1:]) if has_remedy else ([], result.why)
+    yield from map(line, remedy)
     if result.log:
         yield line(f"The log is {result.log}")
+    if ram := words.ram_words([result], result.budget):
+        yield line(ram, "yellow")
+    yield from list(_heading(result))[:-1]
     if data := words.data_words(result, result):
         yield line(data)
     if result.ran and result.phases:
@@ -252,23 +205,31 @@ def _estimate(result: EstimateResult) -> Iterator[RenderableType]:
         yield _phases(result)
     if result.whole_run:
         return
-    yield from _memory(result, result.budget, result.why)
+    yield from (stepped_bars if verbose else one_bar)(result, result.budget)
+    yield from map(line, why)
     if result.effects:
-        on_card = result.budget.on_gpu
-        rows = [
-            [
-                effect.flags,
-                *[signed(effect.memory_bytes)] * on_card,
-                signed(effect.ram_bytes) if abs(effect.ram_bytes) > 2**20 else "–",
-                pace(effect.speed_ratio),
-            ]
-            for effect in result.effects
-        ]
         yield ""
-        yield table_of(["one change (predicted)", *["VRAM"] * on_card, "RAM", "speed"], rows)
+        yield _effects(result.effects if verbose else result.effects[:MOST_ROWS], result.budget)
     if result.unaccounted:
         yield line("\nNot taken into account:", "yellow")
         yield from map(indented, result.unaccounted)
+
+
+def _effects(effects: Sequence[Effect], budget: Budget) -> Table:
+    """The figures that an estimate with those flags prints, or else the differences."""
+    rows = []
+    for effect in effects:
+        sizes = [
+            signed(effect.memory_bytes),
+            signed(effect.ram_bytes) if abs(effect.ram_bytes) > MIB else "–",
+        ]
+        if effect.after is not None:
+            sizes = [size_words(effect.after.vram_bytes), size_words(effect.after.ram_bytes)]
+        fits = {True: "yes", False: "no", None: "–"}[effect.fits]
+        rows.append([effect.flags, *sizes[not budget.on_gpu :], pace(effect.speed_ratio), fits])
+    headings = ["with one change (predicted)", *["VRAM"] * budget.on_gpu, "RAM", "speed", "fits"]
+    end = None if budget.vram_bytes or budget.ram_bytes else -1
+    return table_of(headings[:end], [row[:end] for row in rows])
 
 
 def _phases(result: EstimateResult) -> Table:

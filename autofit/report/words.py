@@ -5,14 +5,17 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autofit.backends.base import MMAP_THRESHOLD_BYTES
 from autofit.export.folder import ACCELERATE, SCRIPT
 from autofit.hardware.budget import Budget
 from autofit.phrases import KIND_NAMES
 from autofit.report import changes
+from autofit.report.script import own_script
 from autofit.result import Candidate, Document, Figures, SearchResult
 from autofit.setup import COMMAND_TASK, OWN_TASK
-from autofit.sizes import MIB, format_size
+from autofit.sizes import GIB, MIB, format_size
+
+# More than most desktops have.
+_MUCH_RAM_BYTES = 32 * GIB
 
 
 def printable(text: str) -> str:
@@ -107,6 +110,21 @@ def example_words(pieces: Sequence[tuple[str, bool]]) -> str:
     return text.replace("\n", "\\n") + " (the loss counts what is in «»)"
 
 
+def least_loss(result: SearchResult) -> Candidate | None:
+    """The fit that gives up least, and of those the fastest."""
+    return min((fit for fit in result.candidates if fit.fits), key=lambda fit: fit.cost, default=None)
+
+
+def ram_words(fits: Sequence[Candidate], budget: Budget) -> str | None:
+    """Where RAM has no budget, a great need for it is pointed out."""
+    needs = [
+        f"{f'#{number}' if len(fits) > 1 else 'it'} needs {size_words(fit.ram_bytes)}"
+        for number, fit in enumerate(fits, 1)
+        if budget.ram_bytes is None and (fit.ram_bytes or 0) > _MUCH_RAM_BYTES
+    ]
+    return f"No --ram given, so RAM is not judged: {', '.join(needs)} of it." if needs else None
+
+
 def verdict(result: SearchResult) -> str:
     best = result.best
     stopped = {"interrupted": "Interrupted. ", "timeout": "Out of time. "}.get(result.stopped or "", "")
@@ -163,7 +181,9 @@ def _parts(breakdown: dict[str, int]) -> list[tuple[str, int]]:
     return sorted(parts, key=lambda part: -part[1]) + [("other", rest)] * (rest >= MIB)
 
 
-def commands(result: SearchResult, folder: str) -> list[tuple[str, str]]:
+def commands(
+    result: SearchResult, folder: str, data: object = None, *, every: bool = True
+) -> list[tuple[str, str]]:
     """What to type next, each with what it is for."""
     budget, folder = result.budget, f"./{folder}" if folder.startswith("-") else folder
     if result.workload.task == OWN_TASK:
@@ -176,40 +196,27 @@ def commands(result: SearchResult, folder: str) -> list[tuple[str, str]]:
         return [
             ("Train, in Python", f"autofit.load({folder!r}, {result.workload.model}).best.trainer().train()")
         ]
-    script = f"{shlex.quote(f'{folder}/{SCRIPT}'.removeprefix('./') if folder == '.' else f'{folder}/{SCRIPT}')} --data FILE"
+    source = data if isinstance(data, str) else result.data and result.data.path
+    script = shlex.quote(f"{folder}/{SCRIPT}".removeprefix("./") if folder == "." else f"{folder}/{SCRIPT}")
+    script += (
+        f" --data{'=' if source.startswith('-') else ' '}{shlex.quote(source)}" if source else " --data FILE"
+    )
     steps = [("Train", f"python {script}")]
     if budget.nodes > 1:
         launch = f"accelerate launch --config_file {shlex.quote(f'{folder}/{ACCELERATE}')}"
         across = "--machine_rank RANK --main_process_ip HOST --main_process_port 29500"
         steps = [("Train, on each machine", f"{launch} {across} {script}")]
     best, verify = result.best, f"autofit verify {shlex.quote(folder)}"
-    if best is not None and not best.verified and budget.nodes == 1:
+    is_unchecked = best is not None and not best.ran and budget.on_gpu
+    if best is not None and not best.verified and budget.nodes == 1 and (every or not is_unchecked):
         steps.append((f"Check it on {'the real card' if budget.on_gpu else 'this machine'}", verify))
-    if best is not None and not best.ran and budget.on_gpu:
-        steps.append(("Check it now, on a virtual GPU", f"{verify} --device virtual"))
+    if is_unchecked:
+        purpose = "Check it now, on a virtual GPU" + " (on the real card, leave out --device)" * (not every)
+        steps.append((purpose, f"{verify} --device virtual"))
     return steps
 
 
-def own_script_steps(result: SearchResult) -> list[str]:
-    """What a script without autofit has to do besides reading the config files."""
-    setup, workload = result.setup, result.workload
-    if setup is None or workload.task == OWN_TASK:
-        return []
-    if workload.task == COMMAND_TASK:
-        return changes.steps(result)
-    keywords = {**setup.model, **workload.overrides}
-    loading = ", ".join(
-        f"{name}={f'BitsAndBytesConfig(**{value})' if name == 'quantization_config' else repr(value)}"
-        for name, value in keywords.items()
-        if name != "label2id"
-    )
-    steps = [f"load with {loading}"]
-    steps += ["wrap the model with peft_config.json"] * (setup.peft is not None)
-    steps += ["keep what trains in fp32"] * ("float32" in setup.hooks.values())
-    if workload.task not in ("image-classification", "speech-seq2seq"):
-        steps.append(f"cut samples to {workload.seq_len} tokens")
-    steps += [f"cut targets to {workload.target_len} tokens"] * bool(workload.target_len)
-    steps += ["pad on the right and pass no attention_mask"] * (workload.task == "causal-lm")
-    env = setup.env | ({} if result.budget.on_gpu else {"MALLOC_MMAP_THRESHOLD_": str(MMAP_THRESHOLD_BYTES)})
-    steps += ["set " + " ".join(f"{name}={value}" for name, value in env.items())] * bool(env)
-    return steps + result.by_hand
+def own_script_code(result: SearchResult, folder: str) -> list[str]:
+    if result.workload.task == COMMAND_TASK:
+        return changes.diff(result)
+    return [] if result.setup is None or result.workload.task == OWN_TASK else own_script(result, folder)

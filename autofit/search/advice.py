@@ -8,12 +8,12 @@ from autofit.errors import BadInput
 from autofit.hardware.cards import all_cards
 from autofit.job import Job, as_flag
 from autofit.plugin import Recipe
-from autofit.result import Candidate, load_ratio
+from autofit.result import Candidate, Usage, load_ratio
 from autofit.search import predicted
 from autofit.search.planner import Planner
 from autofit.search.ranking import rank
 from autofit.search.resolved import ResolvedJob
-from autofit.search.space import BATCH
+from autofit.search.space import BATCH, METHOD
 from autofit.sizes import GIB, MIB
 
 SHORTEST_LENGTH = 16
@@ -98,7 +98,13 @@ class _Adviser:
 
     def shorter(self) -> Iterator[tuple[str, Candidate]]:
         """Bisect the length, to about a sixteenth of it."""
-        low, high = SHORTEST_LENGTH, self.resolved.workload.seq_len
+        low, high, budget = SHORTEST_LENGTH, self.resolved.workload.seq_len, self.resolved.budget
+        # No length changes what loading takes, or the weights and the optimizer's state.
+        loading = self.nearest.phases.get("load", Usage())
+        if load_ratio(loading, budget) > 1 or (self.nearest.state_bytes or 0) > (
+            budget.vram_limit_bytes or math.inf
+        ):
+            return
         fit = self._check(self.job.replace(seq_len=low), self.nearest.recipe) if high > low else None
         while fit is not None and high - low > max(low // 16, SHORTEST_LENGTH):
             middle = (
@@ -162,14 +168,19 @@ class _Adviser:
             or (miss.outcome == "host_oom" and "optimizer" not in miss.ram_breakdown)
         ):
             return
-        # More cards split only weights and state, which take two bytes a weight at the least.
+        # More cards split only weights and state. Those take two bytes a weight at the least, unless quantised.
+        weight_bytes = 2 * self.resolved.description.facts.parameters
+        if "quantization_config" in self.resolved.space.setup(miss.recipe).model:
+            weight_bytes //= 4
         rest_bytes = miss.breakdown.get("activations", 0) + miss.breakdown.get("logits", 0)
         for count in GPU_COUNTS:
-            least_bytes = rest_bytes + 2 * self.resolved.description.facts.parameters / (count * budget.nodes)
+            least_bytes = rest_bytes + weight_bytes / (count * budget.nodes)
             if (
                 count > budget.gpus
                 and least_bytes < budget.vram_bytes
-                and (fit := self._search(self.job.replace(gpus=count)))
+                and (
+                    fit := self._search(self.job.replace(gpus=count).pinned(**{METHOD: miss.recipe[METHOD]}))
+                )
             ):
                 yield f"--gpus {count}", fit
                 return

@@ -5,7 +5,7 @@ from typing import Literal
 from autofit.errors import AutofitError, Unsupported
 from autofit.process.deadline import OutOfTime
 from autofit.result import Candidate, Prediction, SearchResult, load_ratio
-from autofit.search import explain, predicted
+from autofit.search import effects, explain, predicted
 from autofit.search.advice import advise
 from autofit.search.planner import Planner
 from autofit.search.progress import Progress
@@ -43,7 +43,10 @@ class Search:
         if error is None:
             self.progress.status("Estimating recipes")
             planner = Planner(resolved)
-            planner.refine()
+            if runner is None:
+                predicted.search(planner, self.predictions, self.progress)
+            else:
+                planner.refine()
             if not planner.estimates():
                 failure = planner.failures()[0][1]
                 if (failure.is_unsupported or resolved.space.own) and runner is None:
@@ -54,7 +57,6 @@ class Search:
                 raise AutofitError(
                     f"{resolved.job.model} cannot be dry-run ({error}); search on the real device, by trials"
                 )
-            predicted.search(planner, self.predictions, self.progress.status)
             self.predictions += predicted.for_comparison(planner, self.predictions)
             return
         from autofit.search.measured import MeasuredSearch
@@ -119,12 +121,12 @@ class Search:
             return result.replace(advice=self._advice(result.candidates))
         if not best.breakdown:
             return result
-        self.progress.status("Explaining the winner")
         (prediction,) = resolved.predictions([best.recipe])
-        effects = explain.effects(resolved, best.recipe, methods=False)  # The table compares those.
         assert isinstance(prediction, Prediction)
-        why = explain.why(resolved.budget, resolved.judged(best.recipe, prediction), effects)
-        return result.replace(why=why, effects=effects, timeline=prediction.timeline)
+        base = resolved.judged(best.recipe, prediction)
+        changes = effects.of_winner(resolved, base)
+        why = explain.why(resolved.budget, base, changes, trains_few=bool(result.setup and result.setup.peft))
+        return result.replace(why=why, effects=changes, timeline=prediction.timeline)
 
     def _advice(self, candidates: list[Candidate]) -> list[str]:
         short = [candidate for candidate in candidates if candidate.outcome.endswith("_oom")]

@@ -12,6 +12,7 @@ import numpy as np
 
 from autofit.backends.fake.trace import WINDOWS
 from autofit.plugin import Recipe, When
+from autofit.predict.predictor import Request
 from autofit.predict.timing import Floats
 from autofit.process.pool import Failure
 from autofit.result import Candidate
@@ -33,6 +34,7 @@ SPREAD_DOUBT = 1.5
 SHORTLIST = 48
 # The windows that a trial goes through.
 _TRAINING = [index for index, (phase, _) in enumerate(WINDOWS) if phase not in ("evaluation", "save")]
+_LOADING, _SAVING = ([WINDOWS.index((phase, 0))] for phase in ("load", "save"))
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Proposal:
     # The fuller budget's share in use.
     load: float
     cost: int
+    # False while its save is predicted to take too much RAM, and no save has been measured.
+    saves: bool = True
 
 
 def pick(proposals: Sequence[Proposal]) -> Proposal:
@@ -74,12 +78,14 @@ class Planner:
         while wanted := [recipe for search in self.searches.values() for recipe in search.wanted()]:
             self.estimate(wanted)
 
-    def estimate(self, recipes: Sequence[Recipe]) -> None:
+    def estimate(self, recipes: Sequence[Recipe], beside: Sequence[Request] = ()) -> None:
+        """`beside` are other dry runs that are needed next. They are the longer ones, so they start first."""
         requests = [
             self.resolved.coarse_request({**recipe, BATCH: self.batches[0][0]}, self.batches)
             for recipe in recipes
         ]
-        for recipe, answer in zip(recipes, self.resolved.session.predictor.run(requests), strict=True):
+        answers = self.resolved.session.predictor.run([*beside, *requests])[len(beside) :]
+        for recipe, answer in zip(recipes, answers, strict=True):
             self._estimates[identity(recipe)] = (
                 recipe,
                 answer if isinstance(answer, Failure) else np.array(answer),
@@ -123,12 +129,19 @@ class Planner:
     def proposals_of(self, recipe: Recipe, estimate: Floats) -> list[Proposal]:
         memory = peaks(estimate)
         loads = self._loads(memory, recipe)
+        # A trial does not save, so what it shows of RAM cannot lower the prediction for that.
+        has_saved = any(
+            seen.candidate.whole_run and seen.candidate.evidence == "measured"
+            for seen in self.correction.seen
+        )
+        saving = 0 if has_saved else float(peaks(estimate, _SAVING)[1, 0] / self._limits[1])
+        loads = np.maximum(loads, saving)
         speeds = (
             self._samples / np.maximum(estimate[-1], 1e-9) * self.correction.speed_factors(recipe, self.sizes)
         )
         out, cost = self.correction.ruled_out(recipe, self.sizes, memory), self.resolved.space.cost(recipe)
         return [
-            Proposal({**recipe, BATCH: size}, float(speeds[index]), float(loads[index]), cost)
+            Proposal({**recipe, BATCH: size}, float(speeds[index]), float(loads[index]), cost, saving <= 1)
             for index, (size, _) in enumerate(self.batches)
             if not out[index]
         ]
@@ -158,6 +171,17 @@ class Planner:
             key=lambda proposal: (round(proposal.load, 2), proposal.cost, -proposal.samples_per_s),
             default=None,
         )
+
+    def is_hopeless(self, method: Value) -> bool:
+        """A lower bound: its weights alone, in 16 bits or fewer, are more than all the cards and all the RAM hold."""
+        budget, least = self.resolved.budget, np.inf
+        for recipe, estimate in self.estimates(method):
+            setup = self.resolved.space.setup({**recipe, BATCH: self.batches[0][0]})
+            is_wide = setup.model.get("dtype", "float32") == "float32"
+            loaded_bytes = peaks(estimate, _LOADING)[0, 0] - (budget.context_bytes(setup) or 0)
+            # Loading takes more than the weights: DDP's buckets are as large again.
+            least = min(least, loaded_bytes / (2 if is_wide else 1) / (2 if budget.world_size > 1 else 1))
+        return bool(least > SLACK * self._limits @ (budget.world_size, budget.nodes))
 
     def could_be_spread(self, method: Value) -> bool:
         """Last resorts mostly move bytes between the card and the host, so both together have to be near enough."""
@@ -211,7 +235,9 @@ class MethodSearch:
         best = self.planner.best(self.method)
         if best is None:
             has_estimates = bool(self.planner.estimates(self.method))
-            return has_estimates and (self.level == When.ALWAYS or self.planner.could_be_spread(self.method))
+            if not has_estimates or self.planner.is_hopeless(self.method):
+                return False
+            return self.level == When.ALWAYS or self.planner.could_be_spread(self.method)
         # Failures leave no proposals, so what memory costs is read off the estimates themselves.
         estimates = self.planner.estimates(self.method)
         seconds = next(estimate[-1] for recipe, estimate in estimates if distance(recipe, best.recipe) == 0)

@@ -1,13 +1,16 @@
 """The search with no trials: each method's best proposal gets an exact dry run, until one fits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 from autofit.plugin import Recipe
 from autofit.result import Candidate
+from autofit.search import effects
 from autofit.search.planner import Planner, pick
+from autofit.search.progress import Progress
 from autofit.search.ranking import rank
 from autofit.search.resolved import ResolvedJob
 from autofit.search.space import BATCH, METHOD, distance
+from autofit.setup import Value
 
 MOST_STEPS_DOWN = 8
 # A coarse estimate is too rough to turn a method down when it is over the budget by less than this.
@@ -29,35 +32,58 @@ def confirm(resolved: ResolvedJob, recipes: Sequence[Recipe]) -> list[Candidate]
 
 
 def _is_near(resolved: ResolvedJob, candidate: Candidate) -> bool:
-    """No setting helps where the tensors alone are too much for the card."""
-    limit = resolved.budget.vram_limit_bytes
-    return limit is None or (candidate.allocated_bytes or 0) + (candidate.context_bytes or 0) <= limit
+    """No setting helps where the training's tensors alone are too much for the card."""
+    limit, training = resolved.budget.vram_limit_bytes, candidate.phases.get("training", candidate)
+    return limit is None or (training.allocated_bytes or 0) + (candidate.context_bytes or 0) <= limit
 
 
-def search(planner: Planner, found: list[Candidate], report: Callable[[str], None] = lambda _: None) -> None:
-    """Adds to `found` as it goes, so that an interrupted search has its best so far."""
-    open_methods = list(planner.searches)
-    for _ in range(MOST_STEPS_DOWN):
-        report("Estimating recipes")
-        planner.refine()
-        # A near miss by coarse estimate is worth one exact run, and not a run for each of its many kin.
-        missed = {candidate.recipe[METHOD] for candidate in found}
-        proposals = [
-            planner.best(method) or (None if method in missed else planner.leanest(method))
-            for method in open_methods
-        ]
-        recipes = [
-            proposal.recipe for proposal in proposals if proposal is not None and proposal.load <= NEAR_MISS
-        ]
-        if not recipes:
-            break
-        report(f"Dry-running the best of {', '.join(str(recipe[METHOD]) for recipe in recipes)}")
-        for candidate in confirm(planner.resolved, recipes):
-            found.append(candidate)
-            if candidate.fits:
-                open_methods.remove(candidate.recipe[METHOD])
+def search(planner: Planner, found: list[Candidate], progress: Progress | None = None) -> None:
+    """A method gets its exact run as soon as it is settled, beside the others' estimates. `found` has the best so far."""
+    resolved, steps_left = planner.resolved, dict.fromkeys(planner.searches, MOST_STEPS_DOWN)
+    while steps_left:
+        wanted = {method: planner.searches[method].wanted() for method in steps_left}
+        recipes = []
+        for method in [method for method in steps_left if not wanted[method]]:
+            # A near miss by coarse estimate is worth one exact run, and not a run for each of its many kin.
+            has_missed = steps_left[method] < MOST_STEPS_DOWN
+            proposal = planner.best(method) or (None if has_missed else planner.leanest(method))
+            steps_left[method] -= 1
+            if proposal is None or proposal.load > NEAR_MISS or steps_left[method] < 0:
+                del steps_left[method]
             else:
+                recipes.append(proposal.recipe)
+        # What the table and the explanation will need runs now, while there is other work for a second core.
+        later = _runner_up(planner, [*(fit.recipe for fit in found if fit.fits), *recipes], wanted)
+        if not any(wanted.values()) and (fits := [fit for fit in rank(found, resolved.budget) if fit.fits]):
+            later += [recipe for _, _, recipe in effects.cases_of_winner(resolved, fits[0])]
+        exact = (
+            [resolved.exact_request(recipe) for recipe in (*later, *recipes)] if recipes and progress else []
+        )
+        planner.estimate([recipe for some in wanted.values() for recipe in some], beside=exact)
+        for candidate in confirm(resolved, recipes):
+            found.append(candidate)
+            if not candidate.fits:
                 planner.observe(candidate)
+                continue
+            del steps_left[candidate.recipe[METHOD]]
+            if progress and rank(found, resolved.budget)[0] is candidate:
+                progress.leads(candidate)
+
+
+def _runner_up(
+    planner: Planner, fitting: Sequence[Recipe], wanted: Mapping[Value, Sequence[Recipe]]
+) -> list[Recipe]:
+    """Another recipe of the method that gives up least: one that gives up less still, or else the next fastest."""
+    cost = planner.resolved.space.cost
+    shown = min(fitting, key=cost, default=None)
+    if shown is None or any(wanted.values()):
+        return []
+    others = [
+        one for one in planner.proposals(shown[METHOD]) if one.load <= 1 and distance(one.recipe, shown)
+    ]
+    least = min((one.cost for one in others), default=0)
+    others = [one for one in others if one.cost == least] if least < cost(shown) else others
+    return [pick(others).recipe] if others else []
 
 
 def for_comparison(planner: Planner, found: list[Candidate]) -> list[Candidate]:
@@ -68,15 +94,12 @@ def for_comparison(planner: Planner, found: list[Candidate]) -> list[Candidate]:
             proposal := planner.leanest(method)
         ):
             recipes.append(proposal.recipe)
-    if fitting := [candidate for candidate in found if candidate.fits]:
-        shown = min(fitting, key=lambda candidate: candidate.cost).recipe
-        others = [
-            proposal
-            for proposal in planner.proposals(shown[METHOD])
-            if proposal.load <= 1 and distance(proposal.recipe, shown)
-        ]
-        if others and not any(distance(pick(others).recipe, other.recipe) == 0 for other in found):
-            recipes.append(pick(others).recipe)
+    shown = [candidate.recipe for candidate in found]
+    recipes += [
+        recipe
+        for recipe in _runner_up(planner, [fit.recipe for fit in found if fit.fits], {})
+        if all(distance(recipe, other) for other in shown)
+    ]
     failed = {
         recipe[METHOD]: (recipe, failure)
         for recipe, failure in planner.failures()

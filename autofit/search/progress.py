@@ -9,3 +9,6 @@ class Progress:
 
     def finished(self, trial: Candidate, reused: bool) -> None:
         """A real run has ended, or was taken from an earlier search."""
+
+    def leads(self, candidate: Candidate) -> None:
+        """A dry run has found the best recipe so far."""

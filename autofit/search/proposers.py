@@ -23,7 +23,7 @@ def is_among(recipe: Recipe, candidates: Sequence[Candidate]) -> bool:
 
 class Proposer(ABC):
     # Trials after which a search that has a fit stops, and after which any search does.
-    usual_trials, most_trials = 6, 20
+    usual_trials, most_trials = 4, 20
 
     @abstractmethod
     def propose(self, trials: Sequence[Candidate]) -> list[Recipe]:
@@ -82,7 +82,9 @@ class Guided(Proposer):
             if proposals:
                 return [pick(proposals).recipe]
             leanest = min(
-                untried, key=lambda proposal: (round(proposal.load, 2), proposal.cost), default=None
+                (proposal for proposal in untried if proposal.saves),
+                key=lambda proposal: (round(proposal.load, 2), proposal.cost),
+                default=None,
             )
             return [leanest.recipe] if leanest and leanest.load <= BENEFIT_OF_DOUBT else []
         best = rank(fitting, resolved.budget)[0]
@@ -94,20 +96,13 @@ class Guided(Proposer):
             return proposal.samples_per_s * (1 + planner.correction.doubt(proposal.recipe)) / bar
 
         hopeful = sorted((proposal for proposal in proposals if hope(proposal) > 1), key=hope, reverse=True)
-        # Nobody gets a lesser method without a measurement of the better ones.
-        measured = {candidate.recipe[METHOD] for candidate in fitting}
-        for method in planner.searches.keys() - measured:
-            if rivals := [
-                proposal
-                for proposal in proposals
-                if proposal.recipe[METHOD] == method and proposal.cost < best.cost
-            ]:
-                return [pick(rivals).recipe]
         return [proposal.recipe for proposal in hopeful]
 
 
 class EachMethod(Guided):
     """Where trials tell no speed: each method's best, and then the fit that gives up least."""
+
+    usual_trials = 6  # They are quick.
 
     def propose(self, trials: Sequence[Candidate]) -> list[Recipe]:
         fitting = standing(trials)

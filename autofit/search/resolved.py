@@ -77,6 +77,9 @@ class ResolvedJob:
         setup, facts = self.space.setup(recipe), self.description.facts
         return self.session.predictor.coarse_request(self.workload, setup, self.budget, facts, batches)
 
+    def exact_request(self, recipe: Recipe) -> Request:
+        return self.session.predictor.exact_request(self.workload, self.space.setup(recipe), self.budget)
+
     def predictions(self, recipes: Sequence[Recipe]) -> list[Prediction | Failure]:
         return self.session.predictor.exact(
             [(self.workload, self.space.setup(recipe), self.budget) for recipe in recipes]

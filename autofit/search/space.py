@@ -11,7 +11,7 @@ from autofit.job import Job, as_flag
 from autofit.plugin import Context, Option, Recipe, Strategy, When
 from autofit.registry import registry
 from autofit.result import Candidate
-from autofit.setup import Setup, Value
+from autofit.setup import LOADING_ENV, Setup, Value
 
 # The two keys that the search itself knows: it shows each method's best, and scales by the batch size.
 METHOD, BATCH, ACCUM = "method", "batch_size", "grad_accum"
@@ -96,7 +96,9 @@ class Space:
         self.own = recipe_of(given.setup, context) if given and given.setup else {}
         for key, value in self.own.items():
             if key != BATCH and (key, value) not in self._strategies:
-                self.offered[key][value] = Choice(Option(value, label=str(value)))
+                self.offered[key][value] = Choice(
+                    Option(value, label=f"{key} {value}" if isinstance(value, int | float) else value)
+                )
         self._own_conflicts = set(self._conflicts(self.own))
         self._read_back: dict[str, Recipe] = {}
         if unknown := sorted(context.job.pins.keys() - self.offered.keys()):
@@ -311,7 +313,7 @@ class Space:
         on_cpu = not self.context.budget.on_gpu
         return setup.replace(
             training={**_COMMON, "use_cpu": on_cpu, **setup.training},
-            env=(CPU_ENV if on_cpu else {}) | setup.env,
+            env=LOADING_ENV | (CPU_ENV if on_cpu else {}) | setup.env,
         )
 
     def _applied(self, recipe: Recipe, context: Context) -> Setup:
@@ -349,10 +351,10 @@ class Space:
         changes = distance(self.own, recipe) if self.given and self.given.through_file else 0
         return changes + sum(self.offered[key][value].option.cost for key, value in choices)
 
-    def remedies(self, candidate: Candidate) -> list[Recipe]:
+    def remedies(self, candidate: Candidate, *, pinned_too: bool = False) -> list[Recipe]:
         """The variants that strategies suggest, given how this candidate fared."""
         found: list[Recipe] = []
-        for key, allowed in self.allowed.items():
+        for key, allowed in (self.offered if pinned_too else self.allowed).items():
             strategy = self.offered[key][candidate.recipe[key]].strategy
             value = strategy and strategy.remedy(candidate.recipe[key], candidate)
             if (

@@ -23,7 +23,7 @@ from autofit.search.space import Space
 CLEARLY_SLOWER = 0.7
 # Of the recipes that could still win, the sampler chooses among this many of the likeliest.
 SHORTLIST = 2
-_TRIALS_BEFORE_SAMPLING = 4
+_TRIALS_BEFORE_SAMPLING = 3
 # What is free differs a little from one run to the next.
 _SAME_LIMIT = 1.02
 # Another search holds the database for milliseconds, unless its disk stalls or it is suspended.

@@ -51,7 +51,7 @@ def test_resident_bytes_by_stage_and_offload(ranks):
         found[stage, offload] = [round(size / facts.parameters, 2) for size in between_steps(trace)]
         sizes = [sum(count * unit for count, unit in zip(counts, units, strict=True)) for counts in row]
         wanted[stage, offload] = pytest.approx([size / facts.parameters for size in sizes], abs=0.05)
-    assert found == wanted, (found, wanted)
+    assert found == wanted, [(key, found[key], wanted[key]) for key in found if found[key] != wanted[key]]
 
 
 @apart

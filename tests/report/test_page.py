@@ -153,7 +153,7 @@ def test_the_verdict_comes_first_and_the_commands_last():
     assert words.verdict(FOUND) in page["verdict"]
     assert FOUND.why[0] in page["verdict"]
     assert "python train.py --data FILE" in page["train"]
-    assert all(step in page["train"] for step in words.own_script_steps(FOUND))
+    assert "transformers.AutoModelForCausalLM.from_pretrained(" in page["train"]
 
 
 def test_figures_say_where_they_come_from():
@@ -273,7 +273,7 @@ def test_several_machines():
 def test_own_model():
     page = sections(FOUND.replace(workload=Workload(model="build", task=OWN_TASK, seq_len=64)))
     assert "autofit.load('.', build)" in page["train"]
-    assert "Without autofit" not in page["train"]
+    assert "script of your own" not in page["train"]
 
 
 def test_the_notebook_table_leaves_the_theme_alone():

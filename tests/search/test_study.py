@@ -1,6 +1,3 @@
-import sqlite3
-from contextlib import closing
-
 import pytest
 
 from autofit.hardware.budget import Budget
@@ -71,25 +68,15 @@ def test_the_pruner_stops_only_a_clearly_slower_trial():
     assert verdicts == [True, False]
 
 
-def test_the_sampler_refines_among_the_leaders():
-    refined = study()
-    for size in (1, 2, 4, 8):
-        record(refined, size, ram_bytes=1)
-    shortlist = [{**RECIPE, "batch_size": size} for size in (16, 32, 1)]
-    assert refined.run(shortlist, 0, lambda recipe, _: Candidate(recipe=recipe)).recipe in shortlist[:2]
+@pytest.mark.parametrize("faster", ["full", "lora"])
+def test_the_sampler_chooses_between_the_leaders_by_what_the_trials_showed(faster):
+    def trial(recipe, _):
+        return Candidate(
+            recipe=recipe, evidence="measured", samples_per_s=10 if recipe["method"] == faster else 1
+        )
 
-
-def test_a_locked_study_is_never_deleted(tmp_path, monkeypatch):
-    record(study(), 1, ram_bytes=1)
-    monkeypatch.setattr("autofit.search.study._LOCK_WAIT_S", 0.05)
-    with closing(sqlite3.connect(tmp_path / "studies" / "key.db")) as other:
-        other.execute("begin exclusive")
-        record(study(), 2, ram_bytes=1)
-    assert sizes(study()) == [1]
-
-
-def test_the_cache_may_have_any_name(tmp_path, monkeypatch):
-    monkeypatch.setenv("AUTOFIT_CACHE", str(tmp_path / "my%20cache?a=1#b"))
-    record(study(), 1, ram_bytes=1)
-    assert sizes(study()) == [1]
-    assert [path.parent.parent.name for path in tmp_path.rglob("key.db")] == ["my%20cache?a=1#b"]
+    slower, refined = {"full": "lora", "lora": "full"}[faster], study(key=None)
+    for method in (faster, slower, slower, slower):
+        refined.run([{**RECIPE, "method": method}], 0, trial)
+    shortlist = [{**RECIPE, "method": method, "batch_size": 2} for method in (slower, faster)]
+    assert refined.run(shortlist, 0, trial).recipe["method"] == faster

@@ -186,3 +186,29 @@ def test_every_option_dry_runs(hardware):
         figures = lab.Plan(workload, setup, budget).figures()
         assert figures.allocated_bytes > 0 and figures.samples_per_s > 0, recipe
         assert (figures.vram_bytes is None) == (budget.card is None), recipe
+
+
+@apart
+def test_a_strategy_that_only_sets_a_training_argument_changes_the_prediction_or_gets_no_verdict():
+    from autofit.errors import Unsupported
+
+    plan = lab.plan(lab.LLAMA | {"vocab_size": 8000}, lab.card("a100"), seq_len=256)
+
+    def allocated(**training):
+        return (
+            lab.Plan(plan.workload, plan.setup.merge(training=training), plan.budget)
+            .figures()
+            .allocated_bytes
+        )
+
+    plain = allocated()
+    for training in (
+        {"label_smoothing_factor": 0.1},
+        {"optim": "sgd"},
+        {"per_device_eval_batch_size": 16},
+        {"prediction_loss_only": False, "per_device_eval_batch_size": 8},
+    ):
+        assert allocated(**training) != plain, training
+    for name in ("torch_compile", "no_such_argument"):
+        with pytest.raises(Unsupported, match=name):
+            allocated(**{name: True})

@@ -99,10 +99,12 @@ class AlikeLayers:
     def give_gradients(self) -> None:
         """So that the optimizer treats every weight. The trace gets their memory with the rest of their layers."""
         with self._recorder.unrecorded():
-            for layer in self._skipped:
-                for weight in layer.parameters():
+            for layer in self._skipped[::-1]:
+                for weight in list(layer.parameters())[::-1]:
                     if weight.requires_grad:
                         weight.grad = torch.empty_like(weight)
+                        for hook in list((attribute(weight, "_post_accumulate_grad_hooks") or {}).values()):
+                            hook(weight)
 
 
 def _route(layer: Any, through: Any) -> None:

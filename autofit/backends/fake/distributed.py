@@ -14,6 +14,7 @@ from autofit.backends.fake.recorder import Recorder
 from autofit.backends.fake.tensors import is_known
 from autofit.backends.fake.trace import Work
 from autofit.backends.fake.trainer import tensors_in
+from autofit.errors import Unsupported
 from autofit.process.upstream import lookup, replace
 from autofit.sizes import MIB
 
@@ -127,8 +128,16 @@ class _DataParallel(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and self._has_synced and self._rebuilds:
+            if unused := [
+                name
+                for name, weight in self.module.named_parameters()
+                if weight.requires_grad and weight not in self._arrived
+            ]:
+                raise Unsupported(
+                    f"{unused[0]} gets no gradient, and DDP with checkpointing then stops at the second step"
+                )
             # After the first backward pass they are made again, in the order in which gradients arrive.
-            self._make_buckets(list(self._arrived | dict.fromkeys(self._trainable[::-1])), self._limits)
+            self._make_buckets(list(self._arrived), self._limits)
             self._rebuilds = False
         self._syncs = torch.is_grad_enabled() and self.require_backward_grad_sync
         if self._syncs and distributed.get_world_size() > 1:

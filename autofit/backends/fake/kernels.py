@@ -76,14 +76,8 @@ def _sum_of_rows(args: Any, card: Card) -> Scratch:
     """Reduce.cuh, setReduceConfig: blocks of 32 by 4 threads share long columns, as in a bias's gradient."""
     values = args[0]
     summed = sorted(dim % max(values.dim(), 1) for dim in (args[1] if len(args) > 1 else None) or ())
-    columns = math.prod(values.shape[len(summed) :])
-    if (
-        not summed
-        or summed != list(range(len(summed)))
-        or columns < 128
-        or columns % 4
-        or values.stride(-1) != 1
-    ):
+    columns = math.prod(size for dim, size in enumerate(values.shape) if dim not in summed)
+    if not summed or summed[-1] == values.dim() - 1 or columns < 128 or columns % 4 or values.stride(-1) != 1:
         return Scratch()
     each_thread, grid = math.ceil(values.numel() / columns / 4), math.ceil(columns / 128)
     major, minor = card.capability
@@ -153,7 +147,7 @@ _CUDA = _ANY_DEVICE | {
     # Assumed: cuDNN's workspace is about the size of the input and the output's gradient.
     "convolution_backward": lambda args: Scratch(after=(args[0].nbytes + args[1].nbytes,)),
 }
-_BY_CARD = {"_scaled_dot_product_flash_attention": _flash_forward, "sum": _sum_of_rows}
+_BY_CARD = {"_scaled_dot_product_flash_attention": _flash_forward, "sum": _sum_of_rows, "mean": _sum_of_rows}
 # These read only what they pick.
 _PICKING = ("embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward")
 

@@ -25,6 +25,8 @@ _COMMON_VIEWS = (
     "squeeze.dim split.Tensor split_with_sizes unbind.int as_strided alias"
 )
 _PHASE_KINDS = {"load": "weights", "optimizer": "optimizer", "save": "saving"}
+_RANDOM_FILLS = (aten.normal_.default, aten.uniform_.default)
+_STATE_MAKERS = (aten.zeros_like.default, aten.zeros.default)
 _PLANS: dict[Any, Plan] = {}
 
 
@@ -146,7 +148,8 @@ class Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         device = kwargs.get("device")
         if device == META if device else any(getattr(arg, "is_meta", False) for arg in args[:2]):
-            return op(*args, **kwargs)
+            # A skeleton's initialisation. The meta kernels for it are slow Python.
+            return args[0] if op in _RANDOM_FILLS else op(*args, **kwargs)
         tensors: list[torch.Tensor] = []
         try:
             plan = None if op in unknowns.BY_VALUE else self._plan(op, args, kwargs, tensors)
@@ -172,7 +175,11 @@ class Recorder(TorchDispatchMode):
             tensors[index].untyped_storage().known = False  # type: ignore[attr-defined]
         kind = self._kind_of(op, plan, tensors)
         held = [self.reserve(size, place, kind) for size in plan.scratch.before if size]
-        result = each(plan.result, Output, lambda output: self._make(output, tensors, place, kind))
+        make = partial(self._make, tensors=tensors, place=place, kind=kind)
+        is_dropout = op is aten.native_dropout.default  # Dropout.cu makes the mask first.
+        result = (
+            each(plan.result[::-1], Output, make)[::-1] if is_dropout else each(plan.result, Output, make)
+        )
         if on_card and plan.work and plan.work[-1].kernel == "matmul":
             self._take_workspace(op)
         if plan.scratch.after:
@@ -193,6 +200,8 @@ class Recorder(TorchDispatchMode):
         return plan
 
     def _count(self, op: Any, work: Work, tensors: list[torch.Tensor], place: Place) -> None:
+        if op in _STATE_MAKERS and (self.span.phase, self.span.step) == ("optimizer", 0):
+            return  # Later steps find the optimizer's state there.
         if self.card:
             if op in (aten.copy_.default, aten._to_copy.default):
                 sides = {_place_of(tensor) for tensor in tensors} | {place}

@@ -1,0 +1,70 @@
+"""Where the memory goes, drawn in characters."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from autofit.hardware.budget import Budget
+from autofit.report import words
+from autofit.report.text import line
+from autofit.report.words import size_words
+from autofit.result import Candidate
+from autofit.sizes import format_size
+
+BAR_WIDTH = 40
+# For the largest parts, and the last for all the rest.
+_SHADES = "█▓░"
+
+
+def one_bar(candidate: Candidate, budget: Budget) -> Iterator[RenderableType]:
+    """The memory that is short, or else that of the device which trains."""
+    bars = words.bars(candidate, budget)
+    if not bars:
+        return
+    bar = bars[-1] if candidate.outcome == "host_oom" else bars[0]
+    parts, rest = bar.parts[: len(_SHADES) - 1], bar.parts[len(_SHADES) - 1 :]
+    parts += [("the rest", sum(size for _, size in rest))] * bool(rest)
+    scale, cells, total = BAR_WIDTH / max(bar.total_bytes, bar.budget_bytes or 0, 1), "", 0
+    for shade, (_, size) in zip(_SHADES, parts, strict=False):
+        total += size
+        cells = cells.ljust(round(total * scale), shade)
+    of = "" if bar.budget_bytes is None else f" of {format_size(bar.budget_bytes)}"
+    yield ""
+    yield (
+        line(f"{bar.title:<5}")
+        + Text(cells.ljust(BAR_WIDTH, "·"), "cyan")
+        + line(f" {format_size(bar.total_bytes)}{of}, predicted")
+    )
+    yield line(
+        " " * 5
+        + "  ".join(
+            f"{shade} {name} {format_size(size)}" for shade, (name, size) in zip(_SHADES, parts, strict=False)
+        ),
+        "dim",
+    )
+
+
+def stepped_bars(candidate: Candidate, budget: Budget) -> Iterator[RenderableType]:
+    for bar in words.bars(candidate, budget):
+        of = "" if bar.budget_bytes is None else f" of {format_size(bar.budget_bytes)}"
+        yield ""
+        yield line(f"{bar.title}, predicted: {format_size(bar.total_bytes)}{of}", "bold")
+        scale = BAR_WIDTH / max(bar.total_bytes, bar.budget_bytes or 0)
+        limit = None if bar.limit_bytes is None else min(round(bar.limit_bytes * scale), BAR_WIDTH)
+        start = 0
+        for name, size in bar.parts:
+            # Each part starts where the last ended, so the steps lead up to the total.
+            first = min(round(start * scale), BAR_WIDTH - 1)
+            cells = list(
+                (" " * first + "█" * max(round((start + size) * scale) - first, 0) or "").ljust(BAR_WIDTH + 1)
+            )
+            cells[first] = "█" if cells[first] == "█" else "▏"
+            if limit is not None:
+                cells.insert(limit, "│")
+            start += size
+            yield line(f"  {name:<17}{format_size(size):>9}  ") + Text("".join(cells).rstrip(), "cyan")
+        if limit is not None:
+            yield line(f"{f'limit {size_words(bar.limit_bytes)} ':>{30 + limit}}┘", "dim")
+        if bar.detail:
+            yield line(f"  {bar.detail}", "dim")
