@@ -21,6 +21,12 @@ class ModelFacts(Frozen):
     supports_checkpointing: bool = False
     attention_kernels: tuple[str, ...] = ()
     task: str = ""
+    # The config's name for the architecture.
+    model_type: str | None = None
+    # Whether it has repeated layers; fewer heads of keys than of queries; and no recurrence or convolution in time.
+    has_layers: bool = False
+    grouped_heads: bool = False
+    only_attends: bool = False
     # The task's PEFT task_type, and whether the task adds an untrained head.
     peft_task: str | None = None
     new_head: bool = False

@@ -27,6 +27,10 @@ PIN_FLAGS = (
     "attention",
     "loss",
     "vision_tower",
+    "fsdp",
+    "kernels",
+    "compile",
+    "packing",
 )
 
 
@@ -68,6 +72,7 @@ class Job(Frozen):
     lora_targets: tuple[str, ...] = ()
     device: Literal["auto", "cuda", "cpu", "virtual"] = "auto"
     predict: bool = False
+    prefer: Literal["speed", "quality"] = "speed"
     max_trials: Count | None = None
     timeout_s: float | None = None
     trial_timeout_s: float = 900
@@ -231,6 +236,7 @@ _PARSED: dict[str, tuple[str, Callable[[Any, str], Any]]] = {
     "set": ("overrides", _overrides),
     "lora_targets": ("lora_targets", _names),
     "device": ("device", _lower),
+    "prefer": ("prefer", _lower),
     "timeout": ("timeout_s", _seconds),
     "trial_timeout": ("trial_timeout_s", _seconds),
 }

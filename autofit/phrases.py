@@ -7,6 +7,7 @@ KIND_NAMES = {
     "optimizer": "optimizer state",
     "weight_copies": "cast weights",
     "gathered_weights": "gathered weights",
+    "first_rank_weights": "the first rank's weights",
     "zero_buffers": "ZeRO buffers",
     "vllm": "vLLM",
     "libraries and data": "libraries, data",

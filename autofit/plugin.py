@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from autofit.facts import ModelFacts
+from autofit.errors import BadInput
+from autofit.facts import DataProfile, ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.result import Candidate
 from autofit.setup import Setup, Value
 
-__all__ = ["Candidate", "Context", "Option", "Recipe", "Setup", "Strategy", "Value", "When"]
+__all__ = ["BadInput", "Candidate", "Context", "Option", "Recipe", "Setup", "Strategy", "Value", "When"]
 
 Recipe = Mapping[str, Value]
 
@@ -43,6 +44,8 @@ class Option:
     by_hand: str = ""
     # Its name in a table. Empty for the plain choice.
     label: str = ""
+    # Where the pins leave a choice, it is tried on the winner alone: no coarse estimate tells what it gains.
+    finalists_only: bool = False
     # Whether users count on it, so that the output says why it is unavailable.
     is_expected: bool = False
     # Roughly, the share of each kind of memory that it leaves, and its step time, against the plain option's.
@@ -59,6 +62,7 @@ class Context:
     budget: Budget
     model: ModelFacts = field(default_factory=ModelFacts)
     seq_len: int = 1024
+    data: DataProfile | None = None
 
     @property
     def capability(self) -> tuple[int, int] | None:
@@ -117,6 +121,14 @@ class Strategy(ABC):
         """Another value that is worth a try, given how a candidate with this one fared."""
         return None
 
+    def suggest(self, candidate: Candidate, context: Context) -> str | None:
+        """A sentence that names an option which was not searched, and would help this winner or nearest miss."""
+        return None
+
+    def stand_in(self, setup: Setup) -> Setup:
+        """The Setup without what a dry run cannot see of this strategy. It plans trials, and gives no verdict."""
+        return setup
+
     def probe(self, model: Any, inputs: Mapping[str, Any]) -> str | None:
         """Why it cannot work on this data-less model. The answer is in `context.model.refusals[name]`."""
         return None
@@ -124,3 +136,6 @@ class Strategy(ABC):
     def prepare(self, value: Value, model: Any) -> None:
         """Change the loaded model. Called, wherever a model is loaded, for `setup.hooks[name]`."""
         raise NotImplementedError(f"{type(self).__name__} sets a hook and has no prepare()")
+
+    def attach(self, value: Value, trainer: Any) -> None:  # noqa: B027
+        """Change the Trainer once it is made. Called for `setup.hooks[name]` too."""

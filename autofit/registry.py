@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 
 from autofit.errors import first_line
 from autofit.plugin import Strategy
+from autofit.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,10 @@ def registry() -> Registry:
             strategy.name = point.name
             loaded[point.name] = strategy
     return Registry(dict(sorted(loaded.items(), key=lambda item: (item[1].order, item[0]))), broken)
+
+
+def stand_in(setup: Setup) -> Setup:
+    """The Setup without what a dry run cannot see."""
+    for strategy in registry().strategies.values():
+        setup = strategy.stand_in(setup)
+    return setup

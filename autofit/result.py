@@ -90,6 +90,10 @@ class Candidate(Figures):
     # Whether this run was the whole-run check, and whether a trial was cut short as clearly slower.
     whole_run: bool = False
     pruned: bool = False
+    # The time that torch.compile took in its trial. An epoch's time includes it.
+    compile_s: float | None = None
+    # Whether its rows are packed, so that its epoch is shorter than its speed at full length suggests.
+    packed: bool = False
     epoch_s: float | None = None
     tokens_per_s: float | None = None
     # The dry run's figures, beside a measurement.

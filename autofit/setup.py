@@ -44,6 +44,8 @@ class Setup(Frozen):
     hooks: dict[str, Value] = {}
     # False where the model no longer returns its logits, so that nothing can be computed from them.
     returns_logits: bool = True
+    # True where a row holds several samples, so that no time goes to padding.
+    packs: bool = False
     # Where TRL, Axolotl or LLaMA-Factory loads, pads or scores otherwise than Trainer: programs/frameworks.py.
     framework: dict[str, Any] = {}
 
@@ -67,6 +69,16 @@ class Setup(Frozen):
     def zero(self) -> dict[str, Any]:
         """DeepSpeed's `zero_optimization` section, or nothing."""
         return dict((self.deepspeed or {}).get("zero_optimization", {}))
+
+    @property
+    def fsdp(self) -> dict[str, Any] | None:
+        """Trainer's `fsdp_config`. None where FSDP is off."""
+        config = self.training.get("fsdp_config")
+        return (dict(config) if isinstance(config, dict) else {}) if self.training.get("fsdp") else None
+
+    @property
+    def shards_while_loading(self) -> bool:
+        return bool((self.fsdp or {}).get("shard_while_loading"))
 
     @property
     def mixed_dtype(self) -> str | None:

@@ -21,6 +21,7 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 0.05, 500, 40
 _FEWEST_TO_WARM_UP, _FEWEST_BETWEEN_EVALUATIONS = 10, 5
 _TRAINING_STATE = (
     "optimizer*",
+    "pytorch_model_fsdp*",
     "scheduler*",
     "scaler*",
     "rng_state*",

@@ -31,12 +31,12 @@ WORST_SHOWN = 8
 
 
 def predict_row(row: Row, models: Path, cache: Path | None = None, virtual: bool = False) -> Row:
-    """With `virtual`, memory is the virtual GPU's. Speed is always the dry run's."""
-    from published import PublishedRun
+    """Memory is the virtual GPU's with `virtual`, and where a dry run cannot see the row. Speed is a dry run's."""
+    from published import PublishedRun, as_a_dry_run_sees_it
 
     from autofit.predict.replay import predict
 
-    run = PublishedRun(row, models)
+    run = PublishedRun(seen := as_a_dry_run_sees_it(row), models)
     first = run.trace(cache)
     traces = [first, *(run.trace(cache, rank) for rank in first.other_ranks)]
     ranks = [predict(trace, run.setup, run.budget).figures for trace in traces]
@@ -46,10 +46,10 @@ def predict_row(row: Row, models: Path, cache: Path | None = None, virtual: bool
         "tokens_per_s": round(ranks[0].samples_per_s * row["seq_len"], 1),
         "oom": max(figures.vram_bytes for figures in ranks) > run.budget.vram_bytes,
     }
-    if virtual:
+    if virtual or seen != row:
         from published_virtual import peaks
 
-        predicted |= peaks(run, models, [0, *sorted(first.other_ranks)])
+        predicted |= peaks(PublishedRun(row, models), models, [0, *sorted(first.other_ranks)])
     return predicted
 
 

@@ -4,11 +4,14 @@ import tempfile
 from contextlib import nullcontext
 from typing import Any
 
+import published_fsdp
 import torch
+import transformers.trainer
 from torch.nn import functional
 from transformers import Trainer
 
 from autofit.programs.run import Run
+from autofit.programs.sharding import layers
 from autofit.programs.worst_case import Schedule, trainer_of
 
 Row = dict[str, Any]
@@ -36,8 +39,16 @@ def plain_loop(run: Run, row: Row) -> None:
         enable = (
             getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         )
-        enable(setup.checkpointing)
+        keywords = dict(setup.checkpointing)
+        every = {"every_n_layers": keywords.pop("every_n_layers")} if "every_n_layers" in keywords else {}
+        enable(keywords, **every)
     model.config.use_cache = setup.training["use_cache"]
+    if arguments.use_liger_kernel:
+        transformers.trainer.apply_liger_kernel(model, arguments.liger_kernel_config)
+    for layer in layers(model) if row.get("compile") else ():
+        layer.compile()
+    if is_sharded := "fsdp" in row:
+        model = published_fsdp.wrapped(model, row, backend.device)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     kind, keywords = Trainer.get_optimizer_cls_and_kwargs(arguments, model)
     micro_steps, optimizer = min(setup.grad_accum, MICRO_STEPS), kind(weights, **keywords)
@@ -47,7 +58,7 @@ def plain_loop(run: Run, row: Row) -> None:
         config = {**setup.deepspeed, "gradient_accumulation_steps": micro_steps}
         own = None if "optimizer" in config else optimizer
         model, *_ = deepspeed.initialize(model=model, optimizer=own, model_parameters=weights, config=config)
-    elif torch.distributed.is_initialized():
+    elif torch.distributed.is_initialized() and not is_sharded:
         views = row["extra"].get("gradient_as_bucket_view", False)
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=views)
     backend.watch(model, optimizer)
@@ -58,6 +69,8 @@ def plain_loop(run: Run, row: Row) -> None:
         for micro_step in range(micro_steps):
             backend.mark("forward", step, micro_step)
             model.require_backward_grad_sync = micro_step == micro_steps - 1
+            if row["sharding"] == "fsdp2" and not published_fsdp.syncs_each_batch(row):
+                model.set_requires_gradient_sync(micro_step == micro_steps - 1)
             loss, outputs = _forward(model, dict(inputs), row, torch.device(backend.device).type)
             if row["outputs_live"] == "loss_only":
                 outputs = None

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import published_fsdp
 import torch
 from loops import plain_loop, trainer_loop
 from published_libraries import Version, repeated_keys, transformers_4
@@ -22,6 +23,7 @@ from autofit.errors import BadInput, Unsupported
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card, typical_card
 from autofit.hardware.link import parse_link
+from autofit.predict.dry_run import traced
 from autofit.programs import loading
 from autofit.programs.run import Run
 from autofit.programs.task import TaskProgram
@@ -33,6 +35,7 @@ Row = dict[str, Any]
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 OPTIMIZERS = {"adam_8bit": "adamw_bnb_8bit", "adamw_hf": "adamw_torch", "none": "adamw_torch"}
 OPTIMIZERS |= {"deepspeed_fused_adam": "adamw_torch", "deepspeed_cpu_adam": "adamw_torch"}
+LIGER_KERNELS = ("fused_linear_cross_entropy", "cross_entropy", "rms_norm", "rope", "swiglu", "geglu")
 TASKS = {"pooled_encoder": "sequence-classification", "seq2seq_lm": "seq2seq"}
 # What a field means when it is absent or null.
 DEFAULTS: Row = {
@@ -98,9 +101,6 @@ def budget_of(row: Row) -> Budget:
 
 def setup_of(row: Row) -> Setup:
     extra, dtype = row["extra"], DTYPES[row["weights_dtype"]]
-    unknown = [name for name in ("fsdp", "liger", "compile") if row.get(name)]
-    if unknown := unknown + [name for name in ("other_kernels", "checkpoint_every") if extra.get(name)]:
-        raise Unsupported(f"unscored: the benchmark cannot express its {unknown[0]}")
     # The cache of keys and values is on unless checkpointing or today's Trainer turns it off.
     is_todays_trainer = row["loop"] == "trainer" and (transformers_version(row) or (5, 0)) >= (5, 0)
     setup = Setup(
@@ -118,11 +118,20 @@ def setup_of(row: Row) -> Setup:
             "gradient_checkpointing_kwargs": {"use_reentrant": extra.get("use_reentrant", False)},
         },
     )
+    if every := extra.get("checkpoint_every"):
+        setup = setup.merge(training={"gradient_checkpointing_kwargs": {"every_n_layers": every}})
+    if row.get("fsdp"):
+        setup = setup.merge(training=published_fsdp.training_arguments(row))
+    if row.get("liger") or extra.get("other_kernels"):
+        setup = setup.merge(training={"use_liger_kernel": True, "liger_kernel_config": _liger_config(row)})
+    if row.get("compile") and row["loop"] == "trainer":
+        setup = setup.merge(training={"torch_compile": True})
     if row["quantization"] != "none":
         kind, _, double = row["quantization"].partition("_")
         if kind not in ("nf4", "fp4"):
             raise BadInput(f"quantization {row['quantization']!r} is not one that autofit trains with")
         quantization = {"load_in_4bit": True, "bnb_4bit_quant_type": kind, "bnb_4bit_compute_dtype": dtype}
+        quantization |= {"bnb_4bit_quant_storage": dtype} if row.get("fsdp") else {}
         setup = setup.merge(
             model={"quantization_config": {**quantization, "bnb_4bit_use_double_quant": bool(double)}}
         )
@@ -136,6 +145,21 @@ def setup_of(row: Row) -> Setup:
     if row.get("method") == "head":
         setup = setup.merge(hooks={"head": "head"})
     return setup.merge(deepspeed=_deepspeed_config(row)) if row["zero_stage"] else setup
+
+
+def _liger_config(row: Row) -> dict[str, bool]:
+    """Liger's kernels stand for a project's own copies. Of a fused LoRA, only its fused gate is among them."""
+    used = {"swiglu" if name == "fused_lora" else name for name in row["extra"].get("other_kernels", ())}
+    used |= {name for name, is_on in row.get("liger", {}).items() if is_on}
+    if unknown := sorted(used - set(LIGER_KERNELS)):
+        raise Unsupported(f"unscored: the benchmark cannot express its {unknown[0]}")
+    return {name: name in used for name in LIGER_KERNELS}
+
+
+def as_a_dry_run_sees_it(row: Row) -> Row:
+    """Not compiled, and with FSDP2 for FSDP1. Where that is a change, only its speed is used."""
+    changes = {"compile": None} if row.get("compile") else {}
+    return row | changes | ({"sharding": "fsdp2"} if row.get("sharding") == "fsdp1" else {})
 
 
 def _deepspeed_config(row: Row) -> dict[str, Any]:
@@ -182,7 +206,9 @@ class PublishedRun(TaskProgram):
             model = super().load(setup, backend)
         else:
             model = loading.skeleton(self.workload, setup, copy.deepcopy(self.config))
-            loading.materialise(model, torch.device(backend.device))
+            # A run that says how it loads under FSDP never has the whole model on a card.
+            in_ram = "load" in self.row.get("fsdp", {}) and self.row["quantization"] == "none"
+            loading.materialise(model, torch.device("cpu" if in_ram else backend.device))
         if upcast := self.row["extra"].get("kbit_upcast"):
             for name, parameter in model.named_parameters():
                 if parameter.is_floating_point() and (upcast is True or "norm" in name):
@@ -221,10 +247,12 @@ class PublishedRun(TaskProgram):
         )
         if file and file.exists():
             return pickle.loads(file.read_bytes())
-        with Fake(self.budget, rank) as backend:
-            backend.torch_version = version(self.row, "torch") or backend.torch_version
-            self.train(backend)
+        trace = traced(self._train_fake, self.budget, rank)
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(pickle.dumps(backend.trace))
-        return backend.trace
+            file.write_bytes(pickle.dumps(trace))
+        return trace
+
+    def _train_fake(self, backend: Fake) -> None:
+        backend.torch_version = version(self.row, "torch") or backend.torch_version
+        self.train(backend)

@@ -19,8 +19,9 @@ class AutocastCache(Strategy):
         return When.ON_REQUEST if option.value == "off" and pointless else option.when
 
     def conflict(self, value: Value, recipe: Recipe) -> str | None:
-        if value == "off" and (recipe["precision"] not in ("fp16", "bf16") or recipe["zero"] != 0):
-            return "only fp16 and bf16 without ZeRO use autocast"
+        is_sharded = recipe["zero"] != 0 or recipe.get("fsdp", "off") != "off"
+        if value == "off" and (recipe["precision"] not in ("fp16", "bf16") or is_sharded):
+            return "only fp16 and bf16 without ZeRO or FSDP use autocast"
         return None
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:

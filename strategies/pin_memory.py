@@ -12,13 +12,16 @@ class PinMemory(Strategy):
         return [Option("off"), Option("on", When.MEMORY_BINDS, unavailable=reason, label="pinned")]
 
     def conflict(self, value: Value, recipe: Recipe) -> str | None:
-        return "only offloaded memory is pinned" if value == "on" and recipe["offload"] == "none" else None
+        offloads = recipe["offload"] != "none" or recipe.get("fsdp") == "offload"
+        return "only offloaded memory is pinned" if value == "on" and not offloads else None
 
     def remedy(self, value: Value, candidate: Candidate) -> Value | None:
         """WSL and containers limit pinning well below the RAM that is free."""
         return "off" if value == "on" and candidate.outcome in ("host_oom", "gpu_oom") else None
 
     def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        if setup.fsdp and setup.fsdp.get("cpu_offload") and context.budget.on_gpu:
+            return "on" if setup.fsdp.get("cpu_offload_pin_memory", True) else None
         sections = [setup.zero.get(name, {}) for name in ("offload_optimizer", "offload_param")]
         is_pinned = any(
             part.get("device", "none") != "none" and part.get("pin_memory", True) for part in sections
@@ -26,6 +29,8 @@ class PinMemory(Strategy):
         return "on" if is_pinned and recipe["offload"] != "none" and context.budget.on_gpu else None
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        if setup.fsdp is not None and recipe.get("fsdp") == "offload":
+            return setup.merge(training={"fsdp_config": {"cpu_offload_pin_memory": value == "on"}})
         if setup.deepspeed is None:
             return setup
         sections = [name for name in ("offload_optimizer", "offload_param") if name in setup.zero]

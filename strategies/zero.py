@@ -49,11 +49,15 @@ class Zero(Strategy):
     def conflict(self, value: Value, recipe: Recipe) -> str | None:
         if value == 0:
             return None
+        if recipe.get("fsdp", "off") != "off":
+            return "FSDP and ZeRO both split the model; choose one"
+        if value == 3 and recipe["method"] == "qlora":
+            return "ZeRO-3 cannot partition 4-bit weights; --fsdp shard can"
         if recipe["precision"] == "pure-bf16":
             return "ZeRO always keeps an fp32 copy of the weights"
         if recipe["optimizer"] != "adamw":
             return "ZeRO flattens the weights, which only plain AdamW is indifferent to"
-        if value == 3 and recipe["method"] in ("qlora", "head", "prompt"):
+        if value == 3 and recipe["method"] in ("head", "prompt"):
             return f"ZeRO-3 cannot partition the weights of --method {recipe['method']}"
         return None
 

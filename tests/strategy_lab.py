@@ -176,12 +176,12 @@ class Plan:
 
         return Run(program_of(self.workload), self.setup, Cpu(self.budget))
 
-    def trainer(self, steps=1, **keywords):
+    def trainer(self, steps=1, samples=None, **keywords):
         """A real Trainer whose every step sees the same samples, however they are split into batches."""
         from autofit.programs.tasks import get_task
 
         run, task = self.run(), get_task(self.workload.task)
-        count = self.setup.batch_size * self.setup.grad_accum
+        count = samples or self.setup.batch_size * self.setup.grad_accum
         rows = [task.sample(run.program.config, self.workload, index) for index in range(count)]
         if self.workload.task == "causal-lm":  # Samples of unequal weight show a wrongly averaged loss.
             rows = [{"input_ids": row["input_ids"][: None if n == 0 else -n]} for n, row in enumerate(rows)]

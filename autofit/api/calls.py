@@ -21,7 +21,7 @@ from autofit.process.pool import Failure
 from autofit.programs.command import export_name
 from autofit.programs.source import locate
 from autofit.result import Candidate, EstimateResult, SearchResult, SweepTable
-from autofit.search import effects, explain, user_settings
+from autofit.search import effects, explain, finalists, quality, user_settings
 from autofit.search import sweep as sweeping
 from autofit.search.find import Search
 from autofit.search.progress import Progress
@@ -213,6 +213,7 @@ def find(call: Call, progress: Progress) -> SearchResult:
         return own_command.find(call.job, call.theirs, progress)
     emits: list[Framework | None] = [*[None] * (call.files is not None or not call.emits), *call.emits]
     results, fitted = [], []
+    call = replace(call, job=finalists.with_a_card(call.job, runs_trials=True))
     with _opened(call, progress) as (session, deadline, stack):
         for emit in emits:
             start = _start(call, session, searches=True, emit=emit)
@@ -245,7 +246,7 @@ def _search(
         notes = (*target.notes, f"Predicted only: {reason}.")
         resolved, runner = replace(resolved, target=replace(target, notes=notes)), None
     try:
-        result = Search(resolved, runner, progress).run()
+        result = quality.search(resolved, lambda narrowed: Search(narrowed, runner, progress).run())
     except Unsupported as error:
         _require_verdict(
             start, resolved, user_settings.as_they_stand(resolved, start, str(error)) if start.files else None
@@ -284,15 +285,15 @@ def single_recipe(session: Session, job: Job, *, runs_trials: bool = False) -> R
 
 def _tried(runner: Runner, resolved: ResolvedJob, workload: Workload, predicted: Candidate) -> Candidate:
     blank, setup = resolved.space.blank(predicted.recipe), resolved.space.setup(predicted.recipe)
-    return resolved.with_rates(
-        runner.trial(blank, workload, setup, predicted if predicted.breakdown else None)
-    )
+    figures = predicted if predicted.breakdown else finalists.expected_of(resolved, predicted.recipe)
+    return resolved.with_rates(runner.trial(blank, workload, setup, figures))
 
 
 def estimate(call: Call, progress: Progress) -> EstimateResult:
     job = call.job
     if call.theirs is not None:
         return own_command.estimate(job, call.theirs, progress)
+    job = finalists.with_a_card(job, runs_trials=False)
     with _opened(call, progress) as (session, deadline, stack):
         target, runner = resolve(job, session.machine, runs_trials=False), None
         if target.virtual and not job.predict:  # It imports its libraries while the dry run does.

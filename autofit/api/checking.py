@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from autofit.api import own_command
+from autofit.backends.nodes import Node, is_spare_process, this_node
 from autofit.data.folders import FORMATS, data_suffix
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export.folder import read_export
@@ -16,10 +18,12 @@ from autofit.job import Job
 from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline
 from autofit.programs.base import require_builder
-from autofit.programs.source import exists, locate
-from autofit.result import Candidate, EstimateResult, Prediction, SearchResult
+from autofit.programs.source import Source, exists, locate
+from autofit.result import Candidate, EstimateResult, Figures, Prediction, SearchResult
+from autofit.search import finalists
 from autofit.search.progress import Progress
-from autofit.setup import COMMAND_TASK, Builder, Workload
+from autofit.setup import COMMAND_TASK, Builder, Setup, Workload
+from autofit.trial.nodes import NodeRunner
 from autofit.trial.virtual import runner_for
 
 
@@ -49,6 +53,7 @@ def verify(
         return own_command.verify(result, workload, command, options, progress)
     if command:
         raise BadInput(f"{folder} was not fitted for a command; leave out -- COMMAND")
+    node = _node_of(fitted, options)
     target = (_virtual_target if options.device == "virtual" else _real_target)(fitted, options)
     notes = [*target.notes, *[f"It was fitted for {fitted.gpu}."] * (target.budget.gpu != fitted.gpu)]
     if data is None and result.data is not None:
@@ -59,17 +64,16 @@ def verify(
             else "The search's data is not here, so batches are synthetic; pass --data."
         )
     source = None if builder else locate(workload.model, workload.revision)
-    with closing(runner_for(target, options.trial_timeout_s, Deadline())) as runner:
+    limits = target, options.trial_timeout_s, Deadline()
+    with closing(NodeRunner(node, *limits) if node else runner_for(*limits)) as runner:
         progress.status("Dry-running")
-        with closing(Predictor(source, Deadline())) as predictor:
-            (prediction,) = predictor.exact([(workload, setup, target.budget)])
+        predicted = None if node and node.index else _predicted(source, workload, setup, target.budget)
         if reason := runner.why_unusable():
             raise AutofitError(reason)
         workload = runner.with_weights(workload, options.random_weights, progress.status)
         recipe = {**best.recipe, "batch_size": setup.batch_size, "grad_accum": setup.grad_accum}
         blank = Candidate(recipe=recipe, label=best.label, gives_up=best.gives_up, cost=best.cost)
         progress.status("Running the export: train, evaluate, save, resume")
-        predicted = prediction.figures if isinstance(prediction, Prediction) else None
         candidate = runner.whole_run(blank, workload, setup, predicted, folder.absolute(), data)
     if best.tokens_per_s and best.samples_per_s and candidate.samples_per_s:
         candidate = candidate.replace(
@@ -86,6 +90,29 @@ def _stored_data(name: str | None, folder: Path) -> str | None:
         return None
     is_plain = path.is_file() and data_suffix(path) in FORMATS
     return name if is_plain or not path.resolve().is_relative_to(folder.resolve()) else None
+
+
+def _predicted(source: Source | None, workload: Workload, setup: Setup, budget: Budget) -> Figures | None:
+    with closing(Predictor(source, Deadline())) as predictor:
+        (prediction,) = predictor.exact([(workload, setup, budget)])
+        if isinstance(prediction, Prediction):
+            return prediction.figures
+        return finalists.expected(predictor, workload, setup, budget)
+
+
+def _node_of(fitted: Budget, options: Job) -> Node | None:
+    """This machine's place among several that run the export together."""
+    node = this_node()
+    if is_spare_process():
+        raise BadInput("verify starts a machine's ranks itself; call it in the process of LOCAL_RANK 0 alone")
+    if options.device == "virtual" or fitted.nodes == (node.count if node else 1) == 1:
+        return None
+    if node is None or node.count != fitted.nodes:
+        command = f"torchrun --nnodes {fitted.nodes} --node-rank N --master-addr HOST -m autofit verify DIR"
+        raise AutofitError(
+            f"this export is for {fitted.describe()}; run `{command}` on each machine, or add --device virtual"
+        )
+    return node
 
 
 def _virtual_target(fitted: Budget, options: Job) -> Target:
@@ -106,10 +133,6 @@ def _real_target(fitted: Budget, options: Job) -> Target:
         raise BadInput(
             f"this export is for {fitted.describe()}, and cannot be verified with --device {options.device}"
         )
-    if fitted.nodes > 1:
-        raise AutofitError(
-            f"this export is for {fitted.nodes} machines, and verify runs on one; add --device virtual"
-        )
     if fitted.on_gpu and len(machine.gpus) < fitted.gpus:
         raise AutofitError(
             f"this export is for {fitted.describe()}, and {len(machine.gpus) or 'no'} GPU is here; "
@@ -118,4 +141,6 @@ def _real_target(fitted: Budget, options: Job) -> Target:
     machine = machine.replace(gpus=freest(machine, fitted.gpus, fitted.gpu) if fitted.on_gpu else ())
     # A card here may be smaller than the budget. Then the card is the budget.
     vram_bytes = fitted.vram_bytes and min([fitted.vram_bytes, *(gpu.total_bytes for gpu in machine.gpus)])
-    return resolve(options.replace(device=fitted.device, vram_bytes=vram_bytes), machine, runs_trials=True)
+    options = options.replace(device=fitted.device, vram_bytes=vram_bytes, nodes=1)
+    target = resolve(options, machine, runs_trials=True)
+    return replace(target, budget=target.budget.replace(nodes=fitted.nodes))

@@ -65,7 +65,7 @@ class Keywords(TypedDict, total=False):
     checkpointing: Pin | bool
     """One of "off", "partial", "full" and "offload"."""
     optimizer: Pin
-    """Such as "adamw", "adamw-8bit" or "adafactor"."""
+    """Such as "adamw", "adamw-8bit", "paged-adamw-8bit" or "adafactor"."""
     zero: Pin
     """DeepSpeed's stage, from 0 to 3."""
     offload: Pin
@@ -76,6 +76,14 @@ class Keywords(TypedDict, total=False):
     """Either "standard" or "chunked"."""
     vision_tower: Pin
     """Either "frozen" or "trained"."""
+    fsdp: Pin
+    """One of "off", "shard" and "offload"."""
+    kernels: Pin
+    """Either "standard" or "liger"."""
+    compile: Pin
+    """Either "off" or "on"."""
+    packing: Pin
+    """Either "off" or "on"."""
     pin: Mapping[str, Any] | Sequence[str] | str | None
     """Any option that `autofit doctor` lists, by its name."""
     lora_rank: int | None
@@ -86,6 +94,8 @@ class Keywords(TypedDict, total=False):
     """One of "auto", "cuda", "cpu" and "virtual"."""
     predict: bool | None
     """Run no trials."""
+    prefer: str | None
+    """For a search: "speed", or "quality" for the recipe that gives up least."""
     timeout: str | float | None
     """For the whole call, such as "10m"."""
     job: Path | None

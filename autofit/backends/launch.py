@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from autofit.backends import nodes
+
 _STORE_VARIABLE = "AUTOFIT_STORE"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -32,7 +34,7 @@ def join_group(backend: str, *, even_alone: bool) -> None:
     """Make the process group. Under a launcher of the user's own, accelerate makes it."""
     import torch.distributed as distributed
 
-    if backend == "nccl":
+    if "nccl" in backend:
         from accelerate.utils import check_cuda_p2p_ib_support
 
         # accelerate refuses a machine with several RTX 40 cards without these.
@@ -42,13 +44,17 @@ def join_group(backend: str, *, even_alone: bool) -> None:
         return
     store = os.environ.get(_STORE_VARIABLE)
     if store is None:
+        if "MASTER_ADDR" in os.environ and "," in backend:  # accelerate would choose only one.
+            distributed.init_process_group(backend)
         if launched_ranks() > 1 or "MASTER_ADDR" in os.environ or not even_alone:
             return
         folder = tempfile.mkdtemp(prefix="autofit-")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         store = str(Path(folder, "store"))
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
-    os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
-    rank = int(os.environ["RANK"])
-    distributed.init_process_group(backend, f"file://{store}", rank=rank, world_size=launched_ranks())
+    meeting, rank = os.environ.get(nodes.MEETING_VARIABLE), int(os.environ["RANK"])
+    if meeting is None or nodes.is_on_loopback(meeting):
+        os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
+    where = {"store": nodes.rank_store(meeting)} if meeting else {"init_method": f"file://{store}"}
+    distributed.init_process_group(backend, rank=rank, world_size=launched_ranks(), **where)
     atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)

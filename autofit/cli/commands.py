@@ -12,6 +12,7 @@ from rich.console import Console
 from autofit.api import calls, checking, own_command
 from autofit.api.calls import Call
 from autofit.api.results import Result, Sweep
+from autofit.backends.nodes import is_spare_process
 from autofit.errors import INTERRUPTED, AutofitError, NothingFits, Unsupported
 from autofit.export.folder import SWEEP_FILES, as_json, check_writable, holds_recipe
 from autofit.job import make_job, short_name
@@ -82,6 +83,8 @@ def estimate(model: str | None, options: dict[str, Any]) -> int:
 
 
 def verify(folder: str, options: dict[str, Any], as_data: bool, command: list[str] | None) -> int:
+    if is_spare_process():
+        return 0
     with showing_progress() as progress:
         data = options.pop("data", None)
         result = checking.verify(

@@ -57,7 +57,7 @@ def find(
 
 
 @app.command()
-@with_shared_flags("out", "max_trials", "random_weights")
+@with_shared_flags("out", "prefer", "max_trials", "random_weights")
 def estimate(context: typer.Context, model: Model = None, config: Config = None, **options: Any) -> None:
     """Predict one recipe and explain its memory. In place of MODEL, end the line with -- and your own command."""
     from autofit.cli import commands
@@ -114,7 +114,7 @@ def run(
 
 
 @app.command()
-@with_shared_flags("max_trials")
+@with_shared_flags("prefer", "max_trials")
 def sweep(
     model: Model = None,
     vary: Annotated[

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from autofit.backends.fake import liger
 from autofit.backends.fake.trace import WINDOWS, Place, Trace
 from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
@@ -52,7 +53,8 @@ def estimate(
     def run(program: Program, share: float = 1) -> tuple[Peaks, Peaks, Floats]:
         counts = {key: max(int(setup.zero[key] * share), 1) for key in _ZERO_COUNTS if key in setup.zero}
         shrunk = setup.merge(deepspeed={"zero_optimization": counts}) if counts else setup
-        trace = dry_run(program, shrunk, budget, steps=2 if setup.zero.get("stage") == 3 else 1)
+        with liger.chunks_in_multiples_of(prime, setup):
+            trace = dry_run(program, shrunk, budget, steps=2 if setup.zero.get("stage") == 3 else 1)
         pinned.append(_pinned_sizes(trace))
         device, host = (_peaks(trace, on_card, prime, factors, budget.gpus) for on_card in (True, False))
         return device, host, step_seconds(trace, hardware, accums, prime, factors)

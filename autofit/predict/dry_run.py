@@ -1,7 +1,7 @@
 """A dry run: the program's real Trainer on fake tensors, through two steps, evaluation and saving."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from autofit.backends.fake.backend import Fake
@@ -29,23 +29,28 @@ def dry_run(
     every_layer: bool = False,
     steps: int = STEPS,
 ) -> Trace:
+    def train(backend: Fake) -> None:
+        schedule = Schedule(lambda state: state.global_step == steps, saves=True)
+        keywords: dict[str, Any] = {"most_micro_steps": 2, "evaluation_batches": 1, "logging_strategy": "no"}
+        with tempfile.TemporaryDirectory() as output:
+            trainer_of(Run(program, setup, backend), output, [schedule], backend.mark, **keywords).train()
+
+    trace = traced(train, budget, rank, every_layer=every_layer)
+    trace.fixed_ram = overheads.fixed_ram(setup, budget)
+    return trace
+
+
+def traced(train: Callable[[Fake], None], budget: Budget, rank: int, *, every_layer: bool = False) -> Trace:
+    """Alike layers are skipped. Where that fails, all are run."""
     backend = Fake(budget, rank, skips_layers=not every_layer)
     try:
-        with tempfile.TemporaryDirectory() as output, backend:
-            schedule = Schedule(lambda state: state.global_step == steps, saves=True)
-            keywords: dict[str, Any] = {
-                "most_micro_steps": 2,
-                "evaluation_batches": 1,
-                "logging_strategy": "no",
-            }
-            trainer_of(Run(program, setup, backend), output, [schedule], backend.mark, **keywords).train()
-        trace = backend.whole_trace()
+        with backend:
+            train(backend)
+        return backend.whole_trace()
     except Exception:
         if backend.alike is None:
             raise
-        return dry_run(program, setup, budget, rank, every_layer=True, steps=steps)
-    trace.fixed_ram = overheads.fixed_ram(setup, budget)
-    return trace
+        return traced(train, budget, rank, every_layer=True)
 
 
 def refusals(program: Program) -> Mapping[str, str]:

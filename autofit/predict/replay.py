@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from autofit.backends.fake.trace import TRAINING_PHASES, Place, Trace
+from autofit.backends.fake.trace import FIRST_RANK, TRAINING_PHASES, Place, Trace
 from autofit.hardware.budget import Budget
 from autofit.predict.allocator import Block, CachingAllocator, ExpandableAllocator, OutOfMemory
 from autofit.predict.timing import RETRY_S, Hardware, step_seconds
@@ -93,7 +93,7 @@ class Replay:
 
 def host_copies(kind: str, ranks: int) -> int:
     """Every rank of a machine has its own host tensors, but only the first saves."""
-    return 1 if kind == "saving" else ranks
+    return 1 if kind in ("saving", FIRST_RANK) else ranks
 
 
 def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:

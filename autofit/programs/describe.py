@@ -5,11 +5,13 @@ from dataclasses import fields, replace
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+
 from autofit.data.columns import ColumnFinder, known_names
 from autofit.errors import BadInput, first_line
 from autofit.facts import Description, ModelFacts
 from autofit.job import Job
-from autofit.programs import loading, quantization
+from autofit.programs import loading, quantization, sharding
 from autofit.programs.adapter import Adapter
 from autofit.programs.layers import layers_notes, quantised_share, vision_tower
 from autofit.programs.model_config import config_at_depth, is_rotary, load_config, position_limit
@@ -174,6 +176,11 @@ def _facts(workload: Workload, task: Task, adapter: Adapter | None) -> tuple[Mod
             sorted({*facts.dimensions, *(number for number in numbers if number not in (0, layers))})
         ),
         attention_kernels=("eager", *["sdpa"] * bool(model._supports_sdpa), *["flash"] * bool(flash)),
+        model_type=config.model_type,
+        has_layers=bool(sharding.layers(model)),
+        grouped_heads=any(getattr(module, "num_key_value_groups", 1) > 1 for module in model.modules()),
+        only_attends=set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+        and not any(isinstance(module, torch.nn.Conv1d) for module in model.modules()),
         peft_task=task.peft_task,
         new_head=task.new_head,
         has_length=task.has_length,

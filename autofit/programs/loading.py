@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ import transformers
 
 from autofit.backends.base import Backend
 from autofit.errors import AutofitError, BadInput
-from autofit.programs import quantization
+from autofit.programs import quantization, sharding
 from autofit.programs.tasks import get_task
 from autofit.registry import registry
 from autofit.setup import Setup, Workload
@@ -30,21 +30,28 @@ def load_model(workload: Workload, setup: Setup, config: Any, backend: Backend) 
 
         # On a CPU accelerate leaves this out, and loading would take each rank for the only one.
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
+    # accelerate's own FSDP moves a layer at a time to the card. Only quantising needs the card sooner.
+    in_ram = (
+        setup.fsdp is not None and not setup.shards_while_loading and "quantization_config" not in setup.model
+    )
+    device = "cpu" if in_ram else backend.device
     # A virtual card's checkpoints are blank, so every model has one there.
     if backend.loads_checkpoints and (workload.has_weights or not backend.computes):
-        return _from_pretrained(workload, setup, config, None if partitioned else backend.device)
+        with sharding.keeping_shards(setup) if setup.shards_while_loading else nullcontext():
+            return _from_pretrained(workload, setup, config, None if partitioned else device)
     if partitioned:
         return from_config(workload, setup, config)
     is_fp8 = quantization.method(config) == "fp8"
     model = skeleton(workload, setup, config)
-    if card := backend.budget.card:
+    if (card := backend.budget.card) and device != "cpu" and not setup.shards_while_loading:
         # from_pretrained takes one block of the model's size, and frees it for the weights to land in.
         size = sum(
             tensor.numel() * _bits(tensor) / 8 if _bits(tensor) else tensor.nbytes
             for tensor in set(model.state_dict(keep_vars=True).values())
         )
         torch.empty(int(min(size, card.memory_bytes - 1.2 * GIB)), dtype=torch.uint8, device=backend.device)
-    materialise(model, torch.device(backend.device))
+    keep = sharding.shard_keeper(model, setup, backend.computes) if setup.shards_while_loading else None
+    materialise(model, torch.device(device), keep)
     if is_fp8:  # Dequantising a matrix holds its bytes and two fp32 copies.
         linear = (part for part in model.base_model.modules() if _is_linear(part))
         largest = max((part.weight.numel() for part in linear), default=0)
@@ -66,7 +73,7 @@ def _from_pretrained(workload: Workload, setup: Setup, config: Any, device: str 
     if device is not None and (device != "cpu" or settings):
         keywords["device_map"] = {"": device}  # Straight onto the card, with no whole copy in RAM.
     source = str(Path(workload.model).parent) if os.path.isfile(workload.model) else workload.model  # noqa: PTH113
-    with _initialising_only_new_modules() if device is None else nullcontext():
+    with _initialising_only_new_modules() if device is None or setup.shards_while_loading else nullcontext():
         return auto_class(workload, config).from_pretrained(
             source,
             config=config,
@@ -124,7 +131,7 @@ def skeleton(workload: Workload, setup: Setup, config: Any) -> Any:
     return model
 
 
-def materialise(model: Any, device: torch.device) -> None:
+def materialise(model: Any, device: torch.device, loaded: Callable[[Any, Any], None] | None = None) -> None:
     """Give a skeleton's tensors memory on the device, quantising one layer at a time as loading does."""
     made: dict[int, tuple[Any, torch.nn.Parameter]] = {}  # Tied weights stay tied.
     dtype = model.config.dtype
@@ -134,12 +141,14 @@ def materialise(model: Any, device: torch.device) -> None:
                 values = torch.empty(old.shape, dtype=dtype, device=device).normal_(std=0.02)
                 new = _quantised(old, values)
                 module._is_hf_initialized = new._is_hf_initialized = True
-                del values
             else:
                 values = torch.zeros(
                     old.shape, dtype=dtype if _is_quantised(module) else old.dtype, device=device
                 )
                 new = torch.nn.Parameter(values, requires_grad=old.requires_grad)
+            del values
+            if loaded is not None:
+                loaded(module, new)
             made[id(old)] = old, new
         module._parameters[name] = made[id(old)][1]
     for module in model.modules():

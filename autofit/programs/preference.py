@@ -9,6 +9,7 @@ from trl import DPOTrainer
 from autofit.backends.base import Backend
 from autofit.process.upstream import lookup
 from autofit.programs.base import Program
+from autofit.programs.sharding import shard
 from autofit.programs.tasks.tokens import pad_id
 from autofit.programs.trainer import WeightedTrainer
 from autofit.setup import Setup
@@ -21,6 +22,8 @@ class PreferenceTrainer(WeightedTrainer, DPOTrainer):  # type: ignore[misc]
     def of(cls, program: Program, setup: Setup, backend: Backend, **parts: Any) -> Any:
         # Under LoRA the reference is the model without its adapter.
         reference = None if setup.peft else program.load(setup, backend).requires_grad_(False)
+        if reference is not None and setup.shards_while_loading:
+            shard(reference, setup, backend.device)
         rows, tokenizer = parts.pop("train_dataset", None), parts.pop("processing_class", None)
         trainer = cls(
             program.count_scored,

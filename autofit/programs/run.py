@@ -14,6 +14,7 @@ from autofit.backends import deepspeed_support, launch
 from autofit.backends.base import Backend
 from autofit.errors import BadInput, Unsupported
 from autofit.programs.base import Program
+from autofit.registry import registry
 from autofit.setup import LOADING_ENV, Setup
 
 # Renamed in transformers 5.x; an export from either side of that works on the other.
@@ -36,7 +37,12 @@ class Run:
         os.environ.update(LOADING_ENV | self.setup.env)
         setup = self.backend.enter(self.setup)
         deepspeed_support.activate(setup, self.backend.available_bytes)
-        launch.join_group(self.backend.collectives, even_alone=setup.deepspeed is not None)
+        # An earlier Trainer in this process leaves this behind, and it would switch FSDP on for all.
+        os.environ.pop("ACCELERATE_USE_FSDP", None)
+        collectives = self.backend.collectives
+        if collectives == "nccl" and (setup.fsdp or {}).get("cpu_offload"):
+            collectives = "cpu:gloo,cuda:nccl"  # The norm of the gradients is summed in RAM.
+        launch.join_group(collectives, even_alone=setup.deepspeed is not None or setup.fsdp is not None)
         return setup
 
     def arguments(self, **overrides: Any) -> Any:
@@ -91,6 +97,10 @@ class Run:
         frameworks.after_loading(model, self.entered)
         model = adapt(model, self.entered)
         frameworks.after_adapters(model, self.entered, self.backend.computes)
+        if self.setup.shards_while_loading:
+            from autofit.programs.sharding import shard
+
+            shard(model, self.entered, self.backend.device)
         return self.program.for_trainer(model, self.backend)
 
     def trainer(self, *, collated: bool = False, **keywords: Any) -> Any:
@@ -130,7 +140,17 @@ class Run:
         if "model" not in parts:
             set_seed(arguments.seed)  # Adapters and new heads start from random values.
             parts["model"] = self.model()
-        return self.program.trainer(self.entered, self.backend, args=arguments, **parts)
+        return self._attached(self.program.trainer(self.entered, self.backend, args=arguments, **parts))
+
+    def _attached(self, trainer: Any) -> Any:
+        if self.setup.shards_while_loading:
+            from autofit.programs.sharded_trainer import attach
+
+            attach(trainer)
+        for name, strategy in registry().strategies.items():
+            if name in self.setup.hooks:
+                strategy.attach(self.setup.hooks[name], trainer)
+        return trainer
 
 
 def _is_not_about_the_mask(record: logging.LogRecord) -> bool:

@@ -134,6 +134,8 @@ def verdict(result: SearchResult) -> str:
     if best.ran_on == "virtual-gpu":
         passed = "its export passed a whole run" if best.whole_run else "it had a trial"
         how = f"{passed} on a virtual GPU; speed and RAM are predicted"
+    if best.compile_s:
+        how += f"; compiling took {duration_words(best.compile_s)}"
     return (
         f"{stopped}{'Best so far' if stopped else 'Winner'}: {best.label}, batch {batch_words(best)} ({how})."
     )

@@ -5,7 +5,7 @@ from typing import Literal
 from autofit.errors import AutofitError, Unsupported
 from autofit.process.deadline import OutOfTime
 from autofit.result import Candidate, Prediction, SearchResult, load_ratio
-from autofit.search import effects, explain, predicted
+from autofit.search import effects, explain, finalists, predicted
 from autofit.search.advice import advise
 from autofit.search.planner import Planner
 from autofit.search.progress import Progress
@@ -57,6 +57,10 @@ class Search:
                 raise AutofitError(
                     f"{resolved.job.model} cannot be dry-run ({error}); search on the real device, by trials"
                 )
+            fitting = [fit for fit in rank(self.predictions, resolved.budget) if fit.fits]
+            self.predictions += predicted.confirm(
+                resolved, finalists.variants(resolved, next(iter(fitting), None))
+            )
             self.predictions += predicted.for_comparison(planner, self.predictions)
             return
         from autofit.search.measured import MeasuredSearch
@@ -101,7 +105,7 @@ class Search:
         if best is not None:
             ranked = [best, *(candidate for candidate in ranked if not is_among(candidate.recipe, [best]))]
         document = resolved.document()
-        document["notes"] += self.notes
+        document["notes"] += self.notes + (resolved.space.suggestions(ranked[0]) if ranked else [])
         result = SearchResult(
             **document,
             best=best,

@@ -9,6 +9,7 @@ from autofit.export.folder import recipe_files
 from autofit.plugin import Recipe
 from autofit.programs.source import file_stamp
 from autofit.result import Candidate, SearchResult
+from autofit.search import finalists
 from autofit.search.progress import Progress
 from autofit.search.proposers import Proposer, is_among, standing
 from autofit.search.ranking import rank
@@ -28,7 +29,7 @@ def summary(trials: list[Candidate]) -> list[Candidate]:
         if trial.whole_run and earlier is not None:
             timing = {
                 name: getattr(earlier, name)
-                for name in ("samples_per_s", "timing_noise", "epoch_s", "tokens_per_s")
+                for name in ("samples_per_s", "timing_noise", "compile_s", "epoch_s", "tokens_per_s")
             }
             trial = trial.replace(**timing)
         latest[name] = trial
@@ -103,6 +104,9 @@ class MeasuredSearch:
                 speed = max((trial.samples_per_s or 0 for trial in standing(self.trials)), default=0)
                 self._note(self.study.run(shortlist, speed, self._trial))
                 self._stop_on_a_bug(SAME_BUG_LIMIT)
+            for recipe in finalists.variants(self.resolved, winner(self.trials, self.resolved)):
+                if not is_among(recipe, self.trials):
+                    self._note(self.study.run([recipe], 0, self._trial))
             best = winner(self.trials, self.resolved)
             if best is None:
                 self._stop_on_a_bug(1, whole_runs=True)
@@ -131,8 +135,9 @@ class MeasuredSearch:
         setup = space.setup(blank.recipe)
         self.progress.status(f"Trial {len(self.trials) + 1}: {blank.label}, batch {setup.batch_size}")
         samples = setup.batch_size * setup.grad_accum * self.resolved.budget.world_size
+        figures = predicted or finalists.expected_of(self.resolved, recipe)
         return self.runner.trial(
-            blank, self.workload, setup, predicted, lambda seconds: is_hopeless(samples / seconds[-1])
+            blank, self.workload, setup, figures, lambda seconds: is_hopeless(samples / seconds[-1])
         )
 
     def _whole_run(self, recipe: Recipe, _: Callable[[float], bool]) -> Candidate:

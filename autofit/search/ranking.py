@@ -13,11 +13,22 @@ WIDEST_TIE = 0.1
 def rank(candidates: Sequence[Candidate], budget: Budget) -> list[Candidate]:
     """Those that fit, best first, one that had a trial before any that had none. Then the others, nearest first."""
     ranked = []
+    fitting = [candidate for candidate in candidates if candidate.fits]
+    # Compiling and packing change the time of a job apart from its speed.
+    by_epoch = all(fit.epoch_s for fit in fitting) and any(fit.compile_s or fit.packed for fit in fitting)
+
+    def speed(candidate: Candidate) -> float:
+        return 1 / candidate.epoch_s if by_epoch and candidate.epoch_s else candidate.samples_per_s or 0
+
     for ran in (True, False):
-        left = [candidate for candidate in candidates if candidate.fits and candidate.ran == ran]
+        left = [candidate for candidate in fitting if candidate.ran == ran]
         while left:
-            fastest = max(left, key=lambda candidate: candidate.samples_per_s or 0)
-            tied = [candidate for candidate in left if _is_tied(candidate, fastest)]
+            fastest = max(left, key=speed)
+            tied = [
+                candidate
+                for candidate in left
+                if speed(candidate) >= speed(fastest) * _tie(candidate, fastest)
+            ]
             ranked.append(min(tied, key=lambda tie: (tie.cost, _fullness(tie, budget))))
             left = [candidate for candidate in left if candidate is not ranked[-1]]
     misses = [candidate for candidate in candidates if not candidate.fits]
@@ -26,9 +37,9 @@ def rank(candidates: Sequence[Candidate], budget: Budget) -> list[Candidate]:
     )
 
 
-def _is_tied(candidate: Candidate, fastest: Candidate) -> bool:
-    margin = min(max(TIE, candidate.timing_noise, fastest.timing_noise), WIDEST_TIE)
-    return (candidate.samples_per_s or 0) >= (fastest.samples_per_s or 0) * (1 - margin)
+def _tie(candidate: Candidate, fastest: Candidate) -> float:
+    """The share of the highest speed that still counts as equal."""
+    return 1 - min(max(TIE, candidate.timing_noise, fastest.timing_noise), WIDEST_TIE)
 
 
 def _fullness(candidate: Candidate, budget: Budget) -> float:

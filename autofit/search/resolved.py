@@ -12,8 +12,9 @@ from autofit.job import Job
 from autofit.plugin import Context, Recipe
 from autofit.predict.predictor import Predictor, Request
 from autofit.process.pool import Failure
+from autofit.registry import stand_in
 from autofit.result import Candidate, Prediction, judge
-from autofit.search.space import BATCH, Space, UserSettings
+from autofit.search.space import ACCUM, BATCH, Space, UserSettings
 from autofit.setup import Workload
 
 
@@ -43,7 +44,9 @@ class ResolvedJob:
         description = session.predictor.describe(
             job, session.workload.replace(overrides=job.overrides), session.data
         )
-        context = Context(job, target.budget, description.facts, description.workload.seq_len)
+        context = Context(
+            job, target.budget, description.facts, description.workload.seq_len, description.data
+        )
         return cls(
             session,
             job,
@@ -75,6 +78,8 @@ class ResolvedJob:
 
     def coarse_request(self, recipe: Recipe, batches: Sequence[tuple[int, int]]) -> Request:
         setup, facts = self.space.setup(recipe), self.description.facts
+        if self.target.takes_trials and not self.job.predict:
+            setup = stand_in(setup)
         return self.session.predictor.coarse_request(self.workload, setup, self.budget, facts, batches)
 
     def exact_request(self, recipe: Recipe) -> Request:
@@ -101,6 +106,7 @@ class ResolvedJob:
         data, speed = self.description.data, candidate.samples_per_s
         if not speed:
             return candidate
+        start_s = candidate.compile_s or 0
         tokens = (
             self.workload.seq_len + (self.workload.target_len or 0)
             if self.description.facts.has_length
@@ -109,10 +115,13 @@ class ResolvedJob:
         if data and data.tokens and tokens:
             # The speed is that of full-length samples. A real batch is as long as its longest.
             padded = data.padded_tokens(int(candidate.recipe[BATCH]), self.workload.seq_len)
+            if candidate.packed:  # On average the last row of a step is half empty.
+                step = int(candidate.recipe[BATCH]) * int(candidate.recipe[ACCUM])
+                padded = min(padded, data.tokens / data.samples + self.workload.seq_len / (2 * step))
             epoch_s = data.samples / speed * (padded + (self.workload.target_len or 0)) / tokens
             return candidate.replace(
-                epoch_s=epoch_s, tokens_per_s=(data.tokens + data.target_tokens) / epoch_s
+                epoch_s=epoch_s + start_s, tokens_per_s=(data.tokens + data.target_tokens) / epoch_s
             )
         return candidate.replace(
-            epoch_s=data and data.samples / speed, tokens_per_s=tokens and tokens * speed
+            epoch_s=data and data.samples / speed + start_s, tokens_per_s=tokens and tokens * speed
         )

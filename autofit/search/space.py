@@ -203,6 +203,8 @@ class Space:
             reason = choice.strategy and choice.strategy.conflict(value, recipe)
             if reason and (key, reason) not in self._own_conflicts:
                 continue
+            if choice.option.finalists_only and len(choices[key]) > 1 and self.own.get(key) != value:
+                continue
             asked_for = (
                 key in self.context.job.pins or self.own.get(key) == value or len(self.allowed[key]) == 1
             )
@@ -332,14 +334,15 @@ class Space:
 
     def blank(self, recipe: Recipe) -> Candidate:
         """A recipe's Candidate, with no figures yet."""
-        options = self.options(recipe)
+        options, setup = self.options(recipe), self.setup(recipe)
         full: dict[str, Value] = {}
         for key in self.offered:
             full[key] = recipe[key]
             if key == BATCH:
-                full[ACCUM] = self.setup(recipe).grad_accum
+                full[ACCUM] = setup.grad_accum
         return Candidate(
             recipe=full,
+            packed=setup.packs,
             label=", ".join(option.label for option in options if option.label),
             gives_up=[option.gives_up for option in options if option.gives_up],
             cost=self.cost(recipe),
@@ -350,6 +353,17 @@ class Space:
         choices = [(key, value) for key, value in recipe.items() if key not in (BATCH, ACCUM)]
         changes = distance(self.own, recipe) if self.given and self.given.through_file else 0
         return changes + sum(self.offered[key][value].option.cost for key, value in choices)
+
+    def suggestions(self, candidate: Candidate) -> list[str]:
+        """What strategies that were not searched have to say about the winner, or the nearest miss."""
+        if self.given is not None or not (candidate.fits or candidate.outcome == "gpu_oom"):
+            return []
+        free = [
+            strategy
+            for strategy in registry().strategies.values()
+            if strategy.key not in self.context.job.pins
+        ]
+        return list(filter(None, (strategy.suggest(candidate, self.context) for strategy in free)))
 
     def remedies(self, candidate: Candidate, *, pinned_too: bool = False) -> list[Recipe]:
         """The variants that strategies suggest, given how this candidate fared."""

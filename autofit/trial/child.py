@@ -11,6 +11,7 @@ from pathlib import Path
 
 from autofit.export.folder import read_export
 from autofit.process.payload import unpack
+from autofit.process.upstream import lookup
 from autofit.programs.base import Program, program_of
 from autofit.programs.run import Run
 from autofit.setup import Setup
@@ -57,6 +58,8 @@ def _run(request: Request, emit: Callable[[Event], None]) -> None:
         swap = {"offload_optimizer": {"nvme_path": str(Path(request.output, "nvme"))}}
         setup = setup.merge(deepspeed={"zero_optimization": swap})
     backend = pkgutil.resolve_name(request.backend)(budget, budget.vram_limit_bytes)
+    if budget.nodes > 1 and backend.computes:  # Each machine resumes from a scratch folder of its own.
+        setup = setup.merge(training={"save_on_each_node": True})
     run, meter = Run(program, setup, backend), Meter(backend, emit, "resume" if mode == "resume" else "load")
     _ = run.entered
     from autofit.programs.worst_case import Schedule, trainer_of
@@ -88,6 +91,13 @@ def _run(request: Request, emit: Callable[[Event], None]) -> None:
     finally:
         with suppress(RuntimeError):  # After an error the card may no longer answer.
             meter.read()
+    if trainer.args.torch_compile:
+        emit(
+            Event(
+                kind="compiled",
+                seconds=lookup("torch._dynamo.utils:calculate_time_spent")()["total_wall_time"],
+            )
+        )
     trainer.accelerator.wait_for_everyone()
     return None
 

@@ -54,6 +54,7 @@ def measured(blank: Candidate, records: dict[Mode, Record], setup: Setup, budget
         context_bytes=highest([peak.context_bytes for peak in peaks]),
         samples_per_s=speed,
         timing_noise=noise,
+        compile_s=max((event.seconds for event in first.of_kind("compiled")), default=None),
         pruned=first.pruned,
         allocator_retries=retries[-1] - retries[0] if retries else 0,
         phases=phases,

@@ -69,6 +69,7 @@ class Observer(Callback):
         if not self.meter.backend.computes:
             return []
         trainable = [getattr(p, "ds_tensor", p) for p in self.trainer.model.parameters() if p.requires_grad]
+        trainable = [getattr(tensor, "_local_tensor", tensor) for tensor in trainable]
         return [float(tensor.detach().flatten()[:_SAMPLED_WEIGHTS].double().sum()) for tensor in trainable]
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:

@@ -33,7 +33,9 @@ class Request:
 class Event(Frozen):
     """One line of a rank's `events-RANK` file."""
 
-    kind: Literal["phase", "peak", "step", "reading", "read", "error", "done", "facts", "note", "pile"]
+    kind: Literal[
+        "phase", "peak", "step", "compiled", "reading", "read", "error", "done", "facts", "note", "pile"
+    ]
     phase: str = ""
     # peak: since the one before.
     allocated_bytes: int | None = None
@@ -43,7 +45,7 @@ class Event(Frozen):
     retries: int = 0
     # On a virtual card, the large host tensors, which take no RAM there.
     untouched_bytes: int = 0
-    # step: the time of a whole optimizer step, at the Setup's accumulation.
+    # step: the time of a whole optimizer step, at the Setup's accumulation. compiled: all the time that took.
     seconds: float = 0
     # error: the names of its class and bases, its message and its traceback.
     classes: tuple[str, ...] = ()

@@ -36,7 +36,7 @@ _PRELOAD = [
     "autofit.trial.child",
 ]
 # The whole-run check takes full optimizer steps, where a trial takes two micro-steps.
-_CHECK_TIME_FACTOR = 4
+CHECK_TIME_FACTOR = 4
 ShouldPrune = Callable[[list[float]], bool]
 
 
@@ -158,7 +158,7 @@ class Runner:
         log, budget, module = str(folder / LOG_FILE), self.budget, ["-m", "autofit.trial.child", str(folder)]
         if request.mode == "reload":  # Not part of training, so held only to what is free.
             budget = budget.replace(gpus=1, ram_bytes=None)
-        time_limit_s = self.time_limit_s * (1 if request.mode == "time" else _CHECK_TIME_FACTOR)
+        time_limit_s = self.time_limit_s * (1 if request.mode == "time" else CHECK_TIME_FACTOR)
         watch = Watch(self._server, folder, budget, time_limit_s, range(budget.gpus))
         if budget.gpus > 1:
             command, env = launcher(budget.gpus, folder)

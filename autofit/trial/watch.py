@@ -141,5 +141,5 @@ class Watch:
             for line in whole.splitlines():
                 event = Event.model_validate_json(line)
                 self.record.events[rank].append(event)
-                if rank == 0 and event.kind == "phase":
+                if rank == self.ranks[0] and event.kind == "phase":
                     self.record.phase = event.phase

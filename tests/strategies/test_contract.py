@@ -12,7 +12,7 @@ from strategy_lab import apart
 from autofit.facts import ModelFacts
 from autofit.job import Job
 from autofit.plugin import Context, Strategy, When
-from autofit.registry import registry
+from autofit.registry import registry, stand_in
 from autofit.search.space import Space
 from autofit.setup import Setup
 
@@ -30,6 +30,11 @@ FACTS = {
         checkpointing_keywords=("every_n_layers", "offload"),
         attention_kernels=("eager", "sdpa", "flash"),
         peft_task="CAUSAL_LM",
+        task="causal-lm",
+        model_type="llama",
+        has_layers=True,
+        grouped_heads=True,
+        only_attends=True,
     ),
     "classifier": ModelFacts(
         parameters=10**8,
@@ -183,7 +188,7 @@ def test_every_option_dry_runs(hardware):
     budget = BUDGETS[hardware]
     workload = lab.describe(ONE_LAYER, 16).workload
     for recipe, setup in setups(lab.space(ONE_LAYER, budget, effective_batch=EFFECTIVE_BATCH)).values():
-        figures = lab.Plan(workload, setup, budget).figures()
+        figures = lab.Plan(workload, stand_in(setup), budget).figures()
         assert figures.allocated_bytes > 0 and figures.samples_per_s > 0, recipe
         assert (figures.vram_bytes is None) == (budget.card is None), recipe
 

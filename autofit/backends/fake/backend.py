@@ -12,7 +12,7 @@ import torch
 
 from autofit.backends import stand_ins
 from autofit.backends.base import Backend
-from autofit.backends.fake import distributed, periodic, trainer, trl_kernels
+from autofit.backends.fake import distributed, fsdp, liger, periodic, trainer, trl_kernels
 from autofit.backends.fake.alike_layers import AlikeLayers
 from autofit.backends.fake.cuda_rules import cuda_rules
 from autofit.backends.fake.recorder import Recorder
@@ -35,7 +35,7 @@ class Fake(Backend):
         # Whose choice of attention kernels is followed.
         self.torch_version = tuple(int(part) for part in torch.__version__.split(".")[:2])
         self.stack = ExitStack()
-        # Only DeepSpeed has state that is not told by the phase in which it is made.
+        # Only DeepSpeed and FSDP have state that is not told by the phase in which it is made.
         self._label: Callable[[], None] = lambda: None
 
     def __enter__(self) -> Self:
@@ -54,12 +54,19 @@ class Fake(Backend):
         if budget.card:
             stack.enter_context(cuda_rules(budget.card.capability, self.torch_version, budget.system))
         trainer.patch(self.recorder, stack)
-        if budget.world_size > 1 or setup.deepspeed is not None:
+        if budget.world_size > 1 or setup.deepspeed is not None or setup.fsdp is not None:
             distributed.join(self.recorder, self.rank, budget.world_size, stack)
         if setup.deepspeed is not None:
             from autofit.backends.fake import zero
 
             zero.patch(self.recorder, stack)
+        if setup.fsdp is not None:
+            fsdp.patch(self.recorder, stack)
+            setup = fsdp.without_broadcast(setup)
+        if setup.training.get("use_liger_kernel"):
+            liger.patch(self.recorder, stack)
+        if budget.card and "paged" in setup.training.get("optim", ""):
+            trainer.page_to_ram(self.recorder, stack)
         stack.enter_context(self.recorder.recording())
         return stand_ins.without_flash_attn(stand_ins.without_nvme(setup))
 
@@ -75,6 +82,8 @@ class Fake(Backend):
     def loaded(self, model: Any) -> None:
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         self.recorder.vocabulary = getattr(head, "out_features", None)
+        if self.recorder.on_cuda:
+            fsdp.loaded(self.recorder, model, self._setup)
         if self.recorder.on_cuda and self._setup.framework.get("loads_in_ram"):
             self.recorder.touch([weight.nbytes for weight in model.parameters()], Place.HOST, "loading")
         elif self.recorder.on_cuda and hasattr(model, "from_pretrained"):
@@ -87,12 +96,15 @@ class Fake(Backend):
         if self.recorder.on_cuda:
             trl_kernels.patch(self.stack)
         label = self.recorder.label
-        label([*model.parameters(), *model.buffers()], "weights")
+        label(trainer.tensors_in([*model.parameters(), *model.buffers()]), "weights")
         # Stages 1 and 2 cut the gradients at places that have nothing to do with the layers.
         if self._skips_layers and (self._setup.deepspeed is None or self._setup.zero.get("stage") == 3):
             is_zero = self._setup.deepspeed is not None
             reach = max(model.zero_max_live_parameters(), model.zero_max_reuse_distance()) if is_zero else 0
             self.alike = AlikeLayers.of(model, self.recorder, reach)
+        if self._setup.fsdp is not None:  # A hook on a weight would change how FSDP offloads its gradient.
+            self._label = partial(fsdp.label, self.recorder, model)
+            return
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(lambda weight: label([weight.grad], "gradients"))

@@ -52,6 +52,9 @@ _BRANCH_ON_TYPE = (
     "bitsandbytes.autograd",
     "bitsandbytes.nn",
     "bitsandbytes.optim",
+    "liger_kernel.ops.fused_linear",
+    "liger_kernel.ops.rms_norm",
+    "liger_kernel.ops.layer_norm",
 )
 
 

@@ -131,6 +131,17 @@ class Recorder(TorchDispatchMode):
     def release(self, block: int) -> None:
         self.trace.events.append(~block)
 
+    def free_early(self, tensor: torch.Tensor) -> None:
+        """As resizing its storage to nothing does."""
+        storage: Any = tensor.untyped_storage()
+        if (block := self._watched.pop(getattr(storage, "watcher", None), None)) is not None:
+            self.release(block)
+
+    def allocate_again(self, tensor: torch.Tensor) -> None:
+        storage: Any = tensor.untyped_storage()
+        if hasattr(storage, "watcher") and storage.watcher not in self._watched:
+            self._watch(storage, storage.place, self.trace.kinds[storage.block])
+
     def empty_cache(self) -> None:
         self.trace.cache_flushes.add(len(self.trace.events))
 
@@ -140,6 +151,8 @@ class Recorder(TorchDispatchMode):
             self.release(block)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # A DTensor comes back with the operators on its shards.
         kwargs = kwargs or {}
         self._sum = None
         if op is aten.resize_.default:
@@ -161,6 +174,8 @@ class Recorder(TorchDispatchMode):
             signature((args, tuple(kwargs.values())), tensors)
         on_card = kwargs["device"].index == 1 if kwargs.get("device") else any(map(is_on_card, tensors))
         place = Place.DEVICE if on_card else Place.PINNED if kwargs.get("pin_memory") else Place.HOST
+        if place == Place.HOST and kwargs.get("non_blocking") and any(map(is_on_card, tensors)):
+            place = Place.PINNED
         if plan is None:
             if op not in unknowns.BY_VALUE and not all(map(is_known, tensors[-1:])):
                 self._guessed = op

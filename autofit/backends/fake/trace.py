@@ -69,6 +69,8 @@ class Trace:
         return [index for index in training if self.spans[index].step == self.spans[training[-1]].step]
 
 
+# The kind of the weights that only the first rank of a machine holds in RAM.
+FIRST_RANK = "first_rank_weights"
 TRAINING_PHASES = ("forward", "backward", "optimizer")
 # The kinds of memory that grow with the batch.
 BATCH_KINDS = ("activations", "logits")

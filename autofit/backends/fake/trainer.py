@@ -13,7 +13,7 @@ from accelerate.utils import DistributedType
 
 from autofit.backends.fake.recorder import Recorder
 from autofit.backends.fake.tensors import CARD, is_on_card
-from autofit.backends.fake.trace import Place
+from autofit.backends.fake.trace import Place, Work
 from autofit.errors import Unsupported
 from autofit.process.upstream import attribute, replace, wrap
 from autofit.setup import Setup
@@ -23,13 +23,13 @@ UNSEEN = (
     "torch_compile",
     "torch_compile_backend",
     "torch_compile_mode",
-    "use_liger_kernel",
-    "fsdp",
     "parallelism_config",
 )
 
 
 def refuse_the_unseen(setup: Setup) -> None:
+    if str((setup.fsdp or {}).get("version")) == "1":
+        raise Unsupported("a dry run cannot see FSDP1; add --device virtual, or run it on the card")
     for name in UNSEEN:
         if setup.training.get(name):
             raise Unsupported(f"a dry run cannot see {name}; add --device virtual, or run it on the card")
@@ -50,6 +50,21 @@ def patch(recorder: Recorder, stack: ExitStack) -> None:
         replace("transformers.training_args:enable_tf32", lambda _: None, stack)
         replace("accelerate.state:PartialState._prepare_backend", _several_cards_or_one, stack)
         wrap("accelerate:Accelerator.__init__", _with_fp16, stack)
+
+
+def page_to_ram(recorder: Recorder, stack: ExitStack) -> None:
+    """A paged optimizer's worst case: all its state is in RAM, and goes to the card and back at each step."""
+
+    def paged(*shape: int, dtype: torch.dtype, device: Any) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        vars(tensor)["is_paged"] = True
+        return tensor
+
+    def prefetch(tensor: torch.Tensor) -> None:
+        recorder.span.work[Work("copy", 1, 0, (tensor.nbytes,))] += 2
+
+    for name, answer in (("get_paged", paged), ("prefetch_tensor", prefetch), ("fill", lambda *_: None)):
+        replace(f"bitsandbytes.functional:{name}", answer, stack)
 
 
 def _released(recorder: Recorder, objects: tuple[Any, ...]) -> list[None]:
@@ -103,7 +118,7 @@ def _pickled_bytes(value: Any, sizes: list[int]) -> int:
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        yield value
+        yield getattr(value, "_local_tensor", value)
     elif isinstance(value, list | tuple | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)

@@ -21,6 +21,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from autofit.backends.deepspeed_support import skip_shared_memory_op
 from autofit.backends.fake.recorder import Recorder, keeping_the_index
+from autofit.backends.fake.streams import Stream
 from autofit.backends.fake.tensors import CARD, is_on_card
 from autofit.backends.fake.trace import Work
 from autofit.backends.fake.trainer import tensors_in
@@ -69,7 +70,7 @@ def patch(recorder: Recorder, stack: ExitStack) -> None:
 
 
 def _as_a_card(recorder: Recorder, stack: ExitStack) -> None:
-    default = _Stream(0)
+    default = Stream(0)
     answers: dict[str, Callable[..., Any]] = {
         "device_name": lambda *_: str(CARD),
         "current_device_name": lambda: str(CARD),
@@ -77,10 +78,10 @@ def _as_a_card(recorder: Recorder, stack: ExitStack) -> None:
         "empty_cache": recorder.empty_cache,
         "is_synchronized_device": lambda: False,
         "use_host_timers": lambda: True,
-        "Stream": lambda *_, **__: _Stream(recorder.new_stream()),
+        "Stream": lambda *_, **__: Stream(recorder.new_stream()),
         "Event": lambda *_, **__: default,
         "stream": lambda stream: recorder.on_stream(recorder.stream if stream is None else stream.number),
-        "current_stream": lambda *_: _Stream(recorder.stream),
+        "current_stream": lambda *_: Stream(recorder.stream),
         "default_stream": lambda *_: default,
         "_torch_pin_memory": lambda tensor: tensor if is_on_card(tensor) else _pinned(tensor, tensor.shape),
         "_torch_empty_pinned": _pinned,
@@ -88,22 +89,6 @@ def _as_a_card(recorder: Recorder, stack: ExitStack) -> None:
     }
     for name, answer in answers.items():
         replace(f"{_ACCELERATOR}.{name}", staticmethod(answer), stack)
-
-
-class _Stream:
-    """A stream or an event. All its work is done at once."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Stream) and other.number == self.number
-
-    def __hash__(self) -> int:
-        return self.number
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *_, **__: self
 
 
 class _NoOp:
