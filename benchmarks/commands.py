@@ -110,6 +110,7 @@ def prepare(folder: Path) -> None:
     axolotl = {
         "base_model": "./model",
         "datasets": [{"path": "data/alpaca.jsonl", "type": "alpaca", "ds_type": "json"}],
+        "dataset_num_proc": 1,
         "sequence_len": 1280,
         "micro_batch_size": 16,
         "num_epochs": 1,
@@ -155,7 +156,7 @@ CASES = [
         1,
         trl("grpo", "per_device_train_batch_size=16", "max_completion_length=64", "max_steps=4"),
     ),
-    ("axolotl", "axolotl", 1, ["axolotl", "train", "axolotl.yaml"]),
+    ("axolotl", "axolotl", 1, ["axolotl", "train", "axolotl.yaml", "--launcher", "python"]),
     ("llamafactory", "llamafactory", 1, ["llamafactory-cli", "train", "llamafactory.yaml"]),
     (
         "sentence-transformers",
@@ -204,7 +205,7 @@ class Stopwatch(threading.Thread):
 def autofit(
     folder: Path, env: dict[str, str], name: str, *arguments: str
 ) -> tuple[dict, tuple[float, float]]:
-    words, pipe = [*AUTOFIT, name, "--json", *arguments], subprocess.PIPE
+    words, pipe = [*AUTOFIT, name, "--json", "--trial-timeout", "1h", *arguments], subprocess.PIPE
     with subprocess.Popen(words, cwd=folder, env=env, stdout=pipe, stderr=pipe, text=True) as process:
         watch = Stopwatch(process)
         out, errors = process.communicate()
