@@ -28,7 +28,10 @@ from autofit.setup import COMMAND_TASK, Builder, Workload
 from autofit.trial.command import CommandRunner
 
 # What the command decides for itself.
-_NOT_FOR_COMMANDS = "task seq_len target_len data text_column loss_on max_pixels adapter set config args emit random_weights trust_remote_code"
+_NOT_FOR_COMMANDS = (
+    "task seq_len target_len data text_column loss_on max_pixels adapter set "
+    "config args emit random_weights trust_remote_code"
+)
 
 
 def workload_of(options: Mapping[str, Any]) -> Workload | None:

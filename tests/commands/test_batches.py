@@ -61,6 +61,13 @@ def test_a_sampler_with_a_token_budget_keeps_its_own_batches(told):
     assert next(iter(loader))["input_ids"].shape == (2, 25)
 
 
+def test_a_sampler_that_repeats_samples_keeps_its_batch_size(told):
+    rows = [{"input_ids": [1] * length} for length in (3, 7)]
+    assert next(iter(DataLoader(rows, 6, sampler=[0, 0, 0, 1, 1, 1], collate_fn=padded)))[
+        "input_ids"
+    ].shape == (6, 7)
+
+
 class Stream(IterableDataset):
     def __init__(self, lengths):
         self.lengths = lengths

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from itertools import islice, repeat
+from itertools import cycle, islice, repeat
 from typing import Any
 
 import torch
@@ -228,10 +228,11 @@ def _worst_of_any(
     # Each field is padded to its own longest, such as a source and its target.
     longest = [max(field, key=field.__getitem__) for field in fields if len(set(field.values())) > 1]
     if not longest:
-        return ranked[:count]
+        return list(islice(cycle(ranked), count))
     alone = {index: collated([index]) for index in dict.fromkeys([*ranked[: count + FINALISTS], *longest])}
     finalists = sorted(alone, key=alone.__getitem__, reverse=True)
-    batch = list(islice(dict.fromkeys([finalists[0], *longest, *finalists]), count))
+    # A sampler that repeats samples, as GRPO's does, can fill a batch that is larger than the data.
+    batch = list(islice(cycle(dict.fromkeys([finalists[0], *longest, *finalists])), count))
     # With one shorter sample the batch has padding, and attention then needs a mask.
     shorter = next((index for index in ranked if totals[index] < totals[batch[0]]), None)
     if count > 1 and shorter is not None and len({totals[index] for index in batch}) == 1:
