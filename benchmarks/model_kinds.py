@@ -1,0 +1,84 @@
+"""Compare the dry run with the virtual GPU for DPO, images, embeddings and quantised checkpoints.
+
+python benchmarks/model_kinds.py [--only PATTERN]
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from cases import resolver, virtual_gpu
+
+_TEXT = {"hidden_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 8, "intermediate_size": 2816}
+_TEXT |= {
+    "num_key_value_heads": 2,
+    "vocab_size": 40000,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+LLAMA = {"model_type": "llama", **_TEXT}
+BERT = {"model_type": "bert", "num_hidden_layers": 3}
+QWEN_VL = {
+    "model_type": "qwen2_5_vl",
+    "text_config": _TEXT | {"rope_parameters": {"rope_type": "default", "mrope_section": [16, 24, 24]}},
+    "vision_config": {"depth": 2, "hidden_size": 1280, "out_hidden_size": 1024, "fullatt_block_indexes": [1]},
+    "image_token_id": 39999,
+}
+GEMMA = {
+    "model_type": "gemma3",
+    "text_config": _TEXT,
+    "vision_config": {"num_hidden_layers": 2, "image_size": 448, "patch_size": 14, "vision_use_head": False},
+    "image_token_index": 39999,
+}
+EXPERTS = LLAMA | {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+def _stored(config: dict[str, Any], method: str, **settings: Any) -> dict[str, Any]:
+    return config | {"quantization_config": {"quant_method": method, **settings}}
+
+
+_LORA, _IMAGES = {"method": "lora"}, {"task": "image-text", "max_pixels": "448x448"}
+CASES = {
+    "dpo-full": (LLAMA, {"task": "dpo"}),
+    "dpo-lora": (LLAMA, {"task": "dpo", "checkpointing": "partial", **_LORA}),
+    "dpo-zero3": (LLAMA, {"task": "dpo", "zero": 3, "gpus": 2}),
+    "embedding-full": (BERT, {"task": "embedding"}),
+    "embedding-ranks": (LLAMA, {"task": "embedding", "gpus": 2, **_LORA}),
+    "qwen-vl-lora": (QWEN_VL, _IMAGES | _LORA),
+    "gemma-3-tower": (GEMMA, _IMAGES | {"vision_tower": "trained"}),
+    "8-bit": (_stored(LLAMA, "bitsandbytes", load_in_8bit=True), _LORA),
+    "4-bit": (_stored(LLAMA, "bitsandbytes", load_in_4bit=True, bnb_4bit_quant_type="nf4"), {}),
+    "fp8": (_stored(LLAMA, "fp8"), _LORA),
+    "mxfp4": (_stored(EXPERTS, "mxfp4"), _LORA),
+}
+SHARED = {"gpu": "a100", "precision": "bf16", "seq_len": 512, "batch_size": 4, "effective_batch": 16}
+ALLOCATED_WITHIN = 0.01
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", default="", help="a regular expression, searched for in each case's name")
+    only, misses = parser.parse_args().only, 0
+    with tempfile.TemporaryDirectory() as folder, resolver(Path(folder)) as resolve, virtual_gpu(None) as run:
+        for name in (name for name in CASES if re.search(only, name)):
+            case = {"name": name, "config": CASES[name][0], "options": SHARED | CASES[name][1]}
+            resolved = resolve(case)
+            (predicted,) = resolved.predict([resolved.space.plain()])
+            virtual = run(case, resolved, predicted)
+            if "failure" in virtual or not predicted.allocated_bytes:
+                misses += 1
+                print(f"{name:16} dry run: {predicted.reason or 'fits'}; virtual: {virtual}", flush=True)
+                continue
+            allocated = predicted.allocated_bytes / virtual["allocated"] - 1
+            reserved = predicted.reserved_bytes / virtual["reserved"] - 1
+            misses += abs(allocated) > ALLOCATED_WITHIN
+            print(f"{name:16} allocated {allocated:+7.2%}, reserved {reserved:+7.2%}", flush=True)
+    return int(misses > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
