@@ -21,6 +21,7 @@ class Lora(Strategy):
                 cost=100,
                 needs=("peft", *["bitsandbytes"] * bool(stored)),
                 unavailable=reason,
+                by_hand="load the adapter with is_trainable=True" * (context.model.adapter is not None),
                 label="LoRA",
                 leaves={"gradients": 0.01, "optimizer": 0.01},
             )

@@ -10,6 +10,8 @@ from autofit.setup import Workload
 
 # A saved adapter records where it came from, and that it is frozen.
 _BOOKKEEPING = ("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode")
+# These name a module for PEFT to import.
+_MEGATRON = ("megatron_config", "megatron_core")
 _TASKS = {"SEQ_CLS": "sequence-classification", "TOKEN_CLS": "token-classification"}
 
 
@@ -19,7 +21,7 @@ class Adapter:
 
         self.name = name
         values, self._weights = adapter_files(name)
-        known = {field.name for field in dataclasses.fields(peft.LoraConfig)} - set(_BOOKKEEPING)
+        known = {field.name for field in dataclasses.fields(peft.LoraConfig)} - {*_BOOKKEEPING, *_MEGATRON}
         # The PEFT config that makes the same adapter, to be trained.
         self.config = {key: value for key, value in values.items() if key in known and value is not None}
         # That of a new head. Any other is told by the base model.

@@ -1,5 +1,6 @@
 """TRL's DPOTrainer, on a model that is loaded and samples that are encoded already."""
 
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import transformers
@@ -7,7 +8,7 @@ from datasets import Dataset
 from trl import DPOTrainer
 
 from autofit.backends.base import Backend
-from autofit.process.upstream import lookup
+from autofit.process.upstream import lookup, replace
 from autofit.programs.base import Program
 from autofit.programs.sharding import shard
 from autofit.programs.tasks.tokens import pad_id
@@ -37,6 +38,12 @@ class PreferenceTrainer(WeightedTrainer, DPOTrainer):  # type: ignore[misc]
         if setup.peft and program.workload.adapter is None and "ref" in trainer.model.peft_config:
             trainer.model.delete_adapter("ref")  # TRL's copy of an adapter that does nothing yet.
         return trainer
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        # TRL turns checkpointing off for the reference, and then on again for every layer and with no offload.
+        with ExitStack() as stack:
+            replace("trl.trainer.dpo_trainer:disable_gradient_checkpointing", lambda *_: nullcontext(), stack)
+            return super().compute_loss(*args, **kwargs)
 
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
         return dataset

@@ -15,7 +15,7 @@ from autofit.search.resolved import ResolvedJob, Session
 
 MOST_POINTS = 1000
 # The options that may be varied besides the pins. The budget stays put, since it is the line in the plot.
-_WORKLOAD = ("seq_len", "target_len", "effective_batch", "lora_rank", "gpus", "nodes")
+_WORKLOAD = ("seq_len", "target_len", "max_pixels", "effective_batch", "lora_rank", "gpus", "nodes")
 
 
 def parse_values(vary: Mapping[str, Any]) -> dict[str, list[Any]]:

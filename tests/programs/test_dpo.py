@@ -81,6 +81,12 @@ def test_it_trains_as_trl_alone_does(tmp_path):
 
 
 @apart
+def test_checkpointing_stays_as_the_recipe_has_it():
+    layers = lab.plan("dpo", checkpointing="partial").trained(steps=2).model.model.layers
+    assert sorted(layer.gradient_checkpointing for layer in layers) == [False, True]
+
+
+@apart
 def test_only_full_fine_tuning_holds_a_reference_model(tmp_path):
     model = tiny_models.save("dpo", tmp_path, hidden_size=256, intermediate_size=1024)
 
