@@ -25,7 +25,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from autofit.errors import first_line
+from autofit.errors import Unsupported, first_line
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.job import Job
@@ -44,13 +44,15 @@ ARCHITECTURES = {
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
 }
 TARGET_SHARE = 0.95
+_REFUSALS = ("BadInput: transformers has no",)
 MAX_PIXELS = 224 * 224
 # A child that really allocated a model's weights fails, rather than taking the machine with it.
 ADDRESS_SPACE_BYTES = 12 * GIB
 
 
 class Outcome(NamedTuple):
-    # estimate, failed, or unbuilt where transformers itself cannot build the default config.
+    # estimate; text where images cannot be sized, so that it is one for text alone; failed; or
+    # unbuilt where transformers itself cannot build the default config.
     status: str
     detail: str
     ram_bytes: int = 0
@@ -88,8 +90,10 @@ def attempt(
 ) -> Outcome:
     if layers:  # Some configs tie other keys to their depth. Those run whole.
         outcome = attempt_at(task, model_type, seq_len, layers, folder, verbose=False)
-        if outcome.status == "estimate":
+        if outcome.status in ("estimate", "text"):
             return outcome._replace(detail=f"{outcome.detail}, cut to {layers} layers")
+        if outcome.detail.startswith(_REFUSALS):
+            return outcome
     return attempt_at(task, model_type, seq_len, None, folder, verbose)
 
 
@@ -105,7 +109,7 @@ def attempt_at(
             getattr(transformers, get_task(task).auto_class).from_config(config)
     except Exception as error:
         return Outcome("unbuilt", first_line(error))
-    card = find_card("A100 80GB")
+    card, status = find_card("A100 80GB"), "estimate"
     try:
         limit, _ = position_limit(load_config(workload)) or (seq_len, "")
         # Both lists also have decoders that take audio or proteins, or only text. They train on text.
@@ -113,13 +117,19 @@ def attempt_at(
         task = "causal-lm" if is_text_only and not config.is_encoder_decoder else task
         job = Job(model=folder, task=task, seq_len=min(seq_len, limit))
         job = job.replace(max_pixels=MAX_PIXELS if task == "image-text" else None)
-        workload = program_of(workload).describe(job, None).workload
+        try:
+            workload = program_of(workload).describe(job, None).workload
+        except Unsupported:  # As the command does, where no flag asks for images.
+            if verbose:
+                traceback.print_exc(limit=-7)
+            task, status = "causal-lm", "text"
+            workload = program_of(workload).describe(job.replace(task=task, max_pixels=None), None).workload
         figures = jobs.exact(workload, Setup(), Budget(card=card, gpu=card.name))["figures"]
     except Exception as error:
         if verbose:
             traceback.print_exc(limit=-7)
         return Outcome("failed", first_line(error))
-    return Outcome("estimate", f"{format_size(figures['vram_bytes'])} as {task}")
+    return Outcome(status, f"{format_size(figures['vram_bytes'])} as {task}")
 
 
 def _child(pipe: Connection, *arguments: object) -> None:
@@ -175,10 +185,12 @@ def main() -> int:
     counts["all"] = total = sum(counts.values(), Counter())
     print(f"\ntransformers {transformers.__version__}, {options.seq_len} tokens, fp32, batch size 1")
     for task, count in counts.items():
-        if built := count["estimate"] + count["failed"]:
-            share = f"{count['estimate']} of {built} ({count['estimate'] / built:.1%})"
-            print(f"{task:10} {share} give an estimate; {count['unbuilt']} more do not build")
-    return int(total["estimate"] < TARGET_SHARE * (total["estimate"] + total["failed"]))
+        if built := count.total() - count["unbuilt"]:
+            share = f"{built - count['failed']} of {built} ({1 - count['failed'] / built:.1%})"
+            print(
+                f"{task:10} {share} give an estimate, {count['text']} for text alone; {count['unbuilt']} more do not build"
+            )
+    return int(total["failed"] > (1 - TARGET_SHARE) * (total.total() - total["unbuilt"]))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autofit.data.columns import ColumnFinder, known_names
-from autofit.errors import BadInput, first_line
+from autofit.errors import BadInput, Unsupported, first_line
 from autofit.facts import Description, ModelFacts
 from autofit.job import Job
 from autofit.programs import loading, quantization, sharding
@@ -49,8 +49,15 @@ def describe_task(job: Job, workload: Workload, data: Any) -> Description:
     ):
         # Some configs with no head at all say 1, which would make it a regression.
         workload = workload.replace(overrides={"num_labels": 2, **workload.overrides})
-    workload, said = _with_inputs(job, workload, task, config, table)
-    profile, notes = None, notes + said
+    try:
+        workload, said = _with_inputs(job, workload, task, config, table)
+    except Unsupported as error:
+        if task.name != "image-text" or job.task or job.max_pixels or data is not None:
+            raise
+        # Nothing asked for images.
+        text_alone = describe_task(job.replace(task="causal-lm"), workload, None)
+        return text_alone.replace(notes=[f"The task is causal-lm, since {error}.", *text_alone.notes])
+    profile, notes, config = None, notes + said, load_config(workload) if workload.images else config
     if data is not None:
         from autofit.programs.sizing import sized_for
 

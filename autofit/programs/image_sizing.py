@@ -13,7 +13,7 @@ from autofit.data import media
 from autofit.errors import BadInput, Unsupported, first_line
 from autofit.hardware.budget import Budget
 from autofit.programs import loading, quantization
-from autofit.programs.model_config import config_at_depth
+from autofit.programs.model_config import config_at_depth, load_config
 from autofit.programs.processor import require_processor
 from autofit.programs.reading import Reading
 from autofit.programs.tasks import get_task, pixels
@@ -56,12 +56,26 @@ def sized_for_images(
         images = (has_processor and _by_processor(workload, config, images)) or _by_model(
             workload, config, images
         )
+    except _WrongWidth as wrong:
+        # No checkpoint can be so, but a config that was written by hand can.
+        key, (made, taken) = "vision_config.out_hidden_size", wrong.args
+        if (
+            workload.has_weights
+            or key in workload.overrides
+            or getattr(getattr(config, "vision_config", None), "out_hidden_size", None) != made
+        ):
+            raise Unsupported(
+                f"the vision tower of {workload.model} gives features of width {made}, and its text model takes {taken}"
+            ) from None
+        workload = workload.replace(overrides={**workload.overrides, key: taken})
+        workload, note = sized_for_images(workload, load_config(workload), max_pixels, reading)
+        return workload, f"{note} Its {key} is taken as {taken}, since the text model cannot take {made}."
     except BadInput:
         raise
     except Exception as error:  # Each processor and each model fails in its own way.
-        step = "pass" if has_processor else "save its processor beside its config, or pass"
+        step = "; save its processor beside its config" * (not has_processor)
         raise Unsupported(
-            f"the images of {workload.model} cannot be sized ({first_line(error)}); {step} --task causal-lm for text alone"
+            f"the images of {workload.model} cannot be sized ({first_line(error)}){step}"
         ) from error
     note = (
         f"Sized for {f'{count} images' if count > 1 else 'one image'} of {width}×{height} in each sample"
@@ -109,6 +123,10 @@ class _Counted(Exception):
     pass
 
 
+class _WrongWidth(Exception):
+    pass
+
+
 def _by_model(workload: Workload, config: Any, images: Images) -> Images:
     """Run the vision tower on fake tensors, and count the features that come out."""
     if pixels.image_token(config) is None:
@@ -123,12 +141,15 @@ def _by_model(workload: Workload, config: Any, images: Images) -> Images:
     with Fake(Budget()) as backend, torch.no_grad():
         model = loading.load_model(one, backend.enter(Setup()), quantization.without(shallow), backend)
         batch = task.collate([task.sample(config, one, 0)], config, one)
-        return images.replace(tokens=_features(model, batch) // model.get_input_embeddings().weight.shape[1])
+        shapes, width = _features(model, batch), model.get_input_embeddings().weight.shape[1]
+    if shapes and shapes[0][-1] != width:
+        raise _WrongWidth(shapes[0][-1], width)
+    return images.replace(tokens=sum(shape.numel() for shape in shapes) // width)
 
 
-def _features(model: Any, batch: dict[str, torch.Tensor]) -> int:
+def _features(model: Any, batch: dict[str, torch.Tensor]) -> list[torch.Size]:
     def count(*args: Any, inputs_embeds: Any = None, **kwargs: Any) -> None:
-        raise _Counted(sum(_sizes([inputs_embeds, *args, *kwargs.values()])[1:]))  # The text's come first.
+        raise _Counted(_shapes([inputs_embeds, *args, *kwargs.values()])[1:])  # The text's come first.
 
     mergers = [(module, name) for module in model.modules() for name in _MERGERS if hasattr(module, name)]
     for module, name in mergers:
@@ -136,23 +157,23 @@ def _features(model: Any, batch: dict[str, torch.Tensor]) -> int:
     if not mergers:
         owner = next((module for module in model.modules() if hasattr(module, "get_image_features")), None)
         if owner is None:
-            return 0
+            return []
         names = inspect.signature(owner.get_image_features).parameters
         made = owner.get_image_features(**{name: value for name, value in batch.items() if name in names})
-        return sum(_sizes([getattr(made, "pooler_output", made)]))
+        return _shapes([getattr(made, "pooler_output", made)])
     try:
         model(**batch)
     except _Counted as counted:
-        return int(counted.args[0])
-    return 0
+        return list(counted.args[0])
+    return []
 
 
-def _sizes(values: Iterable[Any]) -> list[int]:
+def _shapes(values: Iterable[Any]) -> list[torch.Size]:
     """Of the floating-point tensors among the values, at any depth."""
-    found: list[int] = []
+    found: list[torch.Size] = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            found += [value.numel()] * value.is_floating_point()
+            found += [value.shape] * value.is_floating_point()
         elif isinstance(value, list | tuple):
-            found += _sizes(value)
+            found += _shapes(value)
     return found

@@ -56,6 +56,9 @@ def load_config(workload: Workload) -> Any:
             config.quantization_config = {**quantization.stored(config), key: bool(value)}
             continue
         owner = config if hasattr(config, key) or key in _ALWAYS_KNOWN else text
+        part, _, inner = key.partition(".")
+        if inner and part in config.sub_configs:  # As in vision_config.depth.
+            owner, key = getattr(config, part), inner
         if not (hasattr(owner, key) or key in _ALWAYS_KNOWN):
             raise BadInput(f"--set {key}: the config of a {config.model_type} model has no such key")
         current = getattr(owner, key, None)

@@ -30,6 +30,7 @@ _IMAGE_PARTS = ("image", "image_url", "input_image")
 # Where LLaVA's and LLaMA-Factory's data has an image.
 _TAG = "<image>"
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
+_QFORMER_POSITIONS = 512
 _CROSS_MASK = "cross_attention_mask"
 
 
@@ -67,6 +68,8 @@ class ImageText(CausalLm):
         row |= {name: is_image.astype(np.int64) for name in _TOKEN_TYPES if name in names}
         if images.count:
             row |= pixels.inputs_for(config, workload, (images.width, images.height), images.count)
+            if "qformer_input_ids" in names:  # InstructBLIP's Q-Former reads the text too.
+                row["qformer_input_ids"] = np.ones((1, min(workload.seq_len, _QFORMER_POSITIONS)), np.int64)
             if _CROSS_MASK in names:
                 row[_CROSS_MASK] = np.ones((len(ids), *row["pixel_values"].shape[1:3]), dtype=np.int64)
         return row
