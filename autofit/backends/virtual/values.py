@@ -197,7 +197,8 @@ def _fill(tensor: Tensor, value: Any) -> None:
 
 
 def _computed(op: Any, run: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-    result = run(*args, **kwargs)
+    # torch compiles prod's kernel as it runs, which the virtual driver does not survive. sum has the same shapes.
+    result = (torch.sum if op.overloadpacket is torch.ops.aten.prod else run)(*args, **kwargs)
     outputs = _tensors([result])
     if not any(_has_room(output) or _is_index(output) for output in outputs):
         return result
