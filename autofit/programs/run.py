@@ -65,6 +65,7 @@ class Run:
             copy.deepcopy({**self._their_keywords(known), **keywords, "deepspeed": setup.deepspeed})
             | overrides
         )
+        logging.getLogger("transformers.training_args").addFilter(_is_not_about_fsdp1)
         # Kept: transformers knows of ZeRO-3 only while the arguments are alive.
         self._arguments = kind(**keywords)
         if self._arguments.n_gpu > 1:
@@ -156,3 +157,8 @@ class Run:
 def _is_not_about_the_mask(record: logging.LogRecord) -> bool:
     """A causal model padded on the right needs no attention mask, whatever transformers advises."""
     return "strongly recommend passing in an `attention_mask`" not in record.getMessage()
+
+
+def _is_not_about_fsdp1(record: logging.LogRecord) -> bool:
+    """FSDP2 does not gather a layer again for its checkpoint, whatever transformers warns."""
+    return "introduces a redundant AllGather" not in record.getMessage()

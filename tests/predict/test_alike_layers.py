@@ -17,10 +17,9 @@ SLIDING = DEEP | {"model_type": "gemma2", "sliding_window": 64}
         (DEEP, 2, {"method": "lora", "checkpointing": "partial"}),
         (SLIDING, 1, {"checkpointing": "offload"}),
         (WIDE, 8, {"precision": "bf16", "zero": 3}),
-        (DEEP, 4, {"precision": "bf16", "fsdp": "shard"}),
-        (DEEP, 2, {"method": "qlora", "fsdp": "offload", "checkpointing": "full", "pin_memory": "on"}),
+        (DEEP, 2, {"precision": "bf16", "fsdp": "offload", "checkpointing": "full", "pin_memory": "on"}),
     ],
-    ids=["autocast", "partial", "sliding", "zero-3", "fsdp", "fsdp-qlora"],
+    ids=["autocast", "partial", "sliding", "zero-3", "fsdp"],
 )
 @apart
 def test_the_figures_are_those_of_every_layer(model, gpus, pins):

@@ -41,8 +41,11 @@ class AlikeLayers:
             _route(layers[end + number * period], partial(self._watched, number))
 
     @classmethod
-    def of(cls, model: torch.nn.Module, recorder: Recorder, reach: int) -> "AlikeLayers | None":
-        """`reach` is how many weights ahead a layer may fetch. A period spans at least that many."""
+    def of(cls, model: torch.nn.Module, recorder: Recorder, reach: int, first: int = 0) -> "AlikeLayers | None":
+        """`reach` is how many weights ahead a layer may fetch. A period spans at least that many.
+
+        The layers before `first` run too.
+        """
         modules = list(model.modules())
         configs = [module.config for module in modules if "config" in vars(module)]
         if any(getattr(config, name, False) for config in configs for name in _COLLECTING):
@@ -67,7 +70,7 @@ class AlikeLayers:
         choices = [
             (_copies(names, start, period) * period, -period, -start)
             for period in range(shortest, shortest + _LONGEST_PERIOD)
-            for start in range(len(layers) // 2)
+            for start in range(first, len(layers) // 2)
         ]
         skipped, period, start = map(abs, max(choices, key=lambda choice: (max(choice[0], 0), *choice[1:])))
         copies = _copies(names, start, period)

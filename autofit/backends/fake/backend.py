@@ -101,7 +101,8 @@ class Fake(Backend):
         if self._skips_layers and (self._setup.deepspeed is None or self._setup.zero.get("stage") == 3):
             is_zero = self._setup.deepspeed is not None
             reach = max(model.zero_max_live_parameters(), model.zero_max_reuse_distance()) if is_zero else 0
-            self.alike = AlikeLayers.of(model, self.recorder, reach)
+            # In the backward pass FSDP fetches two layers ahead, and before the first come the embeddings.
+            self.alike = AlikeLayers.of(model, self.recorder, reach, first=int(self._setup.fsdp is not None))
         if self._setup.fsdp is not None:  # A hook on a weight would change how FSDP offloads its gradient.
             self._label = partial(fsdp.label, self.recorder, model)
             return

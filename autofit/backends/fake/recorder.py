@@ -152,7 +152,10 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            return NotImplemented  # A DTensor comes back with the operators on its shards.
+            if not op.__name__.startswith(("_foreach", "_fused_adam")):
+                return NotImplemented  # A DTensor comes back with the operators on its shards.
+            # These act on each shard alone, and DTensor takes seconds to find that out for a long list.
+            args = each(args, torch.Tensor, lambda tensor: getattr(tensor, "_local_tensor", tensor))
         kwargs = kwargs or {}
         self._sum = None
         if op is aten.resize_.default:
