@@ -2,12 +2,13 @@
 
 Three shortcuts. The batch is a prime that divides none of the model's dimensions, so the tensors that grow with
 the batch are those whose size it divides. And the model is traced at two small depths and extrapolated.
-And it takes one step, to which the optimizer's state is added, unless weights are fetched ahead from the second on.
+And it takes one step, to which it adds what later ones also hold: the optimizer's state and prefetched weights.
 A coarse estimate only orders and prunes candidates: whatever is said to fit has had an exact run.
 """
 
 import copy
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from autofit.backends.fake.trace import WINDOWS, Place, Trace
 from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.predict import overheads
-from autofit.predict.dry_run import dry_run
+from autofit.predict.kept import kept_dry_run
 from autofit.predict.replay import host_copies
 from autofit.predict.timing import Floats, Hardware, step_seconds
 from autofit.programs.base import Program
@@ -28,6 +29,9 @@ _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 _ZERO_COUNTS = ("sub_group_size",)
 # DeepSpeed's flat buffers grow with the depth. Smaller blocks are more in number instead.
 _MOST_PINNED = 3
+# DeepSpeed's default, in weights.
+_USUAL_PREFETCH = 50_000_000
+_PASSES = [index for index, (phase, _) in enumerate(WINDOWS) if phase in ("forward", "backward")]
 
 Peaks = dict[tuple[int, int], Floats]
 
@@ -42,6 +46,13 @@ def estimate(
     program: Program, setup: Setup, budget: Budget, facts: ModelFacts, batches: Sequence[tuple[int, int]]
 ) -> list[list[float]]:
     """One column for each (batch size, accumulation). Rows: VRAM by window, RAM by window, and step time."""
+    if (share := setup.zero.get("offload_optimizer", {}).get("ratio", 1)) < 1:
+        # A partial offload is cut at whole sub-groups, too coarsely to extrapolate. It lies between all and none.
+        ends = [
+            np.array(estimate(program, _offloading_to(device, setup), budget, facts, batches))
+            for device in ("cpu", "none")
+        ]
+        return cast(list[list[float]], (share * ends[0] + (1 - share) * ends[1]).tolist())
     sizes, accums = (np.array(column, dtype=float) for column in zip(*batches, strict=True))
     prime = _prime(facts, program.workload, setup)
     batch = {"per_device_train_batch_size": prime, "per_device_eval_batch_size": prime}
@@ -54,13 +65,12 @@ def estimate(
         counts = {key: max(int(setup.zero[key] * share), 1) for key in _ZERO_COUNTS if key in setup.zero}
         shrunk = setup.merge(deepspeed={"zero_optimization": counts}) if counts else setup
         with liger.chunks_in_multiples_of(prime, setup):
-            trace = dry_run(program, shrunk, budget, steps=2 if setup.zero.get("stage") == 3 else 1)
+            trace = kept_dry_run(program, shrunk, budget, steps=1)
         pinned.append(_pinned_sizes(trace))
         device, host = (_peaks(trace, on_card, prime, factors, budget.gpus) for on_card in (True, False))
         return device, host, step_seconds(trace, hardware, accums, prime, factors)
 
-    # A partial offload is cut at whole sub-groups, too coarsely to extrapolate.
-    if facts.coarse_depths and facts.layers and "ratio" not in setup.zero.get("offload_optimizer", {}):
+    if facts.coarse_depths and facts.layers:
         (low, high), layers = facts.coarse_depths, facts.layers
         near, far = (run(at_depth(program, facts, depth), depth / layers) for depth in (low, high))
         reach = (layers - high) / (high - low)
@@ -76,8 +86,26 @@ def estimate(
         for key in nearer.keys() & farther.keys():
             peaks[key[0]] = np.maximum(peaks[key[0]], farther[key] + reach * (farther[key] - nearer[key]))
         peaks[-2:, accums == 1] = peaks[1:3, accums == 1]
+        peaks[_PASSES] += _prefetched_bytes(setup, facts) * (side == 0 and budget.on_gpu)
         rows += (peaks + fixed[side]).tolist()
     return [*rows, np.maximum(far[2] + reach * (far[2] - near[2]), far[2]).tolist()]
+
+
+def _offloading_to(device: str, setup: Setup) -> Setup:
+    offload = {key: value for key, value in setup.zero["offload_optimizer"].items() if key != "ratio"}
+    zero = {**setup.zero, "offload_optimizer": {**offload, "device": device}}
+    return setup.replace(
+        deepspeed={**(setup.deepspeed or {}), "zero_optimization": zero, "zero_force_ds_cpu_optimizer": False}
+    )
+
+
+def _prefetched_bytes(setup: Setup, facts: ModelFacts) -> int:
+    """Stage 3 learns the order of the layers in its first step, and only then fetches ahead."""
+    if setup.zero.get("stage") != 3:
+        return 0
+    ahead = setup.zero.get("stage3_prefetch_bucket_size")
+    count = min(int(ahead) if isinstance(ahead, int | float) else _USUAL_PREFETCH, facts.parameters)
+    return count * (2 if setup.mixed_dtype else 4)
 
 
 def _pinned_sizes(trace: Trace) -> Floats:

@@ -1,28 +1,22 @@
 """What the dry-run process is asked to do. The caller names these functions and never imports them."""
 
 import math
-import pickle
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from autofit.backends.fake.trace import Trace
-from autofit.cache import key_of
 from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.predict import coarse
-from autofit.predict.dry_run import dry_run, refusals
+from autofit.predict.dry_run import refusals
+from autofit.predict.kept import kept_dry_run
 from autofit.predict.replay import predict
-from autofit.process.fork_server import private_folder
-from autofit.programs.base import Program, program_of
+from autofit.programs.base import program_of
 from autofit.setup import Setup, Workload
 
 _PROBE_LENGTH = 16
 # Where the first rank needs this many times the budget, a fuller rank changes nothing.
 _FAR_OVER = 1.5
-_KEPT_TRACES = 16
 
 
 def describe(job: Job, workload: Workload, data: Any) -> dict[str, Any]:
@@ -35,34 +29,15 @@ def describe(job: Job, workload: Workload, data: Any) -> dict[str, Any]:
     return description.model_dump(mode="json")
 
 
-def _traced(program: Program, setup: Setup, budget: Budget, rank: int) -> Trace:
-    """A trace does not depend on the allocator or its cap, so the last few are kept for the other workers too."""
-    folder, workload = private_folder(), program.workload
-    if folder is None or workload.builder is not None:
-        return dry_run(program, setup, budget, rank)
-    env = {name: value for name, value in setup.env.items() if name != "PYTORCH_CUDA_ALLOC_CONF"}
-    asks_for_room = setup.deepspeed is not None
-    hardware = budget if asks_for_room else budget.replace(vram_bytes=None)
-    file = Path(folder, "traces", key_of(workload, program.config, setup.replace(env=env), hardware, rank))
-    with suppress(OSError, EOFError, pickle.UnpicklingError):
-        return cast(Trace, pickle.loads(file.read_bytes()))
-    trace = dry_run(program, setup, budget, rank)
-    with suppress(OSError):
-        file.parent.mkdir(exist_ok=True)
-        for old in sorted(file.parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-_KEPT_TRACES]:
-            old.unlink()
-        file.write_bytes(pickle.dumps(trace))
-    return trace
-
-
 def exact(workload: Workload, setup: Setup, budget: Budget) -> dict[str, Any]:
     """The figures of the fullest card."""
     program = program_of(workload)
-    first = _traced(program, setup, budget, 0)
+    first = kept_dry_run(program, setup, budget, 0)
     by_rank = {0: predict(first, setup, budget)}
     if (by_rank[0].figures.vram_bytes or 0) < _FAR_OVER * (budget.vram_bytes or math.inf):
         by_rank |= {
-            rank: predict(_traced(program, setup, budget, rank), setup, budget) for rank in first.other_ranks
+            rank: predict(kept_dry_run(program, setup, budget, rank), setup, budget)
+            for rank in first.other_ranks
         }
     fullest = max(by_rank, key=lambda rank: by_rank[rank].figures.allocated_bytes or 0)
     figures = by_rank[fullest].figures.with_peaks_of([prediction.figures for prediction in by_rank.values()])

@@ -56,7 +56,7 @@ def cases_of_winner(resolved: ResolvedJob, base: Candidate) -> list[tuple[Change
         )
         if is_saver and not change.is_heavy and change.key != METHOD:
             firsts.setdefault(change.key, change)
-    chosen = list(firsts.values())[:_FOR_A_WINNER]
+    chosen = list(firsts.values())[: 0 if resolved.is_deep else _FOR_A_WINNER]
     return [(change, resolved, {**base.recipe, change.key: change.value}) for change in chosen]
 
 

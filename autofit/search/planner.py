@@ -15,7 +15,7 @@ from autofit.plugin import Recipe, When
 from autofit.predict.predictor import Request
 from autofit.predict.timing import Floats
 from autofit.process.pool import Failure
-from autofit.result import Candidate
+from autofit.result import Candidate, Usage, judge
 from autofit.search.correction import Correction, Observation
 from autofit.search.ranking import TIE
 from autofit.search.resolved import ResolvedJob
@@ -170,6 +170,20 @@ class Planner:
             smallest,
             key=lambda proposal: (round(proposal.load, 2), proposal.cost, -proposal.samples_per_s),
             default=None,
+        )
+
+    def miss(self, recipe: Recipe) -> Candidate:
+        """A recipe that clearly does not fit at its smallest batch, by its coarse estimate alone."""
+        estimate, budget = self._estimates[identity(recipe)][1], self.resolved.budget
+        assert not isinstance(estimate, Failure)
+        vram, ram = map(int, peaks(estimate)[:, 0])
+        usage = Usage(vram_bytes=vram if budget.on_gpu else None, ram_bytes=ram)
+        outcome, reason = judge(usage, budget)
+        blank = self.resolved.space.blank(recipe)
+        return blank.replace(
+            **vars(usage),
+            outcome=outcome if reason else "gpu_oom",
+            reason=f"{reason or 'is too large'}, by a coarse estimate",
         )
 
     def is_hopeless(self, method: Value) -> bool:

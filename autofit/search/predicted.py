@@ -73,7 +73,7 @@ def search(planner: Planner, found: list[Candidate], progress: Progress | None =
 def _runner_up(
     planner: Planner, fitting: Sequence[Recipe], wanted: Mapping[Value, Sequence[Recipe]]
 ) -> list[Recipe]:
-    """Another recipe of the method that gives up least: one that gives up less still, or else the next fastest."""
+    """The fastest recipe that gives up less than any of these."""
     cost = planner.resolved.space.cost
     shown = min(fitting, key=cost, default=None)
     if shown is None or any(wanted.values()):
@@ -82,18 +82,22 @@ def _runner_up(
         one for one in planner.proposals(shown[METHOD]) if one.load <= 1 and distance(one.recipe, shown)
     ]
     least = min((one.cost for one in others), default=0)
-    others = [one for one in others if one.cost == least] if least < cost(shown) else others
+    others = [one for one in others if one.cost == least < cost(shown)]
     return [pick(others).recipe] if others else []
 
 
 def for_comparison(planner: Planner, found: list[Candidate]) -> list[Candidate]:
     """What else the table shows: the nearest miss of each method that does not fit, and a runner-up."""
     recipes: list[Recipe] = []
+    rough: list[Recipe] = []
     for method in planner.searches:
         if not any(candidate.recipe[METHOD] == method for candidate in found) and (
             proposal := planner.leanest(method)
         ):
-            recipes.append(proposal.recipe)
+            is_clear = (
+                planner.resolved.is_deep and proposal.load > NEAR_MISS and any(fit.fits for fit in found)
+            )
+            (rough if is_clear else recipes).append(proposal.recipe)
     shown = [candidate.recipe for candidate in found]
     recipes += [
         recipe
@@ -106,9 +110,13 @@ def for_comparison(planner: Planner, found: list[Candidate]) -> list[Candidate]:
         if not planner.estimates(recipe[METHOD])
     }
     smallest = planner.batches[0][0]
-    return confirm(planner.resolved, recipes) + [
-        planner.resolved.space.blank({**recipe, BATCH: smallest}).replace(
-            outcome="unsupported", reason=failure.of_dry_run
-        )
-        for recipe, failure in failed.values()
-    ]
+    return (
+        confirm(planner.resolved, recipes)
+        + [planner.miss(recipe) for recipe in rough]
+        + [
+            planner.resolved.space.blank({**recipe, BATCH: smallest}).replace(
+                outcome="unsupported", reason=failure.of_dry_run
+            )
+            for recipe, failure in failed.values()
+        ]
+    )

@@ -17,6 +17,9 @@ from autofit.result import Candidate, Prediction, judge
 from autofit.search.space import ACCUM, BATCH, Space, UserSettings
 from autofit.setup import Workload
 
+# From about this depth, building a model and its adapters takes longer than all of a search's coarse estimates.
+_DEEP_LAYERS = 40
+
 
 @dataclass(frozen=True)
 class Session:
@@ -62,6 +65,11 @@ class ResolvedJob:
     @property
     def workload(self) -> Workload:
         return self.description.workload
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether an exact dry run takes so long that a search spends none on what is only shown beside its answer."""
+        return (self.description.facts.layers or 0) > _DEEP_LAYERS
 
     def with_budget(self, budget: Budget) -> "ResolvedJob":
         return replace(self, target=replace(self.target, budget=budget))

@@ -96,17 +96,21 @@ def _save_without_writing(recorder: Recorder, stack: ExitStack) -> None:
     # safetensors brings all its tensors to the host at once.
     for path in (
         "transformers.modeling_utils:safe_save_file",
-        "peft.peft_model:safe_save_file",
         "safetensors.torch:save_file",
     ):
         replace(path, partial(save, lambda _, sizes: sum(sizes)), stack)
     replace("torch:save", partial(save, _pickled_bytes), stack)
-    # It looks the base model up on the Hub, to learn whether the vocabulary has grown.
-    wrap(
-        "peft:PeftModel.save_pretrained",
-        lambda save, *args, **kwargs: save(*args, **kwargs, save_embedding_layers=False),
-        stack,
-    )
+
+    def save_adapters(model: Any, folder: str, state_dict: Any = None, **_: Any) -> None:
+        """PEFT's own way to pick them takes seconds for a deep model."""
+        trainable = [weight for weight in model.parameters() if weight.requires_grad]
+        save(
+            lambda _, sizes: sum(sizes),
+            trainable * (state_dict is None),
+            Path(folder, "adapter_model.safetensors"),
+        )
+
+    replace("peft:PeftModel.save_pretrained", save_adapters, stack)
     replace("peft:PeftModel.create_or_update_model_card", lambda *_: None, stack)
 
 
