@@ -44,7 +44,7 @@ def expected(values: dict[str, Any], source: Path) -> dict[str, Any]:
             values.get("adapter") or "full",
         )
     else:
-        batch, length = values["per_device_train_batch_size"], values["cutoff_len"]
+        batch, length = values.get("per_device_train_batch_size", 8), values["cutoff_len"]
         method = values["finetuning_type"]
         method = "qlora" if method == "lora" and values.get("quantization_bit") == 4 else method
     fsdp = bool(values.get("fsdp") or values.get("fsdp_config"))
