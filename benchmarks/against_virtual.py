@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import fixed_cases
 from cases import Case, draw, resolver, virtual_gpu
 
 from autofit.errors import BadInput
@@ -39,7 +40,7 @@ def main() -> int:
         resolver(Path(folder)) as resolve,
         virtual_gpu(options.keep) as run,
     ):
-        for case in draw(options.count, options.seed):
+        for case in (*fixed_cases.CASES, *draw(options.count, options.seed)):
             if not re.search(options.only, case["name"]):
                 continue
             try:

@@ -23,6 +23,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import large_models
 import psutil
 import yaml
 from frameworks import environment
@@ -36,18 +37,7 @@ from autofit.sizes import format_size
 SCRIPTS = Path(__file__).with_name("scripts").absolute()
 AUTOFIT = [sys.executable, "-m", "autofit"]
 CARD, SMALL = "4090", "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The shape of Llama-3.2-1B. A virtual card needs no weights.
-LLAMA = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": True,
+LLAMA = large_models.CONFIGS["Llama-3.2-1B"] | {
     "torch_dtype": "bfloat16",
     "bos_token_id": 1,
     "eos_token_id": 2,

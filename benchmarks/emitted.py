@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*")
     arguments = parser.parse_args()
     for case, (model, options) in CASES.items():
-        for framework in frameworks.REQUIREMENTS:
+        for framework in ("trl", "axolotl", "llamafactory"):
             if set(arguments.words) <= {case, framework}:
                 programs = frameworks.environment(arguments.folder, framework)
                 print(

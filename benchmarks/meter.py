@@ -39,7 +39,7 @@ def metered(
             with suppress(psutil.Error):
                 if time.perf_counter() - listed > 0.25:
                     tree, listed = [process, *process.children(recursive=True)], time.perf_counter()
-                peak = max(peak, sum(member.memory_info().rss for member in tree if member.is_running()))
+                peak = max(peak, sum(_resident_bytes(member) for member in tree if member.is_running()))
             each_poll()
             time.sleep(poll_s)
         seconds = time.perf_counter() - start
@@ -48,3 +48,10 @@ def metered(
         return Metered(
             os.waitstatus_to_exitcode(ended[1]), seconds, max(peak, ended[2].ru_maxrss * 1024), output.read()
         )
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    """Between vfork and exec a child has its parent's memory, and none of its own."""
+    memory, parent = process.memory_info(), process.parent()
+    is_borrowed = parent is not None and parent.pid != os.getpid() and parent.memory_info()[:2] == memory[:2]
+    return 0 if is_borrowed else memory.rss

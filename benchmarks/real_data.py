@@ -34,6 +34,10 @@ def save_model(name: str, folder: Path) -> Path:
         return model
     if name == "whisper":
         transformers.WhisperFeatureExtractor().save_pretrained(model)
+    return with_tokenizer(model)
+
+
+def with_tokenizer(model: Path) -> Path:
     pieces = Tokenizer(models.BPE())
     pieces.pre_tokenizer, pieces.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(

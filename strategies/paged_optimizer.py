@@ -56,10 +56,9 @@ def _resume(resume: Callable[[Any], None], checkpoint: Any) -> None:
                 else:
                     state[name] = state[name].to(weight.device)
 
+    in_ram: dict[str, Any] = {"map_location": "cpu", "mmap": True}
     with (
-        mock.patch.object(
-            torch, "load", lambda path, **given: load(path, **given | {"map_location": "cpu", "mmap": True})
-        ),
+        mock.patch.object(torch, "load", lambda path, **given: load(path, **given | in_ram)),
         mock.patch.object(Optimizer8bit, "load_state_dict", paged),
     ):
         resume(checkpoint)

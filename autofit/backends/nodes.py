@@ -50,7 +50,7 @@ def this_node() -> Node | None:
 @cache
 def _opened(address: str, port: int) -> Any:
     """On that address alone. torch would listen on every interface."""
-    from torch.distributed import TCPStore
+    from torch._C._distributed_c10d import TCPStore
 
     family = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0][0]
     listener = socket.create_server((address, port), family=family)
@@ -58,7 +58,7 @@ def _opened(address: str, port: int) -> Any:
 
 
 def _store(meeting: str, timeout: timedelta) -> Any:
-    from torch.distributed import PrefixStore, TCPStore
+    from torch._C._distributed_c10d import PrefixStore, TCPStore
 
     prefix, address, port = meeting.split()
     return PrefixStore(prefix, TCPStore(address, int(port), is_master=False, timeout=timeout))

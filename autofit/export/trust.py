@@ -19,7 +19,7 @@ from autofit.setup import LOADING_ENV, Setup
 _VARIABLES = re.compile(
     r"PYTORCH_(CUDA_)?ALLOC_CONF|THP_MEM_ALLOC_ENABLE|OMP_WAIT_POLICY"
     r"|DS_ACCELERATOR|DS_ALLOW_DEPRECATED_FP16|MALLOC_[A-Z_]+_|(OMP|MKL)_NUM_THREADS"
-    r"|USE_HUB_KERNELS|TOKENIZERS_PARALLELISM|NCCL_(P2P|IB)_DISABLE"
+    r"|TOKENIZERS_PARALLELISM|NCCL_(P2P|IB)_DISABLE"
 )
 _LOAD_ARGUMENTS = ("dtype", "attn_implementation", "experts_implementation", "quantization_config")
 # Keys of transformers and PEFT that name a module to import or a file to load.

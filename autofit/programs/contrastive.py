@@ -89,7 +89,8 @@ class ContrastiveTrainer(WeightedTrainer):
             torch.manual_seed(hash(place) % 2**63)
         ids, mask = inputs["input_ids"], inputs["attention_mask"].flatten(0, 1)
         hidden = model(input_ids=ids.flatten(0, 1), attention_mask=mask)["last_hidden_state"]
-        return self.pooling(hidden, mask).unflatten(0, ids.shape[:2])
+        pooled: torch.Tensor = self.pooling(hidden, mask)
+        return pooled.view(*ids.shape[:2], -1)
 
 
 def _loss_and_gradient(embeddings: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

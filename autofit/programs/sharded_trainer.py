@@ -72,7 +72,7 @@ def _gathered(keeps: bool, model: Any, *_: Any, **__: Any) -> dict[str, torch.Te
 
 
 def _local(value: Any) -> Any:
-    return value.detach().to_local() if isinstance(value, DTensor) else value
+    return value.to_local().detach() if isinstance(value, DTensor) else value
 
 
 def _file(checkpoint: str, folder: str) -> Path:

@@ -80,6 +80,9 @@ class TaskProgram(Program):
             if self._classes is not None and not self._is_loaded:
                 self.workload = reading.workload = retrained_for(self._classes, self.workload, self.config)
                 self.config = reading.config = load_config(self.workload)
+        if self.task.peft_task == "SEQ_CLS" and getattr(self.processor, "pad_token_id", None) is not None:
+            # A decoder classifies from the last token that is no padding, and Trainer tells it the tokenizer's.
+            self.config.get_text_config().pad_token_id = self.processor.pad_token_id
         return samples_of(reading, most)
 
     def count_scored(self, batch: Batch) -> Any:

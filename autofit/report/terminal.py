@@ -189,6 +189,7 @@ def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]
         text = (
             f"{start}: {recipe} takes {words.memory_words(result)}, at {words.speed_words(result)} samples/s."
         )
+        text += f" Compiling took {words.duration_words(result.compile_s)}." if result.compile_s else ""
         yield line(text + " RAM and speed are predicted." * (result.ran_on == "virtual-gpu"), "bold green")
     has_remedy = result.outcome.endswith("_oom") and any(effect.after for effect in result.effects)
     remedy, why = (result.why[:1], result.why[1:]) if has_remedy else ([], result.why)

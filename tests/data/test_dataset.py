@@ -10,6 +10,7 @@ from tiny_models import VOCABULARY
 
 from autofit.errors import BadInput
 from autofit.facts import DataProfile
+from autofit.programs.base import program_of
 from autofit.programs.dataset import prepare
 from autofit.programs.processor import load_processor
 from autofit.programs.profile import Measurement
@@ -227,3 +228,12 @@ def test_audio_reads_alike_in_every_form(job, tmp_path):
     ]
     for sample in samples:
         assert sample["input_features"][:, 20] == pytest.approx(samples[0]["input_features"][:, 20], abs=0.02)
+
+
+def test_a_decoder_that_classifies_is_padded_with_its_tokenizers_token(tmp_path):
+    folder = tiny_models.save("causal-lm", tmp_path / "model")
+    program = program_of(Workload(model=str(folder), task=CLASSIFY, seq_len=12))
+    samples = program.dataset([{"text": "cat", "label": "good"}, {"text": "the dog is bad", "label": "bad"}])
+    shorter = program.collate([samples[0], samples[1]], None)["input_ids"][0].tolist()
+    assert shorter == ids("cat [PAD] [PAD] [PAD]")
+    assert program.config.pad_token_id == VOCABULARY["[PAD]"] != program.config.eos_token_id

@@ -41,13 +41,15 @@ class AlikeLayers:
             _route(layers[end + number * period], partial(self._watched, number))
 
     @classmethod
-    def of(cls, model: torch.nn.Module, recorder: Recorder, reach: int, first: int = 0) -> "AlikeLayers | None":
+    def of(
+        cls, model: torch.nn.Module, recorder: Recorder, reach: int, first: int = 0
+    ) -> "AlikeLayers | None":
         """`reach` is how many weights ahead a layer may fetch. A period spans at least that many.
 
         The layers before `first` run too.
         """
         modules = list(model.modules())
-        configs = [module.config for module in modules if "config" in vars(module)]
+        configs: list[Any] = [module.config for module in modules if "config" in vars(module)]
         if any(getattr(config, name, False) for config in configs for name in _COLLECTING):
             return None
         lists = [module for module in modules if isinstance(module, torch.nn.ModuleList)]

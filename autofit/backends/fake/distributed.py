@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as distributed
+from torch.utils._pytree import tree_map_only
 
 from autofit.backends.fake.recorder import Recorder
 from autofit.backends.fake.tensors import is_known
@@ -88,7 +89,7 @@ class _DataParallel(torch.nn.Module):
         self._trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self._limits = [_FIRST_BUCKET_BYTES, (bucket_cap_mb or _BUCKET_MB) * MIB]
         self._rebuilds, self._has_synced, self._syncs = not find_unused_parameters, False, False
-        self._are_views = gradient_as_bucket_view
+        self._are_views, self._finds_unused = gradient_as_bucket_view, find_unused_parameters
         self._arrived: dict[torch.Tensor, None] = {}
         for parameter in self._trainable:
             hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)
@@ -145,7 +146,9 @@ class _DataParallel(torch.nn.Module):
                 Work("all_reduce", 4, 0, (sum(weight.nbytes for weight in self._trainable),))
             ] += 1
         self._has_synced |= self._syncs
-        return self.module(*args, **kwargs)
+        outputs = self.module(*args, **kwargs)
+        # To find unused weights, it passes the outputs through a function that copies them (_DDPSink).
+        return tree_map_only(torch.Tensor, torch.clone, outputs) if self._finds_unused else outputs
 
 
 def _flat(tensors: list[torch.Tensor]) -> torch.Tensor:

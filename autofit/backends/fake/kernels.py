@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.utils.flop_counter import flop_registry
@@ -12,10 +12,17 @@ from torch.utils.flop_counter import flop_registry
 from autofit.backends.fake.trace import Work
 from autofit.sizes import KIB, MIB, round_up
 
-if TYPE_CHECKING:  # This also runs in a user's command, which has only torch.
-    from autofit.hardware.cards import Card
-
 Tensors = list[torch.Tensor]
+
+
+class Card(Protocol):
+    """What kernels ask of a card. This also runs in a user's command, which has only torch."""
+
+    @property
+    def capability(self) -> tuple[int, int]: ...
+
+    @property
+    def multiprocessor_count(self) -> int: ...
 
 
 class Scratch(NamedTuple):

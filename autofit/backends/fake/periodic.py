@@ -93,7 +93,7 @@ def _extents(crossed: list[Boundary]) -> list[range]:
 
 
 def _births(trace: Trace, extents: list[list[range]]) -> dict[int, _Birth]:
-    births = {}
+    births: dict[int, _Birth] = {}
     for ranges in extents:
         events = [trace.events[extent.start : extent.stop] for extent in ranges]
         born = [[event for event in some if event >= 0] for some in events]

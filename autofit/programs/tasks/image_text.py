@@ -202,7 +202,7 @@ def _length(workload: Workload) -> int:
 
 
 def _side(images: Images) -> int:
-    return math.ceil(images.max_pixels**0.5)
+    return math.ceil(math.sqrt(images.max_pixels))
 
 
 def _marked(value: Any, found: list[Any]) -> Any:

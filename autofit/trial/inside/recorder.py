@@ -9,6 +9,7 @@ import gc
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ class Recorder(TorchDispatchMode):
         self.tokens = 0
         self.begin("load")
         self._place = Place.HOST if device == "cpu" else Place.DEVICE
+        self._card = _current_card() if device == "cuda" else None
         self._blocks: dict[int, tuple[int, Any]] = {}
         self._parameters: list[Any] = []
         self._shapes: set[tuple[int, ...]] = set()
@@ -203,9 +205,16 @@ class Recorder(TorchDispatchMode):
                 work = work._replace(kernel="host")
             self.span.work[work if kind in BATCH_KINDS else _fixed(work)] += 1
         if self.device in sides:
-            scratch = kernels.scratch(op, args, inputs, outputs, self.device == "cuda")
+            scratch = kernels.scratch(op, args, inputs, outputs, self._card)
             made = "weight_copies" if op.namespace == "bitsandbytes" else kind
             self.trace.events += [~self._born(size, made) for size in (*scratch.before, *scratch.after)]
+
+
+def _current_card() -> kernels.Card:
+    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return SimpleNamespace(
+        capability=(card.major, card.minor), multiprocessor_count=card.multi_processor_count
+    )
 
 
 def _fixed(work: Work) -> Work:

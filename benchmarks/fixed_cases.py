@@ -1,16 +1,6 @@
-"""Compare the dry run with the virtual GPU for DPO, images, embeddings and quantised checkpoints.
+"""One job for each task, kind of checkpoint and strategy that the seeded cases do not draw."""
 
-python benchmarks/model_kinds.py [--only PATTERN]
-"""
-
-import argparse
-import re
-import sys
-import tempfile
-from pathlib import Path
 from typing import Any
-
-from cases import resolver, virtual_gpu
 
 _TEXT = {"hidden_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 8, "intermediate_size": 2816}
 _TEXT |= {
@@ -42,7 +32,7 @@ def _stored(config: dict[str, Any], method: str, **settings: Any) -> dict[str, A
 
 
 _LORA, _IMAGES = {"method": "lora"}, {"task": "image-text", "max_pixels": "448x448"}
-CASES = {
+_CASES = {
     "dpo-full": (LLAMA, {"task": "dpo"}),
     "dpo-lora": (LLAMA, {"task": "dpo", "checkpointing": "partial", **_LORA}),
     "dpo-zero3": (LLAMA, {"task": "dpo", "zero": 3, "gpus": 2}),
@@ -54,31 +44,17 @@ CASES = {
     "4-bit": (_stored(LLAMA, "bitsandbytes", load_in_4bit=True, bnb_4bit_quant_type="nf4"), {}),
     "fp8": (_stored(LLAMA, "fp8"), _LORA),
     "mxfp4": (_stored(EXPERTS, "mxfp4"), _LORA),
+    "fsdp-full": (LLAMA, {"fsdp": "shard", "gpus": 4}),
+    "fsdp-lora": (LLAMA, {"fsdp": "shard", "gpus": 2, "checkpointing": "full", **_LORA}),
+    "fsdp-qlora": (LLAMA, {"fsdp": "shard", "gpus": 2, "method": "qlora", "loss": "chunked"}),
+    "fsdp-offload": (LLAMA, {"fsdp": "offload", "gpus": 2, "method": "qlora"}),
+    "liger": (LLAMA, {"kernels": "liger"}),
+    "packing": (LLAMA, {"packing": "on"}),
+    "paged": (LLAMA, {"optimizer": "paged-adamw-8bit"}),
+    "repeat-kv": (LLAMA, {"gpu": "t4", "precision": "fp16", "pin": {"repeat_kv": "on"}, **_LORA}),
 }
-SHARED = {"gpu": "a100", "precision": "bf16", "seq_len": 512, "batch_size": 4, "effective_batch": 16}
-ALLOCATED_WITHIN = 0.01
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", default="", help="a regular expression, searched for in each case's name")
-    only, misses = parser.parse_args().only, 0
-    with tempfile.TemporaryDirectory() as folder, resolver(Path(folder)) as resolve, virtual_gpu(None) as run:
-        for name in (name for name in CASES if re.search(only, name)):
-            case = {"name": name, "config": CASES[name][0], "options": SHARED | CASES[name][1]}
-            resolved = resolve(case)
-            (predicted,) = resolved.predict([resolved.space.plain()])
-            virtual = run(case, resolved, predicted)
-            if "failure" in virtual or not predicted.allocated_bytes:
-                misses += 1
-                print(f"{name:16} dry run: {predicted.reason or 'fits'}; virtual: {virtual}", flush=True)
-                continue
-            allocated = predicted.allocated_bytes / virtual["allocated"] - 1
-            reserved = predicted.reserved_bytes / virtual["reserved"] - 1
-            misses += abs(allocated) > ALLOCATED_WITHIN
-            print(f"{name:16} allocated {allocated:+7.2%}, reserved {reserved:+7.2%}", flush=True)
-    return int(misses > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+_SHARED = {"gpu": "a100", "precision": "bf16", "seq_len": 512, "batch_size": 4, "effective_batch": 16}
+CASES = [
+    {"name": name, "config": config, "options": _SHARED | options}
+    for name, (config, options) in _CASES.items()
+]
