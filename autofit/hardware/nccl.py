@@ -1,7 +1,7 @@
 """What NCCL holds on a card, outside torch's allocator.
 
 The figures are fitted, on the safe side, to nvidia-smi's memory less torch's reserved memory in the runs of
-github.com/MehranKeivanimehr/multi-gpu-systems-lab. docs/cards.md has them side by side.
+github.com/MehranKeivanimehr/multi-gpu-systems-lab.
 """
 
 from autofit.hardware.cards import Card

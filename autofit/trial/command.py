@@ -38,7 +38,7 @@ from autofit.trial.protocol import LOG_FILE
 from autofit.trial.runner import keep_log
 from autofit.trial.watch import Record, Watch
 
-# A command hangs if for this long it prints nothing and uses less than this share of one core.
+# A command hangs if for this long it prints and writes nothing, and uses less than this share of one core.
 IDLE_S, IDLE_SHARE = 120.0, 0.01
 LOG_LINES = 12
 # They have to fit on a command line.
@@ -107,13 +107,15 @@ class _Watch(Watch):
     _active = (0.0, 0.0, -1)
 
     def why_stuck(self, family: list[psutil.Process], elapsed_s: float) -> str | None:
-        busy_s, log_bytes = 0.0, (self.folder / LOG_FILE).stat().st_size
+        busy_s, written_bytes = 0.0, (self.folder / LOG_FILE).stat().st_size
         for process in family:
             with suppress(psutil.Error):
                 busy_s += sum(process.cpu_times()[:2])
+                if hasattr(process, "io_counters"):  # A slow download shows only in what it writes.
+                    written_bytes += process.io_counters().write_bytes
         since, was_busy_s, had_bytes = self._active
-        if log_bytes != had_bytes or abs(busy_s - was_busy_s) > IDLE_S * IDLE_SHARE:
-            self._active = time.monotonic(), busy_s, log_bytes
+        if written_bytes != had_bytes or abs(busy_s - was_busy_s) > IDLE_S * IDLE_SHARE:
+            self._active = time.monotonic(), busy_s, written_bytes
         elif time.monotonic() - since > IDLE_S:
             return f"it hangs: for {IDLE_S:g} s it has printed and computed nothing"
         return super().why_stuck(family, elapsed_s)
