@@ -19,7 +19,8 @@ class EvalBatch(Strategy):
         ]
 
     def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
-        return None if setup.training.get(_FIELD, _TRAINERS_DEFAULT) == setup.batch_size else "unset"
+        size = setup.training.get(_FIELD, _TRAINERS_DEFAULT)
+        return None if size == setup.batch_size else 1 if size == 1 else "unset"
 
     def remedy(self, value: Value, candidate: Candidate) -> Value | None:
         return 1 if value != 1 and candidate.peak_phase == "evaluation" and not candidate.fits else None

@@ -131,9 +131,11 @@ class Axolotl(Framework):
         loading: dict[str, Any] = {"dtype": dtype, **model.attention(kernel, "attn_implementation", settings)}
         if quantization:
             loading["quantization_config"] = {"bnb_4bit_compute_dtype": dtype} | quantization
+        if quantization.get("load_in_4bit") and setup.fsdp is not None:
+            loading["quantization_config"].setdefault("bnb_4bit_quant_storage", "bfloat16")
         kernels = [settings.take(flag, key) for key in _LORA_KERNELS]
         is_automatic = kernels == [None] * len(kernels) and not quantization.get("load_in_8bit")
-        # With checkpointing they change what one layer keeps, which docs/own-config.md shows to be little.
+        # With checkpointing they change only what one layer keeps.
         if peft is not None and (any(kernels) or is_automatic) and setup.checkpointing is None:
             settings.savings.append(_LORA_KERNELS[0])
         pads = settings.take(flag, "pad_to_sequence_len") is not False

@@ -17,7 +17,7 @@ from autofit.search.space import ACCUM
 from autofit.setup import Setup, Workload
 from autofit.sizes import MIB
 
-# Measured on the virtual GPU with a Llama: what compiling a layer adds to a process's resident size.
+# Assumed, on the safe side: what compiling a layer adds to a process's resident size.
 COMPILER_BYTES = 600 * MIB
 
 

@@ -81,8 +81,9 @@ class Guided(Proposer):
                 ] or proposals
             if proposals:
                 return [pick(proposals).recipe]
+            # Where every save is predicted not to fit, one may be tried, since only that can measure one.
             leanest = min(
-                (proposal for proposal in untried if proposal.saves),
+                (proposal for proposal in untried if proposal.saves or not trials),
                 key=lambda proposal: (round(proposal.load, 2), proposal.cost),
                 default=None,
             )

@@ -36,7 +36,8 @@ class NodeRunner(Runner):
         if mode != "reload":
             ranks = range(self.node.index * budget.gpus, (self.node.index + 1) * budget.gpus)
             watch = Watch(self._server, folder, budget, self.time_limit_s * CHECK_TIME_FACTOR, ranks)
-            own = {MEETING_VARIABLE: self.node.meeting(mode)}
+            # accelerate insists on an address for several machines, though the group is made before it looks.
+            own = {MEETING_VARIABLE: self.node.meeting(mode), "MASTER_ADDR": self.node.address}
             pids = [
                 self._fork(folder, rank_environment(rank, budget.gpus, budget.nodes, folder) | own)
                 for rank in ranks

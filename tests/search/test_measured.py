@@ -71,10 +71,9 @@ def test_predictions_that_are_too_high_are_corrected(monkeypatch, wordy):
     ram = f"{autofit.estimate(wordy, batch_size=4, **job).ram_bytes * 1.15 / MIB:.0f}MiB"
     mislead(monkeypatch, memory=1.3)
     result = autofit.find(wordy, ram=ram, batch_size=[1, 4], **job)
-    assert [(trial.recipe["batch_size"], trial.outcome) for trial in result.trials[:2]] == [
-        (1, "fits"),
-        (4, "fits"),
-    ]
+    runs = [(trial.recipe["batch_size"], trial.whole_run, trial.outcome) for trial in result.trials]
+    # Its save is predicted not to fit, so the larger batch waits until one has been measured.
+    assert runs[:3] == [(1, False, "fits"), (1, True, "fits"), (4, False, "fits")]
 
 
 def test_a_winner_that_fails_the_whole_run_gives_way(monkeypatch, tiny_gpt2):

@@ -22,7 +22,7 @@ def space_of(files, *, searches=False, emit=None, **options):
 
 def test_every_option_is_recognised_in_the_setup_that_it_writes():
     space = Space(context(effective_batch=8))
-    plain = space.plain()
+    plain = space.plain() | {"batch_size": 2}
     for key, offered in space.offered.items():
         for value in offered.keys() - {"head"}:
             if recipe := space.nearest(plain, {key: value}):

@@ -62,7 +62,8 @@ def recipes_with(space, name):
     """For each available option of the strategy, the recipe nearest to plain training that has it."""
     strategy = STRATEGIES[name]
     values = [option.value for option in strategy.options(space.context) if option.unavailable is None]
-    found = [space.nearest(space.plain(), {strategy.key: value}) for value in values]
+    plain = space.plain() | {"batch_size": 2}  # At 1, some options come to the same.
+    found = [space.nearest(plain, {strategy.key: value}) for value in values]
     return [recipe for recipe in found if recipe is not None]
 
 

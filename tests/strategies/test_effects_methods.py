@@ -128,7 +128,7 @@ def test_every_method_trains_every_task_or_says_why_not(task):
             with pytest.raises(BadInput, match=f"cannot be used: {reason}"):
                 lab.plan(task, method=method)
             continue
-        plan = lab.plan(task, method=method)
+        plan = lab.plan(task, method=method, batch_size=2)  # An embedding loss needs a negative.
         for has_weights in (True, False):
             try:
                 trains_and_reloads(

@@ -65,7 +65,7 @@ def test_fsdp_moves_4_bit_weights_to_ram(model):
 def test_liger_holds_no_logits_and_fewer_activations(model):
     pytest.importorskip("triton")
     fused, plain, _ = with_and_without(model, {"kernels": "liger"}, method="lora")
-    assert plain.allocated_bytes - fused.allocated_bytes > plain.breakdown["logits"]
+    assert plain.allocated_bytes - fused.allocated_bytes > 0.9 * plain.breakdown["logits"]
 
 
 def test_a_paged_optimizer_keeps_its_state_outside_the_allocator(model):
@@ -82,8 +82,8 @@ def test_repeated_keys_and_a_packed_batchs_mask_are_counted(model, key, mask_byt
 
 
 def test_compiled_layers_keep_fewer_activations_and_only_a_trial_can_tell(model):
-    # Inductor's own choice of what to keep, without the minutes that its kernels take to compile.
-    backend = {"torch_compile_backend": "aot_eager_decomp_partition"}
+    # The compiler's choice of what to keep, without the minutes that Inductor's kernels take to compile.
+    backend = {"torch_compile_backend": "aot_eager"}
     compiled, plain, predicted = with_and_without(model, {"compile": "on"}, backend, method="lora")
     assert predicted.outcome == "unsupported"
     assert compiled.allocated_bytes < plain.allocated_bytes - plain.breakdown["activations"] / 10

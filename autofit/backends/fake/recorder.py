@@ -109,11 +109,12 @@ class Recorder(TorchDispatchMode):
         self._kind = _PHASE_KINDS.get(phase, "activations")
 
     def label(self, tensors: Iterable[Any], kind: str) -> None:
-        """Say what these tensors are. It holds for their whole life, the past too."""
+        """Say what these tensors are. It holds for their whole life, the past too. A view of a bucket stays one."""
         for tensor in tensors:
             if (
                 isinstance(tensor, torch.Tensor)
                 and (block := getattr(tensor.untyped_storage(), "block", None)) is not None
+                and not (self.trace.kinds[block] == "buckets" and tensor.nbytes < self.trace.sizes[block])
             ):
                 self.trace.kinds[block] = kind
 
