@@ -170,6 +170,7 @@ def main() -> int:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:  # What a first dry run imports, no child has to.
         attempt("causal-lm", "llama", options.seq_len, 1, folder, options.verbose)

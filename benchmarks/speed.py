@@ -64,7 +64,7 @@ def rows_in(folder: Path) -> dict[str, Row]:
         "gpt2-large": Row(search, 3),
         "gpt2-large again": Row(search, 0.25, is_cold=False),
         "70B, 8 A100s": Row(eight, 5),
-        "70B, a T4": Row([*find, large, "--gpu", "t4", "--ram", "64GB"], 5),
+        "70B, a T4": Row([*find, large, "--gpu", "t4", "--ram", "24GB"], 5),
         "30B experts": Row([*find, experts, "--gpu", "A100-80GB"], 5),
         "8B, chat rows": Row([*find, medium, "--gpu", "4090", "--data", chat], 5),
         "8B LoRA: search": Row([*find, medium, "--gpu", "4090", "--method", "lora", "--out", "lora"], None),

@@ -1,4 +1,4 @@
-"""Keep the latest traces for all the workers. A trace does not depend on the allocator's settings or its cap."""
+"""Keep the latest traces for all the workers. A trace does not depend on the allocator or on TF32."""
 
 import pickle
 from contextlib import suppress
@@ -23,9 +23,8 @@ def kept_dry_run(program: Program, setup: Setup, budget: Budget, rank: int = 0, 
     env = {name: value for name, value in setup.env.items() if name != "PYTORCH_CUDA_ALLOC_CONF"}
     asks_for_room = setup.deepspeed is not None
     hardware = budget if asks_for_room else budget.replace(vram_bytes=None)
-    file = Path(
-        folder, "traces", key_of(workload, program.config, setup.replace(env=env), hardware, rank, steps)
-    )
+    seen = setup.replace(env=env).merge(training={"tf32": False})
+    file = Path(folder, "traces", key_of(workload, program.config, seen, hardware, rank, steps))
     with suppress(OSError, EOFError, pickle.UnpicklingError):
         return cast(Trace, pickle.loads(file.read_bytes()))
     trace = dry_run(program, setup, budget, rank, steps=steps)

@@ -32,6 +32,10 @@ _ENV = {
 _MOST_WORKERS = 4
 
 
+def _workers() -> int:
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1, _MOST_WORKERS)
+
+
 @dataclass(frozen=True)
 class Request:
     function: str
@@ -115,25 +119,30 @@ class Predictor:
         """Each request's answer or Failure. They run side by side."""
         self._deadline.check()
         store = store and self.source is not None
-        missing = {}
-        for request in requests:
-            if request.key not in self._answers:
-                if store and (answer := recall(request.key)) is not None:
-                    self._answers[request.key] = answer
-                else:
-                    missing[request.key] = pack((request.function, request.args))
-        if missing:
-            workers = min(
-                len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1, _MOST_WORKERS
-            )
-            answers = self._call("autofit.process.pool:run_all", list(missing.values()), workers)
-            for key, answer in zip(missing, answers, strict=True):
+        if missing := self._missing(requests, store):
+            for key, answer in self._call("autofit.process.pool:run_all", missing, _workers()).items():
                 if isinstance(answer, Failure) and answer.is_bad_input:
                     raise BadInput(answer.reason)
                 self._answers[key] = answer
                 if store and not isinstance(answer, Failure):
                     remember(key, answer)
         return [self._answers[request.key] for request in requests]
+
+    def start(self, requests: Sequence[Request]) -> list[bool]:
+        """Have these run while other requests come and go. Tells for each whether `run` would answer at once."""
+        missing = self._missing(requests, self.source is not None)
+        ended = self._call("autofit.process.pool:start", missing, _workers()) if missing else []
+        return [request.key in ended or request.key not in missing for request in requests]
+
+    def _missing(self, requests: Sequence[Request], is_stored: bool) -> dict[str, bytes]:
+        for key in {request.key for request in requests} - self._answers.keys():
+            if is_stored and (answer := recall(key)) is not None:
+                self._answers[key] = answer
+        return {
+            request.key: pack((request.function, request.args))
+            for request in requests
+            if request.key not in self._answers
+        }
 
     def _request(self, name: str, *args: Any) -> Request:
         workload = next(arg for arg in args if isinstance(arg, Workload))

@@ -40,28 +40,45 @@ class _Worker:
 
 
 _IDLE: list[_Worker] = []
+# Workers that were started ahead, by their payloads' keys.
+_AHEAD: dict[str, _Worker] = {}
 
 
-def run_all(payloads: list[bytes], workers: int) -> list[Any]:
+def _started(payload: bytes) -> _Worker:
+    worker = _IDLE.pop() if _IDLE else _Worker()
+    worker.pipe.send_bytes(payload)
+    return worker
+
+
+def start(payloads: dict[str, bytes], most: int) -> list[str]:
+    """Start the first of these now, for run_all to collect, and drop any others. Returns the keys that have ended."""
+    for key in _AHEAD.keys() - payloads.keys():
+        _AHEAD.pop(key).stop()
+    for key, payload in payloads.items():
+        if key not in _AHEAD and len(_AHEAD) < most:
+            _AHEAD[key] = _started(payload)
+    return [key for key, worker in _AHEAD.items() if worker.pipe.poll()]
+
+
+def run_all(payloads: dict[str, bytes], workers: int) -> dict[str, Any]:
     """Each payload is (`module:function`, arguments). Returns each one's result, or its Failure."""
-    results: list[Any] = [None] * len(payloads)
-    waiting = list(enumerate(payloads))
-    busy: dict[Any, tuple[_Worker, int, float]] = {}
+    results: dict[str, Any] = {}
+    waiting = sorted(payloads, key=lambda key: key not in _AHEAD)
+    busy: dict[Any, tuple[_Worker, str, float]] = {}
     while waiting or busy:
-        while waiting and len(busy) < workers:
-            worker = _IDLE.pop() if _IDLE else _Worker()
-            index, payload = waiting.pop(0)
-            worker.pipe.send_bytes(payload)
-            busy[worker.pipe] = worker, index, time.monotonic() + TIME_LIMIT_S
+        while waiting and (len(busy) < workers or waiting[0] in _AHEAD):
+            key = waiting.pop(0)
+            worker = _AHEAD.pop(key, None) or _started(payloads[key])
+            busy[worker.pipe] = worker, key, time.monotonic() + TIME_LIMIT_S
         ready = wait(list(busy), timeout=1)
         for pipe in [pipe for pipe, (_, _, end) in busy.items() if pipe in ready or time.monotonic() > end]:
-            worker, index, _ = busy.pop(pipe)
+            worker, key, _ = busy.pop(pipe)
             try:
-                results[index] = pipe.recv() if pipe in ready else Failure(f"no answer in {TIME_LIMIT_S} s")
+                results[key] = pipe.recv() if pipe in ready else Failure(f"no answer in {TIME_LIMIT_S} s")
             except (EOFError, OSError):
                 worker.process.join()
-                results[index] = Failure(f"its process ended with status {worker.process.exitcode}")
-            if isinstance(results[index], Failure):
+                results[key] = Failure(f"its process ended with status {worker.process.exitcode}")
+            if isinstance(results[key], Failure):
                 worker.stop()  # A library may have been left half set up.
             else:
                 _IDLE.append(worker)
@@ -88,7 +105,7 @@ def _serve(pipe: Any) -> None:
 
 def run_once(payload: bytes) -> Any:
     """Run one payload in a worker that ends with it, and so gives back whatever it took, such as a GPU."""
-    (result,) = run_all([payload], workers=1)
+    (result,) = run_all({"": payload}, workers=1).values()
     while _IDLE:
         _IDLE.pop().stop()
     return result

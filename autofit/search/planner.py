@@ -5,14 +5,14 @@ estimated, one at a time. From then on a linear model of those estimates says wh
 that one is estimated, the model is fitted again, and so on until nothing unestimated looks better.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 
 from autofit.backends.fake.trace import WINDOWS
 from autofit.plugin import Recipe, When
-from autofit.predict.predictor import Request
 from autofit.predict.timing import Floats
 from autofit.process.pool import Failure
 from autofit.result import Candidate, Usage, judge
@@ -59,6 +59,11 @@ def pick(proposals: Sequence[Proposal]) -> Proposal:
     )
 
 
+def in_turns(groups: Iterable[Sequence[Recipe]]) -> list[Recipe]:
+    """One of each group at a time. Neighbours in a group may share a trace, which the first has by then made."""
+    return [recipe for turn in zip_longest(*groups) for recipe in turn if recipe is not None]
+
+
 class Planner:
     def __init__(self, resolved: ResolvedJob) -> None:
         self.resolved, self.correction = resolved, Correction()
@@ -75,16 +80,15 @@ class Planner:
 
     def refine(self) -> None:
         """Estimate until no method has anything left that looks better than its best."""
-        while wanted := [recipe for search in self.searches.values() for recipe in search.wanted()]:
+        while wanted := in_turns([search.wanted() for search in self.searches.values()]):
             self.estimate(wanted)
 
-    def estimate(self, recipes: Sequence[Recipe], beside: Sequence[Request] = ()) -> None:
-        """`beside` are other dry runs that are needed next. They are the longer ones, so they start first."""
+    def estimate(self, recipes: Sequence[Recipe]) -> None:
         requests = [
             self.resolved.coarse_request({**recipe, BATCH: self.batches[0][0]}, self.batches)
             for recipe in recipes
         ]
-        answers = self.resolved.session.predictor.run([*beside, *requests])[len(beside) :]
+        answers = self.resolved.session.predictor.run(requests)
         for recipe, answer in zip(recipes, answers, strict=True):
             self._estimates[identity(recipe)] = (
                 recipe,
@@ -264,7 +268,9 @@ class MethodSearch:
         """The best so far. Failing that the fastest: of all at first, and later of the leanest few."""
         proposals, leanest = self.planner.proposals(self.method), self.planner.leanest(self.method)
         if self.level == When.LAST_RESORT and leanest is not None:
-            proposals = [proposal for proposal in proposals if proposal.load <= leanest.load * SLACK]
+            # Far from fitting, a slower recipe's small saving says nothing about what is left after offloading.
+            near = leanest.load * (SLACK if leanest.load <= SPREAD_DOUBT else SPREAD_DOUBT)
+            proposals = [proposal for proposal in proposals if proposal.load <= near]
         proposal = self.planner.best(self.method) or (pick(proposals) if proposals else None)
         return recipes[0] if proposal is None else proposal.recipe
 

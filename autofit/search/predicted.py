@@ -1,16 +1,16 @@
 """The search with no trials: each method's best proposal gets an exact dry run, until one fits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import compress
 
 from autofit.plugin import Recipe
 from autofit.result import Candidate
 from autofit.search import effects
-from autofit.search.planner import Planner, pick
+from autofit.search.planner import Planner, in_turns, pick
 from autofit.search.progress import Progress
 from autofit.search.ranking import rank
 from autofit.search.resolved import ResolvedJob
 from autofit.search.space import BATCH, METHOD, distance
-from autofit.setup import Value
 
 MOST_STEPS_DOWN = 8
 # A coarse estimate is too rough to turn a method down when it is over the budget by less than this.
@@ -40,10 +40,11 @@ def _is_near(resolved: ResolvedJob, candidate: Candidate) -> bool:
 def search(planner: Planner, found: list[Candidate], progress: Progress | None = None) -> None:
     """A method gets its exact run as soon as it is settled, beside the others' estimates. `found` has the best so far."""
     resolved, steps_left = planner.resolved, dict.fromkeys(planner.searches, MOST_STEPS_DOWN)
+    running: list[Recipe] = []
     while steps_left:
-        wanted = {method: planner.searches[method].wanted() for method in steps_left}
-        recipes = []
-        for method in [method for method in steps_left if not wanted[method]]:
+        unsettled = [method for method in steps_left if all(recipe[METHOD] != method for recipe in running)]
+        wanted = {method: planner.searches[method].wanted() for method in unsettled}
+        for method in [method for method in unsettled if not wanted[method]]:
             # A near miss by coarse estimate is worth one exact run, and not a run for each of its many kin.
             has_missed = steps_left[method] < MOST_STEPS_DOWN
             proposal = planner.best(method) or (None if has_missed else planner.leanest(method))
@@ -51,16 +52,17 @@ def search(planner: Planner, found: list[Candidate], progress: Progress | None =
             if proposal is None or proposal.load > NEAR_MISS or steps_left[method] < 0:
                 del steps_left[method]
             else:
-                recipes.append(proposal.recipe)
-        # What the table and the explanation will need runs now, while there is other work for a second core.
-        later = _runner_up(planner, [*(fit.recipe for fit in found if fit.fits), *recipes], wanted)
-        if not any(wanted.values()) and (fits := [fit for fit in rank(found, resolved.budget) if fit.fits]):
-            later += [recipe for _, _, recipe in effects.cases_of_winner(resolved, fits[0])]
-        exact = (
-            [resolved.exact_request(recipe) for recipe in (*later, *recipes)] if recipes and progress else []
-        )
-        planner.estimate([recipe for some in wanted.values() for recipe in some], beside=exact)
-        for candidate in confirm(resolved, recipes):
+                running.append(proposal.recipe)
+        if any(wanted.values()):
+            # A miss corrects the estimates, so it waits for them. Otherwise the result would depend on timing.
+            ended = resolved.session.predictor.start([resolved.exact_request(recipe) for recipe in running])
+            due = [recipe for recipe in compress(running, ended) if resolved.predict([recipe])[0].fits]
+        else:
+            due = list(running)
+            if due and progress:  # What the output will need runs now, while there is work for another core.
+                resolved.predictions([*due, *_shown_later(planner, found, due)])
+        for recipe, candidate in zip(due, confirm(resolved, due), strict=True):
+            running.remove(recipe)
             found.append(candidate)
             if not candidate.fits:
                 planner.observe(candidate)
@@ -68,15 +70,23 @@ def search(planner: Planner, found: list[Candidate], progress: Progress | None =
             del steps_left[candidate.recipe[METHOD]]
             if progress and rank(found, resolved.budget)[0] is candidate:
                 progress.leads(candidate)
+        planner.estimate(in_turns(wanted.values()))
 
 
-def _runner_up(
-    planner: Planner, fitting: Sequence[Recipe], wanted: Mapping[Value, Sequence[Recipe]]
-) -> list[Recipe]:
+def _shown_later(planner: Planner, found: Sequence[Candidate], due: Sequence[Recipe]) -> list[Recipe]:
+    fits = [fit for fit in rank(found, planner.resolved.budget) if fit.fits]
+    changes = effects.cases_of_winner(planner.resolved, fits[0]) if fits else []
+    return [
+        *_runner_up(planner, [*(fit.recipe for fit in fits), *due]),
+        *(recipe for _, _, recipe in changes),
+    ]
+
+
+def _runner_up(planner: Planner, fitting: Sequence[Recipe]) -> list[Recipe]:
     """The fastest recipe that gives up less than any of these."""
     cost = planner.resolved.space.cost
     shown = min(fitting, key=cost, default=None)
-    if shown is None or any(wanted.values()):
+    if shown is None or planner.resolved.is_deep:
         return []
     others = [
         one for one in planner.proposals(shown[METHOD]) if one.load <= 1 and distance(one.recipe, shown)
@@ -101,7 +111,7 @@ def for_comparison(planner: Planner, found: list[Candidate]) -> list[Candidate]:
     shown = [candidate.recipe for candidate in found]
     recipes += [
         recipe
-        for recipe in _runner_up(planner, [fit.recipe for fit in found if fit.fits], {})
+        for recipe in _runner_up(planner, [fit.recipe for fit in found if fit.fits])
         if all(distance(recipe, other) for other in shown)
     ]
     failed = {
