@@ -80,8 +80,19 @@ def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next((fields.pop(key) for key in keys if key in fields), None)
 
 
+def _is_plain(value: Any) -> bool:
+    """Nearly every turn is, and needs none of the work below."""
+    if type(value) is not dict or len(value) != 2 or value.get("role") not in ("user", "assistant", "system"):
+        return False
+    return (
+        type(content := value.get("content")) is str and content == as_text(content) and not is_blank(content)
+    )
+
+
 def _turns(value: Any, note: Note) -> list[Turn]:
     """One turn, after a turn for each tool result that it holds."""
+    if _is_plain(value):
+        return [dict(value)]
     items = value.items() if isinstance(value, Mapping) else ()
     turn = {str(key).strip().lower(): item for key, item in items if item is not None}
     speaker, content = _take(turn, _SPEAKER), _take(turn, _CONTENT)

@@ -54,12 +54,10 @@ class Measurement:
         chosen, shares = _chosen(sizes), list[float]()
 
         def clipped() -> Iterator[Placed]:
-            wanted = set(chosen.tolist())
-            for index, (place, sample) in enumerate(reading.samples()):
-                if index in wanted:
-                    start = reading.task.clipped(sample, _MOST_CHARS)
-                    shares.append(size_of(start) / sizes[index])
-                    yield place, start
+            for index, (place, sample) in zip(chosen, reading.picked(set(chosen.tolist())), strict=True):
+                start = reading.task.clipped(sample, _MOST_CHARS)
+                shares.append(size_of(start) / sizes[index])
+                yield place, start
 
         measured = self._measure(reading.encoded(clipped(), None, None))
         measured[:, 0] = measured[:, 0] / shares

@@ -1,9 +1,10 @@
 """The user's data as one task reads it: its columns, its classes and its samples, with notes on what is left out."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -43,8 +44,10 @@ class Reading:
         self._given_classes = classes
         # Set it to share one that is already loaded: a large vocabulary takes hundreds of megabytes.
         self.processor: Any = None
-        # Both of the latest pass.
+        # Both of the latest whole pass.
         self._notes, self.skipped = Notes(), 0
+        # For each row of that pass, whether it gave a sample.
+        self._gives = bytearray()
 
     @cached_property
     def roles(self) -> Roles:
@@ -99,17 +102,25 @@ class Reading:
 
     def samples(self) -> Iterator[Placed]:
         roles, encoder, notes, skipped = self.roles, self.encoder, Notes(), 0
+        gives = bytearray()
         for place, row in self.table.records():
             notes.place = place
             try:
                 sample = self.task.read(row, roles, encoder, notes.add)
             except BadInput as error:
                 raise _at(place, error) from None
+            gives.append(sample is not None)
             if sample is None:
                 skipped += notes.last_place == place
             else:
                 yield place, sample
-        self._notes, self.skipped = notes, skipped
+        self._notes, self.skipped, self._gives = notes, skipped, gives
+
+    def picked(self, indexes: Container[int]) -> Iterator[Placed]:
+        """Some of the samples that the latest pass gave, by their places in it. Other rows are only parsed."""
+        for index, (place, row) in enumerate(compress(self.table.records(), self._gives)):
+            if index in indexes and (sample := self.task.read(row, self.roles, self.encoder, lambda _: None)):
+                yield place, sample
 
     def encoded(
         self, samples: Iterable[Placed], seq_len: int | None, target_len: int | None

@@ -36,6 +36,8 @@ SHORTLIST = 48
 _TRAINING = [index for index, (phase, _) in enumerate(WINDOWS) if phase not in ("evaluation", "save")]
 _LOADING, _SAVING = ([WINDOWS.index((phase, 0))] for phase in ("load", "save"))
 
+_BETWEEN_STEPS = [index for index, (phase, _) in enumerate(WINDOWS) if phase in ("load", "optimizer", "save")]
+
 
 @dataclass(frozen=True)
 class Proposal:
@@ -127,8 +129,17 @@ class Planner:
         )
         if self.resolved.budget.unified_memory:
             ram = ram + vram
-        loads: Floats = np.maximum(vram / self._limits[0], ram / self._limits[1])
+        shares = vram / self._limits[0], ram / self._limits[1]
+        # Over both budgets is further from fitting than over one.
+        loads: Floats = np.maximum(*shares) + np.maximum(np.minimum(*shares) - 1, 0)
         return loads
+
+    def load_of(self, estimate: Floats) -> float:
+        """At the smallest batch."""
+        return float(self._loads(peaks(estimate)[:, 0], None))
+
+    def load_between_steps(self, estimate: Floats) -> float:
+        return float(self._loads(peaks(estimate, _BETWEEN_STEPS)[:, 0], None))
 
     def proposals_of(self, recipe: Recipe, estimate: Floats) -> list[Proposal]:
         memory = peaks(estimate)
@@ -315,11 +326,30 @@ class MethodSearch:
             chosen = [proposal for proposal in chosen if _may_beat(proposal, best)]
         elif proposals:
             leaner = min(proposals, key=lambda proposal: (round(proposal.load, 2), proposal.cost))
-            chosen += [leaner] if leanest is None or leaner.load < leanest.load * 0.99 else []
+            is_worth_it = leanest is None or leaner.load < leanest.load * (
+                0.99 if leaner.load <= SLACK else 0.95
+            )
+            chosen += [leaner] * is_worth_it + self._with_least_state(known, unknown, guesses)
         recipes = [
             {key: value for key, value in proposal.recipe.items() if key != BATCH} for proposal in chosen
         ]
         return list({identity(recipe): recipe for recipe in recipes}.values())
+
+    def _with_least_state(
+        self, known: list[tuple[Recipe, Floats]], unknown: list[Recipe], guesses: Floats
+    ) -> list[Proposal]:
+        """The recipe that holds least between steps, with every other saving added.
+
+        The linear model can miss it: under ZeRO-3, checkpointing also frees gathered weights.
+        """
+        planner, plain = self.planner, self.grid[0][0]
+        base, estimate = min(known, key=lambda pair: planner.load_between_steps(pair[1]))
+        if planner.load_between_steps(estimate) > SLACK:
+            return []
+        own = {key: value for key, value in base.items() if value != plain[key]}
+        fuller = [index for index, recipe in enumerate(unknown) if own.items() <= recipe.items()]
+        leanest = min(fuller, key=lambda index: planner.load_of(guesses[index]), default=None)
+        return [] if leanest is None else planner.proposals_of(unknown[leanest], guesses[leanest])[:1]
 
 
 def _may_beat(proposal: Proposal, best: Proposal) -> bool:

@@ -106,3 +106,10 @@ def test_what_is_injected_into_other_environments_needs_only_the_standard_librar
     modules = "autofit.backends.virtual.install, autofit.process.startup, autofit.programs.phases"
     code = f"import sys; sys.path.insert(0, {str(repository)!r}); import {modules}"
     assert subprocess.run([sys.executable, "-S", "-c", code], check=False).returncode == 0
+
+
+def test_zero_resumes_though_most_ranks_never_ran(tiny_gpt2):
+    virtual_card.require()
+    pins = {"method": "full", "precision": "fp16", "zero": 3, "batch_size": 1, "checkpointing": "off"}
+    best = autofit.find(tiny_gpt2, **VIRTUAL, **pins, gpus=4, max_trials=1).best
+    assert best.whole_run and "resume" in best.phases

@@ -27,6 +27,7 @@ def install() -> None:
     when_imported("torch", _on_torch)
     when_imported("safetensors.torch", lambda _: _ours("weights").skip_safetensors_data())
     when_imported("transformers.modeling_utils", lambda _: _ours("weights").load_blank_checkpoints())
+    when_imported("deepspeed.runtime.engine", lambda _: _ours("weights").save_for_absent_ranks())
     when_imported("deepspeed.ops.op_builder.builder", _skip_compiled_ops)
 
 

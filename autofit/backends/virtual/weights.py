@@ -10,7 +10,7 @@ import pickle
 import sys
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -96,6 +96,24 @@ def _stored_tensors(kind: Any, config: Any) -> dict[str, Any]:
     # From transformers 5 the files' layout may differ from the model's, and loading converts it on the card.
     to_stored_layout = getattr(sys.modules["transformers.modeling_utils"], "revert_weight_conversion", None)
     return dict(to_stored_layout(model, tensors)) if to_stored_layout else tensors
+
+
+def save_for_absent_ranks() -> None:
+    """DeepSpeed resumes only where every rank's files are there. Those that do not run get the first rank's."""
+
+    def save(original: Any, engine: Any, folder: Any, *args: Any, **kwargs: Any) -> Any:
+        result, running = original(engine, folder, *args, **kwargs), os.environ.get("AUTOFIT_VIRTUAL_RANKS")
+        if running and engine.global_rank == 0:
+            absent = {str(rank) for rank in range(engine.world_size)} - set(running.split(","))
+            for file in list(Path(folder).glob("*/*zero_pp_rank_0_*")):
+                for rank in absent:
+                    with suppress(FileExistsError):
+                        file.with_name(file.name.replace("pp_rank_0_", f"pp_rank_{rank}_")).symlink_to(
+                            file.name
+                        )
+        return result
+
+    wrap("deepspeed.runtime.engine:DeepSpeedEngine.save_checkpoint", save)
 
 
 def skip_pickled_data() -> None:
