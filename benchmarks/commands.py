@@ -144,7 +144,7 @@ CASES = [
         "trl-grpo",
         None,
         1,
-        trl("grpo", "per_device_train_batch_size=16", "max_completion_length=64", "max_steps=4"),
+        trl("grpo", "per_device_train_batch_size=24", "max_completion_length=64", "max_steps=4"),
     ),
     ("axolotl", "axolotl", 1, ["axolotl", "train", "axolotl.yaml", "--launcher", "python"]),
     ("llamafactory", "llamafactory", 1, ["llamafactory-cli", "train", "llamafactory.yaml"]),

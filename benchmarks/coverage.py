@@ -46,6 +46,8 @@ ARCHITECTURES = {
 TARGET_SHARE = 0.95
 _REFUSALS = ("BadInput: transformers has no",)
 MAX_PIXELS = 224 * 224
+LONGEST_OWN_LENGTH = 4096
+SETUP = Setup(training={"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1})
 # A child that really allocated a model's weights fails, rather than taking the machine with it.
 ADDRESS_SPACE_BYTES = 12 * GIB
 
@@ -59,8 +61,17 @@ class Outcome(NamedTuple):
 
 
 def completed(config: Any) -> Any:
-    """Many default configs of vision-language models are of parts that do not fit together, unlike any checkpoint's."""
+    """Many default configs lack a value, or are of parts that do not fit together, unlike any checkpoint's."""
     text, vision = config.get_text_config(), getattr(config, "vision_config", None)
+    usual = {"num_experts_per_tok": 2, "default_language": next(iter(getattr(text, "languages", ())), None)}
+    usual |= (
+        {"sliding_window": 512} if "sliding_attention" in (getattr(text, "layer_types", None) or ()) else {}
+    )
+    usual |= {"pad_token_id": 0} if config.is_encoder_decoder else {}
+    for key, value in usual.items():
+        owner = config if key == "pad_token_id" else text
+        if getattr(owner, key, ...) is None:
+            setattr(owner, key, value)
     if vision is None or text is config:
         return config
     if hasattr(vision, "out_hidden_size") and not hasattr(config, "projector_hidden_act"):
@@ -71,6 +82,19 @@ def completed(config: Any) -> Any:
         ):
             setattr(config, key, text.vocab_size - 1)
     return config
+
+
+def with_fitting_rope(config: Any, model: Any) -> bool:
+    """Whether a default config's sections of the rotary frequencies had to be cut to their number."""
+    for module in model.modules():
+        sections, count = getattr(module, "mrope_section", None), len(getattr(module, "inv_freq", ()))
+        if sections and count and sum(sections) != count:
+            config.get_text_config().rope_parameters["mrope_section"] = [
+                count - 2 * (count // 3),
+                *[count // 3] * 2,
+            ]
+            return True
+    return False
 
 
 def shallow(config: Any, layers: int) -> Any:
@@ -94,7 +118,10 @@ def attempt(
             return outcome._replace(detail=f"{outcome.detail}, cut to {layers} layers")
         if outcome.detail.startswith(_REFUSALS):
             return outcome
-    return attempt_at(task, model_type, seq_len, None, folder, verbose)
+    outcome = attempt_at(task, model_type, seq_len, None, folder, verbose)
+    if outcome.status == "failed" and task == "masked-lm":  # Some train only at their config's own length.
+        return attempt_at(task, model_type, LONGEST_OWN_LENGTH, None, folder, verbose)
+    return outcome
 
 
 def attempt_at(
@@ -106,7 +133,9 @@ def attempt_at(
         config = shallow(config, layers) if layers else config
         config.save_pretrained(folder)
         with torch.device("meta"):
-            getattr(transformers, get_task(task).auto_class).from_config(config)
+            model = getattr(transformers, get_task(task).auto_class).from_config(config)
+        if with_fitting_rope(config, model):
+            config.save_pretrained(folder)
     except Exception as error:
         return Outcome("unbuilt", first_line(error))
     card, status = find_card("A100 80GB"), "estimate"
@@ -115,6 +144,8 @@ def attempt_at(
         # Both lists also have decoders that take audio or proteins, or only text. They train on text.
         is_text_only = task == "seq2seq" or (task == "image-text" and not takes_images(config))
         task = "causal-lm" if is_text_only and not config.is_encoder_decoder else task
+        if task == "image-text" and config.is_encoder_decoder:  # As the command does.
+            task, status = "seq2seq", "text"
         job = Job(model=folder, task=task, seq_len=min(seq_len, limit))
         job = job.replace(max_pixels=MAX_PIXELS if task == "image-text" else None)
         try:
@@ -124,7 +155,7 @@ def attempt_at(
                 traceback.print_exc(limit=-7)
             task, status = "causal-lm", "text"
             workload = program_of(workload).describe(job.replace(task=task, max_pixels=None), None).workload
-        figures = jobs.exact(workload, Setup(), Budget(card=card, gpu=card.name))["figures"]
+        figures = jobs.exact(workload, SETUP, Budget(card=card, gpu=card.name))["figures"]
     except Exception as error:
         if verbose:
             traceback.print_exc(limit=-7)

@@ -71,6 +71,12 @@ def own_environment():
     os.environ.update(before)
 
 
+@pytest.fixture
+def forked_whole_run(monkeypatch):
+    """A new interpreter takes ten seconds to import torch, and matters only where its RAM does."""
+    monkeypatch.setattr("autofit.trial.runner.Runner.fresh_modes", ())
+
+
 @pytest.fixture(scope="session")
 def tiny_gpt2(tmp_path_factory):
     return tiny_models.save("causal-lm", tmp_path_factory.mktemp("models") / "tiny-gpt2")

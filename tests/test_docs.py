@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import tiny_models
+import virtual_card
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -30,7 +31,7 @@ def commands(page):
 
 
 @pytest.fixture
-def stand_ins(tmp_path, monkeypatch):
+def stand_ins(tmp_path, monkeypatch, forked_whole_run):
     """A folder of a Hub model's name is found before the Hub is asked."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -51,6 +52,8 @@ def stand_ins(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_commands(page, command, stand_ins):
     for line in commands(page):
+        if "--device virtual" in line:
+            virtual_card.require()
         ended = command(*shlex.split(line, comments=True)[1:])
         assert ended.status == 0, (line, ended.err)
 

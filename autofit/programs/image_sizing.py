@@ -3,7 +3,7 @@
 import copy
 import inspect
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ def sized_for_images(
     workload: Workload, config: Any, max_pixels: int | None, reading: Reading | None
 ) -> tuple[Workload, str]:
     """The workload with its worst images, and a note that says which they are."""
+    if getattr(config, "vision_config", ...) is None:
+        raise Unsupported(f"the config of {workload.model} has no vision tower")
     if reading is None:
         max_pixels, count = max_pixels or DEFAULT_MAX_PIXELS, 1
         sizes = [
@@ -56,6 +58,10 @@ def sized_for_images(
         images = (has_processor and _by_processor(workload, config, images)) or _by_model(
             workload, config, images
         )
+        if not has_processor:  # Then the inputs are a guess, which the model may not take.
+            _run(
+                workload.replace(images=images.replace(count=1)), config, lambda model, batch: model(**batch)
+            )
     except _WrongWidth as wrong:
         # No checkpoint can be so, but a config that was written by hand can.
         key, (made, taken) = "vision_config.out_hidden_size", wrong.args
@@ -131,8 +137,19 @@ def _by_model(workload: Workload, config: Any, images: Images) -> Images:
     """Run the vision tower on fake tensors, and count the features that come out."""
     if pixels.image_token(config) is None:
         return images
-    one = workload.replace(images=images.replace(count=1, tokens=1), seq_len=8)
-    task, text = get_task(workload.task), config.get_text_config()
+    shapes, width = _run(
+        workload.replace(images=images.replace(count=1, tokens=1)),
+        config,
+        lambda model, batch: (_features(model, batch), model.get_input_embeddings().weight.shape[1]),
+    )
+    if shapes and shapes[0][-1] != width:
+        raise _WrongWidth(shapes[0][-1], width)
+    return images.replace(tokens=sum(shape.numel() for shape in shapes) // width)
+
+
+def _run(workload: Workload, config: Any, use: Callable[[Any, Any], Any]) -> Any:
+    """Call `use` with a shallow model and one short sample, on fake tensors."""
+    one, task, text = workload.replace(seq_len=8), get_task(workload.task), config.get_text_config()
     try:
         shallow = config_at_depth(config, text.num_hidden_layers, min(2, text.num_hidden_layers))
         loading.skeleton(one, Setup(), shallow)
@@ -140,11 +157,7 @@ def _by_model(workload: Workload, config: Any, images: Images) -> Images:
         shallow = copy.deepcopy(config)
     with Fake(Budget()) as backend, torch.no_grad():
         model = loading.load_model(one, backend.enter(Setup()), quantization.without(shallow), backend)
-        batch = task.collate([task.sample(config, one, 0)], config, one)
-        shapes, width = _features(model, batch), model.get_input_embeddings().weight.shape[1]
-    if shapes and shapes[0][-1] != width:
-        raise _WrongWidth(shapes[0][-1], width)
-    return images.replace(tokens=sum(shape.numel() for shape in shapes) // width)
+        return use(model, task.collate([task.sample(config, one, 0)], config, one))
 
 
 def _features(model: Any, batch: dict[str, torch.Tensor]) -> list[torch.Size]:

@@ -155,6 +155,9 @@ def materialise(model: Any, device: torch.device, loaded: Callable[[Any, Any], N
         for name, buffer in module._buffers.items():
             if buffer is not None:
                 module._buffers[name] = torch.zeros(buffer.shape, dtype=buffer.dtype, device=device)
+        for name, value in vars(module).items():  # Such as Llama 4's rotary table, which is no buffer.
+            if type(value) is torch.Tensor and value.is_meta:
+                vars(module)[name] = torch.zeros(value.shape, dtype=value.dtype, device=device)
 
 
 def _bits(weight: Any) -> int:

@@ -44,6 +44,8 @@ class Runner:
     """Real runs on this machine's device, one at a time."""
 
     whole_run_modes: tuple[Mode, ...] = ("train", "resume", "reload")
+    # These start a new interpreter, as train.py does. The others are forked.
+    fresh_modes: tuple[Mode, ...] = ("train",)
 
     def __init__(self, target: Target, time_limit_s: float, deadline: Deadline) -> None:
         self.target, self.budget, self.time_limit_s = target, target.budget, time_limit_s
@@ -163,7 +165,7 @@ class Runner:
         if budget.gpus > 1:
             command, env = launcher(budget.gpus, folder)
             env |= {"PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": str(max(budget.cores // budget.gpus, 1))}
-        elif request.mode == "train":
+        elif request.mode in self.fresh_modes:
             command, env = [sys.executable, "-P"], {}
         else:
             return watch, [self._fork(folder, {})]

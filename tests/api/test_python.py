@@ -32,6 +32,7 @@ def test_a_script_with_no_main_guard_searches_and_trains_beside_a_strategies_py(
     assert ended.stdout.split()[-1] == "12"
 
 
+@pytest.mark.usefixtures("forked_whole_run")
 def test_their_arguments_are_kept_and_only_the_fitted_ones_change(tiny_gpt2, tmp_path):
     from transformers import HfArgumentParser, TrainingArguments
 
@@ -103,6 +104,7 @@ OWN = {
 }
 
 
+@pytest.mark.usefixtures("forked_whole_run")
 def test_a_reformer_is_searched_and_trained_through_the_python_route(tmp_path):
     result = autofit.find(
         reformer, **OWN, device="cpu", precision="fp32", seq_len=64, effective_batch=2, max_trials=1
@@ -135,6 +137,7 @@ def test_a_sweep_varies_the_builders_arguments_and_finds_the_longest_length(tmp_
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.usefixtures("forked_whole_run")
 def test_a_model_that_cannot_be_dry_run_is_searched_by_doubling_and_bisecting(monkeypatch):
     from autofit.backends.base import BACKENDS
 

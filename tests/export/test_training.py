@@ -36,6 +36,7 @@ def train_here(folder, data, monkeypatch, capsys):
     return capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("forked_whole_run")
 @pytest.mark.parametrize("task", TASKS)
 def test_each_task(task, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -10,6 +10,8 @@ from autofit.backends.base import BACKENDS
 from autofit.predict.predictor import Predictor
 from autofit.sizes import MIB
 
+pytestmark = pytest.mark.usefixtures("forked_whole_run")
+
 PLAIN = {
     "device": "cpu",
     "method": "full",
