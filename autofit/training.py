@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from autofit.backends.cpu import exit_without_destructors
 from autofit.errors import AutofitError, BadInput, first_line
 from autofit.export.checkpoints import Saver, last_checkpoint
 from autofit.report.words import example_words, printable
@@ -72,6 +73,8 @@ class Training:
         merge: bool = False,
     ) -> None:
         self._result, self._trainer, self._args = result, trainer, trainer.args
+        if not result.budget.on_gpu:
+            exit_without_destructors()
         self._output, self._resume = Path(trainer.args.output_dir), resume
         trainer.eval_dataset = trainer.eval_dataset or None
         self._samples, self._evaluated = trainer.train_dataset, trainer.eval_dataset

@@ -19,3 +19,10 @@ class Cpu(Backend):
         if platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES)
         return setup
+
+
+def exit_without_destructors() -> None:
+    """Once Python has shut down, the libraries of a CUDA build would page in 100 MB more, only to clean up."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)

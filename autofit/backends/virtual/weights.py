@@ -10,7 +10,7 @@ import pickle
 import sys
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -148,20 +148,28 @@ class _Unpickler(pickle.Unpickler):
         return torch.storage.TypedStorage(wrap_storage=self.storages[key], dtype=dtype, _internal=True)
 
 
+def _opened(f: Any, mode: str) -> Any:
+    return Path(f).open(mode) if isinstance(f, (str, os.PathLike)) else nullcontext(f)  # noqa: UP038, RUF100
+
+
+def _mark() -> bytes:
+    return _MARK + os.environ["AUTOFIT_VIRTUAL_FOLDER"].encode() + b"\n"
+
+
 def _save(save: Any, value: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(f, (str, os.PathLike)):  # noqa: UP038, RUF100
-        return save(value, f, *args, **kwargs)  # A buffer, as when an object is sent to another rank.
-    with Path(f).open("wb") as file:
-        file.write(_MARK + os.environ["AUTOFIT_VIRTUAL_FOLDER"].encode() + b"\n")
+    if isinstance(value, (torch.storage.TypedStorage, torch.UntypedStorage)):  # noqa: UP038, RUF100
+        # pickle's way with a tensor, as for another rank.
+        return save(value, f, *args, **kwargs)
+    with _opened(f, "wb") as file:
+        file.write(_mark())
         return _Pickler(file).dump(value)
 
 
 def _load(load: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Only what this run has saved is unpickled freely. Any other file goes through torch's own checks."""
-    with ExitStack() as stack:
-        if isinstance(f, (str, os.PathLike)):  # noqa: UP038, RUF100
-            file = stack.enter_context(Path(f).open("rb"))
-            mark = _MARK + os.environ["AUTOFIT_VIRTUAL_FOLDER"].encode() + b"\n"
-            if file.read(len(mark)) == mark:
-                return _Unpickler(file, map_location).load()
+    with _opened(f, "rb") as file:
+        start = file.tell()
+        if file.read(len(_mark())) == _mark():
+            return _Unpickler(file, map_location).load()
+        file.seek(start)
     return load(f, map_location, *args, **kwargs)
