@@ -229,7 +229,8 @@ def _effects(effects: Sequence[Effect], budget: Budget) -> Table:
         fits = {True: "yes", False: "no", None: "–"}[effect.fits]
         rows.append([effect.flags, *sizes[not budget.on_gpu :], pace(effect.speed_ratio), fits])
     headings = ["with one change (predicted)", *["VRAM"] * budget.on_gpu, "RAM", "speed", "fits"]
-    end = None if budget.vram_bytes or budget.ram_bytes else -1
+    is_judged = (budget.vram_bytes or budget.ram_bytes) and any(effect.fits is not None for effect in effects)
+    end = None if is_judged else -1
     return table_of(headings[:end], [row[:end] for row in rows])
 
 

@@ -10,7 +10,7 @@ from autofit.job import as_flag
 from autofit.plugin import Recipe, When
 from autofit.result import Candidate, Effect, Usage, load_ratio
 from autofit.search.resolved import ResolvedJob
-from autofit.search.space import ACCUM, BATCH, METHOD
+from autofit.search.space import ACCUM, BATCH, METHOD, Space, distance
 from autofit.setup import Value
 
 # A search's table already compares recipes, so its winner gets only as many changes as one round of dry runs.
@@ -85,10 +85,16 @@ def _changes(resolved: ResolvedJob, base: Candidate) -> Iterator[Change]:
             if (
                 is_wanted
                 and (choice.option.label or is_plain)
-                and not (base.fits and space.conflict(changed))
+                and not (space.conflict(changed) and (base.fits or _brings_several(space, changed, key)))
             ):
                 label = choice.option.label or f"without {now.label}"
                 yield Change(label, key, value, is_heavy=bool(choice.option.needs or space.conflict(changed)))
+
+
+def _brings_several(space: Space, changed: Recipe, key: str) -> bool:
+    """Such a flag would hide the choices that do the saving."""
+    valid = space.nearest(changed, {key: changed[key]})
+    return valid is None or distance(valid, changed) > 1
 
 
 def _effects(

@@ -54,6 +54,7 @@ def test_a_loop_under_torchrun_is_sized_by_its_last_sample_and_its_evaluation(co
     assert sum(result["breakdown"].values()) == result["allocated_bytes"]
     assert result["breakdown"]["optimizer"] == pytest.approx(2 * result["breakdown"]["weights"], rel=0.01)
     assert result["samples_per_s"] > 0 and result["timeline"] and "save" in result["phases"]
+    assert result["effects"][0]["speed_ratio"] > 0.8  # A micro-batch of 1 does the same arithmetic.
     assert [path.name for path in Path().iterdir()] == ["loop.py"]
 
 

@@ -203,7 +203,9 @@ class Recorder(TorchDispatchMode):
                 work = Work("pinned-copy" if is_pinned else "copy", work.width, 0, work.moved_bytes[-1:])
             elif sides and self.device not in sides:
                 work = work._replace(kernel="host")
-            self.span.work[work if kind in BATCH_KINDS else _fixed(work)] += 1
+            # A weight's gradient has a fixed size, but is summed over the whole batch.
+            grows = kind in BATCH_KINDS or (kind == "gradients" and work.kernel == "matmul")
+            self.span.work[work if grows else _fixed(work)] += 1
         if self.device in sides:
             scratch = kernels.scratch(op, args, inputs, outputs, self._card)
             made = "weight_copies" if op.namespace == "bitsandbytes" else kind
