@@ -323,7 +323,7 @@ def main() -> None:
                 except RuntimeError as error:
                     print(case, "failed:", error, flush=True)
         if "curve" in arguments.parts:
-            print("curve:", curve(folder, variables(arguments.environments, None)))
+            print("curve:", curve(folder, variables(arguments.environments, None) | {"OMP_NUM_THREADS": "1"}))
 
 
 if __name__ == "__main__":

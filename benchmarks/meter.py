@@ -1,6 +1,7 @@
 """Time a command and watch its memory from outside, with nothing of autofit's."""
 
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -40,14 +41,12 @@ def metered(
                 if time.perf_counter() - listed > 0.25:
                     tree, listed = [process, *process.children(recursive=True)], time.perf_counter()
                 peak = max(peak, sum(_resident_bytes(member) for member in tree if member.is_running()))
+            peak = max(peak, _high_water_bytes(process.pid))
             each_poll()
             time.sleep(poll_s)
         seconds = time.perf_counter() - start
         output.seek(0)
-        # The kernel's own high-water mark, in KiB, has the spikes between two polls.
-        return Metered(
-            os.waitstatus_to_exitcode(ended[1]), seconds, max(peak, ended[2].ru_maxrss * 1024), output.read()
-        )
+        return Metered(os.waitstatus_to_exitcode(ended[1]), seconds, peak, output.read())
 
 
 def _resident_bytes(process: psutil.Process) -> int:
@@ -55,3 +54,11 @@ def _resident_bytes(process: psutil.Process) -> int:
     memory, parent = process.memory_info(), process.parent()
     is_borrowed = parent is not None and parent.pid != os.getpid() and parent.memory_info()[:2] == memory[:2]
     return 0 if is_borrowed else memory.rss
+
+
+def _high_water_bytes(pid: int) -> int:
+    """The kernel's mark has the spikes between two polls. That of wait4 would include this process's own size."""
+    with suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
+            return 1024 * int(found[1])
+    return 0
