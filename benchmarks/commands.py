@@ -155,6 +155,7 @@ CASES = [
         script("embeddings.py", "sentence-transformers/all-MiniLM-L6-v2", "data", "out"),
     ),
     ("transformers4", "transformers4", 1, script("trainer_script.py")),
+    ("cuda12", "cuda12", 1, script("trainer_script.py")),
     ("plain-loop", None, 1, script("plain_loop.py")),
     ("lightning", "lightning", 1, script("lightning_module.py")),
     (

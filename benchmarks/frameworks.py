@@ -19,6 +19,8 @@ REQUIREMENTS = {
     "axolotl": ["axolotl==0.19.*"],
     "trl": ["trl", "peft", "bitsandbytes"],
     "transformers4": ["transformers==4.51.3", "accelerate==1.6.0", "datasets==3.6.0"],
+    # The libraries of early 2025, with a CUDA 12 build of torch.
+    "cuda12": ["torch==2.4.1", "transformers==4.48.1", "accelerate==1.0.1", "datasets==3.6.0", "setuptools"],
     "lightning": ["lightning", "transformers"],
     "sentence-transformers": ["sentence-transformers[train]"],
     "unsloth": ["unsloth"],
@@ -31,7 +33,8 @@ def environment(folder: Path, name: str) -> Path:
     if not (home / "ready").exists():
         uv = shutil.which("uv") or sys.exit("uv is not installed; run `pip install uv`")
         subprocess.run([uv, "venv", "-q", "--allow-existing", "--python", sys.executable, home], check=True)
-        install = [uv, "pip", "install", "-q", "--compile-bytecode", TORCH, *REQUIREMENTS[name]]
+        pinned = [] if REQUIREMENTS[name][0].startswith("torch==") else [TORCH]
+        install = [uv, "pip", "install", "-q", "--compile-bytecode", *pinned, *REQUIREMENTS[name]]
         subprocess.run(install, env=os.environ | {"VIRTUAL_ENV": str(home)}, check=True)
         (home / "ready").touch()
     return home / "bin"

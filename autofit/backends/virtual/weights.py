@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
+from functools import wraps
 from pathlib import Path
 from typing import IO, Any
 
@@ -55,7 +56,14 @@ def skip_safetensors_data() -> None:
 
 def load_blank_checkpoints() -> None:
     """from_pretrained runs as it is, but where it would fetch the weights it gets files of zeros."""
-    replace("transformers.modeling_utils:_get_resolved_checkpoint_files", _blank_checkpoint)
+    if tuple(map(int, lookup("transformers:__version__").split(".")[:2])) >= (4, 51):
+        replace("transformers.modeling_utils:_get_resolved_checkpoint_files", _blank_checkpoint)
+    else:
+        path = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
+        load = lookup(path).__func__
+        replace(
+            path, classmethod(wraps(load)(lambda *args, **kwargs: _from_blank_folder(load, *args, **kwargs)))
+        )
 
 
 def _blank_checkpoint(*_: Any, **__: Any) -> tuple[list[str], dict[str, Any]]:
@@ -64,22 +72,47 @@ def _blank_checkpoint(*_: Any, **__: Any) -> tuple[list[str], dict[str, Any]]:
         raise changed("transformers", "from_pretrained with the variables cls, config and hf_quantizer")
     if type(caller["hf_quantizer"]).__name__.startswith("Bnb"):
         caller["hf_quantizer"].pre_quantized = False  # Blank weights are quantised as they load.
-    tensors = _stored_tensors(caller["cls"], copy.deepcopy(caller["config"]))
+    folder, weight_map = _write_shards(caller["cls"], caller["config"])
+    files = [str(folder / name) for name in dict.fromkeys(weight_map.values())]
+    return files, {"weight_map": weight_map, "all_checkpoint_keys": list(weight_map)}
+
+
+def _from_blank_folder(
+    load: Any, kind: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """An older from_pretrained looks for its files itself, so it is given a folder that has them."""
+    name, config = pretrained_model_name_or_path, kwargs.get("config")
+    if not hasattr(config, "to_dict"):
+        overrides = {key: value for key, value in kwargs.items() if key != "torch_dtype"}
+        config = kind.config_class.from_pretrained(config or name, **overrides)
+    folder, weight_map = _write_shards(kind, config)
+    config.save_pretrained(folder)
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": weight_map})
+    )
+    model = load(
+        kind, str(folder), *args, **kwargs | {"subfolder": "", "variant": None, "use_safetensors": None}
+    )
+    model.name_or_path = model.config.name_or_path = str(name)
+    return model
+
+
+def _write_shards(kind: Any, config: Any) -> tuple[Path, dict[str, str]]:
+    """A new folder of blank files, and the name of each tensor's file."""
     folder = Path(tempfile.mkdtemp(prefix="blank-", dir=os.environ["AUTOFIT_VIRTUAL_FOLDER"]))
     shards: list[dict[str, Any]] = []
     room = 0
-    for name, tensor in tensors.items():
+    for name, tensor in _stored_tensors(kind, copy.deepcopy(config)).items():
         if tensor.nbytes > room:
             shards.append({})
             room = SHARD_BYTES
         shards[-1][name] = tensor
         room -= tensor.nbytes
-    files = [folder / f"model-{number:05}.safetensors" for number in range(len(shards))]
     weight_map: dict[str, str] = {}
-    for file, shard in zip(files, shards):  # noqa: B905
-        write_blank(shard, file)
+    for number, shard in enumerate(shards):
+        write_blank(shard, file := folder / f"model-{number:05}.safetensors")
         weight_map |= dict.fromkeys(shard, file.name)
-    return list(map(str, files)), {"weight_map": weight_map, "all_checkpoint_keys": list(weight_map)}
+    return folder, weight_map
 
 
 def _stored_tensors(kind: Any, config: Any) -> dict[str, Any]:
