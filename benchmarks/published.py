@@ -159,7 +159,9 @@ def _liger_config(row: Row) -> dict[str, bool]:
 def as_a_dry_run_sees_it(row: Row) -> Row:
     """Not compiled, and with FSDP2 for FSDP1. Where that is a change, only its speed is used."""
     changes = {"compile": None} if row.get("compile") else {}
-    return row | changes | ({"sharding": "fsdp2"} if row.get("sharding") == "fsdp1" else {})
+    if row.get("sharding") == "fsdp1":
+        changes |= {"sharding": "fsdp2", "fsdp": row["fsdp"] | {"stands_for": "fsdp1"}}
+    return row | changes
 
 
 def _deepspeed_config(row: Row) -> dict[str, Any]:

@@ -19,6 +19,8 @@ def training_arguments(row: Row) -> Row:
     config = {"version": int(row["sharding"][-1]), "cpu_offload": given.get("cpu_offload", False)}
     if row["sharding"] == "fsdp2":
         config["reshard_after_forward"] = _reshards(given)
+        # autofit's own wrapping keeps the output layer with the root, as FSDP1 did. Liger's loss reads it there.
+        config["shard_while_loading"] = "stands_for" in given and "liger" in row
     else:
         config |= {
             "reshard_after_forward": given.get("strategy", "FULL_SHARD"),

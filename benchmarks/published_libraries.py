@@ -1,14 +1,16 @@
 """What the library versions of a published run did differently from the installed ones."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers.integrations import sdpa_attention
 from transformers.loss import loss_utils
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from autofit.programs import loading
 
@@ -30,8 +32,24 @@ def transformers_4(version: Version) -> Iterator[None]:
     with (
         mock.patch.object(loading, "from_config", lambda *arguments: _split_experts(build(*arguments))),
         mock.patch.dict(loss_utils.LOSS_MAPPING, losses),
+        mock.patch.object(FullyShardedDataParallel, "__call__", _checkpointed_outside)
+        if version < (4, 52)
+        else nullcontext(),
     ):
         yield
+
+
+def _checkpointed_outside(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """The model checkpointed each layer with its FSDP1 wrapper. A frozen layer then keeps its input to the step's end."""
+    layer = wrapper.module
+    if not (isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing):
+        return nn.Module.__call__(wrapper, *args, **kwargs)
+
+    def call(*inputs: Any) -> Any:
+        with mock.patch.object(layer, "gradient_checkpointing", False):
+            return nn.Module.__call__(wrapper, *inputs, **kwargs)
+
+    return layer._gradient_checkpointing_func(call, *args)
 
 
 def _shifted_logits_loss(logits: Any, labels: Any, vocab_size: int, **_: Any) -> Any:
