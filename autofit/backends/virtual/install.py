@@ -12,7 +12,7 @@ from typing import Any
 
 from autofit.backends.virtual import library
 from autofit.process.startup import when_imported
-from autofit.process.upstream import lookup, replace, wrap
+from autofit.process.upstream import attribute, lookup, replace, wrap
 
 
 def install() -> None:
@@ -43,6 +43,15 @@ def _on_torch(torch: Any) -> None:
     _ours("values").register()
     _ours("weights").skip_pickled_data()
     wrap("torch.distributed.distributed_c10d:_new_process_group_helper", _without_gloo)
+    wrap("torch.nn.parallel.distributed:DistributedDataParallel.forward", _after_the_watchdog)
+
+
+def _after_the_watchdog(forward: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """NCCL's watchdog holds DDP's first buckets until it next polls. Here a whole step can pass before that."""
+    rebuilds = not (attribute(model, "_has_rebuilt_buckets") or model.find_unused_parameters)
+    if rebuilds and lookup("torch.distributed:get_backend")(model.process_group) == "nccl":
+        attribute(model.process_group, "_wait_for_pending_works")()
+    return forward(model, *args, **kwargs)
 
 
 def _note_architectures() -> None:
