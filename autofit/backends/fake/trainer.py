@@ -1,6 +1,7 @@
 """Let the real Trainer run on fake tensors: it has to take `cpu:1` for a card, and to save without writing."""
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +16,7 @@ from autofit.backends.fake.recorder import Recorder
 from autofit.backends.fake.tensors import CARD, is_on_card
 from autofit.backends.fake.trace import Place, Work
 from autofit.errors import Unsupported
-from autofit.process.upstream import attribute, replace, wrap
+from autofit.process.upstream import attribute, lookup, replace, wrap
 from autofit.setup import Setup
 
 # TrainingArguments whose memory is in kernels or processes that fake tensors never reach.
@@ -43,6 +44,7 @@ def patch(recorder: Recorder, stack: ExitStack) -> None:
     replace("transformers.trainer:clear_device_cache", lambda *_, **__: recorder.empty_cache(), stack)
     replace("torch.cuda:empty_cache", recorder.empty_cache, stack)
     _save_without_writing(recorder, stack)
+    stack.callback(_forget_32_bit_weights)
     if recorder.on_cuda:
         os.environ["ACCELERATE_TORCH_DEVICE"] = str(CARD)
         for question in ("is_torch_bf16_gpu_available", "is_torch_tf32_available"):
@@ -50,6 +52,12 @@ def patch(recorder: Recorder, stack: ExitStack) -> None:
         replace("transformers.training_args:enable_tf32", lambda _: None, stack)
         replace("accelerate.state:PartialState._prepare_backend", _several_cards_or_one, stack)
         wrap("accelerate:Accelerator.__init__", _with_fp16, stack)
+
+
+def _forget_32_bit_weights() -> None:
+    """bitsandbytes keeps them by their position, which in the next model is another weight's."""
+    if "bitsandbytes.optim" in sys.modules:
+        lookup("bitsandbytes.optim:GlobalOptimManager").get_instance().initialize()
 
 
 def page_to_ram(recorder: Recorder, stack: ExitStack) -> None:
