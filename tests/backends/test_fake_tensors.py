@@ -128,3 +128,10 @@ def test_a_failure_after_a_guessed_shape_says_so():
 def test_wrong_shapes_fail_as_they_would_for_real(recorder):
     with pytest.raises(RuntimeError):
         fake(100, 200) @ fake(100, 200)
+
+
+def test_a_fill_that_overflows_fails_as_it_would_for_real(recorder):
+    scores = fake(100, 200).bfloat16()
+    assert scores.masked_fill(scores > 0, -torch.inf).shape == scores.shape
+    with pytest.raises(RuntimeError, match="overflow"):
+        scores.masked_fill(scores > 0, torch.finfo(torch.float32).min)

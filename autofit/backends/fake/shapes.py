@@ -62,6 +62,9 @@ def each(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], card: Card | None) -> Plan:
     inputs: list[torch.Tensor] = []
+    if op in (aten.masked_fill.Scalar, aten.masked_fill_.Scalar):
+        # The real kernel raises where the value overflows the tensor's type, and the meta kernel does not.
+        op(torch.empty(1, dtype=args[0].dtype), torch.ones(1, dtype=torch.bool), args[2])
 
     def to_meta(tensor: torch.Tensor) -> torch.Tensor:
         inputs.append(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META))
