@@ -83,6 +83,8 @@ class _Chunker:
         self.argument_names = list(inspect.signature(self.forward).parameters)
         model.forward = _with_signature(self.forward, self.run)
         self.head.register_forward_pre_hook(self.hold_back)
+        # DDP keeps the graph of every output through the backward pass, and with it this layer's cast weight.
+        self.head.register_forward_hook(lambda _, args, logits: None if logits.numel() else logits.detach())
         self.own_loss, model.loss_function = model.loss_function, self.loss
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
