@@ -53,6 +53,7 @@ def _software() -> str:
     """Changes with any library, strategy or source file of ours that could change a result."""
     modules = [
         *LIBRARIES,
+        *("trl", "liger_kernel"),
         *sorted({type(strategy).__module__ for strategy in registry().strategies.values()}),
     ]
     origins = [Path(spec.origin) for module in modules if (spec := _spec(module)) and spec.origin]
