@@ -127,11 +127,10 @@ class Planner:
         vram, ram = (
             side * factor for side, factor in zip(memory, self.correction.memory_factors(recipe), strict=True)
         )
-        if self.resolved.budget.unified_memory:
-            ram = ram + vram
-        shares = vram / self._limits[0], ram / self._limits[1]
-        # Over both budgets is further from fitting than over one.
-        loads: Floats = np.maximum(*shares) + np.maximum(np.minimum(*shares) - 1, 0)
+        is_unified = self.resolved.budget.unified_memory
+        shares = vram / self._limits[0], (ram + vram * is_unified) / self._limits[1]
+        # Over two separate budgets is further from fitting than over one.
+        loads: Floats = np.maximum(*shares) + np.maximum(np.minimum(*shares) - 1, 0) * (not is_unified)
         return loads
 
     def load_of(self, estimate: Floats) -> float:
