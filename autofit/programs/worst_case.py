@@ -13,6 +13,8 @@ from autofit.programs.phases import Callback, Phases
 from autofit.programs.run import Run
 from autofit.setup import merged
 
+Mark = Callable[[str, int, int], None]
+
 # fp16's loss scale may have to halve many times before a step is applied.
 MOST_STEPS = 48
 # A prime, so that its multiples reach every sample.
@@ -68,7 +70,7 @@ def trainer_of(
     run: Run,
     output: str,
     callbacks: Sequence[Callback],
-    mark: Callable[[str, int, int], None],
+    mark: Mark,
     *,
     most_micro_steps: int | None,
     evaluation_batches: int,
@@ -115,7 +117,7 @@ def trainer_of(
         callbacks=list(callbacks),
         **(given | data | keywords),
     )
-    trainer.add_callback(_Start(run, trainer, setup.grad_accum - accumulation, worst))
+    trainer.add_callback(_Start(run, trainer, setup.grad_accum - accumulation, worst, mark))
     trainer.add_callback(Phases(trainer, mark))
     return trainer
 
@@ -140,11 +142,12 @@ def _picked(samples: Any, rows: Sequence[int], position: int) -> list[Any]:
 
 
 class _Start(Callback):
-    def __init__(self, run: Run, trainer: Any, skipped: int, worst: Callable[[int], Any]) -> None:
-        self.run, self.trainer, self.skipped, self.worst = run, trainer, skipped, worst
+    def __init__(self, run: Run, trainer: Any, skipped: int, worst: Callable[[int], Any], mark: Mark) -> None:
+        self.run, self.trainer, self.skipped, self.worst, self.mark = run, trainer, skipped, worst, mark
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.run.backend.watch(self.trainer.model_wrapped, self.trainer.optimizer)
+        self.mark("forward", 0, 0)  # The first batches are fetched before the first step begins.
         # Trainer fetches all of a step's micro-batches before it starts, so those that are skipped count too.
         sizes: list[int] = [self.trainer.cached_bytes(self.worst(self.run.setup.batch_size))]
         each(

@@ -147,7 +147,10 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
             candidate.fits
             and best
             and number > 1
-            and ((is_least := candidate is words.least_loss(result)) or verbose)
+            and (
+                (is_least := candidate is words.least_loss(result) and candidate.gives_up != best.gives_up)
+                or verbose
+            )
         ):
             share = (candidate.samples_per_s or 0) / (best.samples_per_s or 1)
             what = "; ".join(candidate.gives_up) or "nothing"

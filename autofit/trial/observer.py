@@ -74,7 +74,6 @@ class Observer(Callback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._before = self._fingerprint()
-        self.meter.mark("forward", 0, 0)  # So that reading the peaks of loading is not timed.
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._scale = self._loss_scale()
