@@ -3,12 +3,11 @@
     python benchmarks/examples.py SOURCE…
 
 A SOURCE is an unpacked source distribution of either. Every example that trains on text is estimated, with a small
-Llama in place of its model, since most of theirs are gated and the settings decide whether there is a verdict.
+model in place of its own, since most of theirs are gated and the settings decide whether there is a verdict.
 """
 
 import argparse
 import json
-import re
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -19,14 +18,18 @@ import yaml
 import autofit
 
 MODEL = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
     "dtype": "bfloat16",
-    **{"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_hidden_layers": 1},
-    **{"vocab_size": 512, "max_position_embeddings": 2**20},
+    **{"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 64},
+    **{
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "vocab_size": 512,
+        "max_position_embeddings": 2**20,
+    },
 }
-# The folders of the plain recipes, as against those that show one special trainer, kernel or kind of model.
-PLAIN = re.compile(r"(llama-[23]|mistral|qwen[23]|gemma2|phi|train_(lora|full|qlora))/[^/]+$")
+# A file with one of these words needs a model of that type. Any other gets a Llama.
+TYPES = {"output_router_logits": "mixtral", "Gemma3DecoderLayer": "gemma3_text", "Qwen2DecoderLayer": "qwen2"}
+NOT_SUPERVISED = {"rl", "reward_model", "process_reward_model"}
 NOT_TEXT = {"processor_type", "image_max_pixels"}
 
 
@@ -77,19 +80,21 @@ def main() -> None:
     parser.add_argument("sources", nargs="+", type=Path)
     counts: Counter[tuple[str, str]] = Counter()
     with tempfile.TemporaryDirectory() as folder:
-        (model := Path(folder, "config.json")).write_text(json.dumps(MODEL))
+        model = Path(folder, "config.json")
         for source in parser.parse_args().sources:
             for file in sorted((source / "examples").rglob("*.y*ml")):
                 values = yaml.safe_load(file.read_text())
                 trains = values.get("do_train") or {"base_model", "micro_batch_size"} <= values.keys()
                 if trains and not values.keys() & NOT_TEXT and "archived" not in file.parts:
                     name = str(file.relative_to(source / "examples"))
+                    kind = next((kind for word, kind in TYPES.items() if word in str(values)), "llama")
+                    model.write_text(json.dumps(MODEL | {"model_type": kind}))
                     outcome, detail = judge(file, values, source, model)
                     print(f"{source.name}/{name}: {outcome}: {detail[:200]}", flush=True)
-                    counts.update(
-                        (group, outcome)
-                        for group in (source.name, *["plain folders"] * bool(PLAIN.match(name)))
+                    is_sft = values.get("stage", "sft") in ("sft", "pt") and not any(
+                        map(values.get, NOT_SUPERVISED)
                     )
+                    counts.update((group, outcome) for group in (source.name, *["supervised"] * is_sft))
     for group in dict.fromkeys(group for group, _ in counts):
         print(
             f"{group}:",

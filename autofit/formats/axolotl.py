@@ -71,7 +71,7 @@ class Axolotl(Framework):
         eta_min adam_eps loraplus_* embedding_lr* saves_per_epoch evals_per_epoch eval_strategy eval_table_size
         early_stopping_patience auto_resume_from_checkpoints loss_watchdog_* use_tensorboard use_wandb *mlflow*
         *comet* *swanlab* *otel* profiler_* gc_* low_cpu_mem_usage experimental_skip_move_to_device
-        lora_fan_in_fan_out float32"""
+        lora_fan_in_fan_out float32 reinit_weights"""
     )
     replaces: ClassVar[dict[str, tuple[str, ...]]] = {
         "attn_implementation": tuple(_OLDER_ATTENTION),

@@ -189,11 +189,12 @@ def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]
             if judged
             else evidence[0].upper() + evidence[1:]
         )
-        text = (
-            f"{start}: {recipe} takes {words.memory_words(result)}, at {words.speed_words(result)} samples/s."
-        )
+        text = f"{start}: {recipe} takes {words.memory_words(result)}"
+        text += f", at {words.speed_words(result)} samples/s." if result.samples_per_s else "."
         text += f" Compiling took {words.duration_words(result.compile_s)}." if result.compile_s else ""
-        yield line(text + " RAM and speed are predicted." * (result.ran_on == "virtual-gpu"), "bold green")
+        if result.ran_on == "virtual-gpu":
+            text += f" RAM and speed are {'predicted' if result.ram_bytes else 'not known'}."
+        yield line(text, "bold green")
     has_remedy = result.outcome.endswith("_oom") and any(effect.after for effect in result.effects)
     remedy, why = (result.why[:1], result.why[1:]) if has_remedy else ([], result.why)
     yield from map(line, remedy)

@@ -37,8 +37,8 @@ def batch_words(candidate: Candidate) -> str:
 
 
 def memory_words(candidate: Candidate) -> str:
-    ram = f"{size_words(candidate.ram_bytes)} RAM"
-    return ram if candidate.vram_bytes is None else f"{size_words(candidate.vram_bytes)} VRAM and {ram}"
+    sizes = {"VRAM": candidate.vram_bytes, "RAM": candidate.ram_bytes}
+    return " and ".join(f"{size_words(size)} {name}" for name, size in sizes.items() if size is not None)
 
 
 def evidence_words(candidate: Candidate) -> str:

@@ -16,6 +16,7 @@ from autofit.job import Job, as_flag
 from autofit.plugin import Context, Option, Recipe, When
 from autofit.predict.scaling import Step
 from autofit.predict.timing import Hardware
+from autofit.registry import registry
 from autofit.result import Candidate, Usage, judge
 from autofit.search.space import ACCUM, BATCH, Choice, Space, UserSettings, distance, identity
 from autofit.setup import Setup, differences
@@ -52,8 +53,15 @@ class CommandSpace:
         context = Context(job, budget.replace(gpus=seen.world_size, nodes=1, here=True), facts)
         self.space = space = Space(context, UserSettings(own))
         self.own = dict(space.own)
+        labels = {
+            (strategy.key, option.value): option.label
+            for strategy in registry().strategies.values()
+            for option in strategy.options(context)
+        }
         for key, value in self.own.items():
-            space.offered[key].setdefault(value, Choice(Option(value, label=str(value))))
+            space.offered[key].setdefault(
+                value, Choice(Option(value, label=labels.get((key, value), str(value))))
+            )
         self._own_setup = space.setup(self.own)
 
     @cached_property

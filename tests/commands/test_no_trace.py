@@ -1,4 +1,4 @@
-"""A trial of a command leaves nothing behind, and says why when the command does not train. None of this needs torch."""
+"""A trial of a command leaves nothing behind, and says why when the command does not train."""
 
 import ast
 import os
@@ -6,6 +6,8 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -93,6 +95,17 @@ print("went on")
 """
     # The tests run offline, so a real call would raise.
     assert output_of(sys.executable, "-c", script).splitlines() == ["wandb disabled", "went on"]
+
+
+def test_a_callback_that_logs_to_wandb_finds_a_run(monkeypatch, tmp_path):
+    from autofit.trial.inside import trainers
+
+    (tmp_path / "wandb.py").write_text("run = None\ndef init():\n    global run\n    run = 'started'")
+    monkeypatch.syspath_prepend(tmp_path)
+    arguments = SimpleNamespace(report_to=["wandb"])
+    with mock.patch.dict(sys.modules):
+        trainers._leave_no_trace(arguments, SimpleNamespace(folder=tmp_path))
+        assert (sys.modules["wandb"].run, arguments.report_to) == ("started", [])
 
 
 @pytest.mark.parametrize(

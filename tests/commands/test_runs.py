@@ -18,7 +18,7 @@ from autofit.sizes import GIB, MIB
 
 LOOP = """
 import os, psutil, torch
-torch.distributed.init_process_group("nccl")
+torch.distributed.init_process_group("cuda:nccl,cpu:gloo")
 ours = [psutil.Process(), psutil.Process().parent()]
 assert not [one for process in ours for one in process.net_connections() if one.status == "LISTEN" and one.laddr.ip != "127.0.0.1"]
 model = torch.nn.Sequential(torch.nn.Embedding(10, 1024), torch.nn.Linear(1024, 1024)).cuda()

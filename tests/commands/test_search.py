@@ -126,3 +126,11 @@ def test_a_line_of_the_advice_can_be_run():
     second = search(Command(), batch_size=1).estimate()
     assert second.allocated_bytes == pytest.approx(first.allocated_bytes + effect.memory_bytes, rel=0.001)
     assert (second.fits, second.recipe["grad_accum"]) == (True, 16)
+
+
+def test_a_commands_own_fsdp1_is_named_and_takes_its_buffers():
+    command = Command(batch=1)
+    command.own = command.own.merge(training={"fsdp": True, "fsdp_config": {"version": 1}})
+    result = search(command).estimate()
+    assert "FSDP" in result.label
+    assert result.context_bytes > search(Command(batch=1)).estimate().context_bytes + 0.6 * GIB

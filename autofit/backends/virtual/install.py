@@ -66,7 +66,10 @@ def _without_gloo(
     if os.environ.get("AUTOFIT_VIRTUAL_RANKS"):
         import_module("torch.testing._internal.distributed.fake_pg")
         named = "cpu:gloo,cuda:nccl" if backend == "undefined" else backend
-        backend = type(backend)(named.replace("gloo", "fake"))
+        # It refuses NCCL's options, and would also get those that torch makes for a backend before it.
+        backend = type(backend)(",".join(sorted(named.replace("gloo", "fake").split(","))))
+        if "fake" in backend:
+            kwargs = {name: None if name.endswith("_options") else value for name, value in kwargs.items()}
     return make_group(size, rank, ranks, backend, *args, **kwargs)
 
 

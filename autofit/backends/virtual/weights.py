@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from functools import wraps
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import torch
 
@@ -81,7 +81,7 @@ def _from_blank_folder(
     load: Any, kind: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """An older from_pretrained looks for its files itself, so it is given a folder that has them."""
-    name, config = pretrained_model_name_or_path, kwargs.get("config")
+    name, config = pretrained_model_name_or_path, cast(Any, kwargs.get("config"))
     if not hasattr(config, "to_dict"):
         overrides = {key: value for key, value in kwargs.items() if key != "torch_dtype"}
         config = kind.config_class.from_pretrained(config or name, **overrides)

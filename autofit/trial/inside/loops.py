@@ -48,6 +48,8 @@ def describe_model(model: Any) -> dict[str, Any]:
         or getattr(weight, "ds_numel", 0)
         for weight in weights
     ]
+    if any(getattr(weight, "_is_flat_param", False) for weight in weights):
+        return {}  # FSDP1 shows only this rank's share, in flat blocks.
     return {"parameters": sum(counts), "largest_tensor": max(counts, default=0)}
 
 

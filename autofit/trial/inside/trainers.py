@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,10 @@ def install(observer: Observer, batches: WorstBatches, take_over: Callable[[], N
 
 
 def _leave_no_trace(arguments: Any, plan: Plan) -> None:
+    if "wandb" in (arguments.report_to or ()) and find_spec("wandb"):
+        # Trainer would have started a run, and the command's own callbacks may log to it. services.py disables it.
+        wandb = import_module("wandb")
+        _ = wandb.run or wandb.init()
     arguments.output_dir = str(Path(plan.folder, "output"))
     arguments.report_to, arguments.push_to_hub, arguments.disable_tqdm = [], False, True
 
@@ -228,7 +233,8 @@ class Trial(Callback):
                 key: value for key, value in keywords.items() if isinstance(value, int)
             }
         if trainer.is_fsdp_enabled:
-            training["fsdp"] = True
+            version = getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1)
+            training |= {"fsdp": True, "fsdp_config": {"version": version}}
         if self.generation.is_in_training and vars(arguments).get("autofit_names_steps"):
             training["steps_per_generation"] = arguments.steps_per_generation
         loading: dict[str, Any] = {}
