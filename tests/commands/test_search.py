@@ -131,6 +131,6 @@ def test_a_line_of_the_advice_can_be_run():
 def test_a_commands_own_fsdp1_is_named_and_takes_its_buffers():
     command = Command(batch=1)
     command.own = command.own.merge(training={"fsdp": True, "fsdp_config": {"version": 1}})
-    result = search(command).estimate()
+    result, plain = (search(one, gpus=2).estimate() for one in (command, Command(batch=1)))
     assert "FSDP" in result.label
-    assert result.context_bytes > search(Command(batch=1)).estimate().context_bytes + 0.6 * GIB
+    assert result.context_bytes > plain.context_bytes + 0.6 * GIB
