@@ -15,6 +15,7 @@ import time
 import traceback
 import warnings
 from collections import Counter
+from contextlib import redirect_stdout
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -165,7 +166,8 @@ def attempt_at(
 
 def _child(pipe: Connection, *arguments: object) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE_BYTES, ADDRESS_SPACE_BYTES))
-    outcome = attempt(*arguments)
+    with redirect_stdout(None):  # Trainer prints its metrics.
+        outcome = attempt(*arguments)
     pipe.send(outcome._replace(ram_bytes=1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
 
 
@@ -203,7 +205,8 @@ def main() -> int:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder:  # What a first dry run imports, no child has to.
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
+        # What a first dry run imports, no child has to.
         attempt("causal-lm", "llama", options.seq_len, 1, folder, options.verbose)
     gc.freeze()
     counts: dict[str, Counter[str]] = {task: Counter() for task in ARCHITECTURES}

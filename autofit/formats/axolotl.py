@@ -146,7 +146,9 @@ class Axolotl(Framework):
         }
         if unfrozen := settings.take(_weight_patterns, "unfrozen_parameters"):
             behaviour["trains"] = unfrozen
-        if not setup.training.get("fsdp"):
+        if setup.training.get("fsdp"):
+            behaviour["shards_as_loaded"] = True
+        else:
             # It makes the norms and the embeddings fp32, and for an adapter or FlashAttention takes that back.
             behaviour["upcasts"] = "briefly" if peft is not None or "flash" in str(kernel) else "lastingly"
         return setup.replace(

@@ -1,6 +1,7 @@
 """What TRL, Axolotl and LLaMA-Factory do to a model and its batches beyond Trainer, by the keys of `Setup.framework`.
 
     upcasts          Norms and embeddings become fp32 after loading, "briefly" or "lastingly" (Axolotl).
+    shards_as_loaded FSDP2 gets the weights in their own type, where accelerate would make them fp32 (Axolotl).
     trains           Only the weights whose names match one of these patterns train (Axolotl).
     trainable_dtype  The type of what trains (LLaMA-Factory, and TRL on quantised weights).
     tiled_loss       The loss is taken from one tile of the logits at a time (TRL).
@@ -13,12 +14,15 @@ benchmarks/emitted.py compares all of this with the frameworks themselves.
 import functools
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn import functional
 
 from autofit.errors import Unsupported
+from autofit.process.upstream import wrap
 from autofit.programs.tasks.tokens import IGNORED
 from autofit.setup import Setup
 
@@ -60,6 +64,20 @@ def after_adapters(model: Any, setup: Setup, computes: bool) -> None:
         model.forward = functools.update_wrapper(
             functools.partial(_forward, model, model.forward), model.forward
         )
+
+
+def attach(trainer: Any, setup: Setup) -> None:
+    def as_loaded(prepare: Any, accelerator: Any, model: Any) -> Any:
+        with mock.patch.object(type(accelerator), "mixed_precision", "no"):
+            return prepare(accelerator, model)
+
+    def train(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            wrap("accelerate.accelerator:fsdp2_prepare_model", as_loaded, stack)
+            return original(*args, **kwargs)
+
+    if setup.framework.get("shards_as_loaded"):
+        trainer.train = functools.update_wrapper(functools.partial(train, trainer.train), trainer.train)
 
 
 def worst_batch(batch: Mapping[str, Any], setup: Setup) -> Mapping[str, Any]:

@@ -144,6 +144,9 @@ class Run:
         return self._attached(self.program.trainer(self.entered, self.backend, args=arguments, **parts))
 
     def _attached(self, trainer: Any) -> Any:
+        from autofit.programs import frameworks
+
+        frameworks.attach(trainer, self.entered)
         if self.setup.shards_while_loading:
             from autofit.programs.sharded_trainer import attach
 

@@ -102,7 +102,9 @@ def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], card: Card
     return Plan(
         result=each(result, torch.Tensor, describe),
         written=tuple(positions[id(tensor)] for tensor in written),
-        computable=all(_is_small(tensor, random) for tensor in (*outputs, *written)),
+        # A collective would need the other ranks' values.
+        computable="c10d" not in op.namespace
+        and all(_is_small(tensor, random) for tensor in (*outputs, *written)),
         work=kernels.work(op, args, kwargs, result, inputs, outputs or written),
         scratch=kernels.scratch(op, args, inputs, outputs, card),
     )
