@@ -143,7 +143,7 @@ class Training:
         if getattr(samples, "tokens", 0):
             lines["Data"] += f" of {samples.tokens / len(samples):,.0f} tokens on average; "
             lines["Data"] += (
-                f"{samples.at_limit:,} reach the limit of {workload.seq_len} tokens, and are cut there"
+                f"{samples.at_limit:,} reach {workload.seq_len} tokens, past which a sample is cut"
             )
         if example := getattr(samples, "example", ()):
             lines["Sample"] = example_words(example)

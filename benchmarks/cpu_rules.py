@@ -6,6 +6,7 @@ Each run loads, takes two optimizer steps, evaluates and saves. The profiler's m
 """
 
 import argparse
+import multiprocessing
 import os
 import statistics
 import sys
@@ -20,7 +21,6 @@ from autofit.facts import Description
 from autofit.hardware.budget import Budget
 from autofit.job import assignments, make_job
 from autofit.plugin import Context
-from autofit.process.children import context
 from autofit.process.server import import_all
 from autofit.search.space import Space
 from autofit.setup import Setup, Workload
@@ -124,14 +124,14 @@ def real_peak(workload: Workload, setup: Setup, folder: Path) -> int:
 
 def in_a_fork(function: Callable[..., Any], *args: Any) -> Any:
     """DeepSpeed and accelerate keep global state, so no two runs share a process."""
-    ours, theirs = context().Pipe()
+    ours, theirs = multiprocessing.Pipe()
 
     def serve() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         warnings.simplefilter("ignore")
         theirs.send(function(*args))
 
-    process = context().Process(target=serve)
+    process = multiprocessing.get_context("fork").Process(target=serve)
     process.start()
     theirs.close()
     try:

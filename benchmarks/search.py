@@ -19,6 +19,7 @@ from unittest import mock
 import small_models
 from accelerate.utils import find_executable_batch_size
 
+import autofit
 from autofit.api import calls
 from autofit.hardware.machine import probe
 from autofit.job import make_job
@@ -32,9 +33,8 @@ from autofit.search.resolved import ResolvedJob, Session
 from autofit.setup import Workload
 from autofit.trial.runner import Runner
 
-# Model, length and RAM. Each budget rules out over a third of its grid; the output shows the share.
-PAIRS = [("bert-mlm", 256, "690MiB"), ("t5", 256, "650MiB"), ("gpt2", 256, "700MiB")]
-JOB = {"device": "cpu", "effective_batch": 8}
+MODELS = ("bert-mlm", "t5", "gpt2")
+JOB: dict[str, Any] = {"device": "cpu", "effective_batch": 8, "seq_len": 256}
 GRID_KEYS = ("method", "checkpointing", "optimizer", "loss", "batch_size")
 # One timing is noisy, so this many of the grid's leaders are timed again, and the best of them counts.
 LEADERS = 3
@@ -72,6 +72,13 @@ def search(model: Path, job: dict[str, Any], error: float) -> tuple[Recipe, int,
     assert result.best is not None and result.best.verified
     trials = sum(not trial.whole_run for trial in result.trials)
     return result.best.recipe, trials, clock.last_trial - clock.start, time.perf_counter() - clock.start
+
+
+def ram_budget(model: Path) -> str:
+    """Between what plain training is predicted to need at micro-batches of 2 and 4, so it binds."""
+    plain = {"method": "full", "checkpointing": "off", "optimizer": "adamw", "precision": "fp32", "zero": 0}
+    points = autofit.sweep(model, {"batch_size": [2, 4]}, **JOB, **plain).points
+    return f"{statistics.mean(point.ram_bytes for point in points) / 0.95 / 2**20:.0f}MiB"
 
 
 def compare(model: Path, job: dict[str, Any]) -> None:
@@ -145,9 +152,10 @@ def main() -> None:
     parser.add_argument("--only", help="one model's name")
     only = parser.parse_args().only
     with tempfile.TemporaryDirectory() as folder:
-        for name, length, ram in PAIRS:
+        for name in MODELS:
             if only in (None, name):
-                compare(small_models.save(name, Path(folder)), {**JOB, "seq_len": length, "ram": ram})
+                model = small_models.save(name, Path(folder))
+                compare(model, {**JOB, "ram": ram_budget(model)})
 
 
 if __name__ == "__main__":
