@@ -68,12 +68,12 @@ class _Adviser:
             return candidate if self._has_room(resolved, candidate) else None
         return None
 
-    def _search(self, job: Job) -> Candidate | None:
+    def _search(self, job: Job, steps: int = predicted.MOST_STEPS_DOWN) -> Candidate | None:
         """The fit that gives up least."""
         with suppress(BadInput):
             resolved, found = self._resolved(job), list[Candidate]()
             resolved.space.drop_broken(resolved.session.predictor.broken_modules)
-            predicted.search(Planner(resolved), found)
+            predicted.search(Planner(resolved), found, steps=steps)
             return min(
                 (fit for fit in found if self._has_room(resolved, fit)),
                 key=lambda fit: fit.cost,
@@ -173,13 +173,17 @@ class _Adviser:
         if "quantization_config" in self.resolved.space.setup(miss.recipe).model:
             weight_bytes //= 4
         rest_bytes = miss.breakdown.get("activations", 0) + miss.breakdown.get("logits", 0)
+        # An exact run of a deep model takes seconds, so after one miss the next count is tried.
+        steps = 1 if self.resolved.is_deep else predicted.MOST_STEPS_DOWN
         for count in GPU_COUNTS:
             least_bytes = rest_bytes + weight_bytes / (count * budget.nodes)
             if (
                 count > budget.gpus
                 and least_bytes < budget.vram_bytes
                 and (
-                    fit := self._search(self.job.replace(gpus=count).pinned(**{METHOD: miss.recipe[METHOD]}))
+                    fit := self._search(
+                        self.job.replace(gpus=count).pinned(**{METHOD: miss.recipe[METHOD]}), steps
+                    )
                 )
             ):
                 yield f"--gpus {count}", fit

@@ -37,16 +37,18 @@ def _is_near(resolved: ResolvedJob, candidate: Candidate) -> bool:
     return limit is None or (training.allocated_bytes or 0) + (candidate.context_bytes or 0) <= limit
 
 
-def search(planner: Planner, found: list[Candidate], progress: Progress | None = None) -> None:
+def search(
+    planner: Planner, found: list[Candidate], progress: Progress | None = None, steps: int = MOST_STEPS_DOWN
+) -> None:
     """A method gets its exact run as soon as it is settled, beside the others' estimates. `found` has the best so far."""
-    resolved, steps_left = planner.resolved, dict.fromkeys(planner.searches, MOST_STEPS_DOWN)
+    resolved, steps_left = planner.resolved, dict.fromkeys(planner.searches, steps)
     running: list[Recipe] = []
     while steps_left:
         unsettled = [method for method in steps_left if all(recipe[METHOD] != method for recipe in running)]
         wanted = {method: planner.searches[method].wanted() for method in unsettled}
         for method in [method for method in unsettled if not wanted[method]]:
             # A near miss by coarse estimate is worth one exact run, and not a run for each of its many kin.
-            has_missed = steps_left[method] < MOST_STEPS_DOWN
+            has_missed = steps_left[method] < steps
             proposal = planner.best(method) or (None if has_missed else planner.leanest(method))
             steps_left[method] -= 1
             if proposal is None or proposal.load > NEAR_MISS or steps_left[method] < 0:
