@@ -21,6 +21,13 @@ import os, psutil, torch
 torch.distributed.init_process_group("cuda:nccl,cpu:gloo")
 ours = [psutil.Process(), psutil.Process().parent()]
 assert not [one for process in ours for one in process.net_connections() if one.status == "LISTEN" and one.laddr.ip != "127.0.0.1"]
+# Axolotl asks for FlashAttention before it loads a model, and trains for the fewest batches that any rank has.
+from axolotl.monkeypatch.attention.fa2_hub_kernel import is_fa2_hub_kernel_available
+assert is_fa2_hub_kernel_available()
+counts, names = [torch.zeros((), device="cuda") for _ in range(4)], [None] * 4
+torch.distributed.gather(torch.tensor(25.0, device="cuda"), counts)
+torch.distributed.gather_object("rank", names)
+assert (min(counts), names) == (25, ["rank"] * 4)
 model = torch.nn.Sequential(torch.nn.Embedding(10, 1024), torch.nn.Linear(1024, 1024)).cuda()
 optimizer = torch.optim.AdamW(model.parameters())
 rows = [torch.ones(length, dtype=torch.long) for length in [8] * 99 + [2**14]]
@@ -40,6 +47,8 @@ for epoch in range(1000):
 def test_a_loop_under_torchrun_is_sized_by_its_last_sample_and_its_evaluation(command):
     virtual_card.require()
     Path("loop.py").write_text(LOOP)
+    (kernels := Path("axolotl/monkeypatch/attention")).mkdir(parents=True)
+    (kernels / "fa2_hub_kernel.py").write_text("def is_fa2_hub_kernel_available(): return False")
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "loop.py"]
     ended = command("estimate", "--gpu", "t4", "--gpus", "4", "--vram", "3GB", "--json", "--", *launch)
     result = json.loads(ended.out)
@@ -55,7 +64,7 @@ def test_a_loop_under_torchrun_is_sized_by_its_last_sample_and_its_evaluation(co
     assert result["breakdown"]["optimizer"] == pytest.approx(2 * result["breakdown"]["weights"], rel=0.01)
     assert result["samples_per_s"] > 0 and result["timeline"] and "save" in result["phases"]
     assert result["effects"][0]["speed_ratio"] > 0.8  # A micro-batch of 1 does the same arithmetic.
-    assert [path.name for path in Path().iterdir()] == ["loop.py"]
+    assert sorted(path.name for path in Path().iterdir()) == ["axolotl", "loop.py"]
 
 
 def test_a_trainer_that_runs_out_of_memory_is_searched(tmp_path):

@@ -44,6 +44,15 @@ def _on_torch(torch: Any) -> None:
     _ours("weights").skip_pickled_data()
     wrap("torch.distributed.distributed_c10d:_new_process_group_helper", _without_gloo)
     wrap("torch.nn.parallel.distributed:DistributedDataParallel.forward", _after_the_watchdog)
+    for module in ("torch.distributed", "torch.distributed.distributed_c10d"):
+        wrap(f"{module}:gather", _for_absent_ranks)
+
+
+def _for_absent_ranks(gather: Any, tensor: Any, gather_list: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """torch gathers by receiving from each rank, and one that does not run sends nothing."""
+    for place in (os.environ.get("AUTOFIT_VIRTUAL_RANKS") and gather_list) or ():
+        place.detach().copy_(tensor.detach())
+    return gather(tensor, gather_list, *args, **kwargs)
 
 
 def _after_the_watchdog(forward: Any, model: Any, *args: Any, **kwargs: Any) -> Any:

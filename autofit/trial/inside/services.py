@@ -49,6 +49,11 @@ def install(plan: Plan) -> None:
         when_imported(
             "transformers.modeling_utils", lambda _: wrap_loading(partial(_without_flash_attn, plan))
         )
+        # Axolotl would refuse its config before the stand-in has its turn.
+        when_imported(
+            "axolotl.monkeypatch.attention.fa2_hub_kernel",
+            partial(_wrap_if_there, "is_fa2_hub_kernel_available", lambda _: True),
+        )
     replace("builtins:input", partial(_asked, plan))
     when_imported("getpass", lambda _: replace("getpass:getpass", partial(_asked, plan)))
 
