@@ -17,9 +17,8 @@ from autofit.sizes import GIB
 
 def fit(label, method, speed, cost, ram_gb=2, batch=1):
     recipe = {"method": method, "batch_size": batch, "grad_accum": 8 // batch}
-    return Candidate(
-        recipe=recipe, label=label, samples_per_s=speed, cost=cost, ram_bytes=ram_gb * GIB, vram_bytes=GIB
-    )
+    figures = {"samples_per_s": speed, "ram_bytes": ram_gb * GIB, "vram_bytes": GIB}
+    return Candidate(recipe=recipe, label=label, cost=cost, gives_up=[f"something worth {cost}"], **figures)
 
 
 def printed(candidates, **keywords):
