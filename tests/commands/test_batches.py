@@ -48,6 +48,11 @@ def test_samples_cut_to_one_length_still_get_padding(told):
     assert next(iter(DataLoader(rows, 4, collate_fn=padded)))["input_ids"].sum(1).tolist() == [64, 64, 64, 60]
 
 
+def test_data_that_fills_no_batch_does_not_withhold_the_verdict(told):
+    assert list(DataLoader([{"input_ids": [1]}], 4, drop_last=True)) == []
+    assert "unjudged" not in told
+
+
 def test_conversations_are_sized_by_their_text(told):
     rows = [{"messages": [{"content": "hi"}] * turns} for turns in (2, 9, 0, 3)] + [
         {"messages": [{"content": "x" * 40}]}

@@ -1,6 +1,7 @@
 """The choice of runs, against a made-up command whose memory follows a formula that the search does not know."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -134,3 +135,14 @@ def test_a_commands_own_fsdp1_is_named_and_takes_its_buffers():
     result, plain = (search(one, gpus=2).estimate() for one in (command, Command(batch=1)))
     assert "FSDP" in result.label
     assert result.context_bytes > plain.context_bytes + 0.6 * GIB
+
+
+def test_a_callback_that_takes_more_memory_after_the_trial_is_named():
+    from autofit.trial.inside.trainers import _what_comes_later
+
+    def quantising(steps):
+        return SimpleNamespace(cfg=SimpleNamespace(fake_quant_after_n_steps=steps))
+
+    assert "optimizer's state grows" in _what_comes_later(type("LISACallback", (), {})())
+    assert "fake_quant_after_n_steps" in _what_comes_later(quantising(1000))
+    assert _what_comes_later(quantising(None)) is None

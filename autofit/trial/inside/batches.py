@@ -173,6 +173,8 @@ class WorstBatches:
 
     def _worst_indexes(self, loader: DataLoader[Any], sampler: Any) -> Any:
         first: Any = next(iter(sampler), None)
+        if first is None:  # A small evaluation set may not fill one batch for each rank.
+            return None
         dataset = loader.dataset
         leaves = list(_leaves(first))
         if (

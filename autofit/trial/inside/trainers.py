@@ -34,6 +34,11 @@ _REPORTED = (
 )
 # Trainers whose loss compares the samples of a micro-batch with each other.
 _COMPARING = ("sentence_transformers", "pylate", "KTOTrainer", "BCOTrainer")
+# Axolotl's callbacks that take more memory long after the steps of a trial.
+_ACTING_LATER = {
+    "LISACallback": "LISA trains other layers later, and the optimizer's state grows with each",
+    "ReLoRACallback": "ReLoRA merges its adapter into the weights later",
+}
 
 
 def install(observer: Observer, batches: WorstBatches, take_over: Callable[[], None]) -> None:
@@ -70,6 +75,12 @@ def _leave_no_trace(arguments: Any, plan: Plan) -> None:
     arguments.report_to, arguments.push_to_hub, arguments.disable_tqdm = [], False, True
 
 
+def _what_comes_later(callback: Any) -> str | None:
+    if getattr(getattr(callback, "cfg", None), "fake_quant_after_n_steps", None):
+        return "fake quantisation starts later; leave out fake_quant_after_n_steps for this estimate"
+    return _ACTING_LATER.get(type(callback).__name__)
+
+
 class Trial(Callback):
     def __init__(self, trainer: Any, observer: Observer, batches: WorstBatches) -> None:
         self.trainer, self.observer, self.batches, self.plan = trainer, observer, batches, observer.plan
@@ -98,6 +109,8 @@ class Trial(Callback):
             kind = type(callback)
             if kind.__module__.startswith("transformers.integrations") or "EarlyStopping" in kind.__name__:
                 trainer.remove_callback(callback)
+            if later := _what_comes_later(callback):
+                self.plan.tell(unjudged=f"only its first steps were run, and {later}")
         trainer.add_callback(self)
         trainer.add_callback(Phases(trainer, observer.mark))
         observer.model = trainer.model
