@@ -1,18 +1,23 @@
 """How many of the examples that Axolotl and LLaMA-Factory publish get a verdict, and whether each is read rightly.
 
-    python benchmarks/examples.py SOURCE…
+    python benchmarks/examples.py SOURCE… [--commands ENVIRONMENTS]
 
 A SOURCE is an unpacked source distribution of either. Every example that trains on text is estimated, with a small
 model in place of its own, since most of theirs are gated and the settings decide whether there is a verdict.
+With --commands, an example that gets none from its file is run by its framework, on the virtual card.
 """
 
 import argparse
 import json
+import random
+import re
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import example_commands
 import yaml
 
 import autofit
@@ -29,7 +34,7 @@ MODEL = {
 }
 # A file with one of these words needs a model of that type. Any other gets a Llama.
 TYPES = {"output_router_logits": "mixtral", "Gemma3DecoderLayer": "gemma3_text", "Qwen2DecoderLayer": "qwen2"}
-NOT_SUPERVISED = {"rl", "reward_model", "process_reward_model"}
+OUTCOMES = ("verdict", "verdict by command", "no verdict", "misread", "crashed")
 NOT_TEXT = {"processor_type", "image_max_pixels"}
 
 
@@ -54,55 +59,67 @@ def expected(values: dict[str, Any], source: Path) -> dict[str, Any]:
     return {"batch": batch, "length": length, "method": method, "zero": zero, "fsdp": fsdp}
 
 
-def judge(file: Path, values: dict[str, Any], source: Path, model: Path) -> tuple[str, str]:
-    is_sharded = any(values.get(key) for key in ("deepspeed", "fsdp", "fsdp_config"))
-    try:
-        result = autofit.estimate(model, config=file, gpu="A100-80GB", gpus=2 if is_sharded else 1)
-    except autofit.BadInput as error:
-        return "no verdict", str(error)
-    except Exception as error:
-        return "crashed", repr(error)
-    if result.outcome == "unsupported":
-        return "no verdict", result.reason.partition(". This runs")[0]
-    recipe, wanted = result.recipe, expected(values, source)
+def compared(recipe: dict[str, Any], length: int | None, wanted: dict[str, Any]) -> tuple[str, str]:
+    """A command has no length to compare, since its data decides that."""
     found = {
         "batch": recipe["batch_size"],
-        "length": result.workload.seq_len,
+        "length": length or wanted["length"],
         "method": recipe["method"],
         "zero": recipe["zero"],
         "fsdp": recipe.get("fsdp", "off") != "off",
     }
-    return ("verdict", result.label) if found == wanted else ("misread", f"{found}, not {wanted}")
+    return ("verdict", str(found)) if found == wanted else ("misread", f"{found}, not {wanted}")
+
+
+def judge(file: Path, values: dict[str, Any], source: Path, environments: Path | None) -> tuple[str, str]:
+    is_sharded = any(values.get(key) for key in ("deepspeed", "fsdp", "fsdp_config"))
+    kind = next((kind for word, kind in TYPES.items() if word in str(values)), "llama")
+    config = MODEL | {"model_type": kind}
+    with tempfile.TemporaryDirectory() as name:
+        (model := Path(name, "config.json")).write_text(json.dumps(config))
+        try:
+            result = autofit.estimate(model, config=file, gpu="A100-80GB", gpus=2 if is_sharded else 1)
+        except autofit.BadInput as error:
+            return "no verdict", str(error)
+        except Exception as error:
+            return "crashed", repr(error)
+        if result.outcome != "unsupported":
+            return compared(result.recipe, result.workload.seq_len, expected(values, source))
+        if environments is None:
+            return "no verdict", result.reason.partition(". This runs")[0]
+        answer = example_commands.estimate(result.reason, file, source, config, Path(name), environments)
+    if isinstance(answer, str):
+        return "crashed" if answer.startswith("Traceback") else "no verdict", answer
+    if answer.get("outcome") not in ("fits", "gpu_oom", "host_oom"):
+        return "no verdict", str(answer.get("reason") or answer)
+    outcome, detail = compared(answer["recipe"], None, expected(values, source))
+    return outcome.replace("verdict", "verdict by command"), detail
+
+
+def examples(source: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    for file in sorted((source / "examples").rglob("*.y*ml")):
+        values = yaml.safe_load(file.read_text())
+        trains = values.get("do_train") or {"base_model", "micro_batch_size"} <= values.keys()
+        if trains and not values.keys() & NOT_TEXT and "archived" not in file.parts:
+            yield file, values
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sources", nargs="+", type=Path)
+    parser.add_argument("--commands", type=Path, metavar="ENVIRONMENTS", help="the folder of frameworks.py")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="a regular expression for their paths")
+    parser.add_argument("--sample", type=int, metavar="COUNT", help="only so many, drawn with a fixed seed")
+    arguments = parser.parse_args()
+    found = [(source.absolute(), *one) for source in arguments.sources for one in examples(source.absolute())]
     counts: Counter[tuple[str, str]] = Counter()
-    with tempfile.TemporaryDirectory() as folder:
-        model = Path(folder, "config.json")
-        for source in parser.parse_args().sources:
-            for file in sorted((source / "examples").rglob("*.y*ml")):
-                values = yaml.safe_load(file.read_text())
-                trains = values.get("do_train") or {"base_model", "micro_batch_size"} <= values.keys()
-                if trains and not values.keys() & NOT_TEXT and "archived" not in file.parts:
-                    name = str(file.relative_to(source / "examples"))
-                    kind = next((kind for word, kind in TYPES.items() if word in str(values)), "llama")
-                    model.write_text(json.dumps(MODEL | {"model_type": kind}))
-                    outcome, detail = judge(file, values, source, model)
-                    print(f"{source.name}/{name}: {outcome}: {detail[:200]}", flush=True)
-                    is_sft = values.get("stage", "sft") in ("sft", "pt") and not any(
-                        map(values.get, NOT_SUPERVISED)
-                    )
-                    counts.update((group, outcome) for group in (source.name, *["supervised"] * is_sft))
-    for group in dict.fromkeys(group for group, _ in counts):
-        print(
-            f"{group}:",
-            ", ".join(
-                f"{counts[group, outcome]} {outcome}"
-                for outcome in ("verdict", "no verdict", "misread", "crashed")
-            ),
-        )
+    for source, file, values in random.Random(0).sample(found, len(found))[: arguments.sample]:
+        if re.search(arguments.only, name := f"{source.name}/{file.relative_to(source / 'examples')}"):
+            outcome, detail = judge(file, values, source, arguments.commands)
+            print(f"{name}: {outcome}: {detail}", flush=True)
+            counts[source.name, outcome] += 1
+    for name in sorted({name for name, _ in counts}):
+        print(f"{name}:", ", ".join(f"{counts[name, outcome]} {outcome}" for outcome in OUTCOMES))
 
 
 if __name__ == "__main__":
