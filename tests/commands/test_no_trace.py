@@ -97,6 +97,12 @@ print("went on")
     assert output_of(sys.executable, "-c", script).splitlines() == ["wandb disabled", "went on"]
 
 
+def test_ray_is_not_started(command):
+    Path("ray.py").write_text("def init(): raise SystemExit('a cluster')")
+    ended = command("estimate", "--device", "cpu", "--", sys.executable, "-c", "import ray; ray.init()")
+    assert ended.status == 2 and "it starts Ray" in ended.out + ended.err
+
+
 def test_a_callback_that_logs_to_wandb_finds_a_run(monkeypatch, tmp_path):
     from autofit.trial.inside import trainers
 

@@ -44,6 +44,7 @@ def install(plan: Plan) -> None:
     when_imported("huggingface_hub.hf_api", _write_nothing_to_the_hub)
     when_imported("wandb", partial(_wrap_if_there, "init", _disabled))
     when_imported("mlflow", partial(_wrap_if_there, "set_tracking_uri", lambda *_, **__: None))
+    when_imported("ray", partial(_wrap_if_there, "init", partial(_starts_ray, plan)))
     when_imported("transformers.modeling_utils", partial(_survive_without_hub_kernels, plan))
     if plan.device == "virtual":
         when_imported(
@@ -89,6 +90,11 @@ def _write_nothing_to_the_hub(module: Any) -> None:
 
 def _asked(plan: Plan, prompt: object = "", *_: Any, **__: Any) -> None:
     plan.stop(asks=str(prompt))
+
+
+def _starts_ray(plan: Plan, *_: Any, **__: Any) -> None:
+    """Its servers listen beyond loopback, and a cluster's workers would train outside the trial."""
+    plan.stop(unjudged="it starts Ray, whose workers autofit cannot follow; turn Ray off for this estimate")
 
 
 def _without_flash_attn(plan: Plan, load: Any, *args: Any, **kwargs: Any) -> Any:
