@@ -35,13 +35,13 @@ OF_THEIR_MODEL = """model_type tokenizer_type tokenizer_config tokenizer_use_mis
 def adapted(values: dict[str, Any], source: Path, folder: Path, layer: str) -> dict[str, Any]:
     values = {key: value for key, value in values.items() if key not in OF_THEIR_MODEL.split()}
     if values.get("deepspeed"):
-        values["deepspeed"] = str(source.absolute() / values["deepspeed"])
+        values["deepspeed"] = str(source / values["deepspeed"])
     for key in values.get("fsdp_config") or ():
         if key.endswith("layer_cls_to_wrap"):
             values["fsdp_config"][key] = layer
     if "base_model" not in values:
         data = LLAMAFACTORY_DATA.get(values.get("stage", ""), "alpaca_en_demo")
-        data_keys = {"dataset": data, "dataset_dir": str(source.absolute() / "data"), "template": "default"}
+        data_keys = {"dataset": data, "dataset_dir": str(source / "data"), "template": "default"}
         return values | data_keys | {"model_name_or_path": "./model", "preprocessing_num_workers": 1}
     plain = "completion", {"text": TEXT * 2}
     kind, row = next((data for (key, word), data in AXOLOTL_DATA.items() if values.get(key) == word), plain)

@@ -59,16 +59,15 @@ def expected(values: dict[str, Any], source: Path) -> dict[str, Any]:
     return {"batch": batch, "length": length, "method": method, "zero": zero, "fsdp": fsdp}
 
 
-def compared(recipe: dict[str, Any], length: int | None, wanted: dict[str, Any]) -> tuple[str, str]:
-    """A command has no length to compare, since its data decides that."""
+def compared(recipe: dict[str, Any], length: int, wanted: dict[str, Any], outcome: str) -> tuple[str, str]:
     found = {
         "batch": recipe["batch_size"],
-        "length": length or wanted["length"],
+        "length": length,
         "method": recipe["method"],
         "zero": recipe["zero"],
         "fsdp": recipe.get("fsdp", "off") != "off",
     }
-    return ("verdict", str(found)) if found == wanted else ("misread", f"{found}, not {wanted}")
+    return (outcome, str(found)) if found == wanted else ("misread", f"{found}, not {wanted}")
 
 
 def judge(file: Path, values: dict[str, Any], source: Path, environments: Path | None) -> tuple[str, str]:
@@ -84,16 +83,18 @@ def judge(file: Path, values: dict[str, Any], source: Path, environments: Path |
         except Exception as error:
             return "crashed", repr(error)
         if result.outcome != "unsupported":
-            return compared(result.recipe, result.workload.seq_len, expected(values, source))
+            return compared(result.recipe, result.workload.seq_len, expected(values, source), "verdict")
         if environments is None:
             return "no verdict", result.reason.partition(". This runs")[0]
         answer = example_commands.estimate(result.reason, file, source, config, Path(name), environments)
     if isinstance(answer, str):
-        return "crashed" if answer.startswith("Traceback") else "no verdict", answer
+        # The lines that autofit quotes from the command's own log are indented.
+        return "crashed" if re.search("^Traceback", answer, re.MULTILINE) else "no verdict", answer
     if answer.get("outcome") not in ("fits", "gpu_oom", "host_oom"):
         return "no verdict", str(answer.get("reason") or answer)
-    outcome, detail = compared(answer["recipe"], None, expected(values, source))
-    return outcome.replace("verdict", "verdict by command"), detail
+    # A command has no length to compare, since its data decides that.
+    wanted = expected(values, source)
+    return compared(answer["recipe"], wanted["length"], wanted, "verdict by command")
 
 
 def examples(source: Path) -> Iterator[tuple[Path, dict[str, Any]]]:

@@ -50,8 +50,9 @@ def _on_torch(torch: Any) -> None:
 
 def _for_absent_ranks(gather: Any, tensor: Any, gather_list: Any = None, *args: Any, **kwargs: Any) -> Any:
     """torch gathers by receiving from each rank, and one that does not run sends nothing."""
-    for place in (os.environ.get("AUTOFIT_VIRTUAL_RANKS") and gather_list) or ():
-        place.detach().copy_(tensor.detach())
+    if os.environ.get("AUTOFIT_VIRTUAL_RANKS"):
+        for place in gather_list or ():
+            place.detach().copy_(tensor.detach())
     return gather(tensor, gather_list, *args, **kwargs)
 
 
