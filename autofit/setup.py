@@ -25,9 +25,6 @@ class Frozen(BaseModel):
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
-    # The name that strategies written for version 0.1 call.
-    but = replace
-
 
 class Setup(Frozen):
     """Plain data: everything that decides how much memory a training run takes."""
@@ -165,6 +162,8 @@ class Workload(Frozen):
     # Which tokens of a dialogue are scored. None in an export of the first release, which scored them all,
     # and joined a prompt to its reply with no chat template.
     loss_on: Literal["assistant", "all"] | None = None
+    # For speech: the language that is spoken.
+    language: str | None = None
     # The commit of a Hub model.
     revision: str | None = None
     # A LoRA adapter to go on from: a Hub id or an absolute path.

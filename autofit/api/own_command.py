@@ -102,7 +102,7 @@ def verify(
             raise AutofitError(
                 f"this export is for {fitted.describe()}, which is not here; verify it there, or add --device virtual"
             )
-        checked = search.estimate(result.setup)
+        checked = search.estimate(result.setup, result.own_setup)
     return checked.replace(whole_run=True, verified=checked.fits and checked.evidence == "measured")
 
 
@@ -125,7 +125,7 @@ def trainer(result: SearchResult, keywords: Mapping[str, Any]) -> Any:
     if torch.cuda.is_initialized() and (settings := setup.env.get("PYTORCH_CUDA_ALLOC_CONF")):
         torch._C._accelerator_setAllocatorSettings(settings)
     with ExitStack() as stack:
-        intercept.apply(program.for_intercept(setup, result.budget), stack)
+        intercept.apply(program.for_intercept(setup, result.own_setup, result.budget), stack)
         return workload.builder.build()
 
 
@@ -154,7 +154,7 @@ def run(folder: Path, arguments: Sequence[str], command: Sequence[str], say: Cal
         else "with no changes."
     )
     with tempfile.TemporaryDirectory(prefix="autofit-") as meeting, chdir(there):
-        env = program.environment(setup, budget)
+        env = program.environment(setup, result.own_setup, budget)
         if budget.nodes == 1:
             env |= startup.environment("autofit.process.loopback:install", base={**os.environ, **env})
             env[loopback.VARIABLE] = f"{budget.gpus} {meeting}"

@@ -48,20 +48,22 @@ def source_of(name: str) -> list[str]:
     return [inspect.getfile(kind), kind.__name__]
 
 
-def for_intercept(changes: Setup, budget: Budget | None = None) -> dict[str, Any]:
-    """With a budget, the allocator is held to it."""
+def for_intercept(changes: Setup, own: Setup | None, budget: Budget | None = None) -> dict[str, Any]:
+    """`own` has the values that the changes replace. With a budget, the allocator is held to it."""
     return {
         **changes.model_dump(mode="json", include={"model", "peft", "training", "deepspeed"}),
+        "own": (own or Setup()).model_dump(mode="json", include={"model", "training"}),
+        "gpus": budget and budget.gpus,
         "hooks": [[*source_of(name), value] for name, value in changes.hooks.items()],
         "cap_bytes": budget and budget.vram_bytes,
         "context_bytes": budget and budget.context_bytes(changes),
     }
 
 
-def environment(changes: Setup, budget: Budget) -> dict[str, str]:
+def environment(changes: Setup, own: Setup | None, budget: Budget) -> dict[str, str]:
     """The variables that make a command train with these changes."""
     return {
         **changes.env,
         **startup.environment("autofit.programs.intercept:install"),
-        intercept.VARIABLE: json.dumps(for_intercept(changes, budget)),
+        intercept.VARIABLE: json.dumps(for_intercept(changes, own, budget)),
     }

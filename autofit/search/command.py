@@ -22,6 +22,7 @@ from autofit.setup import Setup
 from autofit.sizes import GIB, format_size
 from autofit.trial.command import CommandRunner, Run
 from autofit.trial.command_figures import candidate_of, failure
+from autofit.trial.seen import Seen
 
 MOST_RUNS = 6
 # Before a recipe has fitted, one that is predicted to miss by no more than this still gets a run.
@@ -34,6 +35,8 @@ class CommandSearch:
         self.trials: list[Trial] = []
         self.space: CommandSpace | None = None
         self.runs = 0
+        # What an export knows of the command, until a run has shown it.
+        self._stored = Seen()
         self._resolve()
 
     def _resolve(self) -> None:
@@ -48,7 +51,7 @@ class CommandSearch:
         where = "a virtual GPU" if target.virtual else "the GPU" if self.budget.on_gpu else "the CPU"
         self.progress.status(f"Running {what} on {where}")
         self.runs += 1
-        return self.runner.run(target, changes, self.trials[0].run.seen if self.trials else None)
+        return self.runner.run(target, changes, self.trials[0].run.seen if self.trials else self._stored)
 
     def start(self, changes: Setup | None = None) -> Trial:
         """Run the command as it is, or with an export's changes."""
@@ -124,7 +127,9 @@ class CommandSearch:
             )
         return self.space
 
-    def estimate(self, changes: Setup | None = None) -> EstimateResult:
+    def estimate(self, changes: Setup | None = None, own: Setup | None = None) -> EstimateResult:
+        """With an export's changes, and the settings that they replace."""
+        self._stored = Seen(setup=own or Setup())
         for key, words in self.job.pins.items():
             if len(words) > 1:
                 raise BadInput(f"{as_flag(key, ','.join(words))} names several recipes; give one value")

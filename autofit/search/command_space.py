@@ -20,7 +20,8 @@ from autofit.registry import registry
 from autofit.result import Candidate, Usage, judge
 from autofit.search.space import ACCUM, BATCH, Choice, Space, UserSettings, distance, identity
 from autofit.setup import Setup, differences
-from autofit.trial.command import Run, Seen
+from autofit.trial.command import Run
+from autofit.trial.seen import Seen
 
 EVALUATION_BATCH = "per_device_eval_batch_size"
 # The allocator's cache beyond the live tensors, where no run with the same settings has shown it. Assumed.

@@ -21,7 +21,6 @@ from autofit.backends.launch import launcher
 from autofit.backends.virtual import card
 from autofit.cache import cache_folder
 from autofit.errors import AutofitError, BadInput
-from autofit.facts import ModelFacts
 from autofit.hardware.nccl import nccl_bytes
 from autofit.hardware.resolve import Target
 from autofit.plugin import Strategy
@@ -31,11 +30,12 @@ from autofit.process.fork_server import ForkServer
 from autofit.process.payload import pack
 from autofit.programs.command import for_intercept, source_of
 from autofit.registry import registry
-from autofit.setup import Frozen, Setup, Workload, merged
+from autofit.setup import Setup, Workload, merged
 from autofit.trial.inside import confine
 from autofit.trial.inside.plan import PLAN_FILE, VARIABLE, Plan
 from autofit.trial.protocol import LOG_FILE
 from autofit.trial.runner import keep_log
+from autofit.trial.seen import Seen
 from autofit.trial.watch import Record, Watch
 
 # A command hangs if for this long it prints and writes nothing, and uses less than this share of one core.
@@ -51,40 +51,6 @@ _CACHES = (
 _ERROR_LINE = re.compile(
     r"^(\[rank\d+\]: )?(?!\S*(CalledProcess|ChildFailed))[\w.]*(Error|Exception)\b.*", re.MULTILINE
 )
-
-
-class Seen(Frozen):
-    """What the command's processes told of it."""
-
-    # Its class, where a Trainer trains.
-    trainer: str | None = None
-    setup: Setup = Setup()
-    model: ModelFacts = ModelFacts()
-    world_size: int = 1
-    zero_stage: int | None = None
-    steps: int = 0
-    samples: int | None = None
-    # The longest sequence in its data, and the longest that its model embedded.
-    longest: int = 0
-    tokens: int = 0
-    compares_samples: bool = False
-    # Only a trial that has come to its end shows that it does not.
-    reads_logits: bool = True
-    evaluation_multiple: int = 1
-    missing_modules: list[str] = []
-    refusals: dict[str, str] = {}
-    lacks_hub_kernels: bool = False
-    loads_on_one_rank: bool = False
-    generation_s: float = 0
-    generations_per_step: float = 0
-    vllm_bytes: int | None = None
-    # Each of these ends the trial. Ranks per machine and machines, where they are not the budget's.
-    launches: tuple[int, int] | None = None
-    asks: str | None = None
-    never_steps: bool = False
-    returned: str | None = None
-    # Why there can be no verdict that it fits.
-    unjudged: str | None = None
 
 
 @dataclass(frozen=True)
@@ -155,7 +121,7 @@ class CommandRunner:
             context_bytes=budget.context_bytes(expected) or 0,
             used_bytes=[gpu.total_bytes - gpu.free_bytes for gpu in target.gpus],
             redirects=redirects,
-            changes=for_intercept(changes),
+            changes=for_intercept(changes, known.setup),
             probes={
                 name: source_of(name)
                 for name, one in registry().strategies.items()

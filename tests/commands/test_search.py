@@ -18,8 +18,9 @@ from autofit.search.command import CommandSearch
 from autofit.search.progress import Progress
 from autofit.setup import Setup
 from autofit.sizes import GIB
-from autofit.trial.command import Run, Seen
+from autofit.trial.command import Run
 from autofit.trial.protocol import Event
+from autofit.trial.seen import Seen
 from autofit.trial.watch import Record
 
 FACTS = ModelFacts(
