@@ -11,7 +11,7 @@ import autofit
 from autofit.registry import registry
 
 # Each may import from those before it, and from none after.
-LAYERS = """errors sizes phrases setup job hardware facts result plugin registry cache data formats process backends
+LAYERS = """errors sizes phrases secrets setup job hardware facts result plugin registry cache data formats process backends
 programs predict export trial search report api training cli __init__ __main__""".split()  # noqa: SIM905
 
 
