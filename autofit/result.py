@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from autofit.facts import DataProfile
 from autofit.hardware.budget import Budget
@@ -99,15 +99,6 @@ class Candidate(Figures):
     # The dry run's figures, beside a measurement.
     predicted: Figures | None = None
     log: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_ran_on(cls, stored: Any) -> Any:
-        """Version 0.1 stored none, and measured only on real devices."""
-        if isinstance(stored, dict) and "ran_on" not in stored and stored.get("evidence") == "measured":
-            on_gpu = stored.get("vram_bytes") or (stored.get("predicted") or {}).get("vram_bytes")
-            return {**stored, "ran_on": "gpu" if on_gpu else "cpu"}
-        return stored
 
     @property
     def ran(self) -> bool:

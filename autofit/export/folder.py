@@ -16,6 +16,7 @@ from pydantic import ValidationError
 
 from autofit.data.limits import TOO_DEEP, nests_too_deeply
 from autofit.errors import BadInput
+from autofit.export.migration import migrated
 from autofit.export.trust import check_trusted
 from autofit.formats.documents import read_document
 from autofit.result import SCHEMA, SearchResult
@@ -169,7 +170,7 @@ def read_export(folder: Path) -> SearchResult:
             f"{folder / RESULT} has schema {schema}, and this autofit reads up to {SCHEMA}; upgrade it"
         )
     try:
-        result = SearchResult.model_validate(stored)
+        result = SearchResult.model_validate(migrated(stored))
     except ValidationError as error:
         problem = error.errors()[0]
         raise BadInput(

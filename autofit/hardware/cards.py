@@ -32,7 +32,7 @@ class Card(Frozen):
     link_gbs: float
     # What a training process holds outside torch's allocator.
     context_bytes: int
-    # None for a card that is not in the table, and in exports of version 0.1.
+    # None for a card that is not in the table.
     multiprocessors: int | None = None
     # One direction of NVLink, on the card's board or over an optional bridge. None where it has neither.
     nvlink_gbs: float | None = None

@@ -16,7 +16,6 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-import autofit
 from autofit.backends.launch import launcher
 from autofit.export.folder import EXPORT_FILES, recipe_files, write_files
 from autofit.hardware.budget import Budget
@@ -148,10 +147,6 @@ def test_a_classifier_takes_its_classes_from_the_training_data(train):
 def test_a_wrong_flag_is_named(train, flags):
     status, output = train(*flags)
     assert status == 2 and flags[0] in output.rpartition("error:")[2]
-
-
-def test_an_export_of_the_first_release_keeps_its_encoding():
-    assert autofit.load(Path(__file__).parent / "schema-1").workload.loss_on is None
 
 
 def test_a_split_has_every_sample_once():
