@@ -62,6 +62,7 @@ class Job(Frozen):
     effective_batch: Annotated[Count, Field(le=2**20)] | Literal["any"] | None = None
     text_column: str | None = None
     loss_on: Literal["assistant", "all"] = "assistant"
+    language: str | None = None
     max_pixels: Annotated[Count, Field(ge=32 * 32)] | None = None
     adapter: str | None = None
     overrides: dict[str, Any] = {}
@@ -218,6 +219,11 @@ def _lower(value: object, flag: str) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _language(value: object, flag: str) -> str:
+    # YAML reads Norwegian's code, a bare `no`, as False.
+    return "no" if value is False else str(value).strip().lower()
+
+
 def _text(value: object, flag: str) -> str:
     return str(value).strip()
 
@@ -231,6 +237,7 @@ _PARSED: dict[str, tuple[str, Callable[[Any, str], Any]]] = {
     "effective_batch": ("effective_batch", _lower),
     "text_column": ("text_column", _text),
     "loss_on": ("loss_on", _lower),
+    "language": ("language", _language),
     "max_pixels": ("max_pixels", _pixels),
     "adapter": ("adapter", _text),
     "set": ("overrides", _overrides),

@@ -40,6 +40,8 @@ class Keywords(TypedDict, total=False):
     """The data's text or chat column."""
     loss_on: str | None
     """The tokens of a dialogue that are scored: "assistant" (the default) or "all"."""
+    language: str | None
+    """For a multilingual Whisper: the language that is spoken, such as "de" or "german"."""
     max_pixels: int | str | None
     """For image-text: larger images are scaled down to this, such as 262144 or "512x512"."""
     adapter: Path | None
