@@ -86,7 +86,7 @@ class Call:
         if builder and (
             clash := [
                 key
-                for key in ("data", "task", "set", "adapter", "max_pixels")
+                for key in ("data", "task", "set", "adapter", "max_pixels", "language")
                 if key in options or key in apart
             ]
         ):
@@ -141,7 +141,9 @@ def _job_file(path: Any, flags: dict[str, Any]) -> dict[str, Any]:
         for name, value in read_document(Path(path), "--job").items()
         if value is not None
     }
-    if "command" in options:  # The file may be someone else's.
+    # The file may be someone else's, so it can start no code.
+    options.pop("trust_remote_code", None)
+    if "command" in options:
         raise BadInput(f"--job {path} may not name a command; put it after --")
     for name in ("pin", "set"):
         if name in options and name in flags:
@@ -184,6 +186,7 @@ def _opened(call: Call, progress: Progress) -> Iterator[tuple[Session, Deadline,
             seq_len=0,
             text_column=job.text_column,
             loss_on=job.loss_on,
+            language=job.language,
             revision=source.revision if source else None,
             adapter=source.adapter if source else None,
             has_weights=source is None or source.has_weights,

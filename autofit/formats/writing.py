@@ -1,6 +1,5 @@
 """Puts a Setup into a user's own files with the fewest changes, or into a new file of a framework."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from autofit.formats.framework import Framework
 from autofit.formats.settings import UserConfig
 from autofit.formats.trainer import MARKS
 from autofit.formats.values import Settings, is_auto, key_name, mapping
+from autofit.phrases import shell_path, shell_word
 from autofit.setup import Setup, differences
 
 AllEdits = dict[Document, dict[Keys, Any]]
@@ -133,7 +133,7 @@ def command(files: Files, folder: str = "", names: Mapping[Document, str] = {}) 
     """What trains with these files, or with their copies, which have these names in the folder."""
 
     def path(document: Document) -> str:
-        return f"{folder}/{shlex.quote(names[document])}" if names else shlex.quote(document.source)
+        return f"{folder}/{shell_word(names[document])}" if names else shell_path(str(document.path))
 
     if files.flat and files.flat[0].path is None:
         return "python YOUR_SCRIPT.py"

@@ -2,7 +2,7 @@
 
 import io
 import json
-import shlex
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +10,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 
 from autofit.hardware.budget import Budget
-from autofit.phrases import pace, signed
+from autofit.phrases import pace, shell_path, signed
 from autofit.report import changes, words
 from autofit.report.memory_bars import one_bar, stepped_bars
 from autofit.report.text import WIDTH, emit, indented, line, table_of, unwrapped
@@ -54,9 +54,17 @@ def _configs(result: SearchResult, folder: str) -> Iterator[RenderableType]:
         )
         for key, value in config.changes.items():
             yield indented(f"{key}: {json.dumps(value)}")
-        place = shlex.quote(f"./{folder}" if folder.startswith("-") else folder)
         for purpose, command in (("Train", config.command), ("Check it by running it", config.check)):
-            yield unwrapped(f"{purpose}:\n  {command.replace(FOLDER, place)}")
+            yield unwrapped(f"{purpose}:\n  {_in_folder(command, folder)}")
+
+
+def _in_folder(command: str, folder: str) -> str:
+    """As a shell would, it fills in FOLDER only outside quotes."""
+    return re.sub(
+        f"""'[^']*'|"[^"]*"|{re.escape(FOLDER)}""",
+        lambda found: shell_path(folder) if found[0] == FOLDER else found[0],
+        command,
+    )
 
 
 def _next_steps(result: SearchResult, folder: str, verbose: bool, data: Any) -> Iterator[RenderableType]:

@@ -13,6 +13,7 @@ from autofit.formats.framework import Environment, Framework
 from autofit.formats.model import DTYPES
 from autofit.formats.settings import UserConfig
 from autofit.job import Job, assignments
+from autofit.phrases import shell_word
 from autofit.plugin import Context, When
 from autofit.registry import registry
 from autofit.result import Candidate
@@ -231,7 +232,7 @@ def _with_command(reason: str, start: Start, job: Job) -> str:
 
 def checking_command(job: Job, command: str) -> str:
     sizes = {"vram": job.vram_bytes, "ram": job.ram_bytes}
-    flags = {"gpu": job.gpu and job.gpu.replace(" ", "-")} | {
+    flags = {"gpu": job.gpu and shell_word(job.gpu)} | {
         name: size and f"{size / 2**30:g}GB" for name, size in sizes.items()
     }
     flags |= {name: str(count) for name, count in (("gpus", job.gpus), ("nodes", job.nodes)) if count > 1}
