@@ -1,6 +1,9 @@
 """Dry-run the default config of every image-text, causal-lm, masked-lm and seq2seq architecture in transformers.
 
-python benchmarks/coverage.py [--only PATTERN] [--seq-len 128] [--layers N] [--limit-s 120]
+python benchmarks/coverage.py [--only PATTERN] [--seq-len 128] [--layers N] [--limit-s 120] [--models FOLDER]
+
+Each that gives an estimate also gets the search's coarse estimate, from its whole config.
+With --models, each model in that folder gets an estimate and a whole search instead.
 """
 
 import argparse
@@ -15,9 +18,11 @@ import time
 import traceback
 import warnings
 from collections import Counter
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1", HF_HUB_OFFLINE="1")
 
@@ -26,15 +31,22 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from autofit.errors import Unsupported, first_line
+from autofit.errors import AutofitError, Unsupported, first_line
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
-from autofit.job import Job
-from autofit.predict import jobs
+from autofit.hardware.machine import probe
+from autofit.job import Job, make_job
+from autofit.predict import coarse, jobs
+from autofit.predict.predictor import Predictor
+from autofit.process.deadline import Deadline
 from autofit.programs import image_sizing, loading, trainer  # noqa: F401
 from autofit.programs.base import program_of
 from autofit.programs.model_config import config_at_depth, load_config, position_limit
+from autofit.programs.source import locate
 from autofit.programs.tasks import get_task, takes_images
+from autofit.search.find import Search
+from autofit.search.progress import Progress
+from autofit.search.resolved import ResolvedJob, Session
 from autofit.setup import Setup, Workload
 from autofit.sizes import GIB, format_size
 
@@ -49,6 +61,9 @@ _REFUSALS = ("BadInput: transformers has no",)
 MAX_PIXELS = 224 * 224
 LONGEST_OWN_LENGTH = 4096
 SETUP = Setup(training={"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1})
+BUDGET = Budget(card=find_card("A100 80GB"), gpu="A100 80GB")
+# One method on a card that holds every model, which keeps a search short.
+SEARCH_OPTIONS = {"gpu": "B200", "method": "lora", "precision": "bf16", "effective_batch": 2}
 # A child that really allocated a model's weights fails, rather than taking the machine with it.
 ADDRESS_SPACE_BYTES = 12 * GIB
 
@@ -59,6 +74,9 @@ class Outcome(NamedTuple):
     status: str
     detail: str
     ram_bytes: int = 0
+    # Where the coarse estimate comes from: shallow models; the full depth, since its layers do not repeat;
+    # the full depth as a fallback, since a shallow model failed; or failed.
+    coarse: str = ""
 
 
 def completed(config: Any) -> Any:
@@ -112,34 +130,40 @@ def shallow(config: Any, layers: int) -> Any:
 
 def attempt(
     task: str, model_type: str, seq_len: int, layers: int | None, folder: str, verbose: bool
-) -> Outcome:
+) -> tuple[Outcome, Job | None]:
     if layers:  # Some configs tie other keys to their depth. Those run whole.
-        outcome = attempt_at(task, model_type, seq_len, layers, folder, verbose=False)
-        if outcome.status in ("estimate", "text"):
-            return outcome._replace(detail=f"{outcome.detail}, cut to {layers} layers")
+        outcome, job = attempt_at(task, model_type, seq_len, layers, folder, verbose=False)
+        if job is not None:
+            return outcome._replace(detail=f"{outcome.detail}, cut to {layers} layers"), job
         if outcome.detail.startswith(_REFUSALS):
-            return outcome
-    outcome = attempt_at(task, model_type, seq_len, None, folder, verbose)
+            return outcome, job
+    outcome, job = attempt_at(task, model_type, seq_len, None, folder, verbose)
     if outcome.status == "failed" and task == "masked-lm":  # Some train only at their config's own length.
         return attempt_at(task, model_type, LONGEST_OWN_LENGTH, None, folder, verbose)
-    return outcome
+    return outcome, job
+
+
+def save_config(task: str, model_type: str, layers: int | None, folder: str) -> Any:
+    config = completed(transformers.AutoConfig.for_model(model_type))
+    config = shallow(config, layers) if layers else config
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        model = getattr(transformers, get_task(task).auto_class).from_config(config)
+    if with_fitting_rope(config, model):
+        config.save_pretrained(folder)
+    return config
 
 
 def attempt_at(
     task: str, model_type: str, seq_len: int, layers: int | None, folder: str, verbose: bool
-) -> Outcome:
+) -> tuple[Outcome, Job | None]:
+    """With the job that gave an estimate, if one did."""
     workload = Workload(model=folder, task=task, seq_len=seq_len, has_weights=False)
     try:
-        config = completed(transformers.AutoConfig.for_model(model_type))
-        config = shallow(config, layers) if layers else config
-        config.save_pretrained(folder)
-        with torch.device("meta"):
-            model = getattr(transformers, get_task(task).auto_class).from_config(config)
-        if with_fitting_rope(config, model):
-            config.save_pretrained(folder)
+        config = save_config(task, model_type, layers, folder)
     except Exception as error:
-        return Outcome("unbuilt", first_line(error))
-    card, status = find_card("A100 80GB"), "estimate"
+        return Outcome("unbuilt", first_line(error)), None
+    status = "estimate"
     try:
         limit, _ = position_limit(load_config(workload)) or (seq_len, "")
         # Both lists also have decoders that take audio or proteins, or only text. They train on text.
@@ -154,20 +178,42 @@ def attempt_at(
         except Unsupported:  # As the command does, where no flag asks for images.
             if verbose:
                 traceback.print_exc(limit=-7)
-            task, status = "causal-lm", "text"
-            workload = program_of(workload).describe(job.replace(task=task, max_pixels=None), None).workload
-        figures = jobs.exact(workload, SETUP, Budget(card=card, gpu=card.name))["figures"]
+            status, job = "text", job.replace(task="causal-lm", max_pixels=None)
+            workload = program_of(workload).describe(job, None).workload
+        figures = jobs.exact(workload, SETUP, BUDGET)["figures"]
     except Exception as error:
         if verbose:
             traceback.print_exc(limit=-7)
-        return Outcome("failed", first_line(error))
-    return Outcome(status, f"{format_size(figures['vram_bytes'])} as {task}")
+        return Outcome("failed", first_line(error)), None
+    return Outcome(status, f"{format_size(figures['vram_bytes'])} as {job.task}"), job
 
 
-def _child(pipe: Connection, *arguments: object) -> None:
+def coarse_source(task: str, model_type: str, job: Job, verbose: bool) -> tuple[str, str]:
+    """Outcome.coarse for the whole config, and the error behind it."""
+    try:
+        save_config(task, model_type, None, job.model)
+        workload = Workload(model=job.model, task=task, seq_len=job.seq_len, has_weights=False)
+        description = program_of(workload).describe(job, None)
+        workload, facts = description.workload, description.facts
+        with mock.patch.object(coarse, "estimate", wraps=coarse.estimate) as estimate:
+            jobs.coarse_estimate(workload, SETUP, BUDGET, facts, [(1, 2), (2, 1)])
+    except Exception as error:
+        if verbose:
+            traceback.print_exc(limit=-7)
+        return "failed", f"; {first_line(error)}"
+    if estimate.call_count > 1:
+        return "fallback", ""
+    return "shallow" if facts.coarse_depths else "full depth", ""
+
+
+def _child(pipe: Connection, task: str, model_type: str, options: argparse.Namespace, folder: str) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE_BYTES, ADDRESS_SPACE_BYTES))
     with redirect_stdout(None):  # Trainer prints its metrics.
-        outcome = attempt(*arguments)
+        outcome, job = attempt(task, model_type, options.seq_len, options.layers, folder, options.verbose)
+        if job is not None:
+            pipe.send(outcome._replace(coarse="failed"))  # It stands if the rest hangs or dies.
+            source, error = coarse_source(task, model_type, job, options.verbose)
+            outcome = outcome._replace(coarse=source, detail=outcome.detail + error)
     pipe.send(outcome._replace(ram_bytes=1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
 
 
@@ -175,20 +221,50 @@ def in_child(task: str, model_type: str, options: argparse.Namespace) -> Outcome
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (theirs, task, model_type, options.seq_len, options.layers, folder, options.verbose)
-        child = context.Process(target=_child, args=arguments)
+        child = context.Process(target=_child, args=(theirs, task, model_type, options, folder))
         child.start()
         theirs.close()
+        outcome = None
         try:
-            if ours.poll(options.limit_s):
-                return ours.recv()
-            return Outcome("failed", f"the dry run took more than {options.limit_s:g} s")
+            while ours.poll(options.limit_s):
+                outcome = ours.recv()
+            return outcome or Outcome("failed", f"the dry run took more than {options.limit_s:g} s")
         except EOFError:
             child.join()
-            return Outcome("failed", f"the process died with code {child.exitcode}")
+            return outcome or Outcome("failed", f"the process died with code {child.exitcode}")
         finally:
             child.kill()
             child.join()
+
+
+def search_models(options: argparse.Namespace) -> int:
+    """One helper process does the dry runs of all the models."""
+    estimated = searched = 0
+    with closing(Predictor(None, Deadline())) as predictor:
+        for config in sorted(options.models.glob("*/config.json")):
+            if not re.search(options.only, config.parent.name):
+                continue
+            start, model = time.monotonic(), str(config.parent)
+            predictor.source = locate(model)
+            session = Session(
+                predictor, probe(), Workload(model=model, task="", seq_len=0, has_weights=False)
+            )
+            try:
+                job = make_job(model, {"seq_len": options.seq_len, **SEARCH_OPTIONS})
+                resolved = ResolvedJob.of(session, job)
+                (plain,) = resolved.predict([resolved.space.plain()])
+                if plain.outcome == "unsupported":
+                    raise Unsupported(plain.reason)
+                estimated += 1
+                best = Search(resolved, None, Progress()).run().best
+                searched += best is not None
+                depths = resolved.description.facts.coarse_depths or "full"
+                answer = f"{best.label if best else 'nothing fits'}; depths {depths}"
+            except AutofitError as error:
+                answer = first_line(error)
+            print(f"{config.parent.name:32} {time.monotonic() - start:5.1f} s  {answer}", flush=True)
+    print(f"\n{estimated} give an estimate, and the search finds a winner for {searched} of them")
+    return int(searched < estimated)
 
 
 def main() -> int:
@@ -200,7 +276,10 @@ def main() -> int:
     )
     parser.add_argument("--limit-s", type=float, default=120, help="for each architecture")
     parser.add_argument("--verbose", action="store_true", help="show the tracebacks of failures")
+    parser.add_argument("--models", type=Path, help="a folder of models, each with its config.json")
     options = parser.parse_args()
+    if options.models:
+        return search_models(options)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
@@ -210,13 +289,15 @@ def main() -> int:
         attempt("causal-lm", "llama", options.seq_len, 1, folder, options.verbose)
     gc.freeze()
     counts: dict[str, Counter[str]] = {task: Counter() for task in ARCHITECTURES}
+    sources: Counter[str] = Counter()
     for task, names in ARCHITECTURES.items():
         for name in (name for name in names if re.search(options.only, f"{task}/{name}")):
             start = time.monotonic()
-            status, detail, ram_bytes = in_child(task, name, options)
+            status, detail, ram_bytes, source = in_child(task, name, options)
             counts[task][status] += 1
+            sources[source] += 1
             cost = f"{time.monotonic() - start:5.1f} s {ram_bytes / GIB:4.1f} GiB RAM"
-            print(f"{task + '/' + name:42} {status:8} {cost}  {detail}", flush=True)
+            print(f"{task + '/' + name:42} {status:8} {source:10} {cost}  {detail}", flush=True)
     counts["all"] = total = sum(counts.values(), Counter())
     print(f"\ntransformers {transformers.__version__}, {options.seq_len} tokens, fp32, batch size 1")
     for task, count in counts.items():
@@ -225,7 +306,13 @@ def main() -> int:
             print(
                 f"{task:10} {share} give an estimate, {count['text']} for text alone; {count['unbuilt']} more do not build"
             )
-    return int(total["failed"] > (1 - TARGET_SHARE) * (total.total() - total["unbuilt"]))
+    estimated = total["estimate"] + total["text"]
+    print(
+        f"{estimated - sources['failed']} of those {estimated} can be searched: {sources['shallow']} by shallow models, "
+        f"{sources['full depth']} at full depth, and {sources['fallback']} at full depth after a shallow model failed"
+    )
+    too_few = total["failed"] > (1 - TARGET_SHARE) * (total.total() - total["unbuilt"])
+    return int(too_few or sources["failed"] > 0)
 
 
 if __name__ == "__main__":

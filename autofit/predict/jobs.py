@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.predict import coarse
-from autofit.predict.dry_run import refusals
 from autofit.predict.kept import kept_dry_run
+from autofit.predict.probes import refusals
 from autofit.predict.replay import predict
 from autofit.programs.base import program_of
 from autofit.setup import Setup, Workload
@@ -24,8 +25,8 @@ def describe(job: Job, workload: Workload, data: Any) -> dict[str, Any]:
     facts, workload = description.facts, description.workload
     if facts.from_transformers:
         short = program_of(workload.replace(seq_len=min(workload.seq_len, _PROBE_LENGTH)))
-        probed = coarse.at_depth(short, facts, facts.coarse_depths[0]) if facts.coarse_depths else short
-        description = description.replace(facts=facts.replace(refusals=refusals(probed)))
+        shallow = [coarse.at_depth(short, facts, depth) for depth in facts.coarse_depths[:1]]
+        description = description.replace(facts=facts.replace(refusals=refusals(*shallow, short)))
     return description.model_dump(mode="json")
 
 
@@ -47,4 +48,8 @@ def exact(workload: Workload, setup: Setup, budget: Budget) -> dict[str, Any]:
 def coarse_estimate(
     workload: Workload, setup: Setup, budget: Budget, facts: ModelFacts, batches: Sequence[tuple[int, int]]
 ) -> list[list[float]]:
-    return coarse.estimate(program_of(workload), setup, budget, facts, batches)
+    program = program_of(workload)
+    if facts.coarse_depths:
+        with suppress(Exception):  # Only the whole model can tell that a recipe does not work.
+            return coarse.estimate(program, setup, budget, facts, batches)
+    return coarse.estimate(program, setup, budget, facts.replace(coarse_depths=()), batches)

@@ -17,6 +17,8 @@ from autofit.setup import Workload
 MAX_LAYERS = 1000
 # As in n_layer, num_hidden_layers, encoder_layers, n_blocks and Swin's depths.
 _LAYER_COUNT = re.compile(r"(\w+_)?(n_layer|num_layer|layers|blocks|depths?)")
+# These lists may be as long as the model is deep by chance.
+_NOT_PER_LAYER = re.compile("architectures|token")
 # Not every config has these before they are set.
 _ALWAYS_KNOWN = ("num_labels", "problem_type")
 _POSITION_KEYS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
@@ -51,6 +53,7 @@ def load_config(workload: Workload) -> Any:
     check_limits(workload.overrides, "--set")
     config = _read(workload)
     text = config.get_text_config()
+    layers = getattr(text, "num_hidden_layers", None)
     for key, value in workload.overrides.items():
         if key == "dequantize" and quantization.method(config) in quantization.DEQUANTISED:
             config.quantization_config = {**quantization.stored(config), key: bool(value)}
@@ -70,7 +73,7 @@ def load_config(workload: Workload) -> Any:
             raise BadInput(f"--set {key}={value}: {' '.join(str(error).split())[:300]}") from None
     if "label2id" in workload.overrides:
         config.id2label = {number: name for name, number in config.label2id.items()}
-    _fit_layer_lists(text)
+    _fit_layer_lists(text, layers)
     task = TASKS.get(workload.task)
     if task is not None and task.new_head and getattr(text, "pad_token_id", 0) is None:
         # A decoder finds the last token of each sample by its padding.
@@ -119,20 +122,26 @@ def _read(workload: Workload) -> Any:
         ) from None
 
 
-def _fit_layer_lists(config: Any) -> None:
-    """Repeat or cut the per-layer list of attention types after the depth was changed."""
-    kinds, depth = vars(config).get("layer_types"), getattr(config, "num_hidden_layers", None)
-    if isinstance(kinds, list) and kinds and isinstance(depth, int) and len(kinds) != depth:
-        config.layer_types = (kinds * depth)[:depth]
+def _fit_layer_lists(config: Any, layers: int | None) -> None:
+    """Repeat or cut each list that has an entry for every layer, after the depth was changed from `layers`."""
+    depth = getattr(config, "num_hidden_layers", None)
+    for key, entries in list(vars(config).items()):
+        if not (isinstance(entries, list | tuple) and entries and isinstance(depth, int)):
+            continue
+        is_per_layer = key == "layer_types" or (len(entries) == layers and not _NOT_PER_LAYER.search(key))
+        if is_per_layer and len(entries) != depth:
+            setattr(config, key, (entries * depth)[:depth])
 
 
 def config_at_depth(config: Any, layers: int, depth: int) -> Any:
+    """The config with fewer layers. Raises where transformers holds that it contradicts itself."""
     config = copy.deepcopy(config)
     text = config if config.is_encoder_decoder else config.get_text_config()
     for key in ("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers"):
         if getattr(text, key, None) == layers:
             setattr(text, key, depth)
-    _fit_layer_lists(text)
+    _fit_layer_lists(text, layers)
+    text.validate()  # Building the model does not ask this, and saving it does.
     vision = getattr(config, "vision_config", None)
     if isinstance(getattr(vision, "depth", None), int) and vision is not None:
         # Such a tower attends to each window apart, which is slow to trace. It shrinks along a straight line.
