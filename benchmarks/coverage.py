@@ -75,7 +75,7 @@ class Outcome(NamedTuple):
     detail: str
     ram_bytes: int = 0
     # Where the coarse estimate comes from: shallow models; the full depth, since its layers do not repeat;
-    # the full depth as a fallback, since a shallow model failed; or failed.
+    # the full depth as a fallback, since a shallow model failed; one sample, since a larger batch failed; or failed.
     coarse: str = ""
 
 
@@ -201,6 +201,8 @@ def coarse_source(task: str, model_type: str, job: Job, verbose: bool) -> tuple[
         if verbose:
             traceback.print_exc(limit=-7)
         return "failed", f"; {first_line(error)}"
+    if estimate.call_args.kwargs.get("one_sample"):
+        return "one sample", ""
     if estimate.call_count > 1:
         return "fallback", ""
     return "shallow" if facts.coarse_depths else "full depth", ""
@@ -309,7 +311,8 @@ def main() -> int:
     estimated = total["estimate"] + total["text"]
     print(
         f"{estimated - sources['failed']} of those {estimated} can be searched: {sources['shallow']} by shallow models, "
-        f"{sources['full depth']} at full depth, and {sources['fallback']} at full depth after a shallow model failed"
+        f"{sources['full depth']} at full depth, {sources['fallback']} at full depth after a shallow model failed, "
+        f"and {sources['one sample']} with one sample after a larger batch failed"
     )
     too_few = total["failed"] > (1 - TARGET_SHARE) * (total.total() - total["unbuilt"])
     return int(too_few or sources["failed"] > 0)

@@ -43,18 +43,31 @@ def at_depth(program: Program, facts: ModelFacts, depth: int) -> Program:
 
 
 def estimate(
-    program: Program, setup: Setup, budget: Budget, facts: ModelFacts, batches: Sequence[tuple[int, int]]
+    program: Program,
+    setup: Setup,
+    budget: Budget,
+    facts: ModelFacts,
+    batches: Sequence[tuple[int, int]],
+    *,
+    one_sample: bool = False,
 ) -> list[list[float]]:
-    """One column for each (batch size, accumulation). Rows: VRAM by window, RAM by window, and step time."""
+    """One column for each (batch size, accumulation). Rows: VRAM by window, RAM by window, and step time.
+
+    With `one_sample` the traced batch is 1. A larger one is then given more memory and no more speed.
+    """
     if (share := setup.zero.get("offload_optimizer", {}).get("ratio", 1)) < 1:
         # A partial offload is cut at whole sub-groups, too coarsely to extrapolate. It lies between all and none.
         ends = [
-            np.array(estimate(program, _offloading_to(device, setup), budget, facts, batches))
+            np.array(
+                estimate(
+                    program, _offloading_to(device, setup), budget, facts, batches, one_sample=one_sample
+                )
+            )
             for device in ("cpu", "none")
         ]
         return cast(list[list[float]], (share * ends[0] + (1 - share) * ends[1]).tolist())
     sizes, accums = (np.array(column, dtype=float) for column in zip(*batches, strict=True))
-    prime = _prime(facts, program.workload, setup)
+    prime = 1 if one_sample else _prime(facts, program.workload, setup)
     batch = {"per_device_train_batch_size": prime, "per_device_eval_batch_size": prime}
     setup = setup.merge(training={**batch, "gradient_accumulation_steps": 2})
     hardware, factors = Hardware.of(budget, setup), sizes / prime
@@ -68,6 +81,8 @@ def estimate(
             trace = kept_dry_run(program, shrunk, budget, steps=1)
         pinned.append(_pinned_sizes(trace))
         device, host = (_peaks(trace, on_card, prime, factors, budget.gpus) for on_card in (True, False))
+        if one_sample:
+            return device, host, step_seconds(trace, hardware, accums * sizes, None, np.ones_like(sizes))
         return device, host, step_seconds(trace, hardware, accums, prime, factors)
 
     if facts.coarse_depths and facts.layers:

@@ -1,19 +1,16 @@
 """A dry run: the program's real Trainer on fake tensors, through two steps, evaluation and saving."""
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from autofit.backends.fake.backend import Fake
 from autofit.backends.fake.trace import Trace
-from autofit.errors import first_line
 from autofit.hardware.budget import Budget
-from autofit.plugin import Strategy
 from autofit.predict import overheads
 from autofit.programs.base import Program
 from autofit.programs.run import Run
 from autofit.programs.worst_case import Schedule, trainer_of
-from autofit.registry import registry
 from autofit.setup import Setup
 
 # The first step allocates the optimizer's state. The second stands for all later ones.
@@ -51,20 +48,3 @@ def traced(train: Callable[[Fake], None], budget: Budget, rank: int, *, every_la
         if backend.alike is None:
             raise
         return traced(train, budget, rank, every_layer=True)
-
-
-def refusals(program: Program) -> Mapping[str, str]:
-    """Each strategy's reason, where its probe has one, why it cannot work on this model."""
-    found = {}
-    for name, strategy in registry().strategies.items():
-        if type(strategy).probe is Strategy.probe:
-            continue
-        try:
-            with Fake(Budget()) as backend:
-                backend.enter(Setup())
-                reason = strategy.probe(program.load(Setup(), backend), program.worst_batch(1))
-        except Exception as error:
-            reason = f"it does not work on this model ({first_line(error)})"
-        if reason is not None:
-            found[name] = reason
-    return found

@@ -48,8 +48,11 @@ def exact(workload: Workload, setup: Setup, budget: Budget) -> dict[str, Any]:
 def coarse_estimate(
     workload: Workload, setup: Setup, budget: Budget, facts: ModelFacts, batches: Sequence[tuple[int, int]]
 ) -> list[list[float]]:
-    program = program_of(workload)
+    """The shortcuts are given up one by one, so that it fails only where an exact run of one sample would."""
+    program, whole = program_of(workload), facts.replace(coarse_depths=())
     if facts.coarse_depths:
-        with suppress(Exception):  # Only the whole model can tell that a recipe does not work.
+        with suppress(Exception):
             return coarse.estimate(program, setup, budget, facts, batches)
-    return coarse.estimate(program, setup, budget, facts.replace(coarse_depths=()), batches)
+    with suppress(Exception):
+        return coarse.estimate(program, setup, budget, whole, batches)
+    return coarse.estimate(program, setup, budget, whole, batches, one_sample=True)

@@ -1,7 +1,7 @@
 """The caller's side of dry runs: ask the cache, then a child process. No torch is imported here."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from autofit.process.payload import pack
 from autofit.process.pool import Failure
 from autofit.programs.model_config import check_limits
 from autofit.programs.source import Source, exists, file_stamp
+from autofit.programs.stamps import folders_stamp
 from autofit.result import Prediction
 from autofit.setup import LOADING_ENV, Setup, Workload
 
@@ -80,8 +81,13 @@ class Predictor:
         if isinstance(data, str | Path) and exists(path := Path(data).expanduser().absolute()):
             data, is_file = str(path), path.is_file()
             stamp = data + file_stamp(path)
+        stamp += folders_stamp(self.source) if self.source else ""
         request = replace(self._request("describe", asked, workload, stamp), args=(asked, workload, data))
-        (answer,) = self.run([request], store=is_file or data is None)
+        (answer,) = self.run(
+            [request],
+            # The stamp of a data file does not cover the images that it names.
+            keeps=lambda answer: data is None or (is_file and not answer["workload"]["images"]),
+        )
         if isinstance(answer, Failure):
             if answer.is_unsupported:
                 raise Unsupported(answer.reason)
@@ -115,28 +121,27 @@ class Predictor:
             answer if isinstance(answer, Failure) else Prediction.model_validate(answer) for answer in answers
         ]
 
-    def run(self, requests: Sequence[Request], *, store: bool = True) -> list[Any]:
-        """Each request's answer or Failure. They run side by side."""
+    def run(self, requests: Sequence[Request], *, keeps: Callable[[Any], bool] = lambda _: True) -> list[Any]:
+        """Each request's answer or Failure. They run side by side. The cache gets the answers that `keeps` takes."""
         self._deadline.check()
-        store = store and self.source is not None
-        if missing := self._missing(requests, store):
+        if missing := self._missing(requests):
             for key, answer in self._call("autofit.process.pool:run_all", missing, _workers()).items():
                 if isinstance(answer, Failure) and answer.is_bad_input:
                     raise BadInput(answer.reason)
                 self._answers[key] = answer
-                if store and not isinstance(answer, Failure):
+                if self.source is not None and not isinstance(answer, Failure) and keeps(answer):
                     remember(key, answer)
         return [self._answers[request.key] for request in requests]
 
     def start(self, requests: Sequence[Request]) -> list[bool]:
         """Have these run while other requests come and go. Tells for each whether `run` would answer at once."""
-        missing = self._missing(requests, self.source is not None)
+        missing = self._missing(requests)
         ended = self._call("autofit.process.pool:start", missing, _workers()) if missing else []
         return [request.key in ended or request.key not in missing for request in requests]
 
-    def _missing(self, requests: Sequence[Request], is_stored: bool) -> dict[str, bytes]:
+    def _missing(self, requests: Sequence[Request]) -> dict[str, bytes]:
         for key in {request.key for request in requests} - self._answers.keys():
-            if is_stored and (answer := recall(key)) is not None:
+            if self.source is not None and (answer := recall(key)) is not None:
                 self._answers[key] = answer
         return {
             request.key: pack((request.function, request.args))

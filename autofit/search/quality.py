@@ -31,7 +31,7 @@ def search(resolved: ResolvedJob, run: Callable[[ResolvedJob], SearchResult]) ->
         notes.append(f"No --ram given: --prefer quality assumes {format_size(budget.ram_bytes or 0)}.")
     resolved.space.drop_broken(resolved.session.predictor.broken_modules)
     for narrowed in _least_loss_first(resolved):
-        if _may_fit(narrowed.with_budget(budget)):
+        if may_fit(narrowed.with_budget(budget)):
             result = run(narrowed)
             if result.best is not None or result.stopped:
                 return result.replace(notes=[*result.notes, *notes])
@@ -67,7 +67,7 @@ def _least_loss_first(resolved: ResolvedJob) -> Iterator[ResolvedJob]:
         yield replace(resolved, space=narrowed)
 
 
-def _may_fit(resolved: ResolvedJob) -> bool:
+def may_fit(resolved: ResolvedJob) -> bool:
     """Where no dry run can tell, the trials have to."""
     with suppress(BadInput):  # The pins leave no recipe within these limits.
         planner, found = Planner(resolved), list[Candidate]()
