@@ -24,7 +24,8 @@ from autofit.process.upstream import lookup, replace, wrap
 VARIABLE = "AUTOFIT_CHANGES"
 # transformers renamed the first to the second.
 CHECKPOINTING = ("gradient_checkpointing", "activation_checkpointing")
-_BATCH = "per_device_train_batch_size"
+_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_GENERATING = "steps_per_generation"
 _DEEPSPEED_BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
 
@@ -57,25 +58,54 @@ def checkpointing_argument() -> str:
     return CHECKPOINTING[CHECKPOINTING[1] in lookup("transformers:TrainingArguments").__dataclass_fields__]
 
 
-def _set(arguments: Any, training: Mapping[str, Any]) -> None:
+def _set(arguments: Any, training: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    """A setting changes only where it has the value that the trial saw, which a later stage need not."""
     for name, value in training.items():
         spellings = {name.replace(old, new) for old in CHECKPOINTING for new in CHECKPOINTING}
         for spelling in filter(partial(hasattr, arguments), spellings):
-            setattr(arguments, spelling, dict(value) if isinstance(value, dict) else value)
+            now = getattr(arguments, spelling)
+            # The trial reads checkpointing from the model, where a framework may have turned it on.
+            if name.startswith(CHECKPOINTING) or now is None or now == own.get(name, now):
+                setattr(arguments, spelling, dict(value) if isinstance(value, dict) else value)
+
+
+def _set_batch(changes: Mapping[str, Any], arguments: Any) -> tuple[tuple[int, int], int]:
+    """The batch and the accumulation that the arguments are to have, and the size of a pass.
+
+    They stay the script's own, unless the user has asked for another effective batch.
+    """
+    training, now = changes["training"], [getattr(arguments, name) for name in _BATCH]
+    own = [changes["own"]["training"].get(name, now[at]) for at, name in enumerate(_BATCH)]
+    size, steps = (training.get(name, own[at]) for at, name in enumerate(_BATCH))
+    if hasattr(arguments, _GENERATING):  # It cuts what it has generated into batches by itself.
+        wanted = [size, steps]
+    elif size * steps == own[0] * own[1]:
+        wanted = own
+    else:
+        wanted = [size * steps, 1]
+    if now == own != wanted:
+        for at, name in enumerate(_BATCH):
+            setattr(arguments, name, wanted[at])
+        if _GENERATING in training:
+            setattr(arguments, _GENERATING, training[_GENERATING])
+    return (wanted[0], wanted[1]), size
+
+
+def _besides_the_batch(changes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in changes["training"].items() if name not in (*_BATCH, _GENERATING)}
 
 
 def _arguments(changes: Mapping[str, Any], finish: Any, arguments: Any) -> None:
-    training = changes["training"]
     # GRPO derives it from the batch where it is not given.
-    if getattr(arguments, "steps_per_generation", None) and not getattr(
-        arguments, "generation_batch_size", None
-    ):
+    if getattr(arguments, _GENERATING, None) and not getattr(arguments, "generation_batch_size", None):
         arguments.autofit_names_steps = True
-    _set(arguments, training)
+    before = [getattr(arguments, name) for name in _BATCH]
+    _set(arguments, _besides_the_batch(changes), changes["own"]["training"])
+    _set_batch(changes, arguments)
     if changes["deepspeed"]:
         arguments.deepspeed = json.loads(json.dumps(changes["deepspeed"]))
         _join_a_group_of_one()
-    if _BATCH in training:
+    if before != [getattr(arguments, name) for name in _BATCH]:
         if "ACCELERATE_GRADIENT_ACCUMULATION_STEPS" in os.environ:
             os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = str(arguments.gradient_accumulation_steps)
         if config := arguments.deepspeed:  # Its own batch would contradict the new one.
@@ -126,19 +156,23 @@ def _trainer(
     *rest: Any,
     **kwargs: Any,
 ) -> None:
-    training = changes["training"]
     if args is not None:  # The script may have set these again since it made the arguments.
-        _set(
-            args,
-            {
-                name: value
-                for name, value in training.items()
-                if name.startswith(("per_device", "gradient", "activation"))
-            },
-        )
+        later = {
+            name: value
+            for name, value in _besides_the_batch(changes).items()
+            if name.startswith(("per_device", *CHECKPOINTING))
+        }
+        _set(args, later, changes["own"]["training"])
+        if changes["gpus"] == 1 and args.n_gpu > 1:
+            args._n_gpu = 1  # Trainer would put a batch on every card in sight.
     if (build := kwargs.get("model_init")) is not None:
         kwargs["model_init"] = lambda trial: _adapted(changes, build(*[trial][: build.__code__.co_argcount]))
     initialise(trainer, model if model is None else _adapted(changes, model), args, *rest, **kwargs)
+    own, size = _set_batch(changes, trainer.args)
+    if size != own[0]:
+        from autofit.programs.micro_batches import MicroBatches
+
+        trainer.add_callback(MicroBatches(trainer, own, size))
     if changes.get("cap_bytes") and trainer.args.device.type == "cuda":
         cap(changes["cap_bytes"], changes["context_bytes"])
 
@@ -150,7 +184,7 @@ def _adapted(changes: Mapping[str, Any], model: Any) -> Any:
             for name in CHECKPOINTING:
                 if getattr(module, name, None) is True:
                     setattr(module, name, False)
-    if changes["peft"]:
+    if changes["peft"] and not hasattr(model, "peft_config"):  # A second stage has its adapters already.
         import peft
 
         model = peft.get_peft_model(model, peft.get_peft_config(dict(changes["peft"])))

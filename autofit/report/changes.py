@@ -1,18 +1,25 @@
 """What a search changes in a user's own training, as a diff of its settings."""
 
+import shlex
+
 from autofit.result import SearchResult
 from autofit.setup import Setup
+
+_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 def diff(result: SearchResult) -> list[str]:
     """Under each place where settings are given, a line for each old value and one for each new."""
     changes, own = result.setup or Setup(), result.own_setup or Setup()
-    lines = []
+    lines, training = [], dict(changes.training)
+    batch = own.merge(training=training)
+    if result.by_hand:  # Written into the script, this micro-batch would be another training.
+        training = {name: value for name, value in training.items() if name not in _BATCH}
     for place, old, new in (
         (
             "TrainingArguments",
             own.training,
-            {**changes.training, **({"deepspeed": changes.deepspeed} if changes.deepspeed else {})},
+            {**training, **({"deepspeed": changes.deepspeed} if changes.deepspeed else {})},
         ),
         ("from_pretrained", own.model, changes.model),
         (
@@ -26,7 +33,12 @@ def diff(result: SearchResult) -> list[str]:
             lines += [f"-     {name}={old[name]!r}," for name in new if name in old]
             lines += [f"+     {name}={value!r}," for name, value in new.items()]
             lines.append("  )")
-    lines += [f"+ export {name}={value}" for name, value in changes.env.items()]
+    for reason in result.by_hand:
+        lines.append(
+            f"+ # Micro-batches of {batch.batch_size}, {batch.grad_accum} to a step, which only `autofit run` can apply:"
+        )
+        lines.append(f"+ # {reason}.")
+    lines += [f"+ export {name}={shlex.quote(value)}" for name, value in changes.env.items()]
     return lines + [
         f"+ # {name}={value}, which only `autofit run` can apply" for name, value in changes.hooks.items()
     ]

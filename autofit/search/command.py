@@ -114,6 +114,7 @@ class CommandSearch:
         assert self.space is not None
         blank, changes = self.space.blank(recipe), self.space.changes(recipe, evaluation)
         run = self._run(self.target, changes, f"{blank.label}, batch {recipe[BATCH]}×{recipe[ACCUM]}")
+        self.space.learn(int(recipe[BATCH]), run.seen)
         return self._judged(blank, changes, run)
 
     def _searchable(self) -> CommandSpace:
@@ -171,6 +172,7 @@ class CommandSearch:
         )
         effects, candidates = self._effects(shown), [trial.candidate for trial in self.trials]
         allowed = [one for one in candidates if not one.fits or self._is_allowed(space, one)]
+        needs_run = best and best.candidate.recipe[BATCH] != space.own[BATCH] and best.run.seen.needs_run
         return SearchResult(
             **self._document(shown),
             best=best.candidate if best else None,
@@ -181,6 +183,7 @@ class CommandSearch:
             effects=effects,
             stopped=stopped,
             setup=best.changes if best else None,
+            by_hand=[needs_run] if needs_run else [],
             own_setup=space.seen.setup.replace(deepspeed=None),
             timeline=timeline(shown.run.trace, self.budget.on_gpu) if shown.run.trace else [],
         )
@@ -188,7 +191,9 @@ class CommandSearch:
     def _is_allowed(self, space: CommandSpace, candidate: Candidate) -> bool:
         recipe = candidate.recipe
         is_pinned = all(recipe[key] in space.space.allowed[key] for key in self.job.pins)
-        return is_pinned and ((recipe[BATCH], recipe[ACCUM]) in space.batches or not self.job.effective_batch)
+        batch, own = (recipe[BATCH], recipe[ACCUM]), space.seen.setup
+        is_own = batch == (own.batch_size, own.grad_accum) and not self.job.effective_batch
+        return is_pinned and (is_own or batch in space.batches)
 
     def _best(self, space: CommandSpace) -> Trial | None:
         fitting = [
@@ -216,6 +221,7 @@ class CommandSearch:
             }
             for trial in self.trials
             if trial.candidate.outcome in ("crashed", "timeout", "unsupported")
+            and not trial.run.seen.keeps_batch
         ]
         found = []
         for recipe in space.recipes(start):
@@ -280,7 +286,7 @@ class CommandSearch:
         size, grad_accum = int(base.recipe[BATCH]), int(base.recipe[ACCUM])
         own = scaled(trial, base, {}, 1, unlimited).candidate
         changed = []
-        if size > 1 and not trial.run.seen.compares_samples:
+        if size > 1 and not (space and space.why_not_smaller):
             smallest = base.replace(recipe={**base.recipe, BATCH: 1, ACCUM: size * grad_accum})
             changed.append(
                 (
@@ -352,9 +358,10 @@ class CommandSearch:
             notes.append(
                 f"vLLM did not run. Its share of the card counts as {format_size(seen.vllm_bytes)}, and the speed leaves generation out."
             )
-        if seen.compares_samples:
+        if self.space and self.space.why_not_smaller:
             notes.append(
-                "Its loss or its layers compare the samples of a batch, so accumulation cannot replace a part of it."
+                f"Its micro-batch stays, since {self.space.why_not_smaller}. "
+                "With --effective-batch any it may change, and the training with it."
             )
         if seen.world_size < self.budget.world_size:
             notes.append(

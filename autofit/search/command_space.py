@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -64,14 +63,46 @@ class CommandSpace:
                 value, Choice(Option(value, label=labels.get((key, value), str(value))))
             )
         self._own_setup = space.setup(self.own)
+        # Why the micro-batch cannot be smaller than the command's batch, and why it cannot be larger.
+        self.why_not_smaller = self.why_not_larger = seen.keeps_batch
+        if seen.loss == "mean of labels":
+            self.why_not_larger = "its loss is a mean over each batch's own labels"
+        self._refused: dict[int, str] = {}
+        self._all_batches = space.batches()
 
-    @cached_property
+    def learn(self, size: int, seen: Seen) -> None:
+        """From a run at another micro-batch."""
+        if seen.loss and self.seen.loss and (seen.loss == "sum") != (self.seen.loss == "sum"):
+            self._refused[size] = "its loss is divided by a number that may or may not be the batch size"
+        elif seen.keeps_batch and size == 1 and self.seen.loss:  # One sample is the hardest to follow.
+            self._refused[size] = seen.keeps_batch
+        elif seen.keeps_batch:
+            self.why_not_larger = seen.keeps_batch
+            if size <= self.seen.setup.batch_size or seen.compares_samples:
+                self.why_not_smaller = seen.keeps_batch
+
+    def why_not_batch(self, size: int, grad_accum: int) -> str | None:
+        own = self.seen.setup
+        # Another effective batch is given to the Trainer as one batch.
+        given = own.batch_size if size * grad_accum == own.batch_size * own.grad_accum else size * grad_accum
+        if size != given and size in self._refused:
+            return self._refused[size]
+        if size > given and size % given:
+            return f"it is no multiple of the command's batch of {given}"
+        if size < given and given % size and BATCH not in self.job.pins:
+            return f"it does not divide the command's batch of {given}"
+        return None if size == given else self.why_not_smaller if size < given else self.why_not_larger
+
+    @property
     def batches(self) -> list[tuple[int, int]]:
         """Each micro-batch with its accumulation."""
-        own = self.seen.setup
-        if self.seen.compares_samples and BATCH not in self.job.pins and self.job.effective_batch is None:
-            return [(own.batch_size, own.grad_accum)]
-        return self.space.batches()
+        if found := [batch for batch in self._all_batches if self.why_not_batch(*batch) is None]:
+            return found
+        size, grad_accum = self._all_batches[0]
+        raise BadInput(
+            f"a micro-batch of {size} would change this command's training: {self.why_not_batch(size, grad_accum)}; "
+            "leave out --batch-size, or free the batch with --effective-batch any"
+        )
 
     def changes(self, recipe: Recipe, evaluation: Mapping[str, Any] = {}) -> Setup:
         """Only what differs from the command's own settings."""
@@ -108,6 +139,10 @@ class CommandSpace:
             "quantization_config"
         ):
             return "the command quantises the model itself; edit that"
+        if changes.deepspeed and "Adam" not in (seen.optimizer or "Adam"):
+            return f"ZeRO flattens the weights, which would change what the command's {seen.optimizer} does"
+        if changes.checkpointing is not None and seen.has_batch_norm:
+            return "a batch norm that is computed again would update its statistics twice"
         if not changes.returns_logits and seen.reads_logits:
             return "the command computes a loss or a metric of its own from the logits"
         return None
@@ -299,10 +334,12 @@ def _fitted_evaluation(run: Run, taken_bytes: int, room_bytes: float) -> tuple[i
     if taken_bytes > room_bytes and piled_bytes > taken_bytes / 4:
         changes["eval_accumulation_steps"], taken_bytes = 1, max(taken_bytes - piled_bytes, taken_bytes // 8)
     size = run.seen.setup.training.get(EVALUATION_BATCH, 1)
-    sizes = [
-        one
-        for one in range(size, 0, -1)
-        if one == size or (size % one == 0 and one * run.seen.world_size % run.seen.evaluation_multiple == 0)
-    ]
+    sizes = [size]
+    if not run.seen.compares_samples:  # Or the evaluation's loss would depend on its batch.
+        sizes += [
+            one
+            for one in range(size - 1, 0, -1)
+            if size % one == 0 and one * run.seen.world_size % run.seen.evaluation_multiple == 0
+        ]
     fitting = next((one for one in sizes if taken_bytes * one / size <= room_bytes), sizes[-1])
     return taken_bytes * fitting // size, changes | ({EVALUATION_BATCH: fitting} if fitting != size else {})

@@ -1,5 +1,7 @@
 """What a trial has observed of a user's command."""
 
+from typing import Literal
+
 from autofit.facts import ModelFacts
 from autofit.setup import Frozen, Setup
 
@@ -18,7 +20,15 @@ class Seen(Frozen):
     # The longest sequence in its data, and the longest that its model embedded.
     longest: int = 0
     tokens: int = 0
+    # What its loss is over a batch, where that can be put together from the losses of its parts.
+    loss: Literal["sum", "mean of samples", "mean of labels"] | None = None
+    # Why another micro-batch would be another training.
+    keeps_batch: str | None = None
+    # Why it would be, if the user wrote that micro-batch into their own TrainingArguments.
+    needs_run: str | None = None
     compares_samples: bool = False
+    has_batch_norm: bool = False
+    optimizer: str | None = None
     # Only a trial that has come to its end shows that it does not.
     reads_logits: bool = True
     evaluation_multiple: int = 1

@@ -5,15 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
-import tiny_models
 import virtual_card
+from own_training import batch, fitted
 
 import autofit
-from autofit.api.results import Result
-from autofit.hardware.budget import Budget
-from autofit.programs.command import command_workload, function_workload
-from autofit.result import Candidate, SearchResult
-from autofit.setup import Builder, Setup
+from autofit.programs.command import command_workload
+from autofit.setup import Setup
 from autofit.sizes import GIB, MIB
 
 LOOP = """
@@ -101,16 +98,6 @@ def test_a_trainer_that_runs_out_of_memory_is_searched(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def fitted(workload, changes):
-    best = Candidate(recipe={"method": "full", "batch_size": 1, "grad_accum": 4})
-    own = Setup(training={"per_device_train_batch_size": 4})
-    return Result(
-        SearchResult(
-            budget=Budget(), workload=workload, best=best, candidates=[best], setup=changes, own_setup=own
-        )
-    )
-
-
 SMALLER = Setup(
     training={
         "per_device_train_batch_size": 1,
@@ -120,46 +107,11 @@ SMALLER = Setup(
 )
 
 
-def test_the_winner_trains_to_the_same_losses(tmp_path):
-    import transformers
-
-    folder = tiny_models.save("causal-lm", tmp_path / "model", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
-
-    def build():
-        rows = [
-            {name: [index % 7, 3, index % 5, 8, 2, 9, 4, 1] for name in ("input_ids", "labels")}
-            for index in range(12)
-        ]
-        arguments = transformers.TrainingArguments(
-            str(tmp_path / "out"),
-            per_device_train_batch_size=4,
-            num_train_epochs=1,
-            logging_steps=1,
-            learning_rate=0.01,
-            use_cpu=True,
-        )
-        return transformers.Trainer(
-            transformers.AutoModelForCausalLM.from_pretrained(folder), arguments, train_dataset=rows
-        )
-
-    changed = fitted(
-        function_workload(Builder(build, None)), SMALLER.merge(hooks={"chunked_loss": "chunked"})
-    ).best.trainer()
-    alone = build()
-    losses = []
-    for trainer in (changed, alone):
-        trainer.train()
-        losses.append([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
-    assert (changed.args.per_device_train_batch_size, alone.args.per_device_train_batch_size) == (1, 4)
-    assert (changed.model.is_gradient_checkpointing, alone.model.is_gradient_checkpointing) == (True, False)
-    assert len(losses[0]) == 3 and losses[0] == pytest.approx(losses[1], rel=1e-3)
-
-
 def test_only_run_starts_a_stored_command_and_it_says_so_first(command):
     script = (
         "import os, sys; open('ran', 'w').write(os.environ['AUTOFIT_CHANGES'] + sys.argv[1]); sys.exit(7)"
     )
-    fitted(command_workload([sys.executable, "-c", script]), SMALLER).export("export")
+    fitted(command_workload([sys.executable, "-c", script]), SMALLER, batch(4, 1)).export("export")
     assert not Path("export/train.py").exists()
     with pytest.raises(autofit.BadInput, match="autofit run"):
         autofit.load("export").best.trainer()

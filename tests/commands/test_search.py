@@ -1,6 +1,7 @@
 """The choice of runs, against a made-up command whose memory follows a formula that the search does not know."""
 
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -106,8 +107,34 @@ def test_a_command_that_is_at_its_best_is_run_once_and_not_changed(tmp_path):
 
 
 def test_in_batch_negatives_keep_their_batch():
-    best = search(Command(compares_samples=True)).find().best
-    assert (best.recipe["batch_size"], best.recipe["checkpointing"]) == (16, "full")
+    result = search(Command(keeps_batch="its samples are compared")).find()
+    assert (result.best.recipe["batch_size"], result.best.recipe["checkpointing"]) == (16, "full")
+    assert "Its micro-batch stays, since its samples are compared." in " ".join(result.notes)
+    with pytest.raises(BadInput, match=r"its samples are compared; .* --effective-batch any"):
+        search(Command(keeps_batch="its samples are compared"), batch_size=4).estimate()
+
+
+def test_a_batch_stays_whose_first_change_was_refused():
+    class OwnLoader(Command):
+        def run(self, target, changes, known=None):
+            run = super().run(target, changes, known)
+            if "per_device_train_batch_size" not in changes.training:
+                return run
+            return replace(run, seen=run.seen.replace(keeps_batch="of its loader", unjudged="of its loader"))
+
+    result = search(OwnLoader()).find()
+    assert [trial.outcome for trial in result.trials] == ["gpu_oom", "unsupported", "fits"]
+    assert (result.best.recipe["batch_size"], result.best.recipe["checkpointing"]) == (16, "full")
+
+
+def test_a_micro_batch_that_the_script_cannot_say_is_not_shown_as_an_edit():
+    lines = diff(search(Command(needs_run="Trainer would weigh it wrongly")).find())
+    assert not any("per_device_train_batch_size" in line for line in lines)
+    assert "Micro-batches of 4, 4 to a step, which only `autofit run` can apply" in lines[0]
+
+
+def test_a_batch_norm_is_not_checkpointed():
+    assert search(Command(keeps_batch="of its batch norm", has_batch_norm=True)).find().best is None
 
 
 def test_what_changes_the_training_is_advised_and_not_done():

@@ -6,7 +6,6 @@ import inspect
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,11 +17,12 @@ import transformers
 from autofit.errors import AutofitError, first_line
 from autofit.process.upstream import wrap
 from autofit.programs import intercept
-from autofit.programs.phases import Callback, Phases
+from autofit.programs.phases import Callback
 from autofit.trial.inside.batches import WorstBatches
 from autofit.trial.inside.generation import Generation, without_vllm
 from autofit.trial.inside.loops import EVALUATION_BATCHES, describe_model
 from autofit.trial.inside.observer import Observer
+from autofit.trial.inside.passes import Passes
 from autofit.trial.inside.plan import Plan
 from autofit.trial.inside.recorder import plain_tensors
 
@@ -32,8 +32,6 @@ _REPORTED = (
     "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps fp16 "
     "bf16 tf32 optim use_liger_kernel torch_compile"
 )
-# Trainers whose loss compares the samples of a micro-batch with each other.
-_COMPARING = ("sentence_transformers", "pylate", "KTOTrainer", "BCOTrainer")
 # Axolotl's callbacks that take more memory long after the steps of a trial.
 _ACTING_LATER = {
     "LISACallback": "LISA trains other layers later, and the optimizer's state grows with each",
@@ -85,24 +83,22 @@ class Trial(Callback):
     def __init__(self, trainer: Any, observer: Observer, batches: WorstBatches) -> None:
         self.trainer, self.observer, self.batches, self.plan = trainer, observer, batches, observer.plan
         arguments = trainer.args
-        self.grad_accum = arguments.gradient_accumulation_steps
         self.generation = Generation(trainer, observer)
         self._training = {name: getattr(arguments, name, None) for name in _REPORTED.split()}
+        self.passes = Passes(trainer, observer, shortens=not self.generation.is_in_training)
+        self._training["per_device_train_batch_size"] = self.passes.size
+        self._training["gradient_accumulation_steps"] = self.passes.grad_accum
         self._reads_logits = bool(
             trainer.compute_metrics
             or getattr(trainer, "compute_loss_func", None)
             or arguments.label_smoothing_factor
         )
         self._has_saved = self._is_evaluating = self._takes_loss = False
-        self._held: list[torch.Tensor] = []
         self._scale = 1.0
         _leave_no_trace(arguments, self.plan)
         arguments.max_steps, arguments.metric_for_best_model = MOST_STEPS, None
         arguments.auto_find_batch_size = arguments.eval_on_start = False
         arguments.save_only_model |= arguments.save_strategy == "no"
-        # Two micro-steps show all that more would. DeepSpeed and generation count them by themselves.
-        if not (trainer.is_deepspeed_enabled or self.generation.is_in_training):
-            arguments.gradient_accumulation_steps = min(self.grad_accum, 2)
         if trainer.compute_metrics is not None:  # It would get a part of the data, and worthless predictions.
             trainer.compute_metrics = lambda *_, **__: {}
         for callback in list(trainer.callback_handler.callbacks):
@@ -112,7 +108,7 @@ class Trial(Callback):
             if later := _what_comes_later(callback):
                 self.plan.tell(unjudged=f"only its first steps were run, and {later}")
         trainer.add_callback(self)
-        trainer.add_callback(Phases(trainer, observer.mark))
+        trainer.add_callback(self.passes)
         observer.model = trainer.model
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -121,24 +117,12 @@ class Trial(Callback):
         self.batches.goes_on = lambda given: not self._is_evaluating or given < EVALUATION_BATCHES
         with suppress(AutofitError):
             wrap("transformers.loss.loss_utils:fixed_cross_entropy", self._standard_loss)
-        step = self.trainer.training_step
-        self.trainer.training_step = partial(self._training_step, step)
         if hasattr(transformers.trainer_pt_utils, "EvalLoopContainer"):
             wrap("transformers.trainer_pt_utils:EvalLoopContainer.add", self._keep_predictions)
-
-    def _training_step(self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """Trainer fetches all of a step's micro-batches before it starts, so those that are skipped count too."""
-        skipped = self.grad_accum - self.trainer.args.gradient_accumulation_steps
-        if skipped and not self._held:
-            self._hold(skipped * sum(tensor.nbytes for tensor in plain_tensors(inputs)))
-        return step(model, inputs, *args, **kwargs)
 
     def _standard_loss(self, loss: Any, *args: Any, **kwargs: Any) -> Any:
         self._takes_loss = True
         return loss(*args, **kwargs)
-
-    def _hold(self, size_bytes: int) -> None:
-        self._held.append(torch.empty(size_bytes, dtype=torch.uint8, device=self.trainer.args.device))
 
     def _keep_predictions(self, add: Any, container: Any, tensors: Any) -> None:
         """Predictions pile up over the whole evaluation, and each batch is joined to a copy of the pile."""
@@ -171,9 +155,11 @@ class Trial(Callback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         observer = self.observer
         is_skipped = self.trainer.accelerator.optimizer_step_was_skipped or self._loss_scale() < self._scale
-        observer.stepped(self.grad_accum, not is_skipped)
+        observer.stepped(self.passes.grad_accum, not is_skipped)
         if observer.has_trace:
-            self.plan.end(reads_logits=self._reads_logits or not self._takes_loss, refusals=self._refusals())
+            self.plan.tell(reads_logits=self._reads_logits or not self._takes_loss)
+            self.passes.report_loss()
+            self.plan.end(refusals=self._refusals())
         if state.global_step >= MOST_STEPS:
             self.plan.stop(unjudged=f"only {observer.applied} of its first {MOST_STEPS} steps were applied")
         # The last plain step then runs in the allocator's cache as evaluation and saving left it.
@@ -200,10 +186,8 @@ class Trial(Callback):
         model: Any = next(
             (module for module in modules if isinstance(module, transformers.PreTrainedModel)), None
         )
-        kinds = [f"{kind.__module__}.{kind.__name__}" for kind in type(trainer).__mro__]
-        compares = any(name in kind for kind in kinds for name in _COMPARING)
         normalises = any(
-            isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.training
+            isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.track_running_stats
             for module in modules
         )
         plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
@@ -214,7 +198,8 @@ class Trial(Callback):
             "model": facts | {"from_transformers": model is not None},
             "world_size": arguments.world_size * max(arguments.n_gpu, 1),
             "samples": len(trainer.train_dataset) if hasattr(trainer.train_dataset, "__len__") else None,
-            "compares_samples": compares or normalises,
+            "has_batch_norm": normalises,
+            "optimizer": type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__,
             "loads_on_one_rank": os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() == "true",
             "zero_stage": plugin.deepspeed_config.get("zero_optimization", {}).get("stage", 0)
             if plugin

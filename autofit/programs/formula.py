@@ -1,0 +1,55 @@
+"""How a tensor was computed from a batch alone, so that it can be computed for another batch without the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+def tensors_of(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple, Mapping)):  # noqa: UP038, RUF100
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_of(item)
+
+
+def mapped(function: Callable[[Any], Any], arguments: Any) -> Any:
+    """An operator's arguments, each through the function."""
+    return torch.utils._pytree.tree_map(function, arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """Takes the tensors of a batch, in the order of `tensors_of`."""
+
+    evaluate: Callable[[Sequence[torch.Tensor]], Any]
+    # The positions of those that it reads.
+    sources: frozenset[int]
+
+    @classmethod
+    def of_input(cls, position: int, device: torch.device) -> Formula:
+        return cls(lambda tensors: tensors[position].to(device), frozenset([position]))
+
+    @classmethod
+    def of_operator(cls, op: Any, args: Any, kwargs: Any, sources: frozenset[int]) -> Formula:
+        """The arguments hold formulas in the place of what came from the batch."""
+
+        def evaluate(tensors: Sequence[torch.Tensor]) -> Any:
+            (first, *rest), keywords = mapped(
+                lambda value: value.evaluate(tensors) if isinstance(value, Formula) else value, (args, kwargs)
+            )
+            try:
+                return op(first.clone() if op._schema.is_mutable else first, *rest, **keywords)
+            except RuntimeError:
+                if "view" not in op.__name__:
+                    raise
+                return first.flatten()  # Its sizes were those of one batch, and no count depends on them.
+
+        return cls(evaluate, sources)
+
+    def then(self, function: Callable[[Any], Any]) -> Formula:
+        return Formula(lambda tensors: function(self.evaluate(tensors)), self.sources)
