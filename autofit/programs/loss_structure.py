@@ -12,7 +12,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Union
 
@@ -295,7 +295,7 @@ class LossWatch(TorchDispatchMode):
             axis = sample_axis.followed(name, arguments, tensor, state.axis, output, self._length)
         for one, its in inputs:
             if its.is_picked and one.shape[:1] == output.shape[:1]:
-                return replace(its, axis=axis)
+                return _PerSample(axis, True, its.picked)
         return _PerSample(axis)
 
     def _reduced(
