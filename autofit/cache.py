@@ -1,4 +1,4 @@
-"""The user's cache folder. Anything in it may be missing or damaged; it is then computed again."""
+"""The user's cache folder. Anything in it may be missing or damaged, and its disk may be full; that costs only time."""
 
 import atexit
 import hashlib
@@ -16,24 +16,29 @@ from typing import Any
 import platformdirs
 
 from autofit.registry import registry
+from autofit.sizes import MIB
 
 LIBRARIES = ("torch", "transformers", "accelerate", "peft", "deepspeed", "bitsandbytes")
+# The virtual GPU's library and the compiler's files for it take a few megabytes.
+_ROOM_BYTES = 64 * MIB
 
 
-def cache_folder(name: str) -> Path:
-    """A folder of the cache, or a temporary one where the cache cannot be written."""
+def cache_folder(name: str, room_bytes: int = _ROOM_BYTES) -> Path:
+    """A folder of the cache, or a temporary one where the cache cannot be written or its disk has no such room."""
     folder = (
         Path(os.environ.get("AUTOFIT_CACHE") or platformdirs.user_cache_dir("autofit")).expanduser() / name
     )
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    return folder if folder.is_dir() and os.access(folder, os.W_OK) else _stand_in(name)
+        if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free >= room_bytes:
+            return folder.absolute()
+    (folder := _stand_in() / name).mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 @cache
-def _stand_in(name: str) -> Path:
-
-    folder = tempfile.mkdtemp(prefix=f"autofit-{name}-")
+def _stand_in() -> Path:
+    folder = tempfile.mkdtemp(prefix="autofit-cache-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
 
@@ -80,17 +85,34 @@ def key_of(*parts: Any) -> str:
     return _digest(json.dumps([_software(), parts], sort_keys=True, default=plain))
 
 
-def recall(key: str) -> Any:
+def recall(key: str, folder: str = "dry-runs") -> Any:
     with suppress(OSError, ValueError):
-        checksum, _, text = (cache_folder("dry-runs") / key).read_text("utf-8").partition("\n")
+        checksum, _, text = (cache_folder(folder, room_bytes=0) / key).read_text("utf-8").partition("\n")
         if checksum == _digest(key + text):
             return json.loads(text)
     return None
 
 
-def remember(key: str, value: Any) -> None:
-    text, folder = json.dumps(value), cache_folder("dry-runs")
+def remember(key: str, value: Any, folder: str = "dry-runs") -> None:
+    text = json.dumps(value)
     with suppress(OSError):  # A full disk costs only speed.
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=folder, delete=False) as file:
-            file.write(f"{_digest(key + text)}\n{text}")
-        Path(file.name).replace(folder / key)
+        write_whole(cache_folder(folder, room_bytes=0) / key, f"{_digest(key + text)}\n{text}".encode())
+
+
+def recall_all(folder: str) -> list[Any]:
+    """The undamaged entries of a folder, in the order of their keys."""
+    with suppress(OSError):
+        keys = sorted(path.name for path in cache_folder(folder, room_bytes=0).iterdir())
+        return [value for key in keys if (value := recall(key, folder)) is not None]
+    return []
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Readers find all of it or nothing, and a failure leaves nothing. Only this user can read it."""
+    handle, name = tempfile.mkstemp(dir=path.parent, prefix=".")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(content)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)

@@ -1,4 +1,7 @@
+import errno
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -43,3 +46,13 @@ def test_another_library_version_is_another_key(monkeypatch):
     monkeypatch.setattr(cache, "library_versions", lambda: {"torch": "99"})
     monkeypatch.setattr(cache, "_software", cache._software.__wrapped__)
     assert cache.key_of("job") != before
+
+
+def test_on_a_full_disk_entries_are_still_read_and_work_goes_elsewhere(monkeypatch, tmp_path):
+    cache.remember("old", 1)
+    monkeypatch.setattr(cache.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    monkeypatch.setattr(cache.os, "fdopen", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    cache.remember("new", 2)
+    assert (cache.recall("old"), cache.recall("new")) == (1, None)
+    assert [path.name for path in (tmp_path / "dry-runs").iterdir()] == ["old"]
+    assert not cache.cache_folder("virtual-gpu").is_relative_to(tmp_path)

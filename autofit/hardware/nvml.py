@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -63,6 +64,27 @@ class _Slot:
     problem: str | None = None
     # NVML's handle, of a card that is used whole.
     card: Any = None
+
+
+@dataclass(frozen=True)
+class Use:
+    """Who holds a card's memory now."""
+
+    free_bytes: int
+    bytes_by_pid: dict[int, int]
+
+
+def read_use(uuids: Sequence[str]) -> list[Use]:
+    """Nothing where NVML has no answer."""
+    if uuids:
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            try:
+                handles = map(pynvml.nvmlDeviceGetHandleByUUID, uuids)
+                return [Use(_memory_bytes(handle)[1], _bytes_by_pid(handle)) for handle in handles]
+            finally:
+                pynvml.nvmlShutdown()
+    return []
 
 
 def read_driver(ram_total_bytes: int, ram_free_bytes: int) -> Driver:
@@ -207,15 +229,19 @@ def _memory_bytes(handle: Any) -> tuple[int, int]:
     return memory.total, memory.free
 
 
-def _other_users(handle: Any) -> tuple[str, ...]:
+def _bytes_by_pid(handle: Any) -> dict[int, int]:
     queries = (pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetGraphicsRunningProcesses)
     # Windows and WSL give None for a process's memory.
-    used = {user.pid: user.usedGpuMemory or 0 for query in queries for user in _ask(query, handle) or []}
+    return {user.pid: user.usedGpuMemory or 0 for query in queries for user in _ask(query, handle) or []}
+
+
+def _other_users(handle: Any) -> tuple[str, ...]:
+    used = _bytes_by_pid(handle)
     used.pop(os.getpid(), None)
-    return tuple(_user(pid, used[pid]) for pid in sorted(used, key=lambda pid: -used[pid]))
+    return tuple(name_process(pid, used[pid]) for pid in sorted(used, key=lambda pid: -used[pid]))
 
 
-def _user(pid: int, used_bytes: int) -> str:
+def name_process(pid: int, used_bytes: int) -> str:
     try:
         name = psutil.Process(pid).name()
     except psutil.Error:

@@ -13,6 +13,7 @@ from autofit.search.proposers import Blind, EachMethod, Guided, is_among, standi
 from autofit.search.ranking import rank
 from autofit.search.resolved import ResolvedJob
 from autofit.search.space import METHOD
+from autofit.trial.contention import Busy
 from autofit.trial.runner import Runner
 
 
@@ -63,7 +64,7 @@ class Search:
             )
             self.predictions += predicted.for_comparison(planner, self.predictions)
             return
-        from autofit.search.measured import MeasuredSearch
+        from autofit.search.measured import MeasuredSearch, winner
 
         if planner is None:
             self.notes.append(f"The model cannot be dry-run ({error}), so the search went by trials alone.")
@@ -72,7 +73,12 @@ class Search:
         proposer = (
             (EachMethod if resolved.target.virtual else Guided)(planner) if planner else Blind(resolved)
         )
-        MeasuredSearch(resolved, proposer, runner, self.progress, self.trials).run()
+        try:
+            MeasuredSearch(resolved, proposer, runner, self.progress, self.trials).run()
+        except Busy as busy:
+            if not ((best := winner(self.trials, resolved)) and best.whole_run):
+                raise
+            self.notes.append(f"The search ended early, and a faster recipe may fit: {busy}.")
         if not standing(self.trials) and len(self.trials) >= (resolved.job.max_trials or Guided.most_trials):
             self.notes.append("The search stopped at --max-trials; a recipe that it did not try may fit.")
         if planner is not None:

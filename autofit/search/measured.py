@@ -159,4 +159,5 @@ class MeasuredSearch:
             run.outcome == "crashed" and run.reason == runs[0].reason for run in runs
         ):
             what = "whole-run check" if whole_runs else "trial"
-            raise AutofitError(f"every {what} failed with {runs[0].reason}\nThe log is {runs[-1].log}")
+            log = f"\nThe log is {runs[-1].log}" if runs[-1].log else ""
+            raise AutofitError(f"every {what} failed with {runs[0].reason}{log}")

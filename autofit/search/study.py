@@ -1,19 +1,18 @@
 """The Optuna study behind a measured search: its storage, its sampler and its pruner."""
 
-import sqlite3
+import os
 import statistics
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import optuna
-from filelock import FileLock
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from autofit.cache import cache_folder
+from autofit.cache import recall_all, remember
 from autofit.hardware.budget import Budget
 from autofit.plugin import Recipe
 from autofit.result import Candidate, judge
@@ -26,8 +25,6 @@ SHORTLIST = 2
 _TRIALS_BEFORE_SAMPLING = 3
 # What is free differs a little from one run to the next.
 _SAME_LIMIT = 1.02
-# Another search holds the database for milliseconds, unless its disk stalls or it is suspended.
-_LOCK_WAIT_S = 60.0
 
 
 class ShortlistSampler(optuna.samplers.BaseSampler):
@@ -72,80 +69,40 @@ def _quiet() -> Iterator[None]:
         optuna.logging.set_verbosity(level)
 
 
-def _is_unavailable(error: BaseException | None) -> bool:
-    """Whether SQLite, under Optuna's and SQLAlchemy's errors, blames a lock or the disk and not the file."""
-    while error is not None and not isinstance(error, sqlite3.Error):
-        error = error.__cause__ or error.__context__
-    name = getattr(error, "sqlite_errorname", "").removeprefix("SQLITE_")
-    return name.startswith(("BUSY", "LOCKED", "READONLY", "CANTOPEN", "FULL", "IOERR", "PERM"))
-
-
 class Study:
+    """It lives in memory. Each finished trial is also one entry of the cache, so searches need no lock."""
+
     def __init__(self, key: str | None, space: Space, budget: Budget) -> None:
-        """With no key it is kept in memory only."""
-        self.budget = budget
+        """With no key nothing is stored."""
+        self.budget, self._folder = budget, key and f"studies/{key}"
         self._sampler = ShortlistSampler(
             {key: CategoricalDistribution(list(offered)) for key, offered in space.offered.items()}
         )
         with _quiet():
-            self._study = (
-                self._open(None) if key is None else self._open_stored(cache_folder("studies") / f"{key}.db")
-            )
+            self._study = optuna.create_study(direction="maximize", sampler=self._sampler)
+            for stored in recall_all(self._folder) if self._folder else ():
+                candidate = Candidate.model_validate(stored["candidate"])
+                if self._holds(candidate, stored["vram_limit_bytes"]):
+                    self._study.enqueue_trial(stored["params"])
+                    self._tell(self._study.ask(self._sampler.distributions), candidate)
 
-    def _open(self, storage: optuna.storages.BaseStorage | None) -> optuna.Study:
-        return optuna.create_study(
-            study_name="autofit",
-            storage=storage,
-            direction="maximize",
-            sampler=self._sampler,
-            load_if_exists=True,
-        )
-
-    def _open_stored(self, path: Path) -> optuna.Study:
-        def connect() -> sqlite3.Connection:
-            return sqlite3.connect(path, timeout=_LOCK_WAIT_S, check_same_thread=False)
-
-        def opened() -> optuna.Study:
-            with closing(connect()) as database:
-                if database.execute("pragma quick_check").fetchone() != ("ok",):
-                    raise sqlite3.DatabaseError
-            # The path stays out of the URL, where `?` and `%` would mean something else.
-            return self._open(
-                optuna.storages.RDBStorage("sqlite:///study", engine_kwargs={"creator": connect})
-            )
-
-        with FileLock(path.with_suffix(".lock")):
-            try:
-                return opened()
-            except Exception as error:
-                if _is_unavailable(error):  # It is healthy, so this search keeps its own trials in memory.
-                    return self._open(None)
-            # Damaged, or half made by a search that was killed.
-            path.unlink(missing_ok=True)
-            return opened()
+    def _holds(self, candidate: Candidate, vram_limit_bytes: int | None) -> bool:
+        """Whether a run under that limit would end in the same way today."""
+        if candidate.fits:
+            return judge(candidate, self.budget)[0] == "fits"
+        if candidate.outcome == "host_oom":  # Below the budget, it was the machine that had no more.
+            limit = self.budget.ram_limit_bytes
+            return limit is not None and (candidate.ram_bytes or 0) * _SAME_LIMIT > limit
+        if candidate.outcome == "gpu_oom":
+            now, then = self.budget.vram_limit_bytes, vram_limit_bytes
+            return now is None or then is None or now <= then * _SAME_LIMIT
+        # The cause of a crash, a timeout or a missing library may have gone since.
+        return candidate.outcome == "diverged"
 
     def finished(self) -> list[Candidate]:
-        """The runs of earlier searches that still hold under today's budget."""
-        candidates = []
-        for trial in self._study.get_trials(states=[TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL]):
-            if "candidate" not in trial.user_attrs:
-                continue
-            candidate = Candidate.model_validate(trial.user_attrs["candidate"])
-            then = trial.user_attrs["limits"]
-            now = [self.budget.vram_limit_bytes, self.budget.ram_limit_bytes]
-            no_more_room = all(
-                new is None or old is None or new <= old * _SAME_LIMIT
-                for new, old in zip(now, then, strict=True)
-            )
-            # A crash, or a library that was missing, may have been mended since.
-            holds = {
-                "fits": judge(candidate, self.budget)[0] == "fits",
-                "crashed": False,
-                "unsupported": False,
-            }
-            if holds.get(candidate.outcome, no_more_room):
-                candidates.append(candidate)
-        return candidates
+        """Its runs, which begin with those of earlier searches that still hold under today's budget."""
+        trials = self._study.get_trials(deepcopy=False)
+        return [trial.user_attrs["candidate"] for trial in trials if "candidate" in trial.user_attrs]
 
     def run(
         self,
@@ -165,17 +122,20 @@ class Study:
             trial.report(statistics.median(speeds), len(speeds))
             return trial.should_prune()
 
-        candidate = None
-        try:
-            candidate = trial_of(trial.params, is_hopeless)
-            trial.set_user_attr("limits", [self.budget.vram_limit_bytes, self.budget.ram_limit_bytes])
-            trial.set_user_attr("candidate", candidate.model_dump(mode="json"))
-            return candidate
-        finally:
-            with _quiet():
-                if candidate is None or not candidate.fits:
-                    self._study.tell(trial, state=TrialState.FAIL)
-                elif candidate.pruned:
-                    self._study.tell(trial, state=TrialState.PRUNED)
-                else:
-                    self._study.tell(trial, candidate.samples_per_s or 0)
+        candidate = trial_of(trial.params, is_hopeless)
+        if self._folder:
+            stored = {"params": trial.params, "vram_limit_bytes": self.budget.vram_limit_bytes}
+            name = f"{time.time_ns()}-{os.getpid()}"
+            remember(name, {**stored, "candidate": candidate.model_dump(mode="json")}, self._folder)
+        with _quiet():
+            self._tell(trial, candidate)
+        return candidate
+
+    def _tell(self, trial: optuna.Trial, candidate: Candidate) -> None:
+        trial.set_user_attr("candidate", candidate)
+        if not candidate.fits:
+            self._study.tell(trial, state=TrialState.FAIL)
+        elif candidate.pruned:
+            self._study.tell(trial, state=TrialState.PRUNED)
+        else:
+            self._study.tell(trial, candidate.samples_per_s or 0)

@@ -19,6 +19,9 @@ from autofit.trial.watch import Record, Watch
 
 
 class NodeRunner(Runner):
+    # One machine cannot repeat a run alone.
+    repeats = 0
+
     def __init__(self, node: Node, target: Target, time_limit_s: float, deadline: Deadline) -> None:
         super().__init__(target, time_limit_s, deadline)
         self.node = node

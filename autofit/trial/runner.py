@@ -3,7 +3,10 @@
 import shutil
 import sys
 import tempfile
+import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,7 @@ from autofit.backends.base import BACKENDS, CPU_ENV
 from autofit.backends.deepspeed_support import needed_ops
 from autofit.backends.launch import launcher
 from autofit.backends.libraries import DEEPSPEED
-from autofit.cache import cache_folder
+from autofit.cache import cache_folder, write_whole
 from autofit.errors import AutofitError
 from autofit.hardware.resolve import Target
 from autofit.process.deadline import Deadline
@@ -21,6 +24,8 @@ from autofit.process.pool import Failure
 from autofit.programs.source import fetch_weights
 from autofit.result import Candidate, Figures
 from autofit.setup import LOADING_ENV, OWN_TASK, Setup, Workload
+from autofit.sizes import MIB
+from autofit.trial.contention import Contention
 from autofit.trial.figures import measured, with_prediction
 from autofit.trial.protocol import LOG_FILE, REQUEST_FILE, Mode, Request
 from autofit.trial.watch import Record, Watch
@@ -37,6 +42,8 @@ _PRELOAD = [
 ]
 # The whole-run check takes full optimizer steps, where a trial takes two micro-steps.
 CHECK_TIME_FACTOR = 4
+# More logs than one search can leave, and of each more lines than anyone reads.
+KEPT_LOGS, KEPT_LOG_BYTES = 50, 2 * MIB
 ShouldPrune = Callable[[list[float]], bool]
 
 
@@ -46,12 +53,15 @@ class Runner:
     whole_run_modes: tuple[Mode, ...] = ("train", "resume", "reload")
     # These start a new interpreter, as train.py does. The others are forked.
     fresh_modes: tuple[Mode, ...] = ("train",)
+    # How often a run is repeated after another process has made it fail.
+    repeats = 1
 
     def __init__(self, target: Target, time_limit_s: float, deadline: Deadline) -> None:
         self.target, self.budget, self.time_limit_s = target, target.budget, time_limit_s
         self.backend = BACKENDS["virtual" if target.virtual else self.budget.device]
         env = {**LOADING_ENV, "PYTORCH_NVML_BASED_CUDA_CHECK": "1", **self._environment()}
         self._server = ForkServer(env, _PRELOAD, deadline)
+        self._contention = Contention(self._server.pid)
         self._compiled: dict[tuple[str, ...], str | None] = {(): None}
 
     def _environment(self) -> dict[str, str]:
@@ -121,11 +131,24 @@ class Runner:
         if reason := self._compile(setup):
             ran_on = "gpu" if self.budget.on_gpu else "cpu"
             return blank.replace(evidence="measured", ran_on=ran_on, outcome="unsupported", reason=reason)
+        request = Request(modes[0], workload, setup, self.budget, self.backend, "", export, data)
+        records, log = self._contention.undisturbed(
+            replace(self.target, budget=self.budget),
+            lambda: self._follow(request, modes, predicted, should_prune),
+            lambda followed: followed[0].values(),
+            self.repeats,
+        )
+        return self._judged(blank.replace(log=log), records, setup, predicted)
+
+    def _follow(
+        self, request: Request, modes: Sequence[Mode], predicted: Figures | None, should_prune: ShouldPrune
+    ) -> tuple[dict[Mode, Record], str | None]:
+        """Each mode's record up to the first that fails, and where its log is kept."""
         output, records, log = self.scratch(), {}, None
         try:
             for mode in modes:
                 (folder := output / mode).mkdir()
-                request = Request(mode, workload, setup, self.budget, self.backend, str(output), export, data)
+                request = replace(request, mode=mode, output=str(output))
                 (folder / REQUEST_FILE).write_bytes(pack(request))
                 watch, pids = self._start(request, folder, predicted)
                 watch.record.phase = "resume" if mode == "resume" else "load"
@@ -143,7 +166,7 @@ class Runner:
             ) from None
         finally:
             shutil.rmtree(output, ignore_errors=True)
-        return self._judged(blank.replace(log=log), records, setup, predicted)
+        return records, log
 
     def _judged(
         self, blank: Candidate, records: dict[Mode, Record], setup: Setup, predicted: Figures | None
@@ -184,9 +207,15 @@ class Runner:
         return answer.reason if isinstance(answer, Failure) else None if answer is None else str(answer)
 
 
-def keep_log(log: Path) -> str:
-    with tempfile.NamedTemporaryFile(
-        dir=cache_folder("logs"), prefix="trial-", suffix=".txt", delete=False
-    ) as kept:
-        kept.write(log.read_bytes())
-    return kept.name
+def keep_log(log: Path) -> str | None:
+    """Where the end of a log is now kept; None if the cache is full. The oldest logs make room for it."""
+    folder = cache_folder("logs", room_bytes=0)
+    with suppress(OSError), log.open("rb") as file:
+        file.seek(max(log.stat().st_size - KEPT_LOG_BYTES, 0))
+        logs = sorted(folder.glob("trial-*.txt"), key=lambda path: -path.stat().st_mtime_ns)
+        for old in logs[KEPT_LOGS - 1 :]:
+            old.unlink(missing_ok=True)
+        kept = folder / f"trial-{uuid.uuid4().hex[:8]}.txt"
+        write_whole(kept, file.read())
+        return str(kept)
+    return None

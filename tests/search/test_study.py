@@ -1,3 +1,6 @@
+import errno
+from unittest import mock
+
 import pytest
 
 from autofit.hardware.budget import Budget
@@ -34,8 +37,10 @@ def sizes(study):
 def test_finished_trials_are_reused_while_they_hold():
     first = study()
     record(first, 1, ram_bytes=900)
-    record(first, 2, outcome="host_oom")
+    record(first, 2, outcome="host_oom", ram_bytes=1001)
     record(first, 4, outcome="crashed")
+    record(first, 8, outcome="timeout")
+    record(first, 16, outcome="host_oom", ram_bytes=500)  # Killed below its budget.
     assert sizes(study()) == [1, 2]
     assert sizes(study(ram_bytes=2000)) == [1]
     assert sizes(study(ram_bytes=800)) == [2]
@@ -49,10 +54,20 @@ def test_two_searches_share_a_study():
     assert sizes(study()) == [1, 2, 4, 8, 16, 32]
 
 
-def test_a_damaged_study_starts_afresh(tmp_path):
-    record(study(), 1, ram_bytes=1)
-    (tmp_path / "studies" / "key.db").write_bytes(b"not a database" * 100)
-    assert sizes(study()) == []
+def test_a_damaged_trial_is_left_out(tmp_path):
+    for size in (1, 2):
+        record(study(), size, ram_bytes=1)
+    first = min((tmp_path / "studies" / "key").iterdir())
+    first.write_text(first.read_text().replace('"ram_bytes": 1', '"ram_bytes": 2'))
+    assert sizes(study()) == [2]
+
+
+def test_a_study_goes_on_when_the_disk_fills(monkeypatch):
+    ongoing = study()
+    record(ongoing, 1, ram_bytes=1)
+    monkeypatch.setattr("autofit.cache.write_whole", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+    assert record(ongoing, 2, ram_bytes=1).fits
+    assert (sizes(ongoing), sizes(study())) == ([1, 2], [1])
 
 
 def test_the_pruner_stops_only_a_clearly_slower_trial():

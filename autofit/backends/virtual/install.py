@@ -20,10 +20,12 @@ def install() -> None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or find_spec("torch") is None:
         return
     os.environ["AUTOFIT_VIRTUAL_FOLDER"] = os.environ.get("AUTOFIT_VIRTUAL_FOLDER") or tempfile.gettempdir()
-    cache = Path(os.environ["AUTOFIT_VIRTUAL_CACHE"])
-    os.environ["TRITON_LIBCUDA_PATH"] = str(library.load(cache))
-    # What autotuning learns here is noise, and must not reach the caches of real runs.
-    os.environ.update(TRITON_CACHE_DIR=str(cache / "triton"), TORCHINDUCTOR_CACHE_DIR=str(cache / "inductor"))
+    os.environ["TRITON_LIBCUDA_PATH"] = str(library.load(Path(os.environ["AUTOFIT_VIRTUAL_CACHE"])))
+    # What autotuning learns here is noise, so it goes to the helper process's scratch folder and to no cache.
+    kernels = Path(tempfile.gettempdir(), "virtual-kernels")
+    os.environ.update(
+        TRITON_CACHE_DIR=str(kernels / "triton"), TORCHINDUCTOR_CACHE_DIR=str(kernels / "inductor")
+    )
     when_imported("torch", _on_torch)
     when_imported("safetensors.torch", lambda _: _ours("weights").skip_safetensors_data())
     when_imported("transformers.modeling_utils", lambda _: _ours("weights").load_blank_checkpoints())

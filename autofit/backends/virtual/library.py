@@ -18,6 +18,7 @@ from autofit.errors import AutofitError
 
 SOURCES = Path(__file__).with_name("src")
 CUDA, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
+_LIBRARIES, _CHECKSUM = (CUDA, NVML, "libcuda.so"), "sha256"
 # The signatures are NVIDIA's, so most parameters are unused.
 _FLAGS = (
     "-O2",
@@ -76,13 +77,29 @@ def build(cache: Path) -> Path:
     inputs = [*sorted(SOURCES.iterdir()), Path(__file__), torch / "version.py"]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs) + os.fsencode(torch))
     folder = cache / digest.hexdigest()[:16]
-    if not (folder / CUDA).exists():
+    if not _is_whole(folder):
         with tempfile.TemporaryDirectory(dir=cache) as staging:
             _compile(torch, Path(staging))
+            Path(staging, _CHECKSUM).write_bytes(_checksum(Path(staging)))
+            if not folder.is_dir():
+                folder.unlink(missing_ok=True)
             folder.mkdir(exist_ok=True)
-            for name in ("libcuda.so", NVML, CUDA):
+            for name in (*_LIBRARIES, _CHECKSUM):
+                shutil.rmtree(folder / name, ignore_errors=True)  # No file can replace a folder.
                 Path(staging, name).replace(folder / name)
     return folder
+
+
+def _checksum(folder: Path) -> bytes:
+    return hashlib.sha256(b"".join((folder / name).read_bytes() for name in _LIBRARIES)).digest()
+
+
+def _is_whole(folder: Path) -> bool:
+    """Loading a damaged library ends the process with SIGBUS, so it is checked first."""
+    try:
+        return (folder / _CHECKSUM).read_bytes() == _checksum(folder)
+    except OSError:
+        return False
 
 
 def _compile(torch: Path, folder: Path) -> None:

@@ -1,0 +1,70 @@
+"""Whatever gives an estimate can be searched."""
+
+import json
+
+import pytest
+import transformers
+from jobs import resolved_job
+
+from autofit.hardware.budget import Budget
+from autofit.hardware.cards import find_card
+from autofit.job import Job
+from autofit.predict import coarse, jobs
+from autofit.programs.model_config import config_at_depth, load_config
+from autofit.search.find import Search
+from autofit.search.progress import Progress
+from autofit.setup import Setup, Workload
+
+NEO = {"model_type": "gpt_neo", "hidden_size": 512, "num_heads": 2, "num_layers": 8, "vocab_size": 64}
+NEO |= {"attention_types": [[["global", "local"], 4]], "max_position_embeddings": 32}
+BUDGET = Budget(card=find_card("t4"))
+
+
+@pytest.fixture
+def neo(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(NEO))
+    return Workload(model=str(tmp_path), task="causal-lm", seq_len=16, has_weights=False)
+
+
+def test_every_per_layer_list_is_cut_and_no_other(neo):
+    config = load_config(neo)
+    config.eos_token_id, config.widths = list(range(8)), tuple(range(8))
+    shallow = config_at_depth(config, 8, 2)
+    assert (shallow.attention_layers, shallow.widths) == (["global", "local"], (0, 1))
+    assert len(shallow.eos_token_id) == 8
+
+
+def test_a_shallow_config_that_could_not_be_saved_is_refused(monkeypatch):
+    monkeypatch.setattr("autofit.programs.model_config._fit_layer_lists", lambda *_: None)
+    with pytest.raises(Exception, match="attention_layers"):
+        config_at_depth(transformers.GPTNeoConfig(), 24, 2)
+
+
+def test_a_model_with_a_per_layer_list_is_searched_by_shallow_models(neo):
+    pins = {"method": "full", "precision": "fp32", "effective_batch": 2}
+    resolved = resolved_job(neo.model, gpu="t4", seq_len=16, **pins)
+    assert resolved.description.facts.coarse_depths == (2, 4)
+    assert Search(resolved, None, Progress()).run().best.fits
+
+
+@pytest.mark.parametrize("fails", ["shallow", "batch"])
+def test_a_shortcut_that_fails_is_given_up(monkeypatch, neo, fails):
+    def picky(program, setup, *args, **keywords):
+        if program.config.num_layers < 8 if fails == "shallow" else setup.batch_size > 1:
+            raise RuntimeError("it does not run")
+        return dry_run(program, setup, *args, **keywords)
+
+    facts = jobs.program_of(neo).describe(Job(model=neo.model, seq_len=16), None).facts
+    arguments, dry_run = (neo, Setup(), BUDGET, facts, [(1, 2), (2, 1)]), coarse.kept_dry_run
+    expected = jobs.coarse_estimate(*arguments)
+    monkeypatch.setattr(coarse, "kept_dry_run", picky)
+    *memory, seconds = jobs.coarse_estimate(*arguments)
+    assert [row[0] for row in memory] == pytest.approx([row[0] for row in expected[:-1]], rel=0.01)
+    assert (seconds[1] < seconds[0]) == (fails == "shallow")
+
+
+def test_a_probe_that_fails_on_the_shallow_model_asks_the_whole_one(monkeypatch, neo):
+    job = Job(model=neo.model, seq_len=16)
+    expected = jobs.describe(job, neo, None)["facts"]["refusals"]
+    monkeypatch.setattr(coarse, "at_depth", lambda *_: None)
+    assert jobs.describe(job, neo, None)["facts"]["refusals"] == expected
