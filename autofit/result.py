@@ -179,6 +179,8 @@ class FittedConfig(Frozen):
     check: str = ""
     # Each file's text, given the folder. It is not stored, since a user's file may hold tokens.
     texts: Callable[[Path], dict[str, str]] | None = Field(default=None, exclude=True)
+    # For a copy, the permissions of the user's file. The copy gets none that this lacks.
+    modes: dict[str, int] = Field(default={}, exclude=True)
 
 
 class SearchResult(Document):

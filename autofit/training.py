@@ -3,14 +3,13 @@
 import argparse
 import json
 import math
-import shutil
 import sys
-from pathlib import Path
 from typing import Any
 
 from autofit.backends.cpu import exit_without_destructors
 from autofit.errors import AutofitError, BadInput, first_line
-from autofit.export.checkpoints import Saver, last_checkpoint
+from autofit.export.checkpoints import Saver
+from autofit.export.output import LABELS, MERGED, OutputFolder
 from autofit.report.words import example_words, printable
 from autofit.sizes import format_size
 
@@ -20,17 +19,6 @@ __all__ = ["Training", "count", "number", "trackers"]
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 0.05, 500, 40
 # A share of a short run would warm up for its only step, at a rate of zero, and evaluate after each.
 _FEWEST_TO_WARM_UP, _FEWEST_BETWEEN_EVALUATIONS = 10, 5
-_TRAINING_STATE = (
-    "optimizer*",
-    "pytorch_model_fsdp*",
-    "scheduler*",
-    "scaler*",
-    "rng_state*",
-    "trainer_state*",
-    "global_step*",
-    "latest",
-    "*fsdp*",
-)
 
 
 def number(text: str) -> float:
@@ -75,15 +63,16 @@ class Training:
         self._result, self._trainer, self._args = result, trainer, trainer.args
         if not result.budget.on_gpu:
             exit_without_destructors()
-        self._output, self._resume = Path(trainer.args.output_dir), resume
-        trainer.eval_dataset = trainer.eval_dataset or None
+        self._folder: OutputFolder = trainer.output_folder
+        self._output, self._resume = self._folder.path, resume
+        # A split that is asked for takes the place of the data's own.
+        trainer.eval_dataset = (trainer.eval_dataset or None) if eval_split is None else None
         self._samples, self._evaluated = trainer.train_dataset, trainer.eval_dataset
         kind = (result.setup.peft or {}).get("peft_type")
         if merge and kind not in (None, "LORA"):
             raise BadInput(
                 f"--merge needs a LoRA adapter, and this recipe trains {kind.lower().replace('_', ' ')}"
             )
-        self._merges = merge and kind is not None
         if trainer.eval_dataset is None:
             self._hold_out(eval_split)
         self._batch = (
@@ -95,20 +84,34 @@ class Training:
         if not self._steps:
             raise BadInput("--epochs 0 trains nothing; give more")
         self._schedule()
-        last = last_checkpoint(self._output)
-        if last and not resume and last.step < last.steps:
-            raise BadInput(
-                f"{self._output} holds a run that stopped at step {last.step} of {last.steps}; "
-                "pass --resume to go on with it, or choose another --output-dir"
-            )
-        self._checkpoint = last if resume else None
-        self._is_finished = self._checkpoint is not None and self._checkpoint.step >= self._steps
+        replace = "move it away" if self._folder.overwrite is None else "pass --overwrite to delete it"
+        ways = f"choose another --output-dir, or {replace}"
+        if merge and kind and not resume:
+            ways += ". --resume --merge merges a finished run's adapter"
+        self._checkpoint = self._folder.check(resume=resume, steps=ways)
+        self._done = (
+            max(self._checkpoint.step if self._checkpoint else 0, self._folder.saved_step) if resume else 0
+        )
+        self._is_finished = self._done >= self._steps
+        if self._done and not (self._checkpoint or self._is_finished):
+            raise BadInput(f"{self._output} holds a finished model, and no checkpoint to go on from; {ways}")
+        self._merge = None
+        if merge and kind:
+            from autofit.export.merging import Merge
+
+            self._merge = Merge(trainer, result)
+            if trainer.is_world_process_zero():
+                self._merge.check(trains=not self._is_finished)
 
     def _hold_out(self, split: float | None) -> None:
         from autofit.programs.sampling import split_off
 
         total = len(self._samples)
-        if split is None:
+        stored = self._result.setup.training
+        evaluates = stored.get("do_eval") or stored.get("eval_strategy", "no") != "no"
+        if split is None and self._result.own_setup and not evaluates:
+            size = 0  # The user's own settings train on every sample.
+        elif split is None:
             size = min(int(total * _HELD_OUT_SHARE), _MOST_HELD_OUT) if total >= _FEWEST_TO_SPLIT else 0
         else:
             size = int(split) if split >= 1 else math.ceil(round(total * split, 6))
@@ -123,7 +126,7 @@ class Training:
         from transformers import IntervalStrategy
 
         args, stored = self._args, self._result.setup.training
-        if self._steps < _FEWEST_TO_WARM_UP and args.warmup_steps < 1:
+        if self._steps < _FEWEST_TO_WARM_UP and args.warmup_steps < 1 and not self._result.own_setup:
             args.warmup_steps = 0
         if self._trainer.eval_dataset is None:
             args.eval_strategy, args.eval_on_start = IntervalStrategy.NO, False
@@ -142,9 +145,7 @@ class Training:
         lines = {"Recipe": f"{workload.model}, {self._result.best.label}", "Data": f"{trained:,} samples"}
         if getattr(samples, "tokens", 0):
             lines["Data"] += f" of {samples.tokens / len(samples):,.0f} tokens on average; "
-            lines["Data"] += (
-                f"{samples.at_limit:,} reach {workload.seq_len} tokens, past which a sample is cut"
-            )
+            lines["Data"] += f"{samples.at_limit:,} reach {workload.seq_len} tokens"
         if example := getattr(samples, "example", ()):
             lines["Sample"] = example_words(example)
         lines["Steps"] = (
@@ -159,19 +160,16 @@ class Training:
                 args.eval_strategy.value, ""
             )
             lines["Evaluation"] = (
-                f"{len(held_out):,} {'held-out ' * (self._evaluated is None)}samples, {when}at the end"
+                f"{len(held_out):,} {'held-out ' if self._evaluated is None else ''}samples, {when}at the end"
             )
         lines["Output"] = str(self._output)
-        if self._merges and not self._merges_in_place:
-            lines["Merge"] = (
-                f"loads the model again, which takes {format_size(2 * self._result.parameters)} of RAM or more"
-            )
+        if self._merge:
+            how = "in place" if self._merge.in_place else "into the model loaded again"
+            lines["Merge"] = f"{how}, which takes {format_size(self._merge.ram_bytes)} more RAM"
         if self._resume:
-            checkpoint = self._checkpoint
+            step = self._checkpoint.step if self._checkpoint else self._done
             lines["Resume"] = (
-                f"from step {checkpoint.step}"
-                if checkpoint
-                else "there is no checkpoint, so it starts from the beginning"
+                f"from step {step}" if step else "there is no checkpoint, so it starts from the beginning"
             )
         notes = [
             *getattr(samples, "notes", ()),
@@ -182,17 +180,17 @@ class Training:
     def train(self, save_minutes: float = 15) -> None:
         """Exits, with a shell's status for the signal, where one stopped it."""
         trainer, checkpoint = self._trainer, self._checkpoint
-        if checkpoint and self._is_finished:
+        if self._is_finished:
             return self.say(
-                f"The run has already done its {checkpoint.step} steps; raise --epochs or --max-steps to go on."
+                f"The run has already done its {self._done} steps; raise --epochs or --max-steps to go on."
             )
         saver = Saver(trainer, save_minutes * 60)
         trainer.add_callback(saver)
         try:
             with saver.handling_signals():
-                trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint.folder))
+                trainer.train(resume_from_checkpoint=str(checkpoint.folder) if checkpoint else None)
         except Exception as error:
-            if checkpoint is None or saver.has_begun:
+            if checkpoint is None or saver.has_begun or isinstance(error, AutofitError):
                 raise
             raise AutofitError(
                 f"{checkpoint.folder} does not load ({first_line(error)}); "
@@ -214,29 +212,39 @@ class Training:
             self.say(f"eval_loss: {(next(last, None) or trainer.evaluate())['eval_loss']:.4f}")
         return None
 
-    @property
-    def _merges_in_place(self) -> bool:
-        from autofit.export.merging import merges_in_place
-
-        return merges_in_place(self._result.setup) and not self._is_finished
-
     def save(self) -> None:
-        trainer, output = self._trainer, self._output
+        trainer, output, checkpoint = self._trainer, self._output, self._checkpoint
         if not self._is_finished:
             trainer.save_model()
         if not trainer.is_world_process_zero():
             return
-        if self._checkpoint and self._is_finished:  # It may have been killed before it saved the model.
-            ignore = shutil.ignore_patterns(*_TRAINING_STATE)
-            shutil.copytree(self._checkpoint.folder, output, ignore=ignore, dirs_exist_ok=True)
-        classes = getattr(self._samples, "classes", None)
-        if self._result.setup.peft and classes and classes.names:  # An adapter is saved with no config.
-            (output / "labels.json").write_text(
-                json.dumps({"id2label": dict(enumerate(classes.names))}, indent=2)
-            )
+        if not self._is_finished:
+            self._save_beside_adapter()
+            self._folder.saved(trainer.state.global_step)
+        elif checkpoint and self._folder.saved_step < checkpoint.step:
+            self._save_beside_adapter()
+            self._folder.restore(checkpoint)
         self.say(f"The trained model is in {output}")
-        if self._merges:
+        if self._merge:
             from autofit.export.merging import save_merged
 
-            save_merged(trainer, self._result.workload, output / "merged", in_place=self._merges_in_place)
-            self.say(f"The merged model is in {output / 'merged'}")
+            try:
+                save_merged(trainer, self._result.workload, output / MERGED, in_place=self._merge.in_place)
+            except Exception as error:  # The disk, the allocator and each library raise their own kinds.
+                raise AutofitError(
+                    f"the merge failed ({first_line(error)}). The adapter is saved in {output}; "
+                    "the same command with --resume --merge merges it, and trains no further"
+                ) from None
+            self.say(f"The merged model is in {output / MERGED}")
+
+    def _save_beside_adapter(self) -> None:
+        """An adapter is saved with no config, and that is where a model keeps its classes and its language."""
+        if not self._result.setup.peft:
+            return
+        if (classes := getattr(self._samples, "classes", None)) and classes.names:
+            (self._output / LABELS).write_text(
+                json.dumps({"id2label": dict(enumerate(classes.names))}, indent=2)
+            )
+        settings = getattr(self._trainer.model, "generation_config", None)
+        if settings is not None and getattr(settings, "language", None):
+            settings.save_pretrained(self._output)

@@ -64,6 +64,10 @@ def verify(
             else "The search's data is not here, so batches are synthetic; pass --data."
         )
     source = None if builder else locate(workload.model, workload.revision)
+    if source is not None:
+        workload = workload.replace(has_weights=source.has_weights)
+    if not (target.virtual or (workload.has_weights and not options.random_weights)):
+        notes.append("It ran on random weights.")
     limits = target, options.trial_timeout_s, Deadline()
     with closing(NodeRunner(node, *limits) if node else runner_for(*limits)) as runner:
         progress.status("Dry-running")

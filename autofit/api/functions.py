@@ -2,17 +2,22 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from autofit.api import calls, checking
 from autofit.api.calls import Call, builder_of
+from autofit.api.exporting import Destination
 from autofit.api.keywords import Keywords, SearchKeywords, showing
-from autofit.api.results import Estimate, Result, Sweep
-from autofit.export.folder import SWEEP_FILES, check_writable, read_export
+from autofit.api.results import Estimate, Result, Sweep, exported
+from autofit.errors import AutofitError
+from autofit.export.folder import SWEEP_FILES, read_export
 from autofit.job import make_job
+from autofit.programs.source import exists
 from autofit.report.live import showing_progress
+from autofit.result import SearchResult, SweepTable
 from autofit.setup import Builder
 
 Model = str | os.PathLike[str] | Callable[..., Any]
@@ -29,15 +34,22 @@ def find(model: Model | None = None, **options: Unpack[SearchKeywords]) -> Resul
     >>> result.best.trainer(train_dataset="notes.txt", output_dir="out").train()  # doctest: +SKIP
     """
     call = Call.of(model, options, takes=["args", "config", "emit", "command"])
-    if out := call.apart.get("out"):
-        check_writable(Path(out).expanduser(), call.export_names)
+    destination = Destination(out, call.export_names) if (out := call.apart.get("out")) else None
     with showing_progress() as progress:
-        result = Result(calls.find(call, progress), copy.copy(call.apart.get("args")))
+        result = calls.find(call, progress)
     if result.stopped == "interrupted":
         raise KeyboardInterrupt  # A script must not go on to train. The same call resumes the search.
-    if out:
-        result.export(out)
-    return result
+    if destination:
+        _export(result, destination)
+    return Result(result, copy.copy(call.apart.get("args")))
+
+
+def _export(document: SearchResult | SweepTable, destination: Destination) -> None:
+    """An exception here would take the result with it."""
+    try:
+        exported(document, destination)
+    except AutofitError as error:
+        warnings.warn(f"{error}. The result is returned; store it with its export(folder).", stacklevel=3)
 
 
 @showing(Keywords)
@@ -53,13 +65,12 @@ def sweep(
 ) -> Sweep:
     """Memory and speed at every combination of `vary`: pins, lengths, config keys or the builder's arguments."""
     call = Call.of(model, {"vary": vary, **options}, takes=["vary", "measure"])
-    if out := call.apart.get("out"):
-        check_writable(Path(out).expanduser(), SWEEP_FILES)
+    destination = Destination(out, SWEEP_FILES) if (out := call.apart.get("out")) else None
     with showing_progress() as progress:
-        result = Sweep(calls.sweep(call, progress))
-    if out:
-        result.export(out)
-    return result
+        table = calls.sweep(call, progress)
+    if destination:
+        _export(table, destination)
+    return Sweep(table)
 
 
 def verify(
@@ -107,6 +118,7 @@ def load(
     loss_fn: Callable[[Any, Any], Any] | None = None,
     text_column: str | None = None,
     loss_on: Literal["assistant", "all"] | None = None,
+    language: str | None = None,
     trust_remote_code: bool = False,
 ) -> Result:
     """Open an export. `model` is the builder of your own model, or where the model is on this machine."""
@@ -114,12 +126,15 @@ def load(
     builder = Builder(model, batch or _no_batch, loss_fn) if callable(model) else None
     workload = checking.reopened(result, builder, trust_remote_code)
     if model is not None and builder is None:
+        path = Path(str(model)).expanduser()
+        name = str(path.absolute()) if exists(path) else str(model)
         workload = workload.replace(
-            model=str(model), revision=workload.revision if model == workload.model else None
+            model=name, revision=workload.revision if name == workload.model else None
         )
-    if loss_on is not None:
-        workload = workload.replace(loss_on=make_job("", {"loss_on": loss_on}).loss_on)
-    return Result(result.replace(workload=workload.replace(text_column=text_column or workload.text_column)))
+    given = {"text_column": text_column, "loss_on": loss_on, "language": language}
+    job = make_job("", given)
+    workload = workload.replace(**{name: getattr(job, name) for name, value in given.items() if value})
+    return Result(result.replace(workload=workload))
 
 
 def _no_batch(size: int, length: int) -> Any:

@@ -12,26 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from autofit.api import own_command
+from autofit.api.exporting import Destination
 from autofit.backends import launch
 from autofit.backends.base import BACKENDS
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export import relocate
-from autofit.export.folder import (
-    EXPORT_FILES,
-    REPORT,
-    SWEEP_FILES,
-    as_json,
-    holds_recipe,
-    recipe_files,
-    write_files,
-)
+from autofit.export.output import OutputFolder
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
 from autofit.process.children import die_with_parent
 from autofit.programs.base import program_of, require_builder
 from autofit.programs.run import Run
+from autofit.programs.source import require_weights
 from autofit.result import Candidate, Document, EstimateResult, SearchResult, SweepTable
-from autofit.setup import COMMAND_TASK, LOADING_ENV
+from autofit.setup import COMMAND_TASK, LOADING_ENV, OWN_TASK
 
 
 class _View:
@@ -75,10 +69,7 @@ class Sweep(_View):
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write sweep.json, sweep.csv and sweep.png."""
-        from autofit.report.sweep_files import as_csv, as_png
-
-        contents = (as_json(self.to_dict()), as_csv(self._table), as_png(self._table))
-        return _written(Path(folder), dict(zip(SWEEP_FILES, contents, strict=True)), SWEEP_FILES)
+        return exported(self._table, Destination(folder))
 
 
 class Result(_View):
@@ -99,19 +90,10 @@ class Result(_View):
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write the config files, train.py, result.json and report.html. Other files there are left alone.
 
-        A search that found nothing does not replace an export that holds a recipe.
+        An export that is replaced is kept in a subfolder. A search that found nothing, or that did not finish,
+        replaces none. Returns the folder that was written.
         """
-        from autofit.report.page import report_page
-
-        if self._result.best is None and holds_recipe(kept := Path(folder).expanduser()):
-            warnings.warn(
-                f"Nothing was written: the earlier export in {kept} is kept as it was.", stacklevel=2
-            )
-            return kept
-        contents: dict[str, str | bytes] = {**recipe_files(self._result), REPORT: report_page(self._result)}
-        for config in self._result.configs:
-            contents |= config.texts(Path(folder).expanduser()) if config.texts else {}
-        return _written(Path(folder), contents, tuple(dict.fromkeys([*EXPORT_FILES, *contents])))
+        return exported(self._result, Destination(folder))
 
     def _repr_html_(self) -> str:
         from autofit.report.page import notebook_table
@@ -119,11 +101,11 @@ class Result(_View):
         return notebook_table(self._result)
 
 
-def _written(folder: Path, contents: dict[str, str | bytes], names: tuple[str, ...]) -> Path:
-    folder = folder.expanduser()
-    for note in write_files(folder, contents, names):
+def exported(document: SearchResult | SweepTable, destination: Destination) -> Path:
+    folder, notes = destination.export(document)
+    for note in notes:
         warnings.warn(note, stacklevel=3)
-    return folder
+    return folder or destination.folder
 
 
 class Best(_View):
@@ -154,15 +136,21 @@ class Best(_View):
 
         return peft.get_peft_config(dict(self._setup.peft))
 
-    def trainer(self, **keywords: Any) -> Any:
+    def trainer(self, *, overwrite: bool | None = None, **keywords: Any) -> Any:
         """A `transformers.Trainer`, set up as in the trial. Takes Trainer's and TrainingArguments' keywords.
 
         `train_dataset` and `eval_dataset` may be raw or tokenised datasets, or paths as for `--data`.
+        Its `train` refuses an `output_dir` that holds another run, unless `overwrite` lets it delete that.
         For a function that returns a Trainer, it is that Trainer with the winner applied.
         """
         if self._workload.task == COMMAND_TASK:
             return own_command.trainer(self._result, keywords)
-        return self._run.trainer(**keywords)
+        run = self._run
+        if "model" not in keywords:
+            self._require_weights()
+        trainer = run.trainer(**keywords)
+        trainer.output_folder = OutputFolder(trainer, self._result, overwrite)
+        return trainer
 
     def training_arguments(self, **overrides: Any) -> Any:
         """With `args=`, an object of that class in which only the fitted fields differ."""
@@ -170,7 +158,13 @@ class Best(_View):
 
     def load_model(self) -> Any:
         """The model on its device, in its type, with its adapters and its loss."""
-        return self._run.model()
+        run = self._run
+        self._require_weights()
+        return run.model()
+
+    def _require_weights(self) -> None:
+        if self._workload.task != OWN_TASK:
+            require_weights(self._workload.model, self._workload.revision)
 
     def launch(self) -> None:
         """For a recipe on several GPUs, run this script again once for each, and exit with its status.
@@ -225,7 +219,8 @@ class Best(_View):
             warnings.warn(f"This recipe may not fit here: {'; '.join(notes)}.", stacklevel=4)
         os.environ.update(LOADING_ENV | setup.env)  # Libraries read some of these as they are imported.
         backend = pkgutil.resolve_name(BACKENDS[budget.device])(budget, budget.vram_bytes)
-        return Run(program_of(self._workload), setup, backend, self._theirs)
+        # The search may have had none. Only a trial runs on random weights.
+        return Run(program_of(self._workload.replace(has_weights=True)), setup, backend, self._theirs)
 
 
 def _torch_has_cuda() -> bool:

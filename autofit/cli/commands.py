@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,15 +10,15 @@ from rich.console import Console
 
 from autofit.api import calls, checking, own_command
 from autofit.api.calls import Call
-from autofit.api.results import Result, Sweep
+from autofit.api.exporting import Destination
 from autofit.backends.nodes import is_spare_process
 from autofit.errors import INTERRUPTED, AutofitError, NothingFits, Unsupported
-from autofit.export.folder import SWEEP_FILES, as_json, check_writable, holds_recipe
+from autofit.export.folder import SWEEP_FILES, as_json
 from autofit.job import make_job, short_name
 from autofit.report import terminal, text
 from autofit.report.live import showing_progress
 from autofit.report.words import printable
-from autofit.result import Document
+from autofit.result import Document, SearchResult, SweepTable
 
 DOES_NOT_FIT = NothingFits.exit_status
 
@@ -40,29 +39,37 @@ def _print(document: Document, options: Mapping[str, Any], folder: str | None = 
         )
 
 
-def _out(call: Call, names: tuple[str, ...]) -> Path:
-    folder = Path(str(call.apart.get("out") or Path("autofit-out", short_name(call.job.model)))).expanduser()
-    check_writable(folder, names)
+def _destination(call: Call, names: tuple[str, ...]) -> Destination:
+    return Destination(str(call.apart.get("out") or Path("autofit-out", short_name(call.job.model))), names)
+
+
+def _export_and_print(
+    document: SearchResult | SweepTable, destination: Destination, call: Call
+) -> Path | None:
+    """The result is printed however the export ends."""
+    folder = None
+    try:
+        folder, notes = destination.export(document)
+        for note in notes:
+            print(printable(note), file=sys.stderr)
+    except AutofitError as error:
+        raise AutofitError(
+            f"{error}. The result is above; to export it, run the same command again with a folder that can be written"
+        ) from None
+    finally:
+        _print(document, call.apart, str(folder) if folder else None)
     return folder
-
-
-def _export(result: Result | Sweep, folder: Path) -> None:
-    with warnings.catch_warnings(record=True) as notes:
-        result.export(folder)
-    for note in notes:
-        if "is kept as" in str(note.message):
-            print(note.message, file=sys.stderr)
 
 
 def find(model: str | None, options: dict[str, Any]) -> int:
     call = Call.of(model, options, takes=["config", "emit", "command"])
-    folder = _out(call, call.export_names)
+    destination = _destination(call, call.export_names)
     with showing_progress() as progress:
         result = calls.find(call, progress)
-    is_written = result.best is not None or not (result.stopped or holds_recipe(folder))
-    if result.best is not None or result.stopped is None:
-        _export(Result(result), folder)
-    _print(result, call.apart, str(folder) if is_written else None)
+    if result.best is None and result.stopped:
+        _print(result, call.apart)
+    else:
+        _export_and_print(result, destination, call)
     if result.stopped == "interrupted":
         return INTERRUPTED
     return 0 if result.best is not None else DOES_NOT_FIT
@@ -105,11 +112,10 @@ def run(folder: str, arguments: list[str], command: list[str] | None) -> int:
 
 def sweep(model: str | None, options: dict[str, Any]) -> int:
     call = Call.of(model, options, takes=["vary", "measure"])
-    folder = _out(call, SWEEP_FILES)
+    destination = _destination(call, SWEEP_FILES)
     with showing_progress() as progress:
         table = calls.sweep(call, progress)
-    _export(Sweep(table), folder)
-    _print(table, call.apart)
+    folder = _export_and_print(table, destination, call)
     if not call.apart.get("json"):
         text.emit(stdout(), text.unwrapped(f"\nWrote {', '.join(SWEEP_FILES)} to {folder}"))
     return 0 if any(point.fits for point in table.points) else DOES_NOT_FIT

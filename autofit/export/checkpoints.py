@@ -37,6 +37,15 @@ def last_checkpoint(output: Path) -> Checkpoint | None:
 
 
 def _is_whole(folder: Path) -> bool:
+    has_weights = any(path.is_dir() or "model" in path.name for path in folder.iterdir())
+    return has_weights and _safetensors_open(folder) and all(map(zipfile.is_zipfile, folder.rglob("*.pt")))
+
+
+def has_whole_weights(folder: Path) -> bool:
+    return any(folder.glob("*model*.safetensors")) and _safetensors_open(folder)
+
+
+def _safetensors_open(folder: Path) -> bool:
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -45,8 +54,7 @@ def _is_whole(folder: Path) -> bool:
                 pass
     except SafetensorError:
         return False
-    has_weights = any(path.is_dir() or "model" in path.name for path in folder.iterdir())
-    return has_weights and all(map(zipfile.is_zipfile, folder.rglob("*.pt")))
+    return True
 
 
 class Saver(Callback):

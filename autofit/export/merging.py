@@ -1,45 +1,125 @@
 """A trained LoRA adapter merged into its model, for programs that serve only whole models."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from autofit.errors import BadInput
+from autofit.hardware.machine import free_ram_bytes
 from autofit.programs import loading, quantization
 from autofit.programs.model_config import load_config
+from autofit.result import SearchResult
 from autofit.setup import Setup, Workload
+from autofit.sizes import GIB, format_size
+
+# Saving from a card holds one file's weights in RAM, and transformers would make that 50 GB.
+_SHARD_BYTES = GIB // 2
+# PEFT holds a layer's update twice in fp32, before and after it is scaled.
+_UPDATE_BYTES_PER_WEIGHT = 8
 
 
-def merges_in_place(setup: Setup) -> bool:
-    """Quantised or sharded weights cannot take the adapter. The model is then loaded again, into RAM."""
-    is_sharded = setup.zero.get("stage") == 3 or setup.training.get("fsdp")
-    return not (is_sharded or "quantization_config" in setup.model)
+class Merge:
+    """How a run's adapter is merged, and what that takes."""
+
+    def __init__(self, trainer: Any, result: SearchResult) -> None:
+        assert result.setup is not None and result.best is not None
+        self._trainer, self._result, setup = trainer, result, result.setup
+        model = trainer.accelerator.unwrap_model(trainer.model)
+        sizes = [part.in_features * part.out_features for part in model.modules() if hasattr(part, "lora_A")]
+        update = _UPDATE_BYTES_PER_WEIGHT * max(sizes)
+        on_card, loaded = trainer.args.device.type == "cuda", result.best.phases.get("load")
+        has_room = ((loaded and loaded.vram_bytes) or 0) + update <= (result.budget.vram_bytes or 0)
+        is_whole = not (
+            setup.zero.get("stage") == 3 or setup.fsdp is not None or getattr(model, "is_quantized", False)
+        )
+        # Otherwise the model is loaded again, into RAM.
+        self.in_place = is_whole and "quantization_config" not in setup.model and (has_room or not on_card)
+        self.disk_bytes = result.parameters * _dtype(model).itemsize
+        if not self.in_place:
+            # A quantised checkpoint is there beside its dequantised weights, at a byte each or less.
+            stored = result.parameters if quantization.stored(load_config(result.workload)) else 0
+            self.ram_bytes = self.disk_bytes + stored + update
+        elif on_card:
+            embeddings = max(weight.nbytes for weight in model.parameters())
+            self.ram_bytes = min(self.disk_bytes, max(_SHARD_BYTES, embeddings))
+        else:  # A weight that is mapped from its file takes RAM once it changes.
+            self.ram_bytes = update + sum(sizes) * _dtype(model).itemsize
+
+    def check(self, *, trains: bool) -> None:
+        """Refuse now what would fail after the last step. The budget is for training, so a merge alone may exceed it."""
+        budget, output = self._result.budget.ram_bytes, Path(self._trainer.args.output_dir)
+        held, free = psutil.Process().memory_info().rss, free_ram_bytes()
+        step = (
+            "train without --merge, and then run the same command with --resume --merge"
+            if trains
+            else "run this"
+        )
+        needs = f"--merge needs {format_size(held + self.ram_bytes)} of RAM"
+        if trains and budget is not None and held + self.ram_bytes > budget:
+            raise BadInput(
+                f"{needs}, and the budget is {format_size(budget)}; {step} where that much is free"
+            )
+        if self.ram_bytes > free:
+            raise BadInput(f"{needs}, and {format_size(held + free)} is free; {step} where that much is")
+        free = shutil.disk_usage(
+            next(path for path in (output, *output.absolute().parents) if path.exists())
+        ).free
+        if self.disk_bytes > free:
+            raise BadInput(
+                f"--merge writes {format_size(self.disk_bytes)}, and the disk of {output} has {format_size(free)} free; "
+                "make room, or choose another --output-dir"
+            )
+
+
+def _dtype(model: Any) -> Any:
+    return model.config.dtype or model.dtype
 
 
 def save_merged(trainer: Any, workload: Workload, folder: Path, *, in_place: bool) -> None:
-    """The adapter has been saved in the Trainer's output folder."""
+    """The adapter has been saved in the Trainer's output folder. `folder` appears only once it is whole."""
     model = trainer.accelerator.unwrap_model(trainer.model)
     if not in_place:
-        import peft
-        from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-
-        unset_hf_deepspeed_config()  # Or from_pretrained would partition it.
-        config, stored = quantization.without(model.config), load_config(workload)
-        if quantization.stored(stored):
-            config.quantization_config = quantization.for_loading(stored, Setup())
-        base = loading.auto_class(workload, config).from_pretrained(
-            workload.model,
-            config=config,
-            revision=workload.revision,
-            trust_remote_code=workload.trust_remote_code,
-            ignore_mismatched_sizes=True,
-        )
-        if quantization.method(stored) == "bitsandbytes":
-            base = base.dequantize()
-        model = peft.PeftModel.from_pretrained(base, trainer.args.output_dir, torch_device="cpu")
+        model = _loaded_again(model, workload, trainer.args.output_dir)
+    elif not trainer.state.global_step:  # An earlier run trained it.
+        model.load_adapter(trainer.args.output_dir, "default", autocast_adapter_dtype=False)
     merged = model.merge_and_unload()
     if hasattr(text := merged.config.get_text_config(), "use_cache"):
         text.use_cache = True
-    merged.save_pretrained(folder)
-    if hasattr(trainer, "pooling"):
-        trainer.pooling.save(folder)
-    if trainer.processing_class is not None:
-        trainer.processing_class.save_pretrained(folder)
+    staging = folder.with_name(f".{folder.name}-unfinished")
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        merged.save_pretrained(staging, max_shard_size=_SHARD_BYTES)
+        if hasattr(trainer, "pooling"):
+            trainer.pooling.save(staging)
+        if trainer.processing_class is not None:
+            trainer.processing_class.save_pretrained(staging)
+        if folder.exists():
+            shutil.rmtree(folder)
+        staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _loaded_again(model: Any, workload: Workload, adapter: str) -> Any:
+    import peft
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    unset_hf_deepspeed_config()  # Or from_pretrained would partition it.
+    config, stored = quantization.without(model.config), load_config(workload)
+    if quantization.stored(stored):
+        config.quantization_config = quantization.for_loading(stored, Setup())
+    base = loading.auto_class(workload, config).from_pretrained(
+        workload.model,
+        config=config,
+        dtype=_dtype(model),
+        revision=workload.revision,
+        trust_remote_code=workload.trust_remote_code,
+        ignore_mismatched_sizes=True,
+    )
+    if quantization.method(stored) == "bitsandbytes":
+        base = base.dequantize()
+    if base.can_generate():
+        base.generation_config = model.generation_config
+    return peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu")

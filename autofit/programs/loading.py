@@ -21,6 +21,10 @@ from autofit.registry import registry
 from autofit.setup import Setup, Workload
 from autofit.sizes import GIB
 
+_HEAD_SETTINGS = {"num_labels", "label2id", "id2label", "problem_type"}
+# A task may add a few tensors to the model's body, as a pooler is 2 of a one-layer BERT's 23.
+_MOST_NEW_SHARE = 0.2
+
 
 def load_model(workload: Workload, setup: Setup, config: Any, backend: Backend) -> Any:
     quantization.refuse_the_unsized(workload, config, setup, backend.budget.card)
@@ -38,7 +42,10 @@ def load_model(workload: Workload, setup: Setup, config: Any, backend: Backend) 
     # A virtual card's checkpoints are blank, so every model has one there.
     if backend.loads_checkpoints and (workload.has_weights or not backend.computes):
         with sharding.keeping_shards(setup) if setup.shards_while_loading else nullcontext():
-            return _from_pretrained(workload, setup, config, None if partitioned else device)
+            model, report = _from_pretrained(workload, setup, config, None if partitioned else device)
+        if backend.computes:
+            _refuse_other_weights(workload, model, report)
+        return model
     if partitioned:
         return from_config(workload, setup, config)
     is_fp8 = quantization.method(config) == "fp8"
@@ -62,7 +69,7 @@ def load_model(workload: Workload, setup: Setup, config: Any, backend: Backend) 
 
 
 def _from_pretrained(workload: Workload, setup: Setup, config: Any, device: str | None) -> Any:
-    """With no device, ZeRO-3 places the weights."""
+    """The model, and the report of its loading. With no device, ZeRO-3 places the weights."""
     keywords = {**setup.model, "ignore_mismatched_sizes": bool(workload.overrides)}
     settings = quantization.bitsandbytes_settings(config, setup)
     if quantization.stored(config):
@@ -79,7 +86,22 @@ def _from_pretrained(workload: Workload, setup: Setup, config: Any, device: str 
             config=config,
             revision=workload.revision,
             trust_remote_code=workload.trust_remote_code,
+            output_loading_info=True,
             **keywords,
+        )
+
+
+def _refuse_other_weights(workload: Workload, model: Any, report: dict[str, Any]) -> None:
+    """from_pretrained gives random values to whatever the files lack. That is meant only after `--set`."""
+    if workload.overrides.keys() - _HEAD_SETTINGS:
+        return
+    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    body = {name for name, _ in model.named_parameters() if name.startswith(prefix)}
+    random = body & {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    if len(random) > _MOST_NEW_SHARE * len(body):
+        raise BadInput(
+            f"the weights in {workload.model} do not match its config: {len(random)} of {len(body)} tensors would be random, "
+            f"such as {min(random)}; put that model's own weights there"
         )
 
 

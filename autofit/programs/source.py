@@ -125,14 +125,40 @@ def _locate(model: str, revision: str | None) -> Source:
 
 
 def file_stamp(*paths: Path) -> str:
-    return ";".join(f"{path.name}:{path.stat().st_size}:{path.stat().st_mtime_ns}" for path in paths)
+    """The time of change also tells a file that was replaced with its old time kept, as by `cp -p`."""
+    stats = {path: path.stat() for path in paths}
+    return ";".join(
+        f"{path}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}" for path, stat in stats.items()
+    )
 
 
-def fetch_weights(model: str, revision: str | None = None) -> None:
+def require_weights(model: str, revision: str | None = None) -> None:
+    """Refuse to train a model whose weights are not to be had now, whatever the search found."""
+    path = Path(model)
+    step = "give a folder that has them, as in autofit.load(EXPORT, FOLDER)"
+    if path.is_absolute() and not exists(path):
+        raise BadInput(f"there is no model at {model}; copy it there, or {step}")
+    # The weights beside a config file of another name are another model's.
+    is_bare_config = path.name != "config.json" and path.is_file()
+    if not is_bare_config and any(optional_file(model, name, revision) for name in _WEIGHT_FILES):
+        return
+    if exists(path):
+        where = "put them in a folder with this file as its config.json" if is_bare_config else "copy them in"
+        raise BadInput(
+            f"{model} has no weights ({_WEIGHT_FILES[0]}), so training would start from random ones; {where}, or {step}"
+        )
+    fetch_weights(model, revision, step)
+
+
+def fetch_weights(
+    model: str,
+    revision: str | None = None,
+    step: str = "pass --random-weights to run trials without them, or --predict to run none",
+) -> None:
     """Download a Hub model's weights now, so that no trial's time limit has to cover it."""
     if exists(Path(model)):
         return
-    step, failure = "pass --random-weights to run trials without them, or --predict to run none", None
+    failure = None
     for name in _WEIGHT_FILES:
         try:
             path = _download(model, name, revision)

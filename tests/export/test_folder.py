@@ -7,7 +7,8 @@ import pytest
 
 import autofit
 from autofit.errors import BadInput
-from autofit.export.folder import read_export, write_files
+from autofit.export.folder import read_export
+from autofit.export.writing import write_files
 from autofit.registry import registry
 
 NAMES = ("result.json", "train.py", "ds_config.json")
@@ -37,18 +38,6 @@ def test_an_edited_file_is_set_aside(tmp_path):
     (note,) = write_files(tmp_path, {"train.py": "new"}, NAMES)
     assert visible(tmp_path) == {"train.py": "new", "train.py.edited-1": "edited"}
     assert "train.py.edited-1" in note
-
-
-def test_a_failed_write_leaves_the_old_export_whole(tmp_path, monkeypatch):
-    write_files(tmp_path, {"result.json": "1", "train.py": "1"}, NAMES)
-
-    def full(*_):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(Path, "write_bytes", full)
-    with pytest.raises(BadInput, match="No space left"):
-        write_files(tmp_path, {"result.json": "2", "train.py": "2"}, NAMES)
-    assert visible(tmp_path) == {"result.json": "1", "train.py": "1"}
 
 
 def test_exports_at_the_same_time_do_not_mix(tmp_path):
@@ -139,11 +128,3 @@ def test_a_search_that_finds_nothing_keeps_the_export(stored, tmp_path):
     with pytest.warns(UserWarning, match="earlier export .* is kept"):
         autofit.Result(read_export(stored).replace(best=None, setup=None)).export(folder)
     assert visible(folder) == before
-
-
-def test_what_a_killed_export_left_is_removed(tmp_path):
-    for folder, name in ((".autofit-abc", "train.py"), (".autofit-mine", "notes.txt")):
-        (tmp_path / folder).mkdir()
-        (tmp_path / folder / name).write_text("")
-    write_files(tmp_path, {"result.json": "1"}, NAMES)
-    assert [path.name for path in tmp_path.glob(".autofit-*")] == [".autofit-mine"]

@@ -77,6 +77,10 @@ def test_its_own_script_trains_a_model_that_loads(release, monkeypatch):
     ids, load = torch.tensor([[5, 12, 6]]), transformers.AutoModelForCausalLM.from_pretrained
     change = (load("trained")(ids).logits - load(MODEL)(ids).logits).abs().max()
     assert 0 < change < 0.05  # It went on from the model's own weights.
+    saved = {path: path.read_bytes() for path in Path("trained").glob("*.safetensors")}
+    assert train(release, monkeypatch) == 2
+    assert train(release, monkeypatch, "--resume") == 0
+    assert saved == {path: path.read_bytes() for path in saved}
 
 
 @pytest.mark.usefixtures("project")

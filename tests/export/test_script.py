@@ -2,7 +2,6 @@
 
 import json
 import os
-import runpy
 import signal
 import subprocess
 import sys
@@ -11,54 +10,15 @@ from pathlib import Path
 
 import psutil
 import pytest
-import tiny_models
 import torch
 import transformers
 from safetensors.torch import load_file
 
 from autofit.backends.launch import launcher
-from autofit.export.folder import EXPORT_FILES, recipe_files, write_files
-from autofit.hardware.budget import Budget
 from autofit.programs import trainer as trainer_module
 from autofit.programs.sampling import split_off
-from autofit.result import Candidate, SearchResult
-from autofit.setup import Setup, Workload
 
 LORA = {"peft_type": "LORA", "r": 2, "target_modules": "all-linear"}
-
-
-@pytest.fixture
-def train(tmp_path, monkeypatch, capsys):
-    """Runs the script of an export that was fitted with no data. Returns its exit status and its output."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*flags, task="causal-lm", peft=None, data=None):
-        if not Path("out").exists():
-            model = tiny_models.save(task, tmp_path / "model")
-            training = {
-                "use_cpu": True,
-                "per_device_train_batch_size": 4,
-                "learning_rate": 0.01,
-                "report_to": [],
-            }
-            result = SearchResult(
-                budget=Budget(),
-                workload=Workload(model=str(model), task=task, seq_len=12, loss_on="assistant"),
-                best=Candidate(recipe={}),
-                candidates=[],
-                setup=Setup(training=training, peft=peft),
-            )
-            write_files(Path("out"), recipe_files(result), EXPORT_FILES)
-        data = data or tiny_models.write_data(task, tmp_path)
-        monkeypatch.setattr(sys, "argv", ["train.py", "--data", str(data), *map(str, flags)])
-        status = 0
-        try:
-            runpy.run_path("out/train.py", run_name="__main__")
-        except SystemExit as ended:
-            status = ended.code
-        return status, " ".join("".join(capsys.readouterr()).split())
-
-    return run
 
 
 def history(folder):

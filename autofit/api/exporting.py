@@ -1,0 +1,74 @@
+"""Store a search or a sweep in a folder, so that neither it nor the result that is there gets lost."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from autofit.export.folder import ARGUMENTS, EXPORT_FILES, REPORT, RESULT, SWEEP_FILES, as_json, recipe_files
+from autofit.export.writing import check_writable, locked, manifest, unused_name, write_files
+from autofit.result import SearchResult, SweepTable
+
+
+class Exported(NamedTuple):
+    # None where nothing was written.
+    folder: Path | None
+    notes: list[str]
+
+
+class Destination:
+    """A folder, and what it held when the work began."""
+
+    def __init__(self, folder: str | os.PathLike[str], names: Iterable[str] = ()) -> None:
+        self.folder = Path(folder).expanduser()
+        check_writable(self.folder, names)
+        self._at_start = manifest(self.folder)
+
+    def export(self, document: SearchResult | SweepTable) -> Exported:
+        return self._search(document) if isinstance(document, SearchResult) else self._sweep(document)
+
+    def _search(self, result: SearchResult) -> Exported:
+        from autofit.report.page import report_page
+
+        files, best = {**recipe_files(result), REPORT: report_page(result)}, result.best
+        with locked(self.folder):
+            check_writable(self.folder, ())
+            holds_recipe, why = self._holds(ARGUMENTS), None
+            if holds_recipe and best is None:
+                return Exported(
+                    None, [f"Nothing was written: the earlier export in {self.folder} is kept as it was."]
+                )
+            if holds_recipe and result.stopped and best and not best.verified:
+                why = "This search did not finish"
+            elif holds_recipe and self._has_changed(RESULT):
+                why = "Another search finished first"
+            folder, notes = self._place(why)
+            for config in result.configs:
+                files |= config.texts(folder) if config.texts else {}
+            modes = {name: mode for config in result.configs for name, mode in config.modes.items()}
+            names = tuple(dict.fromkeys([*EXPORT_FILES, *files]))
+            notes += write_files(folder, files, names, keep_earlier=holds_recipe and not why, modes=modes)
+        return Exported(folder, notes)
+
+    def _sweep(self, table: SweepTable) -> Exported:
+        from autofit.report.sweep_files import as_csv, as_png
+
+        contents: tuple[str | bytes, ...] = (as_json(table.to_dict()), as_csv(table), as_png(table))
+        files, document = dict(zip(SWEEP_FILES, contents, strict=True)), SWEEP_FILES[0]
+        with locked(self.folder):
+            why = "Another sweep finished first" if self._has_changed(document) else None
+            folder, notes = self._place(why)
+            notes += write_files(folder, files, SWEEP_FILES, keep_earlier=self._holds(document) and not why)
+        return Exported(folder, notes)
+
+    def _holds(self, name: str) -> bool:
+        return (self.folder / name).exists() and name in manifest(self.folder)
+
+    def _has_changed(self, name: str) -> bool:
+        return self._holds(name) and manifest(self.folder)[name] != self._at_start.get(name)
+
+    def _place(self, why_not_here: str | None) -> tuple[Path, list[str]]:
+        if why_not_here is None:
+            return self.folder, []
+        folder = self.folder / unused_name(self.folder, "later")
+        return folder, [f"{why_not_here}, so the export in {self.folder} stays, and this one is in {folder}."]
