@@ -177,6 +177,8 @@ class FittedConfig(Frozen):
     # What trains with the files, and what checks that. FOLDER stands for the export in both.
     command: str = ""
     check: str = ""
+    # What the user has to do before that, such as pass a token that was left out.
+    to_do: list[str] = []
     # Each file's text, given the folder. It is not stored, since a user's file may hold tokens.
     texts: Callable[[Path], dict[str, str]] | None = Field(default=None, exclude=True)
     # For a copy, the permissions of the user's file. The copy gets none that this lacks.

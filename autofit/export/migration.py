@@ -22,14 +22,6 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
                 known = find_card(str(card.get("name")))
                 card.setdefault("multiprocessors", known.multiprocessors)
                 card.setdefault("nvlink_gbs", known.nvlink_gbs)
-    for profile in _objects(stored.get("data")):
-        with suppress(
-            KeyError, TypeError
-        ):  # At most so many: as if every sample that was cut were the longest.
-            lengths = stored["workload"]
-            beyond = max(profile["longest"] - lengths["seq_len"], 0)
-            beyond += max((profile["longest_target"] or 0) - (lengths["target_len"] or 0), 0)
-            profile.setdefault("cut_tokens", (profile["cut"] + profile["skipped"]) * beyond)
     return stored
 
 
