@@ -3,6 +3,8 @@
 from itertools import pairwise
 from typing import Any
 
+from pydantic import field_serializer
+
 from autofit.setup import Frozen, Workload
 
 
@@ -77,6 +79,8 @@ class DataProfile(Frozen):
     cut: int = 0
     # Rows that have other values but an empty input, or no answer within the length. They are not among the samples.
     skipped: int = 0
+    # Plain texts that are longer than the length, and became several of the samples.
+    split: int = 0
     # The column that the input comes from; None for data that is already encoded.
     column: str | None = None
     # The classes that a head needs for this data: 1 for scores, None for a task without classes.
@@ -94,6 +98,11 @@ class DataProfile(Frozen):
     example: tuple[tuple[str, bool], ...] = ()
     # Where the data was, if it was files on the machine that searched.
     path: str | None = None
+
+    @field_serializer("example")
+    def _without_example(self, example: object) -> tuple[()]:
+        """Only the terminal shows it, since exports and reports are passed round."""
+        return ()
 
     def padded_tokens(self, batch_size: int, seq_len: int) -> float:
         """The mean length of a random batch, which is that of its longest sample after the cut."""
@@ -113,3 +122,8 @@ class Description(Frozen):
     facts: ModelFacts
     data: DataProfile | None = None
     notes: list[str] = []
+
+    @field_serializer("data")
+    def _with_example(self, data: DataProfile | None) -> dict[str, Any] | None:
+        """A description is made in another process than the one that prints it."""
+        return None if data is None else {**data.model_dump(), "example": data.example}

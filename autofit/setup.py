@@ -159,9 +159,12 @@ class Workload(Frozen):
     target_len: int | None = None
     overrides: dict[str, Any] = {}
     text_column: str | None = None
-    # Which tokens of a dialogue are scored. None in an export of the first release, which scored them all,
-    # and joined a prompt to its reply with no chat template.
-    loss_on: Literal["assistant", "all"] | None = None
+    # True where the lengths are autofit's defaults, which the user did not choose and the model does not require.
+    default_lengths: bool = False
+    # True where no --task was given, so that other data may be meant for another.
+    default_task: bool = False
+    # Which tokens of a dialogue are scored.
+    loss_on: Literal["assistant", "all"] = "all"
     # For speech: the language that is spoken.
     language: str | None = None
     # The commit of a Hub model.

@@ -13,7 +13,7 @@ _BATCH_ROWS = 1024
 def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     from pyarrow import parquet
 
-    with parquet.ParquetFile(path, buffer_size=MIB, pre_buffer=False) as file:
+    with path.open("rb") as source, parquet.ParquetFile(source, buffer_size=MIB, pre_buffer=False) as file:
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
             size = _rows_at_once(group.num_rows, group.total_byte_size)

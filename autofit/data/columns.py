@@ -88,9 +88,8 @@ class Roles:
 
 
 class ColumnFinder:
-    def __init__(self, table: Table, text_column: str | None, *, is_first_release: bool = False) -> None:
-        """An export of the first release goes on reading the columns that it did."""
-        self.table, self.is_first_release = table, is_first_release
+    def __init__(self, table: Table, text_column: str | None) -> None:
+        self.table = table
         self.guesses: list[str] = []
         self.chosen = self._chosen(text_column) if text_column else ()
 
@@ -107,7 +106,7 @@ class ColumnFinder:
 
     def named(self, names: Names, besides: Sequence[str] = ()) -> str | None:
         for group in names:
-            found = {plain_name(column): column for column in reversed(self._free(besides))}
+            found = {plain_name(column): column for column in reversed(self._others(besides))}
             matches = [column for name, column in found.items() if name in group]
             if len(matches) > 1:
                 both = " and ".join(reversed(matches))
@@ -157,11 +156,15 @@ class ColumnFinder:
         columns = ", ".join(map(shown, list(self.table.examples)[:20]))
         return BadInput(f"{self.table.name} {problem} (its columns: {columns}); {step}")
 
-    def _free(self, besides: Sequence[str]) -> list[str]:
+    def free(self, besides: Sequence[str]) -> list[str]:
+        """The other columns that could play a part."""
+        return [column for column in self._others(besides) if plain_name(column) not in _BOOKKEEPING]
+
+    def _others(self, besides: Sequence[str]) -> list[str]:
         return [column for column in self.table.examples if column not in besides]
 
     def _only(self, besides: Sequence[str], text: bool) -> str | None:
-        left = [column for column in self._free(besides) if plain_name(column) not in _BOOKKEEPING]
+        left = self.free(besides)
         if text:
             left = [column for column in left if _is_text(self.table.examples[column])]
         if len(left) != 1 or len(left[0].split()) > _MOST_WORDS_IN_A_NAME:

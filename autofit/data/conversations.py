@@ -13,6 +13,7 @@ from autofit.errors import BadInput
 Turn = dict[str, Any]
 Note = Callable[[str], None]
 
+ROLES = ("system", "user", "assistant", "tool")
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "bot", "chatbot", "model", "ai", "function_call"), "assistant"),

@@ -2,13 +2,14 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
-from autofit.data.limits import MAX_SAMPLE_CHARS, too_large
+from autofit.data import limits
 from autofit.data.table import Record, plain_name, shown
 from autofit.data.text_files import STRAY_MARKS, open_text
 from autofit.errors import BadInput
@@ -16,8 +17,18 @@ from autofit.errors import BadInput
 _DELIMITERS = (",", ";", "\t", "|")
 # For a file of one column, where commas are part of the text.
 _NO_DELIMITER = "\x1f"
-_HEADER_SEARCH_LINES = 30
+# How far to look for the header, and how much of each line tells its delimiter.
+_HEADER_SEARCH_LINES, _HEADER_SEARCH_CHARS = 30, 100_000
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
+# Enough values of the outer columns to have met a file's labels, and longer than a label is.
+_MOST_LABELS, _LABEL_CHARS = 1000, 100
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    # As they are in the file. There are several where a quoted cell holds line ends.
+    lines: list[str]
 
 
 @dataclass(frozen=True)
@@ -28,14 +39,15 @@ class DelimitedFile:
     header: tuple[str, ...]
     header_line: int
     has_quoting: bool = True
-    # The first line above the header that is not blank.
-    title: str = ""
+    # Whether any line above the header is not blank.
+    has_title: bool = False
 
     @classmethod
     def inspect(cls, path: Path, encoding: str, known: Collection[str]) -> "DelimitedFile":
         """Find the delimiter and the header. Titles above a header with a `known` name are skipped."""
         with open_text(path, encoding) as file:
-            lines = [line[:100_000].rstrip("\n") for line in islice(_lines(file, path), _HEADER_SEARCH_LINES)]
+            starts = islice(_lines(file, path), _HEADER_SEARCH_LINES)
+            lines = [line[:_HEADER_SEARCH_CHARS].rstrip("\n") for line in starts]
         delimiters: tuple[str, ...] = _DELIMITERS
         if lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
             delimiters, lines[0] = (hint[1],), ""
@@ -50,10 +62,10 @@ class DelimitedFile:
         first = candidates[0]
         found = next((row for row in candidates if row._knows(known)), first)
         # A title is narrower than its table. Otherwise the known word is only a value in some row.
-        if found._width <= first._width > 1:
+        if found._width <= first._width > 1 or len(lines[first.header_line - 1]) == _HEADER_SEARCH_CHARS:
             found = first
-        above = (line.strip("".join(_DELIMITERS) + " ") for line in lines[: found.header_line - 1])
-        return replace(found, title=next(filter(None, above), ""))._checked()
+        has_title = any(line.strip("".join(_DELIMITERS) + " ") for line in lines[: found.header_line - 1])
+        return replace(found, has_title=has_title)._checked()
 
     @property
     def _width(self) -> int:
@@ -63,24 +75,48 @@ class DelimitedFile:
         return any(plain_name(name) in known for name in self.header)
 
     def _checked(self) -> "DelimitedFile":
-        names = [name for name in self.header if name]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise BadInput(f"{self.path}, line {self.header_line}: two columns are named {twice}; rename one")
+        """With the whole header, of which the search saw only the start."""
         file = replace(self, delimiter=_NO_DELIMITER) if len(self.header) == 1 else self
-        if file.delimiter in ("\t", _NO_DELIMITER):
-            # Such files are often written with no quoting at all, so that a quote mark is text.
-            try:
-                for _ in file._rows():
-                    pass
-            except BadInput:
-                return replace(file, has_quoting=False)
+        if file.delimiter in ("\t", _NO_DELIMITER) and file._quotes_are_text():
+            file = replace(file, has_quoting=False)
+        names = next(replace(self, has_quoting=file.has_quoting)._rows()).cells
+        file = replace(file, header=tuple(" ".join(name.strip('"').splitlines()) for name in names))
+        place = f"{self.path}, line {self.header_line}"
+        if file._width > limits.MAX_COLUMNS:
+            raise limits.too_wide(place)
+        for name, count in Counter(filter(None, file.header)).items():
+            if count > 1:
+                raise BadInput(f"{place}: two columns are named {name}; rename one")
         return file
 
+    def _quotes_are_text(self) -> bool:
+        """Such files are often written with no quoting at all. Two stray quote marks then enclose whole rows."""
+        enclosed = whole = 0
+        try:
+            for row in self._rows():
+                if len(row.lines) > 1 and self.delimiter != _NO_DELIMITER:
+                    lines = [line for line in row.lines if line.strip()]
+                    enclosed += len(lines)
+                    whole += sum(line.count(self.delimiter) + 1 == len(row.cells) for line in lines)
+        except BadInput:
+            return True
+        # Of a real cell's lines, only one has the row's other cells beside it.
+        return whole > enclosed / 2
+
     def records(self) -> Iterator[Record]:
-        for line, cells in self._rows():
+        labels: dict[int, set[str]] = {0: set(), -1: set()}
+        for line, cells, lines in islice(self._rows(), 1, None):
             if not any(cells) or tuple(cells) == self.header:
                 continue
             place = f"{self.path}, line {line}"
+            for at, seen in labels.items():
+                if len(seen) < _MOST_LABELS and 0 < len(cells[at]) < _LABEL_CHARS and "\n" not in cells[at]:
+                    seen.add(cells[at])
+            if len(lines) > 1 and self._are_rows(lines, labels):
+                raise BadInput(
+                    f"{place}: a quote mark opens a cell that runs to line {line + len(lines) - 1}, but each of "
+                    'those lines reads as a row; put the text in quotes, and write a quote mark inside it as ""'
+                )
             cells += [""] * (len(self.header) - len(cells))
             if any(cells[len(self.header) :]):
                 raise BadInput(
@@ -91,24 +127,41 @@ class DelimitedFile:
             # pandas has the same name for a column with none.
             yield place, {name or f"Unnamed: {at}": value for at, (name, value) in named if name or value}
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_SAMPLE_CHARS))
+    def _are_rows(self, lines: Sequence[str], labels: dict[int, set[str]]) -> bool:
+        """Whether each line has a row's cells, and several start or end with a value that rows have there."""
+        rows = [line.split(self.delimiter) for line in lines if line.strip()]
+        if len(self.header) == 1 or any(len(row) != len(self.header) for row in rows):
+            return False
+        return any(sum(row[at].strip() in seen for row in rows) > 1 for at, seen in labels.items())
+
+    def _rows(self) -> Iterator[_Row]:
+        """From the header on."""
+        # `limits` has the real limit, which is for a whole row.
+        csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_SAMPLE_BYTES))
+        line, lines, size = self.header_line, list[str](), 0
+
+        def kept(file: IO[str]) -> Iterator[str]:
+            nonlocal size
+            for text in islice(_lines(file, self.path), self.header_line - 1, None):
+                lines.append(text)
+                size += limits.size_in_utf8(text)
+                if size > limits.MAX_SAMPLE_BYTES:
+                    raise limits.too_large(f"{self.path}, line {line}")
+                yield text
+
         with open_text(self.path, self.encoding) as file:
             reader = csv.reader(
-                islice(_lines(file, self.path), self.header_line, None),
+                kept(file),
                 delimiter=self.delimiter,
                 quoting=csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE,
                 skipinitialspace=True,
                 strict=True,
             )
-            line = self.header_line + 1
             try:
                 for cells in reader:
-                    yield line, [_trimmed(value) for value in cells]
-                    line = self.header_line + reader.line_num + 1
+                    yield _Row(line, [_trimmed(value) for value in cells], lines)
+                    line, lines, size = line + len(lines), [], 0
             except csv.Error as error:
-                if "field limit" in str(error):
-                    raise too_large(f"{self.path}, line {line}") from None
                 raise BadInput(
                     f"{self.path}, line {line}: a quoted cell does not end properly ({error}); "
                     'close the quote, and write a quote mark inside it as ""'
@@ -116,9 +169,9 @@ class DelimitedFile:
 
 
 def _lines(file: IO[str], path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_SAMPLE_CHARS + 1), ""), 1):
-        if len(line) > MAX_SAMPLE_CHARS:
-            raise too_large(f"{path}, line {number}")
+    for number, line in enumerate(iter(lambda: file.readline(limits.MAX_SAMPLE_BYTES + 1), ""), 1):
+        if len(line) > limits.MAX_SAMPLE_BYTES:
+            raise limits.too_large(f"{path}, line {number}")
         yield line
 
 

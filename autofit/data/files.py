@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from autofit.data import arrow_files, folders
+from autofit.data.columns import known_names
 from autofit.data.conversations import is_turn
 from autofit.data.delimited import DelimitedFile
 from autofit.data.folders import FORMATS, data_suffix
 from autofit.data.json_files import JsonFile
-from autofit.data.table import Record, Table, listed, shown
-from autofit.data.text_files import detect_encoding, text_records
+from autofit.data.table import Record, Table, listed
+from autofit.data.text_files import encoding_notes, encoding_of, open_bytes, text_records
 from autofit.errors import BadInput, first_line
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -62,6 +63,11 @@ def open_table(data: Any, known: Collection[str] = (), *, held_out: bool = False
     return opener.of_hub(source, subset or None)
 
 
+def has_validation_split(data: Any) -> bool:
+    """Whether the data has a split for validation beside the one that trains."""
+    return open_table(data, known_names(None)).has_validation
+
+
 def _matches(pattern: Path) -> list[Path]:
     return sorted(filter(Path.is_file, map(Path, glob.glob(str(pattern), recursive=True))))  # noqa: PTH207
 
@@ -72,6 +78,9 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except BadInput:
         raise
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise BadInput(f"{path} is not all in one encoding (see {near!r}); save it as UTF-8") from None
     except (OSError, EOFError, ValueError, NotImplementedError, lzma.LZMAError) as error:
         raise BadInput(
             f"{path} cannot be read ({first_line(error)}); check that it is complete and that you may read it"
@@ -105,9 +114,20 @@ class _Opener:
             left_out += folders.loose_images(paths[0])
         else:
             table = self.of_files(paths, str(folder))
-        if left_out:
-            table.notes.append(f"Left out of {folder}: {listed(left_out)}.")
-        return table
+        return self._beside(table, left_out, folders.validation(folder, paths, left_out))
+
+    def _beside(
+        self, table: Table, others: Sequence[str], validation: Collection[str] | None = None
+    ) -> Table:
+        """The table, told of the files or splits that it is not from, and which of them are for `validation`."""
+        if self.splits == folders.HELD_OUT:
+            return table
+        if validation is None:
+            validation = [name for name in others if name in folders.FOR_VALIDATION]
+        notes = list(table.notes)
+        if left_out := [name for name in others if name not in validation]:
+            notes.append(f"Left out of {table.name}: {listed(left_out)}.")
+        return replace(table, notes=notes, has_validation=bool(validation))
 
     def of_card(self, folder: Path, subset: str | None) -> Table:
         """A copy of a Hub dataset, whose README.md says which files are which."""
@@ -117,10 +137,10 @@ class _Opener:
             f"{folder} does not load as its README.md says", "write a subset as FOLDER:SUBSET"
         ):
             files = datasets.load_dataset_builder(str(folder), subset).config.data_files
-        split, notes = self._split_of(files, str(folder))
+        split, others = self._split_of(files, str(folder))
         paths = [Path(file) for file in files[split]]
         table = self.of_files([path for path in paths if path.stem == "metadata"] or paths, str(folder))
-        return replace(table, notes=notes + table.notes)
+        return self._beside(table, others)
 
     def of_hub(self, name: str, subset: str | None) -> Table:
         import datasets
@@ -128,11 +148,12 @@ class _Opener:
         problem = f"{name} is not a file or folder here, and did not load from the Hub"
         with _through_datasets(problem, "check the name, and write a subset as NAME:SUBSET"):
             loaded = datasets.load_dataset(name, subset)
-        split, notes = self._split_of(loaded, name)
+        split, others = self._split_of(loaded, name)
         if paths := [Path(file["filename"]) for file in loaded[split].cache_files]:
             rows = partial(_numbered, lambda: chain.from_iterable(map(arrow_files.arrow_rows, paths)), name)
-            return Table(name, rows, class_names=arrow_files.class_names(loaded[split].features), notes=notes)
-        return replace(self.of_object(loaded[split], name), notes=notes)
+            names = arrow_files.class_names(loaded[split].features)
+            return self._beside(Table(name, rows, class_names=names), others)
+        return self._beside(self.of_object(loaded[split], name), others)
 
     def of_files(self, paths: Sequence[Path], name: str) -> Table:
         if not any(data_suffix(path) in FORMATS for path in paths):
@@ -146,42 +167,45 @@ class _Opener:
             tables[0].class_names,
             has_schema=len(tables) == 1 and tables[0].has_schema,
             notes=[note for table in tables for note in table.notes][:8],
+            has_validation=all(table.has_validation for table in tables),
         )
 
     def _of_file(self, path: Path) -> Table:
-        read: Callable[[], Iterator[Record]]
-        kind, class_names, notes = FORMATS.get(data_suffix(path)), {}, list[str]()
+        kind = FORMATS.get(data_suffix(path))
         if kind is None:
             raise BadInput(f"{path} has no known extension; {_SAVE_AS}")
         with _reading(path):
             if kind in ("parquet", "arrow"):
                 rows = arrow_files.parquet_rows if kind == "parquet" else arrow_files.arrow_rows
-                read = partial(_numbered, partial(rows, path), str(path))
-                class_names = arrow_files.stored_class_names(path, kind == "parquet")
+                table = Table(
+                    str(path),
+                    partial(_numbered, partial(rows, path), str(path)),
+                    class_names=arrow_files.stored_class_names(path, kind == "parquet"),
+                )
             else:
-                read, notes = self._of_text(path, kind)
+                table = self._of_text(path, kind)
 
         def records() -> Iterator[Record]:
             with _reading(path):
-                yield from read()
+                yield from table.records()
 
-        return Table(
-            str(path), records, path.absolute().parent, class_names, has_schema=kind != "json", notes=notes
-        )
+        return replace(table, records=records, folder=path.absolute().parent)
 
-    def _of_text(self, path: Path, kind: str) -> tuple[Callable[[], Iterator[Record]], list[str]]:
-        encoding = detect_encoding(path)
-        notes = [f"{path} is not UTF-8, and is read as Windows-1252."] if encoding == "cp1252" else []
+    def _of_text(self, path: Path, kind: str) -> Table:
+        with open_bytes(path) as content:
+            encoding = encoding_of(content)
+        if encoding is None:
+            raise BadInput(f"{path} is not plain text; save it as text in UTF-8")
+        notes = encoding_notes(path, encoding)
         if kind == "json":
             file = JsonFile.inspect(path, encoding, self.splits)
-            return file.records, notes + [f"Left out of {path}: {listed(file.left_out)}."] * bool(
-                file.left_out
-            )
+            return self._beside(Table(str(path), file.records, has_schema=False, notes=notes), file.left_out)
         if kind == "delimited":
             sheet = DelimitedFile.inspect(path, encoding, self.known)
-            above = f"Left out of {path}: what is above the header on line {sheet.header_line}, {shown(sheet.title)}."
-            return sheet.records, notes + [above] * bool(sheet.title)
-        return partial(text_records, path, encoding), notes
+            if sheet.has_title:
+                notes.append(f"Left out of {path}: what is above the header on line {sheet.header_line}.")
+            return Table(str(path), sheet.records, notes=notes)
+        return Table(str(path), partial(text_records, path, encoding), notes=notes)
 
     def _of_other_format(self, paths: Sequence[Path], name: str) -> Table:
         """Archives, WebDataset, XML, CoNLL, FASTA and whatever else `datasets` has a reader for."""
@@ -205,8 +229,8 @@ class _Opener:
         import datasets
 
         if isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
-            split, notes = self._split_of(data, name)
-            return replace(self.of_object(data[split], name), notes=notes)
+            split, others = self._split_of(data, name)
+            return self._beside(self.of_object(data[split], name), others)
         if type(data).__name__ == "DataFrame" and hasattr(data, "iloc"):
             data = datasets.Dataset.from_pandas(data, preserve_index=False)
         if isinstance(data, datasets.Dataset):
@@ -221,14 +245,14 @@ class _Opener:
         return Table(name, records, dataset=data, has_schema=not isinstance(data, list | tuple))
 
     def _split_of(self, splits: Mapping[Any, Any], name: str) -> tuple[Any, list[str]]:
+        """The split to read, and the others."""
         names = [str(split) for split in splits]
         chosen = next(
             (split for split in self.splits if split in names), names[0] if len(names) == 1 else None
         )
         if chosen is None:
             raise BadInput(f"{name} has the splits {listed(names)} but no train; give one of them")
-        others = [split for split in names if split != chosen]
-        return chosen, [f"Left out of {name}: the splits {listed(others)}."] * bool(others)
+        return chosen, [split for split in names if split != chosen]
 
 
 def _from(folder: Path, table: Table) -> Iterator[Record]:

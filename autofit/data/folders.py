@@ -20,8 +20,12 @@ FORMATS = {
 # The names of each split, and for evaluation the order in which they are taken.
 TRAIN = ("train", "training")
 VALIDATION = ("validation", "valid", "dev", "val")
-TEST = ("test", "testing", "eval", "evaluation")
-HELD_OUT = (*VALIDATION, *TEST, *TRAIN)
+EVALUATION = ("eval", "evaluation")
+TEST = ("test", "testing")
+# Training evaluates on these unasked. A test split is kept for the end, and often has no labels.
+FOR_VALIDATION = (*VALIDATION, *EVALUATION)
+HELD_OUT = (*FOR_VALIDATION, *TEST, *TRAIN)
+_SPLITS = (TRAIN, VALIDATION, EVALUATION, TEST)
 
 _IMAGES = (
     ".png",
@@ -100,6 +104,19 @@ def choose(folder: Path, splits: Sequence[str]) -> tuple[list[Path], list[str]]:
     return chosen, [_name(path, folder) for path in others if path.stem.lower() != "readme"]
 
 
+def validation(folder: Path, training: Sequence[Path], left_out: Sequence[str]) -> list[str]:
+    """Of the names that training leaves out, those that are its validation split."""
+    named = [name for name in left_out if _split(name) in (VALIDATION, EVALUATION)]
+    if not named:
+        return []
+    # A script or a note may have such a word in its name too.
+    paths, _ = choose(folder, HELD_OUT)
+    kinds = {FORMATS.get(data_suffix(path)) for path in (paths[0], training[0])}
+    if (len(kinds) > 1 and kinds & {None, "text"}) or set(paths) & set(training):
+        return []
+    return [name for name in named if _split(name) == _split(_name(paths[0], folder))]
+
+
 def image_records(folder: Path) -> Iterator[Record]:
     for class_folder in _subfolders(folder):
         for path in walk(class_folder):
@@ -139,14 +156,14 @@ def _class_folders(folder: Path, splits: Sequence[str]) -> Path | None:
 def _split(name: str) -> tuple[str, ...]:
     """The names of the split that a word of this path names. A folder's word comes before its file's."""
     words = re.findall(r"[^\W\d_]+", name.lower())
-    return next((split for word in words for split in (TRAIN, VALIDATION, TEST) if word in split), ())
+    return next((split for word in words for split in _SPLITS if word in split), ())
 
 
 def _of_split(files: list[Path], folder: Path, splits: Sequence[str]) -> list[Path]:
     by_split = defaultdict(list)
     for path in files:
         by_split[_split(_name(path, folder))].append(path)
-    has_held_out = VALIDATION in by_split or TEST in by_split
+    has_held_out = bool(by_split.keys() - {TRAIN, ()})
     # Alone among other files, training_notes.txt is one more text and not a split.
     is_plain = re.compile(r"(.*/)?train(ing)?([-_. \d]|of)*(/.*|(\.\w+)+)", re.IGNORECASE).fullmatch
     if not has_held_out and not any(is_plain(_name(path, folder)) for path in files):

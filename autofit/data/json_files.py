@@ -20,9 +20,6 @@ from autofit.errors import BadInput
 
 _CHUNK = 2**20
 _GAP = re.compile(rf"[\s,{STRAY_MARKS}]*")
-# Ends before the closing quote, or before an escape that the buffer cuts.
-_INSIDE_A_STRING = re.compile(r'(?:[^"\\]++|\\u[0-9a-fA-F]{4}|\\[^u])*+')
-_LONGEST_ESCAPE = len(r"\u0000")
 # A list under one of these names is one sample's value, and not a column of a table.
 _LISTS_OF_ONE_SAMPLE = {"messages", "conversations", "tokens", "input_ids"}
 
@@ -127,10 +124,16 @@ class JsonFile:
                     continue
                 items = ((stream.place, stream.value()) for _ in stream.entries())
                 first = next(items, (place, None))
-                if is_turn(first[1]):
-                    yield place, [first[1], *(turn for _, turn in items)]
-                else:
+                if not is_turn(first[1]):
                     yield from chain([first], items)
+                    continue
+                turns, size = [first[1]], stream.value_bytes
+                for _, turn in items:
+                    turns.append(turn)
+                    size += stream.value_bytes
+                    if size > limits.MAX_SAMPLE_BYTES:
+                        raise limits.too_large(place)
+                yield place, turns
 
     def _items(self, member: str | None = None) -> Iterator[Any]:
         """The values in this member of the file's object, or in the object itself."""
@@ -171,6 +174,8 @@ class _Stream:
     def __init__(self, path: Path, file: IO[str]) -> None:
         self.path, self.file = path, file
         self.text, self.position, self.line = "", 0, 1
+        # The size of the value that was read last.
+        self.value_bytes = 0
         self.decoder = json.JSONDecoder(strict=False)
 
     @property
@@ -216,30 +221,19 @@ class _Stream:
             except json.JSONDecodeError as error:
                 # A value that the buffer cuts fails in an open string or in its last few characters.
                 in_string = error.msg.startswith("Unterminated")
-                if in_string and len(self.text) - error.pos > limits.KEPT_CHARS and self._shorten(error.pos):
-                    continue
                 if (in_string or error.pos > len(self.text) - 16) and self._read_more():
                     continue
                 raise self._broken(error) from None
             if isinstance(value, int | float) and end > len(self.text) - 3 and self._read_more():
                 continue  # The number may go on.
+            self.value_bytes = limits.size_in_utf8(self.text[self.position : end])
+            if self.value_bytes > limits.MAX_SAMPLE_BYTES:
+                raise limits.too_large(self.place)
             brackets = self.text.count("[", self.position, end) + self.text.count("{", self.position, end)
             if brackets > limits.MAX_NESTING and limits.nests_too_deeply(value):
                 raise BadInput(f"{self.place}: {limits.TOO_DEEP}")
             self._advance(end)
             return value
-
-    def _shorten(self, quote: int) -> bool:
-        """Read past the rest of the string that starts here and keep none of it. False where it never ends."""
-        end = _string_end(self.text, quote + 1)
-        rest = self.text[end:]
-        while len(rest) < _LONGEST_ESCAPE and not rest.startswith('"'):
-            if not (more := self.file.read(_CHUNK)):
-                return False
-            rest += more
-            rest = rest[_string_end(rest, 0) :]
-        self.text, self.position = self.text[self.position : end] + rest, 0
-        return True
 
     def _broken(self, error: json.JSONDecodeError) -> BadInput:
         near = self.text[self.position : self.position + 80].partition("\n")[0]
@@ -255,14 +249,9 @@ class _Stream:
 
     def _read_more(self) -> bool:
         held = len(self.text) - self.position
-        if held >= limits.MAX_SAMPLE_CHARS:
+        if held >= limits.MAX_SAMPLE_BYTES:
             raise limits.too_large(self.place)
-        more = self.file.read(max(_CHUNK, held // 2))
+        more = self.file.read(min(max(_CHUNK, held // 2), limits.MAX_SAMPLE_BYTES - held))
         if more:
             self.text, self.position = self.text[self.position :] + more, 0
         return bool(more)
-
-
-def _string_end(text: str, start: int) -> int:
-    match = _INSIDE_A_STRING.match(text, start)
-    return match.end() if match else start

@@ -3,9 +3,10 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import pairwise
 from typing import Any
 
 from autofit.data.table import as_text, is_blank, listed, shown
@@ -15,9 +16,18 @@ Label = str | int | float
 
 # The label that the loss skips.
 IGNORED = -100
-_MOST_CLASSES = 100_000
+MOST_CLASSES = 100_000
+_SEVERAL = "for several labels a sample, give encoded data whose labels are lists of 0.0 and 1.0"
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _LOCAL_NUMBER = re.compile(r"[+-]?\d[\d.]*,[\d,.]*\d|[+-]?[\d.,]+ ?%")
+
+# What pandas reads as a missing value, and the errors that a spreadsheet writes in place of one.
+_MISSING = re.compile(r"(?i:#?n/?a|n\.a\.|<na>|[+-]?nan|null|#[a-z/0]+[!?])|None|\\N")
+# A list as JSON, Python or NumPy prints it.
+_LIST = re.compile(r"""[\[({]([\d.]*|.*['",\s].*)[\])}]""", re.DOTALL)
+_SEPARATOR = re.compile(r"\s*[,;|]\s*")
+# Class numbers leave gaps where data lacks some classes. A gap of this many times the rest is something else.
+_MOST_GAP = 10
 
 
 @dataclass(frozen=True)
@@ -69,13 +79,10 @@ def as_label(value: Any) -> Label:
         value = unicodedata.normalize("NFKC", value).strip()
         if value.casefold() in ("true", "false"):
             return int(value.casefold() == "true")
-        if not _NUMBER.fullmatch(value):
+        if not _NUMBER.fullmatch(value) and not _LIST.fullmatch(value):
             return str(value)
-    elif not isinstance(value, int | float):
-        raise BadInput(
-            f"the label {shown(value)} is not one class or number; for several labels a sample, "
-            "give encoded data whose labels are lists of 0.0 and 1.0"
-        )
+    if not isinstance(value, int | float) and not (isinstance(value, str) and _NUMBER.fullmatch(value)):
+        raise BadInput(f"the label {shown(value)} is not one class or number; {_SEVERAL}")
     number = float(value)
     if not math.isfinite(number):
         raise BadInput(f"the label {shown(value)} is not a finite number; correct it")
@@ -83,9 +90,18 @@ def as_label(value: Any) -> Label:
 
 
 def find_classes(
-    values: Iterable[tuple[str, Any]], config: Any, stored_names: Sequence[str], wants_scores: bool
+    values: Iterable[tuple[str, Any]],
+    config: Any,
+    stored_names: Sequence[str],
+    *,
+    wants_scores: bool,
+    given_count: int | None,
+    are_tags: bool,
 ) -> Classes:
-    """The classes among labels, each given after its place."""
+    """The classes among labels, each given after its place.
+
+    Where the user's `given_count` of classes is that of the labels, doubtful ones are meant as classes too.
+    """
     places = _distinct(values)
     if stored_names and not wants_scores and all(isinstance(label, int) for label in places):
         for label, place in places.items():
@@ -99,14 +115,46 @@ def find_classes(
     if places and not wants_scores and set(places) <= set((of_config := _of_config(config)).numbers or ()):
         return of_config
     if words:
-        _refuse_unclear(words, places)
-        return _in_order(sorted(places, key=str))
-    if wants_scores or any(isinstance(label, float) for label in places):
+        _refuse_unclear(words, places, wants_scores)
+    elif wants_scores or any(isinstance(label, float) for label in places):
         return Classes(1, are_scores=True)
-    numbers = sorted(map(int, places)) or [0]
-    if numbers[0] == 0 or (numbers[0] > 0 and numbers[-1] < config.num_labels):
+    numbers = [] if words else sorted(map(int, places)) or [0]
+    if numbers and numbers[0] >= 0 and numbers[-1] < config.num_labels:
         return Classes(max(numbers[-1] + 1, 2))
+    doubt = next(_doubtful_words(words, are_tags) if words else _doubtful_numbers(numbers), None)
+    if doubt and given_count != len(places):
+        label, problem = doubt
+        raise BadInput(
+            f"{places[label]}: the label {shown(label)} {problem}. "
+            f"If each of the {len(places)} labels is a class, search with --set num_labels={len(places)}"
+        )
+    if words:
+        return _in_order(sorted(places, key=str))
+    if numbers[0] == 0 and not doubt and numbers[-1] < min(_MOST_GAP * len(numbers), MOST_CLASSES):
+        return Classes(numbers[-1] + 1)
     return _in_order(numbers)
+
+
+def _doubtful_numbers(numbers: Sequence[int]) -> Iterator[tuple[Label, str]]:
+    """Each that is more likely a mistake than a class, with why. The numbers are in order."""
+    if len(numbers) > 1 and numbers[0] < 0 <= numbers[1] and list(numbers) != [-1, 1]:
+        yield numbers[0], "often marks a row with no label; label or remove such rows"
+    for below, number in pairwise(numbers[1:]):
+        if number - below > _MOST_GAP * (below - numbers[0] + 1):
+            yield number, f"is far from the others, {numbers[0]} to {below}; correct or remove it"
+
+
+def _doubtful_words(words: Sequence[str], are_tags: bool) -> Iterator[tuple[Label, str]]:
+    known, combinations = set(words), set[frozenset[str]]()
+    # Punctuation is a tag of its own, and may be the classes, as with + and -.
+    has_names = not are_tags and sum(any(map(str.isalnum, word)) for word in words) > 1
+    for word in words:
+        if _MISSING.fullmatch(word) or (has_names and not word.strip("?.-–—")):
+            yield word, "stands for a missing value; label or remove such rows"
+        parts = frozenset(_SEPARATOR.split(word))
+        if len(parts) > 1 and not are_tags and (parts & known or parts in combinations):
+            yield word, f"joins several labels; {_SEVERAL}"
+        combinations.add(parts)
 
 
 def _of_config(config: Any) -> Classes:
@@ -133,15 +181,16 @@ def _distinct(values: Iterable[tuple[str, Any]]) -> dict[Label, str]:
         if label != IGNORED and not (has_fraction and not isinstance(label, str)):
             places.setdefault(label, place)
         has_fraction |= isinstance(label, float)
-        if len(places) > _MOST_CLASSES:
-            raise BadInput(f"{place}: there are over {_MOST_CLASSES} different labels; check the column")
+        if len(places) > MOST_CLASSES:
+            raise BadInput(f"{place}: there are over {MOST_CLASSES} different labels; check the column")
     return places
 
 
-def _refuse_unclear(words: Sequence[str], places: Mapping[Label, str]) -> None:
+def _refuse_unclear(words: Sequence[str], places: Mapping[Label, str], wants_scores: bool) -> None:
     """Stop at labels that would silently become classes of their own."""
     is_lone_word = len(words) == 1 and len(places) > 2
-    has_scores = any(isinstance(label, float) for label in places)
+    has_numbers = len(places) > len(words)
+    has_scores = (wants_scores and has_numbers) or any(isinstance(label, float) for label in places)
     spellings: dict[str, str] = {}
     for word in words:
         if _LOCAL_NUMBER.fullmatch(word):

@@ -11,10 +11,10 @@ from autofit.sizes import MIB
 # Tool schemas, the deepest data in use, have about 20 levels. Python itself fails near 1,000.
 MAX_NESTING = 100
 TOO_DEEP = f"it nests too deeply; the limit is {MAX_NESTING} levels of lists and objects"
-# Characters in one JSON value or one row of a CSV file. The Bible has about 4 million.
-MAX_SAMPLE_CHARS = 64 * MIB
-# What is kept of one text: about a million tokens, which no training run's length reaches.
-KEPT_CHARS = 4 * MIB
+# One JSON value or one row of a CSV file, in UTF-8. The Bible has about 4 MB.
+MAX_SAMPLE_BYTES = 64 * MIB
+# What is held at once of one line of plain text: about a million tokens.
+PIECE_CHARS = 4 * MIB
 # Nested ones included. More than this is a table that was saved sideways.
 MAX_COLUMNS = 10_000
 
@@ -34,9 +34,17 @@ def nests_too_deeply(value: Any) -> bool:
 
 def too_large(place: str) -> BadInput:
     return BadInput(
-        f"{place}: one sample is over the limit of {MAX_SAMPLE_CHARS // MIB} MB; "
+        f"{place}: one sample is over the limit of {MAX_SAMPLE_BYTES // MIB} MB; "
         "split it, or check that the file has line ends and that its quotes are closed"
     )
+
+
+def too_wide(place: str) -> BadInput:
+    return BadInput(f"{place}: the data is over the limit of {MAX_COLUMNS:,} columns; give one sample a row")
+
+
+def size_in_utf8(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
 def spelled_value(text: str) -> Any:

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from autofit.data.limits import MAX_COLUMNS
+from autofit.data.limits import MAX_COLUMNS, too_wide
 from autofit.errors import BadInput
 
 # A row, after the place where the user will find it, such as "data.csv, line 7".
@@ -38,6 +38,8 @@ class Table:
     has_schema: bool = True
     # What was left out or guessed in opening the data, in sentences.
     notes: list[str] = field(default_factory=list)
+    # Whether the data also has a validation split, which these rows are not from.
+    has_validation: bool = False
 
     @cached_property
     def examples(self) -> dict[str, Any]:
@@ -54,9 +56,7 @@ class Table:
                     found[name] = value[:_PREVIEW_CHARS] if isinstance(value, str) else value
             filled |= {name for name, value in row.items() if not is_blank(value)}
             if len(found) > MAX_COLUMNS:
-                raise BadInput(
-                    f"{place}: the data is over the limit of {MAX_COLUMNS:,} columns; give one sample a row"
-                )
+                raise too_wide(place)
         if not found:
             raise BadInput(f"{self.name} has no samples; give data with at least one row")
         return found

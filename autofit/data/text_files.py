@@ -1,6 +1,5 @@
 """Files of text, streamed in whatever encoding and compression they were saved."""
 
-import codecs
 import io
 import lzma
 import re
@@ -9,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
-from autofit.data.limits import KEPT_CHARS
+import chardet
+
+from autofit.data.limits import PIECE_CHARS
 from autofit.data.table import Record
-from autofit.errors import BadInput
 
 # By suffix, under pyarrow's names.
 COMPRESSIONS = {
@@ -23,23 +23,14 @@ COMPRESSIONS = {
     ".lz4": "lz4",
     ".xz": "xz",
 }
-_CHUNK = 2**20
-# UTF-32's marks come first because one of them starts with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-# Western text in Windows-1252 has lone accented letters. Long runs of high bytes are another
-# script, the pairs are UTF-8 mixed in, and the last five bytes are unassigned.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]|[\x81\x8d\x8f\x90\x9d]")
+# Of a longer line, one part is judged at a time.
+_LINE_BYTES = 4096
 # Files joined with `cat` keep their byte order marks, and DOS tools end a file with Ctrl-Z.
 STRAY_MARKS = "\ufeff\x1a"
+_THROUGH_LAST_WORD = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
-def _open_bytes(path: Path) -> IO[bytes]:
+def open_bytes(path: Path) -> IO[bytes]:
     compression = COMPRESSIONS.get(path.suffix.lower())
     if compression is None:
         return path.open("rb")
@@ -47,52 +38,43 @@ def _open_bytes(path: Path) -> IO[bytes]:
         return cast(IO[bytes], lzma.open(path))
     import pyarrow
 
-    return cast(IO[bytes], pyarrow.input_stream(str(path), compression))
+    return cast(IO[bytes], io.BufferedReader(pyarrow.input_stream(path.open("rb"), compression)))
 
 
 def open_text(path: Path, encoding: str) -> IO[str]:
-    return io.TextIOWrapper(_open_bytes(path), encoding=encoding)
+    return io.TextIOWrapper(open_bytes(path), encoding=encoding)
 
 
-def detect_encoding(path: Path) -> str:
-    with _open_bytes(path) as file:
-        start = file.read(4096)
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if start.startswith(mark):
-            return encoding
-    if b"\0" in start:
-        even, odd = start[::2].count(0), start[1::2].count(0)
-        if max(even, odd) < len(start) / 8 or min(even, odd) > max(even, odd) / 8:
-            raise BadInput(f"{path} has NUL bytes, so it is not plain text; save it as text in UTF-8")
-        return "utf-16-be" if even > odd else "utf-16-le"
-    line = _first_line_not_utf8(path)
-    if line is None:
-        return "utf-8"
-    with _open_bytes(path) as file:
-        if any(_NOT_WESTERN.search(chunk) for chunk in iter(lambda: file.read(_CHUNK), b"")):
-            raise BadInput(f"{path}, line {line} is not UTF-8, and its encoding is unclear; save it as UTF-8")
-    return "cp1252"
+def encoding_of(file: IO[bytes]) -> str | None:
+    """None where the file is not text. Plain ASCII tells nothing, so chardet gets the other lines, however late."""
+    sample = bytearray()
+    for line in iter(partial(file.readline, _LINE_BYTES), b""):
+        if not line.isascii() or b"\0" in line:
+            sample += line
+            if len(sample) > chardet.DEFAULT_MAX_BYTES:
+                break
+    return chardet.detect(sample, prefer_superset=True, compat_names=False)["encoding"]
 
 
-def _first_line_not_utf8(path: Path) -> int | None:
-    decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
-    with _open_bytes(path) as file:
-        try:
-            while chunk := file.read(_CHUNK):
-                line += decoder.decode(chunk).count("\n")
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError as error:
-            return line + error.object[: error.start].count(b"\n")
-    return None
+def encoding_notes(path: Path, encoding: str) -> list[str]:
+    return [] if encoding.startswith("utf-8") else [f"{path} is not UTF-8, and is read as {encoding}."]
+
+
+def first_words(text: str) -> str:
+    """The start of a longer text less its last word, which may go on. All of it where it has no spaces."""
+    match = _THROUGH_LAST_WORD.match(text)
+    return match[0] if match else text
 
 
 def text_records(path: Path, encoding: str) -> Iterator[Record]:
-    """Each line that is not blank, with its indentation."""
+    """Each line that is not blank, with its indentation. A line of megabytes comes in several pieces."""
+    number, rest = 1, ""
     with open_text(path, encoding) as file:
-        read = partial(file.readline, KEPT_CHARS)
-        for number, line in enumerate(iter(read, ""), 1):
-            rest = line
-            while rest and not rest.endswith("\n"):
-                rest = read()
-            if text := line.rstrip().strip(STRAY_MARKS).rstrip():
+        while line := rest + file.readline(PIECE_CHARS):
+            goes_on = len(line) >= PIECE_CHARS and not line.endswith("\n")
+            piece = first_words(line) if goes_on else line
+            if text := piece.rstrip().strip(STRAY_MARKS).rstrip():
                 yield f"{path}, line {number}", {"text": text}
+            rest = line[len(piece) :]
+            if line.endswith("\n"):
+                number += 1

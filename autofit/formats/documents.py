@@ -1,7 +1,9 @@
 """Reads a user's JSON or YAML file as editors save it and as people type it."""
 
+import io
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import yaml
 
 from autofit.data.limits import TOO_DEEP, nests_too_deeply
+from autofit.data.text_files import encoding_notes, encoding_of
 from autofit.errors import BadInput
 from autofit.sizes import MIB
 
@@ -59,12 +62,15 @@ def _text(path: Path) -> str:
         )
     if len(data) > MAX_BYTES:
         raise _Unreadable(f"it is larger than {MAX_BYTES // MIB} MB, the limit for a file of settings")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
+    encoding = encoding_of(io.BytesIO(data))
+    if encoding is None:
         raise _Unreadable("it is not text; give JSON or YAML, saved as UTF-8")
+    for note in encoding_notes(path, encoding):
+        warnings.warn(note, stacklevel=1)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        raise _Unreadable("it is not all in one encoding; save it as UTF-8") from None
     # Text pasted from a web page brings no-break and zero-width spaces, and Markdown's fences.
     text = text.translate({0xA0: " ", 0x200B: None, 0xFEFF: None})
     return re.sub(r"(?<![^\r\n])```\w* *(?![^\r\n])", "", text.rstrip("\x1a"))

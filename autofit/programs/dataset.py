@@ -14,9 +14,7 @@ from autofit.data.table import Record
 from autofit.errors import BadInput
 from autofit.programs.profile import example
 from autofit.programs.reading import Reading
-from autofit.programs.tasks import tokens
 from autofit.programs.tasks.classes import check_class_count
-from autofit.programs.tasks.encoding import chars_for
 from autofit.programs.tasks.tokens import Row
 from autofit.setup import Workload
 
@@ -94,10 +92,7 @@ def samples_of(reading: Reading, most: int | None = None) -> Any:
                 f"the labels in {table.name} are scores, not classes; search again with this --data, or with --set num_labels=1"
             )
         check_class_count(reading.classes.count, config)
-    lengths = workload.seq_len, tokens.target_len(workload)
-    chars = chars_for(max(lengths))
-    clipped = ((place, task.clipped(sample, chars)) for place, sample in islice(reading.samples(), most))
-    samples = Samples(reading, reading.encoded(clipped, *lengths), came_encoded=False)
+    samples = Samples(reading, islice(reading.training_rows(reading.samples()), most), came_encoded=False)
     # What the model cannot take is better refused now than in the first training step.
     task.collate([samples[0]], config, workload)
     return samples

@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 
-from autofit.data.columns import ColumnFinder, known_names
+from autofit.data.columns import known_names
 from autofit.errors import BadInput, Unsupported, first_line
 from autofit.facts import Description, ModelFacts
 from autofit.job import Job
 from autofit.programs import loading, quantization, sharding
 from autofit.programs.adapter import Adapter
+from autofit.programs.language import prompt_of
 from autofit.programs.layers import layers_notes, quantised_share, vision_tower
 from autofit.programs.model_config import config_at_depth, is_rotary, load_config, position_limit
-from autofit.programs.pooling import Pooling, modules_of
-from autofit.programs.tasks import Task, dpo, embedding, get_task, image_text, infer_task
+from autofit.programs.pooling import Pooling
+from autofit.programs.task_choice import choose_task
+from autofit.programs.tasks import Task, get_task
 from autofit.setup import Setup, Workload
 
 DEFAULT_SEQ_LEN = 1024
@@ -33,13 +35,17 @@ def describe_task(job: Job, workload: Workload, data: Any) -> Description:
         from autofit.data.files import open_table
 
         table = open_table(data, known_names(workload.text_column))
-    task, notes = (get_task(job.task), []) if job.task else _inferred(workload, config, adapter, table)
+    task, notes = (get_task(job.task), []) if job.task else choose_task(workload, config, adapter, table)
     require_library(task)
     if not task.supports(config):
         raise BadInput(
             f"transformers has no {task.name} model of type {config.model_type}; choose another --task"
         )
-    workload = _with_lengths(job, workload.replace(task=task.name), task, config)
+    workload = _with_lengths(job, workload.replace(task=task.name, default_task=not job.task), task, config)
+    if workload.language and task.name != "speech-seq2seq":
+        raise BadInput(f"--language is for speech-seq2seq, and this is {task.name}; leave it out")
+    if prompt := prompt_of(workload, config):
+        workload = workload.replace(language=prompt.language)
     if adapter and task.new_head and (classes := adapter.classes()):
         workload = workload.replace(overrides={"num_labels": classes, **workload.overrides})
     if (
@@ -76,25 +82,6 @@ def describe_task(job: Job, workload: Workload, data: Any) -> Description:
 def require_library(task: Task) -> None:
     if task.needs and find_spec(task.needs) is None:
         raise BadInput(f"--task {task.name} needs {task.needs}; run `pip install {task.needs}`")
-
-
-def _inferred(workload: Workload, config: Any, adapter: Adapter | None, table: Any) -> tuple[Task, list[str]]:
-    """The task that the adapter, the model's files, its config and the data's columns point to, in that order."""
-    if adapter and adapter.task:
-        return get_task(adapter.task), []
-    if any(kind == "Pooling" for kind, _ in modules_of(workload)):
-        return get_task("embedding"), []
-    task = infer_task(config)
-    if table is None or task.name not in ("causal-lm", "masked-lm", "image-text"):
-        return task, []
-    finder = ColumnFinder(table, None)
-    # Columns that the user names are meant for the model's own task.
-    for name, pair in (("dpo", dpo.pair_in(finder)), ("embedding", finder.together(embedding.PAIRS[:3]))):
-        if pair and not workload.text_column and (name == "embedding" or task.name != "masked-lm"):
-            return get_task(name), [f"The task is {name}, since the data has {' and '.join(pair)}."]
-    if task.name == "image-text" and not image_text.has_images(table.examples):
-        return get_task("causal-lm"), []
-    return task, []
 
 
 def _with_inputs(
@@ -148,7 +135,12 @@ def _with_lengths(job: Job, workload: Workload, task: Task, config: Any) -> Work
         limit or getattr(config, "n_positions", None) or DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN
     )
     target_len = job.target_len or min(limit or seq_len, seq_len, DEFAULT_TARGET_LEN)
-    return workload.replace(seq_len=seq_len, target_len=target_len if task.has_target else None)
+    default_input = task.has_length and not job.seq_len and seq_len != limit
+    return workload.replace(
+        seq_len=seq_len,
+        target_len=target_len if task.has_target else None,
+        default_lengths=default_input or (task.has_target and not job.target_len),
+    )
 
 
 def _facts(workload: Workload, task: Task, adapter: Adapter | None) -> tuple[ModelFacts, list[str]]:

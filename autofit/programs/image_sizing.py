@@ -38,14 +38,14 @@ def sized_for_images(
         raise Unsupported(f"the config of {workload.model} has no vision tower")
     if reading is None:
         max_pixels, count = max_pixels or DEFAULT_MAX_PIXELS, 1
-        sizes = [
-            (int((max_pixels * aspect) ** 0.5), int((max_pixels / aspect) ** 0.5)) for aspect in _ASPECTS
-        ]
+        sizes = _shapes_of(max_pixels)
     else:
         sizes, count = _in_data(reading, max_pixels)
         if not count:
             none = Images(max_pixels=DEFAULT_MAX_PIXELS, count=0, width=0, height=0)
             return workload.replace(images=none), "Sized for text alone, since the data has no images."
+        if max_pixels:  # It holds for later data too, whose images may be larger than these.
+            sizes += _shapes_of(max_pixels)
         max_pixels = max_pixels or max(map(math.prod, sizes))
     has_processor = pixels.has_processor(workload)
     try:
@@ -90,6 +90,10 @@ def sized_for_images(
         + ". --max-pixels limits images, and --task causal-lm trains on text alone."
     )
     return workload.replace(images=images), note
+
+
+def _shapes_of(area: int) -> list[Size]:
+    return [(int((area * aspect) ** 0.5), int((area / aspect) ** 0.5)) for aspect in _ASPECTS]
 
 
 def _in_data(reading: Reading, max_pixels: int | None) -> tuple[list[Size], int]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from autofit.data.labels import MOST_CLASSES
 from autofit.data.table import Record
 from autofit.errors import BadInput
 from autofit.facts import DataProfile
@@ -38,6 +39,8 @@ class Measurement:
         self._came_encoded = reading.task.input_name in reading.table.examples
         self._classes, self._estimated = 0, False
         self._examples: list[Row] = []
+        # For each raw sample, whether it is plain text.
+        self._plain = bytearray()
         if self._came_encoded:
             reading.require_length()
         lengths = self._measure(reading.ready_rows()) if self._came_encoded else self._of_raw()
@@ -45,10 +48,18 @@ class Measurement:
             raise reading.no_samples()
         # For each sample, before any cut.
         self.inputs, self.targets, self._first_scored = lengths.T
+        self.is_plain = np.frombuffer(self._plain or bytes(len(lengths)), dtype=bool)
 
     def _of_raw(self) -> Lengths:
         reading = self._reading
-        sizes = np.asarray(array("q", (size_of(sample) for _, sample in reading.samples())))
+        found = array("q")
+        for place, sample in reading.samples():
+            found.append(size_of(sample))
+            try:
+                self._plain.append(reading.task.plain_text(sample) is not None)
+            except BadInput as error:
+                raise BadInput(f"{place}: {error}") from None
+        sizes = np.asarray(found)
         if not len(sizes):
             raise reading.no_samples()
         chosen, shares = _chosen(sizes), list[float]()
@@ -59,7 +70,7 @@ class Measurement:
                 shares.append(size_of(start) / sizes[index])
                 yield place, start
 
-        measured = self._measure(reading.encoded(clipped(), None, None))
+        measured = self._measure(reading.encoded(clipped()))
         measured[:, 0] = measured[:, 0] / shares
         self._estimated = reading.task.has_length and (len(chosen) < len(sizes) or bool(min(shares) < 1))
         if len(chosen) == len(sizes):
@@ -105,7 +116,27 @@ class Measurement:
             return labels.size
         if not by_token and (labels.dtype.kind == "f" or self._reading.wants_scores):
             return 1
+        if (wrong := labels[(labels != tokens.IGNORED) & ((labels < 0) | (labels >= MOST_CLASSES))]).size:
+            raise BadInput(
+                f"the label {wrong.flat[0]} is no class number from 0 to {MOST_CLASSES - 1:,}; correct or remove it"
+            )
         return max(int(labels.max(initial=0)) + 1, 2)
+
+    def lost_share(self, workload: Workload) -> float:
+        """The share of the average sample that the workload's lengths cut away."""
+        kept = np.minimum(1, workload.seq_len / np.maximum(self.inputs, 1))
+        kept = np.minimum(kept, tokens.target_len(workload) / np.maximum(self.targets, 1))
+        kept = np.where(self._first_scored < workload.seq_len, kept, 0)
+        return float(1 - np.where(self.is_plain, 1, kept).mean())
+
+    def _pieces(self, lengths: Lengths, length: int) -> Lengths:
+        """The lengths of the samples that plain texts of these lengths are split into."""
+        if not len(lengths):
+            return lengths
+        room = self._reading.encoder.room(length)
+        special = length - room
+        full, rest = np.divmod(lengths - special, room)
+        return np.concatenate([np.full(full.sum(), length), rest[rest > 0] + special])
 
     def profile(self, workload: Workload) -> tuple[DataProfile, list[str]]:
         """At the workload's lengths. With it come the notes on what is left out."""
@@ -116,24 +147,28 @@ class Measurement:
                 f"{'About ' * self._estimated}{unscored:,} of {len(kept):,} rows are left out, "
                 f"since {workload.seq_len} tokens end before their answer starts."
             )
+        is_split = self.is_plain & (self.inputs > workload.seq_len)
         is_cut = (self.inputs > workload.seq_len) | (self.targets > tokens.target_len(workload))
+        pieces = self._pieces(self.inputs[is_split], workload.seq_len)
+        lengths = np.concatenate([self.inputs[kept & ~is_split], pieces])
         classes = None if self._came_encoded else reading.classes
         percentiles = (
-            np.percentile(self.inputs[kept] if kept.any() else self.inputs, range(101), method="nearest")
+            np.percentile(lengths if len(lengths) else self.inputs, range(101), method="nearest")
             if task.has_length
             else ()
         )
         profile = DataProfile(
-            samples=int(kept.sum()),
+            samples=len(lengths),
             longest=int(self.inputs.max()),
             longest_target=int(self.targets.max()) if task.has_target else None,
-            cut=int((is_cut & kept).sum()),
+            cut=int((is_cut & kept & ~is_split).sum()),
+            split=int(is_split.sum()),
             skipped=reading.skipped + unscored,
             column=None if self._came_encoded else ",".join(reading.roles.inputs),
             labels=classes.count if classes else self._classes or None,
             label_names=classes.names if classes else (),
             percentiles=tuple(map(int, percentiles)),
-            tokens=int(np.minimum(self.inputs[kept], workload.seq_len).sum()),
+            tokens=int(np.minimum(lengths, workload.seq_len).sum()),
             target_tokens=int(np.minimum(self.targets[kept], tokens.target_len(workload)).sum()),
             estimated=self._estimated,
             example=example(reading, self._examples[0], workload) if self._examples else (),

@@ -13,15 +13,15 @@ from autofit.data.columns import ColumnFinder, Roles, known_names
 from autofit.data.files import open_table
 from autofit.data.labels import Classes, find_classes
 from autofit.data.table import Notes, Record, listed, shown
+from autofit.data.totals import with_totals_marked
 from autofit.errors import BadInput
+from autofit.programs.language import prompt_tokenizer
 from autofit.programs.processor import require_processor
-from autofit.programs.tasks import get_task
-from autofit.programs.tasks.encoding import Encoder, Raw, size_of
+from autofit.programs.tasks import get_task, tokens
+from autofit.programs.tasks.encoding import BATCH_CHARS, Encoder, Raw, chars_for, size_of
 from autofit.setup import Workload
 
-# What is encoded at once. A tokenizer takes about a hundred bytes for each character.
 _BATCH_ROWS = 256
-_BATCH_SIZE = 2**16
 _MODEL_INPUTS = ("attention_mask", "token_type_ids", "labels", "label")
 
 # A sample, after the place where the user will find it.
@@ -48,13 +48,12 @@ class Reading:
         self._notes, self.skipped = Notes(), 0
         # For each row of that pass, whether it gave a sample.
         self._gives = bytearray()
+        self._splits = Notes()
 
     @cached_property
     def roles(self) -> Roles:
         self.require_length()
-        finder = ColumnFinder(
-            self.table, self.workload.text_column, is_first_release=self.workload.loss_on is None
-        )
+        finder = ColumnFinder(self.table, self.workload.text_column)
         roles = self.task.roles(finder)
         self.table.notes.extend(finder.guesses)
         self._name_unused([*roles.inputs, roles.answer])
@@ -63,9 +62,11 @@ class Reading:
     @cached_property
     def encoder(self) -> Encoder:
         """One that cuts nothing."""
+        processor = self.processor or require_processor(self.workload)
+        prompt_tokenizer(processor, self.workload, self.config)
         scores_all = self.workload.loss_on != "assistant"
         return Encoder(
-            self.processor or require_processor(self.workload),
+            processor,
             self.config,
             self.table.folder,
             None,
@@ -86,27 +87,48 @@ class Reading:
             for place, sample in self.samples()
             for label in (sample.answer if self.task.labels_tokens else [sample.answer])
         )
-        return find_classes(values, self.config, names, self.wants_scores)
+        return find_classes(
+            values,
+            self.config,
+            names,
+            wants_scores=self.wants_scores,
+            given_count=self._given_count,
+            are_tags=self.task.labels_tokens,
+        )
+
+    @property
+    def _has_head(self) -> bool:
+        return any(self.task.owns(name, self.config) for name in self.config.architectures or ())
+
+    @property
+    def _given_count(self) -> int | None:
+        """The number of classes that the user set: not transformers' default of 2, a trained head's or a search's."""
+        overrides, count = self.workload.overrides, int(self.config.num_labels)
+        is_set = "num_labels" in overrides or (count > 2 and not self._has_head)
+        return count if is_set and "label2id" not in overrides else None
 
     @property
     def wants_scores(self) -> bool:
         """Whether whole numbers are scores. Some configs with no head at all say num_labels=1."""
         config = self.config
-        has_head = any(self.task.owns(name, config) for name in config.architectures or ())
-        is_meant = has_head or "num_labels" in self.workload.overrides or config.problem_type == "regression"
+        is_meant = (
+            self._has_head or "num_labels" in self.workload.overrides or config.problem_type == "regression"
+        )
         return config.num_labels == 1 and is_meant and not self.task.labels_tokens
 
     @property
     def notes(self) -> list[str]:
-        return [*self.table.notes, *self._notes.sentences()]
+        return [*self.table.notes, *self._notes.sentences(), *self._splits.sentences()]
 
     def samples(self) -> Iterator[Placed]:
         roles, encoder, notes, skipped = self.roles, self.encoder, Notes(), 0
         gives = bytearray()
-        for place, row in self.table.records():
+        for (place, row), is_total in with_totals_marked(self.table.records()):
             notes.place = place
+            if is_total:
+                notes.add("Rows of totals are left out")
             try:
-                sample = self.task.read(row, roles, encoder, notes.add)
+                sample = None if is_total else self.task.read(row, roles, encoder, notes.add)
             except BadInput as error:
                 raise _at(place, error) from None
             gives.append(sample is not None)
@@ -122,20 +144,40 @@ class Reading:
             if index in indexes and (sample := self.task.read(row, self.roles, self.encoder, lambda _: None)):
                 yield place, sample
 
-    def encoded(
-        self, samples: Iterable[Placed], seq_len: int | None, target_len: int | None
-    ) -> Iterator[Record]:
-        """Each sample as the row to store. The caller has clipped them."""
-        encoder = replace(self.encoder, seq_len=seq_len, target_len=target_len)
+    def encoded(self, samples: Iterable[Placed]) -> Iterator[Record]:
+        """Each sample as a row, with nothing cut. The caller has clipped them."""
+        for chunk in self._chunks(samples):
+            yield from self._encode(chunk, self.encoder)
+
+    def training_rows(self, samples: Iterable[Placed]) -> Iterator[Record]:
+        """The rows to store, at the workload's lengths. Long plain text gives several, and all else is cut."""
+        task, length, target_len = self.task, self.workload.seq_len, tokens.target_len(self.workload)
+        encoder = replace(self.encoder, seq_len=length, target_len=target_len)
+        chars, self._splits = chars_for(max(length, target_len)), Notes()
+        for chunk in self._chunks(samples):
+            rows = self._encode([(place, task.clipped(sample, chars)) for place, sample in chunk], encoder)
+            for (place, sample), (_, row) in zip(chunk, rows, strict=True):
+                text = task.plain_text(sample)
+                if text is None or (len(text) <= chars and task.input_length(row) < length):
+                    yield place, row
+                    continue
+                self._splits.place = place
+                for index, ids in enumerate(encoder.split(text, closed=task.closes_text)):
+                    if index:
+                        self._splits.add(f"Texts of over {length} tokens are split into several samples")
+                    yield place, {"input_ids": ids}
+
+    def _chunks(self, samples: Iterable[Placed]) -> Iterator[list[Placed]]:
         chunk: list[Placed] = []
         size = 0
         for placed in samples:
             chunk.append(placed)
-            size += size_of(placed[1]) if self.task.has_length else _BATCH_SIZE
-            if size >= _BATCH_SIZE or len(chunk) == _BATCH_ROWS:
-                yield from self._encode(chunk, encoder)
+            size += size_of(placed[1]) if self.task.has_length else BATCH_CHARS
+            if size >= BATCH_CHARS or len(chunk) == _BATCH_ROWS:
+                yield chunk
                 chunk, size = [], 0
-        yield from self._encode(chunk, encoder) if chunk else ()
+        if chunk:
+            yield chunk
 
     def _encode(self, chunk: list[Placed], encoder: Encoder) -> list[Record]:
         classes = self.classes

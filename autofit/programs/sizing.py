@@ -37,10 +37,11 @@ def sized_for(
     # T5's positions are relative, so its n_positions is a usual length and no limit.
     limit = (position_limit(config) or (getattr(config, "n_positions", None),))[0]
     if task.has_length:
-        length, note = _length(measured.inputs, job.seq_len, limit, "--seq-len", "sample")
+        fate = "split" if measured.is_plain.all() else "cut"
+        length, note = _length(measured.inputs, job.seq_len, limit, "--seq-len", "sample", fate)
         workload, notes = workload.replace(seq_len=length), [note]
     if task.has_target:
-        length, note = _length(measured.targets, job.target_len, limit, "--target-len", "target")
+        length, note = _length(measured.targets, job.target_len, limit, "--target-len", "target", "cut")
         workload, notes = workload.replace(target_len=length), [*notes, note]
     profile, left_out = measured.profile(workload)
     if isinstance(data, str | Path) and exists(Path(data)):
@@ -50,14 +51,17 @@ def sized_for(
     return workload, profile, [*filter(None, notes), *left_out]
 
 
-def _length(lengths: Lengths, given: int | None, limit: int | None, flag: str, what: str) -> tuple[int, str]:
+def _length(
+    lengths: Lengths, given: int | None, limit: int | None, flag: str, what: str, fate: str
+) -> tuple[int, str]:
+    """The length and a note on it. A longer sample's `fate` is to be "cut" or "split"."""
+    if given:
+        return given, ""
     longest = max(int(lengths.max()), 2)
     usual = max(_ALWAYS_COVERED, 64 * math.ceil(2 * np.percentile(lengths, 99, method="lower") / 64))
-    length = min(longest, given or min(usual, _LONGEST_CHOSEN, limit or longest))
-    if length == given:
-        return length, ""
+    length = min(longest, usual, _LONGEST_CHOSEN, limit or longest)
     if length == longest:
-        return length, f"Sized for the data's longest {what}, {longest} tokens; longer ones will be cut."
+        return length, f"Sized for the data's longest {what}, {longest} tokens; longer ones will be {fate}."
     why = (
         "the model's limit"
         if length == limit
@@ -65,7 +69,7 @@ def _length(lengths: Lengths, given: int | None, limit: int | None, flag: str, w
         if length < usual
         else "well above the 99th percentile"
     )
-    step = "" if length == limit else f"; {flag} {min(longest, limit or longest)} cuts less"
+    step = "" if length == limit else f"; {flag} {min(longest, limit or longest)} {fate}s less"
     return length, f"Sized for {length} tokens, {why}. The longest {what} has {longest}{step}."
 
 
@@ -88,8 +92,7 @@ def retrained_for(classes: Classes, workload: Workload, config: Any) -> Workload
     """An export's workload for the classes of the data that it now trains on, which the search may not have seen."""
     fits = classes.count <= config.num_labels and classes.are_scores == (config.num_labels == 1)
     is_stored = list(classes.names) == [config.id2label.get(at) for at in range(config.num_labels)]
-    # The first release trained the head as it was.
-    if fits and (is_stored or not classes.names or workload.loss_on is None):
+    if fits and (is_stored or not classes.names):
         return workload
     if classes.count > max(config.num_labels, _FEW_CLASSES):
         warnings.warn(

@@ -13,9 +13,10 @@ from autofit.backends.base import Backend
 from autofit.data.labels import Classes
 from autofit.facts import Description
 from autofit.job import Job
-from autofit.programs import adapter, describe, loading
+from autofit.programs import adapter, describe, language, loading
 from autofit.programs.base import Batch, Program
 from autofit.programs.model_config import load_config
+from autofit.programs.task_choice import require_same_task
 from autofit.programs.tasks import Task, get_task
 from autofit.programs.tasks.tokens import IGNORED
 from autofit.setup import Setup, Workload
@@ -55,7 +56,10 @@ class TaskProgram(Program):
 
     def load(self, setup: Setup, backend: Backend) -> Any:
         self._is_loaded = True
-        return loading.load_model(self.workload, setup, copy.deepcopy(self.config), backend)
+        model = loading.load_model(self.workload, setup, copy.deepcopy(self.config), backend)
+        if backend.computes:
+            language.prompt_model(model, self.workload)
+        return model
 
     def for_trainer(self, model: Any, backend: Backend) -> Any:
         if self.workload.adapter and backend.computes:
@@ -74,6 +78,7 @@ class TaskProgram(Program):
         reading = Reading(
             data, self.workload, self.config, held_out=held_out, classes=self._classes if held_out else None
         )
+        require_same_task(self.workload, reading.table)
         reading.processor = self.processor
         if self.task.new_head and not held_out and not self.task.is_encoded(reading.table.examples):
             self._classes = reading.classes

@@ -47,7 +47,7 @@ def notebook_table(result: SearchResult) -> str:
 
 
 def _render(template: str, result: SearchResult, **values: object) -> str:
-    data = words.data_words(result, result.best)
+    data = words.data_summary(result, result.best)
     return (
         _environment()
         .get_template(template)

@@ -89,20 +89,33 @@ def job_words(document: Document) -> str:
 
 
 def data_words(document: Document, candidate: Candidate | None) -> str | None:
+    """For the terminal, which alone shows a sample."""
+    text = data_summary(document, candidate)
+    if document.data is None or not document.data.example:
+        return text
+    return f"{text} One sample: {example_words(document.data.example)}"
+
+
+def data_summary(document: Document, candidate: Candidate | None) -> str | None:
     data = document.data
     if data is None:
         return None
     text = f"Data: {data.samples} samples" + (f" in column {data.column!r}" if data.column else "")
-    about = "about " * data.estimated
+    about = "about " if data.estimated else ""
     if data.percentiles:
         lengths = data.percentiles
         text += f". Tokens: median {lengths[50]}, p90 {lengths[90]}, p99 {lengths[99]}, longest {about}{data.longest}"
     text += f"; the length cuts {f'{about}{data.cut}' if data.cut else 'none'}"
-    text += f"; {data.skipped} rows are left out" * bool(data.skipped)
+    if data.split:
+        texts = "text" if data.split == 1 else "texts"
+        text += f"; train.py splits {about}{data.split} long {texts} into several samples"
+    if data.skipped:
+        text += f"; {data.skipped} {'row is' if data.skipped == 1 else 'rows are'} left out"
     if candidate is not None and candidate.epoch_s:
         text += f". An epoch takes {duration_words(candidate.epoch_s)} at the {candidate.evidence} speed"
-        text += " and these lengths" * bool(data.tokens)
-    return text + "." + (f" One sample: {example_words(data.example)}" if data.example else "")
+        if data.tokens:
+            text += " and these lengths"
+    return text + "."
 
 
 def example_words(pieces: Sequence[tuple[str, bool]]) -> str:

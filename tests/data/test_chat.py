@@ -172,7 +172,6 @@ def test_a_base_model_scores_the_completion_with_no_template(encode):
 def test_all_tokens_on_request_and_in_an_export_of_the_first_release(encode):
     rows = [{"instruction": "Q", "input": "C", "output": "A"}]
     assert encode(rows, loss_on="all")[0] == ["«<|user|>Q\n\nC<|end|><|assistant|>A<|end|>»"]
-    assert encode(rows, loss_on=None)[0] == ["«Q\nC\nA<|end|>»"]
 
 
 @pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "llama3_1", "gemma"])

@@ -47,8 +47,8 @@ def ids(text):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("causal-lm", {"longest": 16, "cut": 21, "column": "text"}),
-        ("masked-lm", {"longest": 17, "cut": 21, "column": "text"}),
+        ("causal-lm", {"samples": 85, "longest": 16, "split": 21, "column": "text"}),
+        ("masked-lm", {"samples": 85, "longest": 17, "split": 21, "column": "text"}),
         (CLASSIFY, {"longest": 17, "cut": 21, "column": "text", "labels": 2, "label_names": ("bad", "good")}),
         (
             "token-classification",
@@ -66,11 +66,12 @@ def test_each_task_trains_from_a_file(job, tmp_path, capsys, name, expected):
     (workload, config), task = job(name), TASKS[name]
     path = tiny_models.write_data(name, tmp_path)
     capsys.readouterr()
-    assert profile(path, workload, config) == DataProfile(samples=64, **expected)
+    expected = DataProfile(**{"samples": 64, **expected})
+    assert profile(path, workload, config) == expected
     dataset = prepare(path, workload, config)
     assert capsys.readouterr().out == ""
     assert prepare(dataset, workload, config) is dataset
-    assert profile(dataset, workload, config).samples == 64
+    assert profile(dataset, workload, config).samples == expected.samples
     trainer = transformers.Trainer(
         getattr(transformers, task.auto_class).from_pretrained(workload.model),
         transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, save_strategy="no", report_to=[]),

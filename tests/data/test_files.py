@@ -12,7 +12,7 @@ import pyarrow
 import pytest
 
 from autofit.data import json_files, limits
-from autofit.data.files import open_table
+from autofit.data.files import has_validation_split, open_table
 from autofit.errors import BadInput
 
 ROWS = [{"text": "café, noir", "label": "NA"}, {"text": "007", "label": "b"}]
@@ -64,12 +64,49 @@ def test_commas_and_quotes_that_are_text(tmp_path):
     assert read(tmp_path / "a.txt", "one, two\r\n \r\nNA") == [{"text": "one, two"}, {"text": "NA"}]
 
 
+def test_two_stray_quotes_do_not_swallow_the_rows_between(tmp_path):
+    texts = ['"a lid', "bent", 'about 9"', "fine"]
+    content = "text\tlabel\n" + "".join(f"{text}\t{at}\n" for at, text in enumerate(texts))
+    assert [row["text"] for row in read(tmp_path / "a.tsv", content)] == texts
+    for name, mark in (("b.tsv", "\t"), ("b.csv", ",")):
+        letter = f'text{mark}label\n"Dear Jo,\nthanks"{mark}1\n'
+        assert read(tmp_path / name, letter) == [{"text": "Dear Jo,\nthanks", "label": "1"}]
+
+
+def test_a_header_may_be_as_wide_as_the_limit(tmp_path):
+    names = [*(f"measurement_number_{at}" for at in range(9998)), "text", "label"]
+    (row,) = read(tmp_path / "a.csv", ",".join(names) + "\n" + "0," * 9998 + "cat,good\n")
+    assert list(row) == names and (row["text"], row["label"]) == ("cat", "good")
+
+
+@pytest.mark.parametrize("plain_rows", [0, 60_000])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy"),
+        ("cp1251", "Сегодня очень хорошая погода"),
+        ("cp1252", "Die Größe der Tür ist schön für 5 €"),
+        ("cp932", "今日はとても良い天気です"),
+        ("gb18030", "今天的天气非常好我们去公园"),
+        ("utf-8", "déjà vu"),
+    ],
+)
+def test_any_encoding_is_read_and_named_however_late_it_shows(tmp_path, encoding, text, plain_rows):
+    content = "a plain line\n" * plain_rows + text
+    assert read(tmp_path / "a.txt", content.encode(encoding))[-1] == {"text": text}
+    assert (f"read as {encoding}." in "".join(open_table(tmp_path / "a.txt").notes)) == (encoding != "utf-8")
+
+
 BROKEN = {
     "wide.csv": ("text,label\na,b\none, two,b\n", "line 3 has 3 cells.*double quotes"),
     "quote.csv": ('text,label\na,b\n"open,b\nc,d\n', "line 3: a quoted cell"),
     "twice.csv": ("text,text\na,b\n", "two columns are named text"),
     "empty.csv": ("", "no header"),
-    "russian.csv": ("text\nжизнь\n".encode("cp1251"), "line 2 is not UTF-8"),
+    "binary.csv": (bytes(range(256)), "is not plain text"),
+    "joined.txt": ("é\n".encode() * 100_000 + "é\n".encode("cp1252"), "not all in one encoding"),
+    "stray.csv": ('text,label\nok,no\n"a lid,yes\nbent,no\nabout 9",yes\n', "line 3: a quote mark.*line 5"),
+    "stray-last.csv": ('label,text\nyes,"a lid\nno,bent\nyes,about 9"\n', "line 2: a quote mark.*line 4"),
+    "columns.csv": (",".join(f"c{at}" for at in range(10_001)) + "\n1\n", "line 1.*10,000 columns"),
     "python.jsonl": ('{"text": "a"}\n{\'text\': 1}\n', "line 2.*not valid JSON"),
     "numbers.jsonl": ('{"text": "a"}\n7\n', "line 2: 7 is not a sample"),
     "short.json": ('[{"text": "a"},\n{"text": "b"}', "cut short"),
@@ -130,27 +167,34 @@ def test_every_layout_of_pandas_is_streamed(tmp_path, monkeypatch, orient):
     assert peak < path.stat().st_size / 10
 
 
-@pytest.mark.parametrize("name", ["book.txt", "book.jsonl"])
-def test_only_the_start_of_a_huge_text_is_held(tmp_path, monkeypatch, name):
-    for module in (limits, "autofit.data.text_files"):
-        monkeypatch.setattr(*([module, "KEPT_CHARS"] if module is limits else [f"{module}.KEPT_CHARS"]), 5000)
-    monkeypatch.setattr(json_files, "_CHUNK", 1001)
-    texts, path = ['say "é" \\ ' * 200_000, "after"], tmp_path / name
-    path.write_text("\n".join(text if name == "book.txt" else json.dumps({"text": text}) for text in texts))
+def test_a_huge_line_comes_in_pieces_that_lose_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("autofit.data.text_files.PIECE_CHARS", 5000)
+    line, path = " ".join(['say "é"'] * 600_000), tmp_path / "book.txt"
+    path.write_text(f"{line}\nafter")
     table = open_table(path)
-    (first, second), peak = peak_of(lambda: [row["text"] for _, row in table.records()])
-    assert len(first) > 1000 and texts[0].startswith(first) and second == "after"
-    assert peak < path.stat().st_size / 10
+    *pieces, last = table.records()
+    assert "".join(row["text"] for _, row in pieces) == line
+    assert last == (f"{path}, line 2", {"text": "after"})
+    assert peak_of(lambda: sum(1 for _ in table.records()))[1] < path.stat().st_size / 10
 
 
-@pytest.mark.parametrize("name", ["wide.csv", "wide.jsonl"])
-def test_a_sample_past_the_limit_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(limits, "MAX_SAMPLE_CHARS", 2000)
-    monkeypatch.setattr("autofit.data.delimited.MAX_SAMPLE_CHARS", 2000)
+SIZED = {
+    "cell.csv": lambda size: "text\n" + "a" * size,
+    "cells.csv": lambda size: "text,label\n" + ",".join(['"' + "a\n" * (size // 4) + '"'] * 2),
+    "string.jsonl": lambda size: "\n" + json.dumps({"text": "a" * size}),
+    "letters.jsonl": lambda size: "\n" + json.dumps({"text": "字" * (size // 3)}, ensure_ascii=False),
+    "list.jsonl": lambda size: "\n" + json.dumps({"tokens": ["a"] * (size // 5)}),
+    "turns.json": lambda size: "\n" + json.dumps([{"role": "user", "content": "a" * 69}] * (size // 100)),
+}
+
+
+@pytest.mark.parametrize("name", SIZED)
+def test_the_limit_on_a_sample_holds_from_both_sides(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(limits, "MAX_SAMPLE_BYTES", 2000)
     monkeypatch.setattr(json_files, "_CHUNK", 100)
-    content = "text\n" + "a" * 9000 if name == "wide.csv" else "\n" + json.dumps({"tokens": ["a"] * 9000})
+    assert len(read(tmp_path / name, SIZED[name](1950))) == 1
     with pytest.raises(BadInput, match="line 2: one sample is over the limit"):
-        read(tmp_path / name, content)
+        read(tmp_path / name, SIZED[name](2100))
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -236,7 +280,7 @@ def fill(folder, names):
 @pytest.mark.parametrize(
     ("taken", "others", "left_out"),
     [
-        (["news.train.txt"], ["news.dev.txt", "news.test.txt"], True),
+        (["news.train.txt"], ["news.test.txt"], True),
         (["data/train-0.jsonl", "data/train-1.jsonl"], ["README.md", ".git/a.txt", "Thumbs.db"], False),
         (["Train/a.jsonl"], ["Test/a.jsonl"], True),
         (["rows.jsonl"], ["metadata.json"], True),
@@ -254,6 +298,31 @@ def test_a_folder_gives_its_training_files_and_names_the_rest(tmp_path, taken, o
 def test_evaluation_takes_the_held_out_split(tmp_path):
     fill(tmp_path, ["train.jsonl", "val.jsonl", "test.jsonl"])
     assert [row for _, row in open_table(tmp_path, held_out=True).records()] == [{"text": "val.jsonl"}]
+
+
+@pytest.mark.parametrize(
+    ("other", "is_validation"),
+    [
+        ("validation.jsonl", True),
+        ("dev/a.jsonl", True),
+        ("eval.json", True),
+        ("test.jsonl", False),
+        ("eval.py", False),
+        ("dev_notes.txt", False),
+    ],
+)
+def test_a_validation_split_is_found_and_not_called_left_out(tmp_path, other, is_validation):
+    fill(tmp_path, ["train.jsonl", other])
+    assert has_validation_split(tmp_path) == is_validation
+    assert (other in "".join(open_table(tmp_path).notes)) != is_validation
+
+
+def test_other_data_with_splits_has_a_validation_split_too(tmp_path):
+    rows = datasets.Dataset.from_list(ROWS)
+    assert has_validation_split(datasets.DatasetDict(train=rows, validation=rows))
+    assert not has_validation_split(datasets.DatasetDict(validation=rows))
+    (tmp_path / "a.json").write_text(json.dumps({"train": ROWS, "dev": ROWS[:1]}))
+    assert has_validation_split(tmp_path / "a.json")
 
 
 def test_a_dataset_card_says_which_files_are_which(tmp_path):

@@ -41,27 +41,33 @@ def texts(lengths):
     return [{"text": " ".join(["cat"] * (length - 1))} for length in lengths]
 
 
+def answers(lengths):
+    """The same for dialogues, which are cut where plain text is split."""
+    return [{"prompt": "cat", "completion": row["text"]} for row in texts(length - 1 for length in lengths)]
+
+
 @pytest.mark.parametrize(
-    ("lengths", "given", "chosen", "cut", "words"),
+    ("lengths", "given", "chosen", "split", "words"),
     [
         ([9] * 200 + [1500], None, 1500, 0, "longest sample, 1500"),
         ([9] * 200 + [6000], None, 2048, 1, "The longest sample has 6000; --seq-len 6000"),
         ([9000] * 2, None, 8192, 2, "The longest sample has 9000"),
         ([9, 40], 16, 16, 1, ""),
+        ([9, 40], 256, 256, 0, ""),
     ],
 )
-def test_the_length_comes_from_the_data(tiny_gpt2, lengths, given, chosen, cut, words):
+def test_the_length_comes_from_the_data(tiny_gpt2, lengths, given, chosen, split, words):
     workload, found, notes = sized(tiny_gpt2, texts(lengths), overrides={"n_positions": 10**5}, seq_len=given)
-    assert (workload.seq_len, found.cut, found.longest) == (chosen, cut, max(lengths))
-    assert found.tokens == sum(min(length, chosen) for length in lengths)
+    assert (workload.seq_len, found.split, found.longest) == (chosen, split, max(lengths))
+    assert (found.tokens, found.cut) == (sum(lengths), 0)
     assert words in "".join(notes)
 
 
 def test_large_data_is_estimated_closely_and_its_late_long_sample_is_found(tiny_gpt2, monkeypatch):
     draw = random.Random(0)
-    lengths = [int(draw.lognormvariate(3, 0.5)) + 2 for _ in range(3000)] + [900]
+    lengths = [int(draw.lognormvariate(3, 0.5)) + 3 for _ in range(3000)] + [900]
     monkeypatch.setattr(profile, "_MOST_ROWS", 400)
-    found = sized(tiny_gpt2, texts(lengths), seq_len=32)[1]
+    found = sized(tiny_gpt2, answers(lengths), seq_len=32)[1]
     assert (found.estimated, found.samples, found.longest) == (True, 3001, 900)
     assert found.cut == pytest.approx(sum(length > 32 for length in lengths), rel=0.03)
     assert found.percentiles[50] == pytest.approx(np.median(lengths), abs=1)
@@ -74,15 +80,28 @@ def test_the_example_marks_what_is_scored(tiny_gpt2):
     assert found.example == (("red cat", False), ("good [EOS]", True))
 
 
-def test_a_book_is_tokenized_only_as_far_as_it_is_needed(tiny_gpt2, monkeypatch):
+def test_a_long_answer_is_tokenized_only_as_far_as_it_is_needed(tiny_gpt2, monkeypatch):
     seen, tokenize = [], Encoder._tokenize
     monkeypatch.setattr(
         Encoder, "_tokenize", lambda *args, **more: seen.extend(args[2]) or tokenize(*args, **more)
     )
-    workload, found, _ = sized(tiny_gpt2, texts([500_000]))
+    workload, found, _ = sized(tiny_gpt2, answers([500_000]))
     assert found.longest == pytest.approx(500_000, rel=0.001) and len(seen.pop()) < 200_000
-    assert len(prepare(texts([500_000]), workload, load_config(workload))[0]["input_ids"]) == 128
+    assert len(prepare(answers([500_000]), workload, load_config(workload))[0]["input_ids"]) == 128
     assert len(seen.pop()) < 10_000
+
+
+def test_a_given_target_length_wins_too(tmp_path):
+    model = tiny_models.save("seq2seq", tmp_path)
+    rows = [{"source": "red cat", "target": "good"}]
+    workload = sized(model, rows, "seq2seq", seq_len=40, target_len=20)[0]
+    assert (workload.seq_len, workload.target_len) == (40, 20)
+
+
+def test_only_what_is_cut_counts_as_lost(tiny_gpt2):
+    workload = Workload(model=str(tiny_gpt2), task="causal-lm", seq_len=10)
+    for rows, share in ((answers([10, 40]), 0.375), (texts([10, 40]), 0)):
+        assert profile.Measurement(rows, workload, load_config(workload)).lost_share(workload) == share
 
 
 def test_ten_times_the_rows_take_no_more_memory(tiny_gpt2, tmp_path):

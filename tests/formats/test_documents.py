@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 
 from autofit.errors import BadInput
@@ -20,7 +22,15 @@ def read(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize(("text", "name"), [(JSON, "a.json"), (YAML, "a.yml"), (JSON, "a.yaml"), (YAML, "a")])
 def test_encodings_and_line_ends(read, text, name, encoding):
-    assert read(text.replace("\n", "\r\n").encode(encoding), name) == EXPECTED
+    with (
+        nullcontext() if encoding.startswith("utf-8") else pytest.warns(match="is not UTF-8, and is read as")
+    ):
+        assert read(text.replace("\n", "\r\n").encode(encoding), name) == EXPECTED
+
+
+def test_a_config_is_decoded_as_data_is(read):
+    with pytest.warns(match="read as cp1251"):
+        assert read("run_name: первая попытка".encode("cp1251"), "a.yaml") == {"run_name": "первая попытка"}
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,8 @@ class Task(ABC):
     input_name = "input_ids"
     # Whether a sample has a label for each token, and not one in all.
     labels_tokens = False
+    # Whether plain text gets the end token, so that the model learns to stop.
+    closes_text = False
     processor_class = "AutoTokenizer"
     processor_options: Mapping[str, Any] = MappingProxyType({})
     # Whether `finish` has work to do.
@@ -120,6 +122,10 @@ class Task(ABC):
             return sample
         inputs = tuple(clip(value, chars) for value in sample.inputs) if self.has_length else sample.inputs
         return Raw(inputs, sample.answer if self.new_head else clip(sample.answer, chars))
+
+    def plain_text(self, sample: Raw) -> str | None:
+        """The sample's text, where any part of it is a sample too. A long one is then split, and not cut."""
+        return None
 
     @abstractmethod
     def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:

@@ -7,7 +7,7 @@ import numpy as np
 
 from autofit.data import columns
 from autofit.data.columns import ColumnFinder, Roles
-from autofit.data.conversations import Note, Turn, as_tools, as_turns, has_answer, is_spelled_list
+from autofit.data.conversations import ROLES, Note, Turn, as_tools, as_turns, has_answer, is_spelled_list
 from autofit.data.limits import spelled_value
 from autofit.data.table import as_text, is_blank, optional, shown
 from autofit.errors import BadInput
@@ -42,6 +42,9 @@ class CausalLm(Task):
     )
     class_ending = "ForCausalLM"
     peft_task = "CAUSAL_LM"
+    closes_text = True
+    # False where an image may be the whole question.
+    needs_prompt = True
 
     def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
         return {"input_ids": tokens.random_ids(config, workload.seq_len, index)}
@@ -58,10 +61,6 @@ class CausalLm(Task):
 
     def roles(self, finder: ColumnFinder) -> Roles:
         parts = {part: found for part, names in columns.DIALOGUE.items() if (found := finder.every(names))}
-        if finder.is_first_release:
-            column = None if finder.chosen else finder.named([*columns.CHAT, ["text"]])
-            together = (column,) if column else finder.chosen or finder.together(columns.PROMPT_AND_REPLY)
-            return Roles(together or (finder.input(columns.TEXT),))
         if finder.chosen:
             parts = {
                 part: kept
@@ -90,13 +89,16 @@ class CausalLm(Task):
             pieces = [as_turns(value, note) for value in sample.inputs if not is_blank(value)]
             if not all(pieces):
                 return Raw((joined(sample.inputs),), None)
-            return _conversation([turn for piece in pieces for turn in piece or ()], (), encoder, note)
+            turns = [turn for piece in pieces for turn in piece or ()]
+            return None if self._lacks_prompt(turns, note) else _conversation(turns, (), encoder, note)
         values = _values(row, roles, note)
         if isinstance(values.get("chat"), str) and not is_spelled_list(values["chat"]) and len(values) == 1:
             values = {"text": values["chat"]}
         if not {"chat", "prompt", "reply"} & values.keys():
             return Raw((as_text(values["text"]),), None) if "text" in values else self.empty(row, roles, note)
         turns = _turns(values, note)
+        if self._lacks_prompt(turns, note):
+            return None
         for part in values.keys() & ({"prompt", "history", "text"} if "chat" in values else {"text"}):
             note(f"The column {roles.parts[part][0]} is left out where the row has a conversation or a reply")
         is_plain = [turn["role"] for turn in turns] in (
@@ -107,6 +109,16 @@ class CausalLm(Task):
         if is_plain and not encoder.template.exists:
             return Raw((joined([turn["content"] for turn in turns[:-1]]), turns[-1]["content"]), None)
         return _conversation(turns, as_tools(values.get("tools")), encoder, note)
+
+    def _lacks_prompt(self, turns: list[Turn], note: Note) -> bool:
+        asked = [turn["content"] for turn in turns if turn["role"] == "user"]
+        if self.needs_prompt and asked and all(map(is_blank, asked)):
+            note("Rows with an empty prompt are left out")
+            return True
+        return False
+
+    def plain_text(self, sample: Raw) -> str | None:
+        return sample.inputs[0] if len(sample.inputs) == 1 else None
 
     def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
         texts = [_text(sample, encoder) for sample in samples]
@@ -206,6 +218,9 @@ def _history(value: Any, note: Note) -> list[Turn]:
 
 
 def _conversation(turns: list[Turn], tools: Tools, encoder: Encoder, note: Note) -> Raw | None:
+    for turn in turns:
+        if turn["role"] not in ROLES and not encoder.template.knows_role(turn["role"]):
+            raise BadInput(f"the role {shown(turn['role'])} is none of {', '.join(ROLES)}; correct it")
     if not encoder.scores_all and not any(map(has_answer, turns)):
         note("Rows with no answer are left out")
         return None

@@ -60,6 +60,14 @@ class Template:
             ) from None
         return str(text)
 
+    def knows_role(self, role: str) -> bool:
+        """Whether the template names a role of its own, as some do for documents. Most print any word."""
+        return bool(
+            re.search(
+                rf"""role\W+(in\b[^%]*?)?['"]{re.escape(role)}['"]""", str(self.tokenizer.chat_template)
+            )
+        )
+
     def adapted(self, turns: Sequence[Turn], tools: Tools, note: Note) -> tuple[list[Turn], Tools]:
         """The conversation with all that this template would drop or refuse written into the turns' text."""
         for turn in turns:

@@ -79,7 +79,8 @@ class Embedding(Task):
         )
         if not pair:
             raise finder.error(
-                "has no columns named anchor and positive", "name them with --text-column ANCHOR,POSITIVE"
+                "has no columns named anchor and positive",
+                "name them with --text-column ANCHOR,POSITIVE, or choose another --task",
             )
         if label := finder.named(columns.LABEL[:2], pair) or next(iter(finder.every(["score"])), None):
             raise finder.error(

@@ -1,16 +1,20 @@
 """What a task needs to turn raw values into token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autofit.data.limits import spelled_value
+from autofit.data.limits import size_in_utf8, spelled_value
 from autofit.data.table import as_text, is_blank
+from autofit.data.text_files import first_words
 from autofit.errors import BadInput
 from autofit.programs.tasks.chat import Template
 from autofit.setup import Images
+
+# What is encoded at once. A tokenizer takes about a hundred bytes for each character.
+BATCH_CHARS = 2**16
 
 
 class Raw(NamedTuple):
@@ -51,6 +55,37 @@ class Encoder:
         texts = [as_text(value) for value in values]
         return list(self._tokenize(self.target_len, text_target=texts)["input_ids"])
 
+    def split(self, text: str, *, closed: bool) -> Iterator[list[int]]:
+        """All of a text as consecutive samples, each between the tokenizer's special tokens."""
+        before, after = self.special_tokens
+        room, end = self.room(self.seq_len or len(text)), self.tokenizer.eos_token_id
+        ids: list[int] = []
+        for part in _parts(text):
+            ids += self._tokenize(None, part, add_special_tokens=False)["input_ids"]
+            # Two tokens stay behind, since a last sample of one would have nothing to predict.
+            while len(ids) >= room + 2:
+                yield [*before, *ids[:room], *after]
+                del ids[:room]
+        if closed and end is not None and [*ids, *after][-1:] != [end]:
+            ids.append(end)
+        while len(ids) > room:
+            count = max(min(room, len(ids) - 2), 1)
+            yield [*before, *ids[:count], *after]
+            del ids[:count]
+        yield [*before, *ids, *after]
+
+    def room(self, length: int) -> int:
+        """The tokens of text that a sample of this length holds."""
+        return max(length - sum(map(len, self.special_tokens)), 1)
+
+    @cached_property
+    def special_tokens(self) -> tuple[list[int], list[int]]:
+        """Those that the tokenizer puts before a text, and after it."""
+        encoded = self._tokenize(None, "a", return_special_tokens_mask=True)
+        ids, is_special = encoded["input_ids"], encoded["special_tokens_mask"]
+        own = [at for at, special in enumerate(is_special) if not special] or [len(ids)]
+        return ids[: own[0]], ids[own[-1] + 1 :]
+
     def _tokenize(self, limit: int | None, *texts: Sequence[Any], **options: Any) -> Any:
         tokenizer = self.tokenizer
         side, tokenizer.truncation_side = tokenizer.truncation_side, "right"
@@ -64,6 +99,16 @@ class Encoder:
                 tokenizer.backend_tokenizer.no_truncation()
 
 
+def _parts(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        part = text[start : start + BATCH_CHARS]
+        if start + len(part) < len(text):
+            part = first_words(part)
+        yield part
+        start += len(part)
+
+
 def chars_for(length: int) -> int:
     """How much of a text to tokenize for this many tokens. A token has about four characters."""
     return 16 * length + 4096
@@ -72,7 +117,7 @@ def chars_for(length: int) -> int:
 def size_of(value: Any) -> int:
     """The bytes of text in a value, which tell its length in tokens better than its characters do."""
     if isinstance(value, str):
-        return len(value) if value.isascii() else len(value.encode(errors="replace"))
+        return size_in_utf8(value)
     if isinstance(value, dict):
         value = list(value.values())
     return sum(map(size_of, value)) + len(value) if isinstance(value, list | tuple) else 1

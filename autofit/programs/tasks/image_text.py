@@ -47,6 +47,7 @@ class ImageText(CausalLm):
     class_ending = "ForImageTextToText"
     processor_class = "AutoProcessor"
     finishes_on_read = True
+    needs_prompt = False
     # A batch may have no image, and the model may have an audio tower too.
     default_arguments = MappingProxyType({"ddp_find_unused_parameters": True})
 

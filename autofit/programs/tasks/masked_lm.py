@@ -42,6 +42,9 @@ class MaskedLm(Task):
             return Roles(("input_ids",))
         return Roles(finder.chosen or (finder.input(columns.TEXT),))
 
+    def plain_text(self, sample: Raw) -> str | None:
+        return None if _is_ids(sample.inputs[0]) else joined(sample.inputs)
+
     def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
         if encoder.tokenizer.mask_token_id is None:
             raise BadInput("the tokenizer has no mask token; choose another --task")

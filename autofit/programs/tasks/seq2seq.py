@@ -37,9 +37,7 @@ class Seq2Seq(Task):
     def roles(self, finder: ColumnFinder) -> Roles:
         names = finder.chosen or finder.together([("source", "target"), *columns.PROMPT_AND_REPLY])
         if len(names) > 1:
-            more = (
-                () if finder.chosen or finder.is_first_release else finder.every(columns.DIALOGUE["context"])
-            )
+            more = () if finder.chosen else finder.every(columns.DIALOGUE["context"])
             return Roles(tuple(dict.fromkeys([*names[:-1], *more])), names[-1])
         if not names and not finder.named(columns.SOURCE) and not finder.named(columns.TARGET):
             raise finder.error("has no columns named source and target", "pass --text-column SOURCE,TARGET")

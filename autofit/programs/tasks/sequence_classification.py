@@ -5,7 +5,8 @@ from typing import Any
 
 from autofit.data import columns
 from autofit.data.columns import ColumnFinder, Roles
-from autofit.data.table import as_text
+from autofit.data.conversations import Note
+from autofit.data.table import as_text, is_blank
 from autofit.programs.tasks import classes, tokens
 from autofit.programs.tasks.base import Columns, Task
 from autofit.programs.tasks.encoding import Encoder, Raw
@@ -45,6 +46,12 @@ class SequenceClassification(Task):
                 return Roles(inputs[:1], inputs[1])
             return Roles(inputs, answer or finder.answer(columns.LABEL, inputs))
         return finder.input_and_answer(columns.TEXT, columns.LABEL)
+
+    def read(self, row: Row, roles: Roles, encoder: Encoder, note: Note) -> Raw | None:
+        sample = super().read(row, roles, encoder, note)
+        if sample is not None and any(map(is_blank, sample.inputs)):
+            note("Pairs with one empty text are kept")
+        return sample
 
     def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
         sides = zip(*(sample.inputs for sample in samples), strict=True)

@@ -1,0 +1,82 @@
+"""The language and the task that a multilingual Whisper is prompted with, in training and after it."""
+
+from typing import Any, NamedTuple
+
+from autofit.errors import BadInput
+from autofit.formats.documents import read_document
+from autofit.programs.source import optional_file
+from autofit.setup import Workload
+
+# OpenAI's own test, for a checkpoint whose generation config does not say. The English ones have 51,864 tokens.
+_MULTILINGUAL_VOCABULARY = 51_865
+
+
+class Prompt(NamedTuple):
+    # Whisper's code for it. None where nothing says which is spoken.
+    language: str | None
+    # "transcribe", unless the model was saved to translate.
+    task: str
+
+
+def prompt_of(workload: Workload, config: Any) -> Prompt | None:
+    """From --language, or else from what was saved with the model. None for a model that takes no such prompt."""
+    if workload.task != "speech-seq2seq":
+        return None
+    generation = _saved(workload.model, "generation_config.json", workload.revision)
+    if not generation.get("is_multilingual", config.vocab_size >= _MULTILINGUAL_VOCABULARY):
+        if workload.language and _code(workload.language) != "en":
+            raise BadInput(
+                f"--language {workload.language} needs a multilingual model, and {workload.model} knows only "
+                "English; give one such as openai/whisper-small"
+            )
+        return None
+    saved = [
+        _saved(workload.adapter, "tokenizer_config.json") if workload.adapter else {},
+        _saved(workload.model, "tokenizer_config.json", workload.revision),
+        generation,
+    ]
+    language, task = (next((file[key] for file in saved if file.get(key)), None) for key in Prompt._fields)
+    language = workload.language or language
+    code = _code(str(language)) if language else None
+    if code and "lang_to_id" in generation and f"<|{code}|>" not in generation["lang_to_id"]:
+        raise BadInput(
+            f"--language {language} is not among those of {workload.model}; choose a newer Whisper"
+        )
+    return Prompt(code, task or "transcribe")
+
+
+def prompt_tokenizer(processor: Any, workload: Workload, config: Any) -> None:
+    """Have transcripts start with the tokens that `generate` starts from."""
+    prompt = prompt_of(workload, config)
+    if prompt is None:
+        return
+    if prompt.language is None:
+        raise BadInput(
+            f"{workload.model} is multilingual, and its tokenizer names no language; "
+            "pass the one that is spoken, as in --language de"
+        )
+    processor.tokenizer.set_prefix_tokens(language=prompt.language, task=prompt.task)
+
+
+def prompt_model(model: Any, workload: Workload) -> None:
+    """Have the model, and what is saved of it, generate in the language that it trains on."""
+    prompt = prompt_of(workload, model.config)
+    if prompt is not None and prompt.language is not None and hasattr(model.generation_config, "lang_to_id"):
+        model.generation_config.language, model.generation_config.task = prompt
+
+
+def _saved(source: str, name: str, revision: str | None = None) -> dict[str, Any]:
+    file = optional_file(source, name, revision)
+    return read_document(file, "the model's") if file else {}
+
+
+def _code(language: str) -> str:
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+    name = language.strip("<|> ").lower()
+    code = str(TO_LANGUAGE_CODE.get(name, name))
+    if code not in LANGUAGES:
+        raise BadInput(
+            f"--language {language} is not one of Whisper's; give a code or a name, as in de or german"
+        )
+    return code
