@@ -29,6 +29,8 @@ class ModelFacts(Frozen):
     has_layers: bool = False
     grouped_heads: bool = False
     only_attends: bool = False
+    # Whether it takes statistics from the samples of a batch.
+    has_batch_norm: bool = False
     # The task's PEFT task_type, and whether the task adds an untrained head.
     peft_task: str | None = None
     new_head: bool = False
@@ -75,6 +77,8 @@ class DataProfile(Frozen):
     longest: int
     # Tokens in the longest target before any cut; None for a task without targets.
     longest_target: int | None = None
+    # Of data that came encoded, the longest input as it is stored, padding included. A user's own collator keeps that.
+    longest_stored: int = 0
     # Samples that the input length or the target length cuts.
     cut: int = 0
     # Rows that have other values but an empty input, or no answer within the length. They are not among the samples.

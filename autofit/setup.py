@@ -43,6 +43,10 @@ class Setup(Frozen):
     returns_logits: bool = True
     # True where a row holds several samples, so that no time goes to padding.
     packs: bool = False
+    # The samples whose predictions one evaluation piles up for compute_metrics: programs/predictions.py.
+    kept_predictions: int = 0
+    # In a user's own settings: True where the model divides its loss by the labels of the whole step.
+    counts_labels: bool = False
     # Where TRL, Axolotl or LLaMA-Factory loads, pads or scores otherwise than Trainer: programs/frameworks.py.
     framework: dict[str, Any] = {}
 

@@ -214,6 +214,9 @@ def common_facts(model: Any) -> ModelFacts:
         largest_tensor=max((parameter.numel() for parameter in model.parameters()), default=0),
         dimensions=tuple(sorted({size for parameter in model.parameters() for size in parameter.shape})),
         supports_checkpointing=bool(getattr(model, "supports_gradient_checkpointing", False)),
+        has_batch_norm=any(
+            isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for module in model.modules()
+        ),
         checkpointing_argument=argument,
         checkpointing_keywords=tuple(
             inspect.signature(getattr(PreTrainedModel, f"{argument}_enable")).parameters

@@ -37,7 +37,7 @@ class Measurement:
     def __init__(self, data: Any, workload: Workload, config: Any) -> None:
         self._reading = reading = Reading(data, workload, config)
         self._came_encoded = reading.task.input_name in reading.table.examples
-        self._classes, self._estimated = 0, False
+        self._classes, self._longest_stored, self._estimated = 0, 0, False
         self._examples: list[Row] = []
         # For each raw sample, whether it is plain text.
         self._plain = bytearray()
@@ -94,6 +94,8 @@ class Measurement:
                         task.first_scored(row),
                     )
                 )
+                if task.has_length and self._came_encoded:
+                    self._longest_stored = max(self._longest_stored, np.size(row["input_ids"]))
                 if task.new_head and self._came_encoded:
                     self._classes = max(self._classes, self._classes_needed(row))
             except BadInput as error:
@@ -161,6 +163,7 @@ class Measurement:
             samples=len(lengths),
             longest=int(self.inputs.max()),
             longest_target=int(self.targets.max()) if task.has_target else None,
+            longest_stored=self._longest_stored,
             cut=int((is_cut & kept & ~is_split).sum()),
             split=int(is_split.sum()),
             skipped=reading.skipped + unscored,

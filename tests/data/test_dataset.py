@@ -203,7 +203,9 @@ def test_encoded_data_needs_no_tokenizer(tmp_path):
     assert [
         {name: value.tolist() for name, value in row.items()} for row in prepare(path, workload, config)
     ] == rows
-    assert profile(path, workload, config) == DataProfile(samples=2, longest=3, cut=1, labels=3)
+    assert profile(path, workload, config) == DataProfile(
+        samples=2, longest=3, longest_stored=4, cut=1, labels=3
+    )
 
 
 def test_an_image_folder_has_a_class_per_subfolder(job, tmp_path):
