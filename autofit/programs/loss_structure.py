@@ -10,7 +10,7 @@ user's environment, so it needs only torch and Python 3.9.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +26,7 @@ from autofit.programs.formula import Formula, mapped, tensors_of
 from autofit.programs.sample_axis import PRODUCTS, Axis
 
 COMPARES = "its samples are compared with each other, as in a contrastive loss"
-_NORMALISES = "a batch norm takes its statistics from the samples of a batch"
+NORMALISES = "a batch norm takes its statistics from the samples of a batch"
 _MIXES = "its samples are mixed, or weighed against each other"
 _NOT_LINEAR = "its loss is no sum or mean over the samples"
 _UNKNOWN_COUNT = "its loss is divided by a count that cannot be known before the model has run"
@@ -41,6 +41,10 @@ _SUMS = {"nothing", "step"}
 
 class CannotSplit(Exception):
     """Its text says why smaller batches would give another gradient."""
+
+
+def has_batch_norm(model: torch.nn.Module) -> bool:
+    return any(isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for module in model.modules())
 
 
 @dataclass(frozen=True)
@@ -254,7 +258,7 @@ class LossWatch(TorchDispatchMode):
             and arguments.get("training", "with_update" in name)
             and state.axis != Axis(1)
         ):
-            return _NORMALISES
+            return NORMALISES
         if sample_axis.is_pointwise(op):
             axes = sample_axis.broadcast([(one, its.axis) for one, its in inputs], output)
             return COMPARES if len(axes) > 1 else None
@@ -353,3 +357,11 @@ def _scored(weights: Any, ignored: int, targets: Any) -> Any:
     """What the negative log-likelihood's mean is divided by."""
     scored = targets[targets != ignored]
     return len(scored) if weights is None else weights[scored].sum()
+
+
+def loss_of(compute: Callable[[], Any], batch: Any, rows: int, step_count: Any = None) -> Loss:
+    """By a forward pass of its own. `compute` returns the batch's loss, alone or first in a tuple."""
+    watch = LossWatch(batch, rows, step_count)
+    with torch.no_grad(), watch.watching():
+        result = compute()
+        return watch.loss(result[0] if isinstance(result, tuple) else result)

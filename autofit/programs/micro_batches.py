@@ -5,8 +5,6 @@ script computes from them stay as they are, and only the forward and backward pa
 environment, so it needs only torch and Python 3.9.
 """
 
-# zip has no `strict` in Python 3.9.
-# ruff: noqa: B905
 from __future__ import annotations
 
 import copy
@@ -25,7 +23,6 @@ from autofit.programs.loss_structure import CannotSplit, Loss, LossWatch
 from autofit.programs.phases import Callback
 
 _ROWS = "autofit_rows"
-_DEEPSPEED_BATCH = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 OWN_BATCHES = "its loader does not give batches of the size in its TrainingArguments"
 _STEPS_ITSELF = "its weights change inside its training step"
 
@@ -98,10 +95,13 @@ class MicroBatches(Callback):
         self._weight: Callable[[Any], float] | None = None
         self._patches = ExitStack()
         plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
-        if plugin is not None and self.applies():  # It keeps gradients between passes only if it expects to.
-            config = plugin.deepspeed_config
-            config.update(
-                zip(_DEEPSPEED_BATCH, (size, max(own[0] * own[1] // size, 1))), train_batch_size="auto"
+        if plugin is not None and self.applies():
+            # DeepSpeed keeps gradients between passes only if it expects to.
+            steps = trainer.accelerator.gradient_accumulation_steps = max(own[0] * own[1] // size, 1)
+            plugin.deepspeed_config.update(
+                train_micro_batch_size_per_gpu=size,
+                gradient_accumulation_steps=steps,
+                train_batch_size="auto",
             )
 
     def applies(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from autofit.programs.loss_structure import COMPARES, CannotSplit, Loss, LossWatch
+from autofit.programs.loss_structure import COMPARES, CannotSplit, Loss, loss_of
 from autofit.programs.micro_batches import OWN_BATCHES, MicroBatches
 from autofit.programs.phases import Phases
 from autofit.trial.inside.observer import Observer
@@ -108,10 +108,9 @@ class Passes(Phases):
         if not self._last:
             raise CannotSplit("its training step does not call compute_loss")
         compute, model, inputs, args, kwargs = self._last
-        watch = LossWatch(inputs, self.size, kwargs.get("num_items_in_batch"))
-        with torch.no_grad(), watch.watching(), self.trainer.compute_loss_context_manager():
-            result = compute(model, inputs, *args, **kwargs)
-            return watch.loss(result[0] if isinstance(result, tuple) else result)
+        with self.trainer.compute_loss_context_manager():
+            forward = partial(compute, model, inputs, *args, **kwargs)
+            return loss_of(forward, inputs, self.size, kwargs.get("num_items_in_batch"))
 
     def _why_not_by_hand(self, loss: Loss) -> str | None:
         trainer = self.trainer

@@ -17,6 +17,7 @@ import transformers
 from autofit.errors import AutofitError, first_line
 from autofit.process.upstream import wrap
 from autofit.programs import intercept
+from autofit.programs.loss_structure import has_batch_norm
 from autofit.programs.phases import Callback
 from autofit.trial.inside.batches import WorstBatches
 from autofit.trial.inside.generation import Generation, without_vllm
@@ -186,10 +187,6 @@ class Trial(Callback):
         model: Any = next(
             (module for module in modules if isinstance(module, transformers.PreTrainedModel)), None
         )
-        normalises = any(
-            isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.track_running_stats
-            for module in modules
-        )
         plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
         facts = describe_model(trainer.model) | ({} if model is None else _describe_pretrained(model))
         return {
@@ -198,7 +195,7 @@ class Trial(Callback):
             "model": facts | {"from_transformers": model is not None},
             "world_size": arguments.world_size * max(arguments.n_gpu, 1),
             "samples": len(trainer.train_dataset) if hasattr(trainer.train_dataset, "__len__") else None,
-            "has_batch_norm": normalises,
+            "has_batch_norm": has_batch_norm(trainer.model),
             "optimizer": type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__,
             "loads_on_one_rank": os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() == "true",
             "zero_stage": plugin.deepspeed_config.get("zero_optimization", {}).get("stage", 0)
