@@ -1,8 +1,10 @@
 """What counts as a secret."""
 
+import shlex
+
 import pytest
 
-from autofit.secrets import secrets_in
+from autofit.secrets import secrets_in, with_secrets, without_secrets
 
 HUB = "hf_" + "aB3x" * 8
 RANDOM = "9f2c" * 10
@@ -47,3 +49,29 @@ def test_a_secret_is_known_by_its_name_or_its_look(name, value, secret):
 )
 def test_other_settings_are_none(name, value):
     assert secrets_in(name, value) == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "python a.py --hub_token SECRET --eos_token '</s>' --max_new_tokens 5",
+        "python a.py --api-key=SECRET --use_auth_token data.json",
+        "env HF_TOKEN=SECRET python a.py +logger.password=SECRET",
+        "bash -c 'export WANDB_API_KEY=SECRET; python a.py --token SECRET --hub_token $HF_TOKEN'",
+        """python a.py --logger '{"name": "a", "api_key": "SECRET"}'""",
+        """python -c 'login(token="SECRET"); login(token=os.environ["T"])'""",
+    ],
+)
+@pytest.mark.parametrize("secret", ["pw1", HUB])
+def test_a_command_is_stored_without_its_secret_and_runs_with_it(line, secret, monkeypatch):
+    command = shlex.split(line.replace("SECRET", secret))
+    stored = without_secrets(command)
+    assert list(stored) == shlex.split(line.replace("SECRET", "<AUTOFIT_SECRET_1>"))
+    assert without_secrets(stored) == stored
+    monkeypatch.setenv("AUTOFIT_SECRET_1", secret)
+    assert with_secrets(stored, []) == with_secrets(command, []) == command
+
+
+def test_a_secret_may_be_given_again_as_an_argument():
+    stored = without_secrets(["a.py", "--token", "old"])
+    assert with_secrets(stored, ["--token=new"]) == ["a.py", "--token", "new"]

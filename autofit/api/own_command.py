@@ -3,8 +3,6 @@
 import os
 import shlex
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,24 +10,28 @@ from contextlib import ExitStack, chdir, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from autofit.cache import cache_folder
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export.folder import SCRIPT, read_export
+from autofit.hardware.budget import Budget
 from autofit.hardware.machine import probe
+from autofit.hardware.resolve import freest
 from autofit.job import Job, flag_name
-from autofit.process import loopback, startup
+from autofit.process import hooks, keeper, loopback, startup, variables
 from autofit.process.deadline import Deadline, OutOfTime
 from autofit.programs import command as program
-from autofit.programs import intercept
+from autofit.programs import intercept, running
 from autofit.report import changes as wording
 from autofit.result import EstimateResult, SearchResult
 from autofit.search.command import CommandSearch
 from autofit.search.progress import Progress
+from autofit.secrets import with_secrets, without_secrets
 from autofit.setup import COMMAND_TASK, Builder, Workload
 from autofit.trial.command import CommandRunner
 
 # What the command decides for itself.
 _NOT_FOR_COMMANDS = (
-    "task seq_len target_len data text_column loss_on max_pixels adapter set "
+    "task seq_len target_len data text_column loss_on language max_pixels adapter set "
     "config args emit random_weights trust_remote_code"
 )
 
@@ -90,7 +92,7 @@ def verify(
         workload = program.command_workload(command)
     elif workload.builder is None:
         raise BadInput(
-            f"verify does not run the command that an export stores; if you trust it, add it: -- {shlex.join(workload.command)}"
+            f"verify does not run the command that an export stores; if you trust it, add it: -- {_shown(workload.command)}"
             if workload.command
             else f"this export is for the Trainer that {workload.model}() returns; pass that function after the folder"
         )
@@ -139,39 +141,63 @@ def run(folder: Path, arguments: Sequence[str], command: Sequence[str], say: Cal
         if not (folder / SCRIPT).is_file():
             raise BadInput(f"{folder} has no {SCRIPT}")
         command = [sys.executable, str((folder / SCRIPT).absolute()), *arguments, *command]
-        say(f"Running {shlex.join(command)}")
-        return _call(command, {})
+        say(f"Running {_shown(command)}")
+        with tempfile.TemporaryDirectory(prefix="autofit-") as temporary:
+            return keeper.call(command, {}, Path(temporary), needs_hooks=False)
     if not (command or workload.command):
         raise BadInput(
             f"this export is for the Trainer that {workload.model}() returns; use autofit.load(folder, that).best.trainer()"
         )
     there = Path(workload.folder) if not command and Path(workload.folder).is_dir() else Path.cwd()
-    command = [*(command or workload.command), *arguments]
-    say(f"Running in {there}:\n  {shlex.join(command)}")
+    shown = _shown([*(command or workload.command), *arguments])
+    command = [*(command or with_secrets(workload.command, arguments)), *arguments]
+    cards = _cards(budget)
+    say(f"Running in {there}:\n  {shown}")
     say(
         "\n".join(["with these changes:", *(f"  {line}" for line in lines)])
         if (lines := wording.diff(result))
         else "with no changes."
     )
-    with tempfile.TemporaryDirectory(prefix="autofit-") as meeting, chdir(there):
-        env = program.environment(setup, result.own_setup, budget)
+    with tempfile.TemporaryDirectory(prefix="autofit-") as temporary, chdir(there):
+        meeting = Path(temporary).resolve()
+        hooked, trained = meeting / keeper.HOOKED_FILE, meeting / keeper.TRAINER_FILE
+        env = program.environment(setup, result.own_setup, budget) | cards | {running.VARIABLE: str(trained)}
+        env |= hooks.environment(hooked, cache_folder("hooks"), os.environ)
+        env |= startup.environment("autofit.programs.running:install", base={**os.environ, **env})
         if budget.nodes == 1:
             env |= startup.environment("autofit.process.loopback:install", base={**os.environ, **env})
             env[loopback.VARIABLE] = f"{budget.gpus} {meeting}"
-        return _call(command, env)
+        status = keeper.call(command, env, meeting, needs_hooks=bool(lines))
+        if lines and status == 0 and not hooked.exists():
+            raise AutofitError(
+                f"the changes were not applied, since no Python on this machine loaded autofit's hooks. {hooks.ADVICE}"
+            )
+        if lines and status == 0 and not trained.exists():
+            say("The changes were not applied, since the command came to no transformers Trainer.")
+        return status
 
 
-def _call(command: Sequence[str], env: dict[str, str]) -> int:
-    """Ctrl-C reaches the command by itself, and SIGTERM is passed on, so that it can save before it ends."""
-    try:
-        process = subprocess.Popen(command, env={**os.environ, **env})
-    except OSError as error:
-        raise BadInput(f"{command[0]} cannot be started: {error.strerror}") from None
-    with ExitStack() as stack:
-        for number, handler in (
-            (signal.SIGINT, lambda *_: None),
-            (signal.SIGTERM, lambda *_: process.terminate()),
-        ):
-            stack.callback(signal.signal, number, signal.signal(number, handler))
-        status = process.wait()
-    return status if status >= 0 else 128 - status
+def _shown(command: Sequence[str]) -> str:
+    return shlex.join(without_secrets(command))
+
+
+def _cards(budget: Budget) -> dict[str, str]:
+    """The variables that show a command as many cards as its trial had. On more, Trainer would multiply the batch."""
+    machine = probe()
+    if budget.on_gpu and not machine.gpus:
+        return {}
+    gpus = freest(machine, budget.gpus, budget.gpu) if budget.on_gpu else ()
+    if budget.on_gpu and len(gpus) < budget.gpus:
+        raise AutofitError(
+            f"this export is for {budget.gpus} cards, and on the {len(gpus)} here the effective batch would be smaller; "
+            f"search again with --gpus {len(gpus)}"
+        )
+    # DeepSpeed's launcher takes only indexes. Those of the driver's list hold where no card of it was dropped.
+    visible = os.environ.get(variables.VISIBLE)
+    names = visible.replace(" ", "").split(",") if visible else list(map(str, range(len(machine.gpus))))
+    chosen = ",".join(
+        gpu.uuid if machine.dropped_gpus or gpu.uuid.startswith("MIG-") else names[index]
+        for index, gpu in enumerate(machine.gpus)
+        if gpu in gpus
+    )
+    return {variables.VISIBLE: chosen, variables.CARDS: chosen, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

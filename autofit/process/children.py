@@ -8,6 +8,7 @@ import pkgutil
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from multiprocessing.process import BaseProcess
@@ -17,6 +18,8 @@ from typing import Any
 _PR_SET_PDEATHSIG = 1
 
 _STARTED: dict[int, "BaseProcess | subprocess.Popen[bytes]"] = {}
+# What the server calls when its caller has died, once no child is left.
+AT_END: list[Callable[[], None]] = []
 
 
 @cache
@@ -41,14 +44,20 @@ def fork(function: str, argument: str, env: dict[str, str], log: str) -> int:
     return int(process.pid)
 
 
-def execute(command: list[str], env: dict[str, str], log: str) -> int:
+def execute(
+    command: list[str], env: dict[str, str], log: str, confine: Callable[[], None] = lambda: None
+) -> int:
+    def prepare() -> None:
+        die_with_parent()
+        confine()
+
     with Path(log).open("ab") as file:
         process = subprocess.Popen(
             command,
             stdout=file,
             stderr=file,
             env={**os.environ, **env},
-            preexec_fn=die_with_parent if sys.platform == "linux" else None,
+            preexec_fn=prepare if sys.platform == "linux" else None,
         )
     _STARTED[process.pid] = process
     return process.pid

@@ -40,7 +40,7 @@ def private_folder() -> Path | None:
 
 class ForkServer:
     def __init__(self, env: dict[str, str], preload: list[str], deadline: Deadline) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="autofit-", dir=_on_disk()))
+        self.folder = Path(tempfile.mkdtemp(prefix="autofit-", dir=_on_disk())).resolve()
         self._deadline = deadline
         self._log = self.folder / "server.log"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_LEFT_OVER)}
@@ -91,6 +91,7 @@ class ForkServer:
 
     def close(self) -> None:
         if self._process.poll() is None:
+            tree.kill_below(self.pid)  # While it is there to adopt what they leave.
             tree.kill(tree.family(self.pid))
         self._process.wait()
         with suppress(OSError):

@@ -15,7 +15,9 @@ from importlib import import_module
 import psutil
 
 from autofit.errors import first_line
-from autofit.process import tree
+from autofit.process import children, tree
+
+_ENDING = threading.Lock()
 
 
 def import_all(modules: list[str]) -> dict[str, str]:
@@ -47,9 +49,12 @@ def _outlive_nobody(caller: int, folder: str) -> None:
 
 
 def _end(folder: str) -> None:
+    _ENDING.acquire()  # Both threads come here when the caller dies.
     # The main thread may be in the middle of starting a child, so one sweep is not enough.
     for _ in range(3):
-        tree.kill(tree.family(os.getpid())[1:])
+        tree.kill_below(os.getpid())
+        for function in children.AT_END:
+            function()
         shutil.rmtree(folder, ignore_errors=True)
         time.sleep(0.05)
     os._exit(0)
@@ -57,6 +62,7 @@ def _end(folder: str) -> None:
 
 def main() -> None:
     caller, folder, *preload = sys.argv[1:]
+    tree.adopt_orphans()
     threading.Thread(target=_outlive_nobody, args=(int(caller), folder), daemon=True).start()
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What libraries print goes to the log.

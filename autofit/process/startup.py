@@ -19,6 +19,8 @@ from typing import Any
 from autofit.errors import AutofitError
 
 _VARIABLE = "AUTOFIT_STARTUP"
+# The file that each process holds open which has the hooks. See hooks.py.
+MARK_VARIABLE = "AUTOFIT_HOOKED"
 
 
 def environment(*functions: str, base: Mapping[str, str] = os.environ) -> dict[str, str]:
@@ -28,6 +30,11 @@ def environment(*functions: str, base: Mapping[str, str] = os.environ) -> dict[s
         _VARIABLE: " ".join(dict.fromkeys([*base.get(_VARIABLE, "").split(), *functions])),
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path))),
     }
+
+
+def mark(file: str) -> None:
+    """Hold the file open for good. A fork then does too, and another program does not."""
+    os.open(file, os.O_RDONLY | os.O_CREAT, 0o600)
 
 
 def run(functions: Sequence[str]) -> None:
@@ -62,21 +69,44 @@ class _Finder:
 
         def execute_and_call(module: ModuleType) -> None:
             execute(module)
-            for function in self.waiting.pop(name, ()):
-                function(sys.modules[name])
+            self.call(name)
 
         spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
         return spec
+
+    def call(self, name: str) -> None:
+        while self.waiting.get(name):
+            self.waiting[name].pop(0)(sys.modules[name])
+        self.waiting.pop(name, None)
+
+    def call_after(self, spec: Any) -> None:
+        """For a module that is being executed already. importlib clears its spec's `_initializing` afterwards."""
+        kind = type(spec)
+
+        def set_attribute(_: Any, name: str, value: object) -> None:
+            object.__setattr__(spec, name, value)
+            if name == "_initializing" and not value:
+                spec.__class__ = kind
+                if spec.name in sys.modules:  # Else its import has failed.
+                    self.call(spec.name)
+
+        spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": set_attribute})
 
 
 _FINDER = _Finder()
 
 
 def when_imported(name: str, function: Callable[[Any], object]) -> None:
-    """Call the function with the module: now if it is imported, and else as soon as it is."""
-    if sys.modules.get(name) is not None:
-        function(sys.modules[name])
-        return
+    """Call the function with the module: now if it is imported, and else as soon as all of it has been executed."""
+    module = sys.modules.get(name)
+    if module is not None:
+        # A hook on torch runs in the middle of whichever module was the first to import torch.
+        spec = getattr(module, "__spec__", None)
+        if not getattr(spec, "_initializing", False):
+            function(module)
+            return
+        if name not in _FINDER.waiting:
+            _FINDER.call_after(spec)
     _FINDER.waiting.setdefault(name, []).append(function)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)

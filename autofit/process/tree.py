@@ -1,9 +1,21 @@
 """A process and everything that it started."""
 
+import ctypes
+import sys
 import time
 from contextlib import suppress
 
 import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+# A process may start another between being listed and being killed.
+_MOST_SWEEPS = 20
+
+
+def adopt_orphans() -> None:
+    """What a child of this process leaves behind, as with nohup or setsid, then stays in its family."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def family(pid: int) -> list[psutil.Process]:
@@ -14,14 +26,33 @@ def family(pid: int) -> list[psutil.Process]:
         return []
 
 
-def kill(processes: list[psutil.Process]) -> None:
-    """Kill them all, and wait a little until their memory is free again."""
+def below(pid: int) -> list[psutil.Process]:
+    """Its descendants that are alive."""
+    return list(filter(_is_alive, family(pid)[1:]))
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return _is_alive(psutil.Process(pid))
+    except psutil.Error:
+        return False
+
+
+def kill_below(pid: int) -> None:
+    for _ in range(_MOST_SWEEPS):
+        if not (processes := below(pid)) or not kill(processes):
+            return
+
+
+def kill(processes: list[psutil.Process]) -> bool:
+    """Kill them all, and wait a little until their memory is free again. Returns whether they have ended."""
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
     end = time.monotonic() + 10
     while any(map(_is_alive, processes)) and time.monotonic() < end:
         time.sleep(0.01)
+    return time.monotonic() < end
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,29 +25,25 @@ from autofit.errors import AutofitError, BadInput
 from autofit.hardware.nccl import nccl_bytes
 from autofit.hardware.resolve import Target
 from autofit.plugin import Strategy
-from autofit.process import startup
+from autofit.process import hooks, startup, tree, variables
 from autofit.process.deadline import Deadline
 from autofit.process.fork_server import ForkServer
 from autofit.process.payload import pack
-from autofit.programs.command import for_intercept, source_of
+from autofit.programs.command import for_intercept, source_of, stored
 from autofit.registry import registry
+from autofit.secrets import hide_secrets, without_secrets
 from autofit.setup import Setup, Workload, merged
-from autofit.trial.inside import confine
 from autofit.trial.inside.plan import PLAN_FILE, VARIABLE, Plan
 from autofit.trial.protocol import LOG_FILE
 from autofit.trial.runner import keep_log
+from autofit.trial.sandbox import Sandbox
 from autofit.trial.seen import Seen
 from autofit.trial.watch import Record, Watch
 
 # A command hangs if for this long it prints and writes nothing, and uses less than this share of one core.
 IDLE_S, IDLE_SHARE = 120.0, 0.01
 LOG_LINES = 12
-# They have to fit on a command line.
-MOST_TEMPORARY = 4096
-_CACHES = (
-    "XDG_CACHE_HOME HF_HOME HF_HUB_CACHE HF_XET_CACHE HF_MODULES_CACHE TRANSFORMERS_CACHE "
-    "TORCH_HOME TORCH_EXTENSIONS_DIR TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR UV_CACHE_DIR SENTENCE_TRANSFORMERS_HOME"
-)
+_HOOKED_FILE = "hooked"
 # A launcher's own traceback only says that its child has failed.
 _ERROR_LINE = re.compile(
     r"^(\[rank\d+\]: )?(?!\S*(CalledProcess|ChildFailed))[\w.]*(Error|Exception)\b.*", re.MULTILINE
@@ -65,6 +62,8 @@ class Run:
     # The last lines of its log, and where all of it is kept if it failed.
     log_end: str
     log: str | None
+    # Whether any Python of it loaded the hooks.
+    had_hooks: bool = True
 
 
 class _Watch(Watch):
@@ -72,7 +71,17 @@ class _Watch(Watch):
     poll_s = 0.1
     _active = (0.0, 0.0, -1)
 
+    @cached_property
+    def _lookout(self) -> hooks.Lookout:
+        return hooks.Lookout(self.folder / _HOOKED_FILE)
+
+    def members(self, pids: Sequence[int]) -> list[psutil.Process]:
+        """Also those that the command has disowned, which the server has adopted."""
+        return tree.below(self.server.pid)
+
     def why_stuck(self, family: list[psutil.Process], elapsed_s: float) -> str | None:
+        if reason := self._lookout.why_unhooked(family):
+            raise AutofitError(f"the command was stopped, since it would train unwatched: {reason}")
         busy_s, written_bytes = 0.0, (self.folder / LOG_FILE).stat().st_size
         for process in family:
             with suppress(psutil.Error):
@@ -92,8 +101,10 @@ class CommandRunner:
 
     def __init__(self, workload: Workload, time_limit_s: float, deadline: Deadline) -> None:
         if workload.command and shutil.which(workload.command[0]) is None:
-            raise BadInput(f"{workload.command[0]} is not a program here; write it like -- python train.py")
-        self.workload, self.time_limit_s = workload, time_limit_s
+            program = without_secrets(workload.command)[0]
+            raise BadInput(f"{program} is not a program here; write it like -- python train.py")
+        # Results are made from `workload`, so only `_words` has the command's secrets.
+        self.workload, self._words, self.time_limit_s = stored(workload), workload.command, time_limit_s
         self._server, self._count = ForkServer({}, [], deadline), 0
 
     def close(self) -> None:
@@ -110,7 +121,8 @@ class CommandRunner:
             ranks = sorted({0, (budget.gpus - 1) * differ})
         expected = known.setup.replace(deepspeed=changes.deepspeed or known.setup.deepspeed)
         env = self._environment(target, changes, expected, folder, ranks)
-        redirects = self._redirects(folder, env)
+        command = self._command(folder, budget.gpus, budget.nodes)
+        sandbox = Sandbox(target, self._server.folder, folder)
         plan = Plan(
             folder=str(folder),
             device="virtual" if target.virtual else budget.device,
@@ -120,7 +132,9 @@ class CommandRunner:
             limit_bytes=budget.vram_limit_bytes,
             context_bytes=budget.context_bytes(expected) or 0,
             used_bytes=[gpu.total_bytes - gpu.free_bytes for gpu in target.gpus],
-            redirects=redirects,
+            redirects=sandbox.redirects,
+            downloads=sandbox.downloads,
+            variables=sandbox.variables,
             changes=for_intercept(changes, known.setup),
             probes={
                 name: source_of(name)
@@ -128,31 +142,21 @@ class CommandRunner:
                 if type(one).probe is not Strategy.probe and not known.trainer
             },
         )
-        (folder / PLAN_FILE).write_text(json.dumps(asdict(plan)), "utf-8")
-        command = self._command(folder, budget.gpus, budget.nodes)
-        if confine.landlock_version():
-            writable = [path for path, scratch in redirects.items() if not scratch]
-            command = [
-                sys.executable,
-                "-I",
-                "-S",
-                confine.__file__,
-                *writable,
-                *map(str, _temporary()),
-                "--",
-                *command,
-            ]
         watched = budget.replace(ram_bytes=None) if target.virtual else budget
         watch = _Watch(self._server, folder, watched, self.time_limit_s, ranks)
         try:
-            pid = self._server.call("autofit.process.children:execute", command, env, str(folder / LOG_FILE))
-            return _collected(target, watch.follow([pid], lambda _: False), folder)
+            (folder / PLAN_FILE).write_text(json.dumps(asdict(plan)), "utf-8")
+            start = sandbox, command, env | sandbox.variables, str(folder / LOG_FILE)
+            pid = self._server.call("autofit.trial.sandbox:Sandbox.execute", *start)
+            return _collected(target, watch.follow([pid], lambda _: False), folder, self._words)
         finally:
+            tree.kill_below(self._server.pid)
+            sandbox.close()
             shutil.rmtree(folder, ignore_errors=True)
 
     def _command(self, folder: Path, gpus: int, nodes: int) -> list[str]:
         if self.workload.builder is None:
-            return list(self.workload.command)
+            return list(self._words)
         (folder / "function").write_bytes(pack(self.workload.builder.build))
         start = [*launcher(gpus, folder)[0], f"--nnodes={nodes}"] if gpus * nodes > 1 else [sys.executable]
         return [*start, "-m", "autofit.trial.inside.function", str(folder / "function")]
@@ -185,43 +189,12 @@ class CommandRunner:
             )
             # torch would warn each time that the card grows.
             env |= {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
-        elif budget.on_gpu:
-            env["TRITON_CACHE_DIR"] = os.environ.get("TRITON_CACHE_DIR") or str(cache_folder("triton"))
+        env[variables.CARDS] = env[variables.VISIBLE]
+        env |= hooks.environment(folder / _HOOKED_FILE, cache_folder("hooks"), {**os.environ, **env})
         return env | startup.environment("autofit.trial.inside.install:install", base={**os.environ, **env})
 
-    def _redirects(self, folder: Path, env: dict[str, str]) -> dict[str, str]:
-        """Downloads and compiled kernels go to the user's caches. Everything else goes to scratch."""
-        named = {**os.environ, **env}
-        caches = [
-            Path.home() / ".cache",
-            cache_folder("logs").parent,
-            *(Path(named[name]) for name in _CACHES.split() if named.get(name)),
-        ]
-        caches = [path.expanduser().absolute() for path in caches]
-        for path in caches:
-            with suppress(OSError):
-                path.mkdir(parents=True, exist_ok=True)
-        hub = Path(named.get("HF_HOME") or Path(named.get("XDG_CACHE_HOME") or caches[0], "huggingface"))
-        datasets = Path(named.get("HF_DATASETS_CACHE") or hub / "datasets").expanduser().absolute()
-        return {
-            "": str(folder / "files"),
-            **dict.fromkeys(map(str, ["/dev", "/proc", "/sys", self._server.folder, *caches]), ""),
-            str(Path.cwd()): str(folder / "files"),
-            # Data that a trial prepares may come from its worthless model. The next trial may use it, and no real run.
-            str(datasets): str(self._server.folder / "datasets"),
-        }
 
-
-def _temporary() -> list[Path]:
-    """Drivers and GPU-sharing tools keep files in /tmp, whatever TMPDIR says. The user's own folder stays closed."""
-    here, shared = Path.cwd().resolve(), Path("/tmp").resolve()
-    if not here.is_relative_to(shared):
-        return [shared]
-    others = [path for path in shared.iterdir() if not path.is_symlink() and not here.is_relative_to(path)]
-    return [] if here == shared else others[:MOST_TEMPORARY]
-
-
-def _collected(target: Target, record: Record, folder: Path) -> Run:
+def _collected(target: Target, record: Record, folder: Path, command: Sequence[str]) -> Run:
     facts: dict[str, Any] = {}
     for rank in sorted(record.events, reverse=True):
         for event in record.events[rank]:
@@ -238,11 +211,13 @@ def _collected(target: Target, record: Record, folder: Path) -> Run:
         path = folder / f"{name}-{fullest}"
         return pickle.loads(path.read_bytes()) if path.exists() else None
 
-    text = (folder / LOG_FILE).read_text(errors="replace")
+    if facts.get("asks"):
+        facts["asks"] = hide_secrets(facts["asks"], command)
+    text = hide_secrets((folder / LOG_FILE).read_bytes().decode(errors="replace"), command)
+    (folder / LOG_FILE).write_bytes(text.encode())
     log = keep_log(folder / LOG_FILE) if record.ending.outcome in ("crashed", "timeout") and text else None
-    return Run(
-        target, record, Seen(**facts), loaded("trace"), loaded("generation") or Counter(), end_of(text), log
-    )
+    generation, had_hooks = loaded("generation") or Counter(), (folder / _HOOKED_FILE).exists()
+    return Run(target, record, Seen(**facts), loaded("trace"), generation, end_of(text), log, had_hooks)
 
 
 def end_of(log: str) -> str:

@@ -9,6 +9,7 @@ from autofit.backends.base import CUDA_HOST_BYTES
 from autofit.errors import AutofitError, BadInput
 from autofit.predict.scaling import Step, work_seconds
 from autofit.predict.timing import RETRY_S, Hardware
+from autofit.process.hooks import ADVICE
 from autofit.result import Candidate, Outcome, Usage, judge
 from autofit.trial.command import Run
 from autofit.trial.figures import measured
@@ -33,6 +34,8 @@ def failure(run: Run) -> AutofitError | None:
     kind: type[AutofitError] = BadInput
     if seen.asks is not None:
         text = f"asks for input ({seen.asks.strip()[:200]!r}), and a trial has no keyboard; give the answer as an argument"
+    elif not run.had_hooks and "status 0" in str(ending.reason):
+        kind, text = AutofitError, f"ended unwatched, since no Python of it loaded autofit's hooks. {ADVICE}"
     elif seen.never_steps or "status 0" in str(ending.reason):
         steps = "only one optimizer step" if seen.steps else "no optimizer step"
         text = f"took {steps}, so its training cannot be sized; it needs a torch.optim optimizer, and at least two steps"
@@ -66,6 +69,8 @@ def candidate_of(blank: Candidate, run: Run, step: Step | None) -> Candidate:
     outcome, reason = judge(candidate, budget)
     if outcome == "fits":
         outcome, reason = _ending(run)
+    if outcome == "fits" and budget.on_gpu and not candidate.allocated_bytes:
+        outcome, reason = "unsupported", "it put nothing on the card, so no VRAM was measured"
     return candidate.replace(outcome=outcome, reason=reason)
 
 

@@ -13,7 +13,7 @@ from autofit.hardware.machine import cgroup_oom_kills, free_ram_bytes
 from autofit.process import tree
 from autofit.process.fork_server import ForkServer
 from autofit.sizes import format_size
-from autofit.trial import failures
+from autofit.trial import failures, log
 from autofit.trial.failures import Ending
 from autofit.trial.protocol import LOG_FILE, Event
 
@@ -71,9 +71,7 @@ class Watch:
             while True:
                 if polls % POLLS_PER_LISTING == 0:
                     status = self.server.call("autofit.process.children:exit_status", *pids)
-                    listed = (
-                        [process for pid in pids for process in tree.family(pid)] if status is None else []
-                    )
+                    listed = self.members(pids) if status is None else []
                     # Until a new child has started its own program it shows its parent's memory again.
                     family = [process for process in listed if process in seen or process.pid in pids]
                     seen |= set(listed)
@@ -81,14 +79,14 @@ class Watch:
                 # On a CPU the mapped weights are the model itself, read at every step.
                 used = tree.resident_bytes(family, count_mapped=not self.budget.on_gpu)
                 self._read_events()
+                log.shorten(self.folder / LOG_FILE)
                 record.ram_bytes[record.phase] = max(record.ram_bytes[record.phase], used)
                 if record.of_kind("error"):
                     return self._end(self._first_cause())
                 if len(record.of_kind("done")) == len(self.ranks) or (status == 0 and record.of_kind("done")):
                     return record
                 if status is not None:
-                    log = (self.folder / LOG_FILE).read_text(errors="replace")
-                    return self._end(failures.from_exit(status, log, cgroup_oom_kills() > self._oom_kills))
+                    return self._end(self._from_exit(status))
                 if used > limit:
                     reason = f"the watchdog stopped it at {format_size(limit)} of RAM, in {record.phase}"
                     return self._end(Ending("host_oom", reason))
@@ -103,7 +101,11 @@ class Watch:
                         return record
                 time.sleep(self.poll_s)
         finally:
-            tree.kill([*seen, *(process for pid in pids if status is None for process in tree.family(pid))])
+            tree.kill([*seen, *(self.members(pids) if status is None else [])])
+            log.shorten(self.folder / LOG_FILE)
+
+    def members(self, pids: Sequence[int]) -> list[psutil.Process]:
+        return [process for pid in pids for process in tree.family(pid)]
 
     def why_stuck(self, family: list[psutil.Process], elapsed_s: float) -> str | None:
         if elapsed_s <= self.time_limit_s:
@@ -113,6 +115,10 @@ class Watch:
     def _end(self, ending: Ending) -> Record:
         self.record.ending = ending
         return self.record
+
+    def _from_exit(self, status: int) -> Ending:
+        text = (self.folder / LOG_FILE).read_text(errors="replace")
+        return failures.from_exit(status, text, cgroup_oom_kills() > self._oom_kills)
 
     def _first_cause(self) -> Ending:
         if len(self.ranks) > 1:
@@ -124,8 +130,7 @@ class Watch:
         if not causes and len(errors) < len(self.ranks):
             # Its peer may have been killed, which only the launcher's log tells.
             time.sleep(2 * GRACE_S)
-            log = (self.folder / LOG_FILE).read_text(errors="replace")
-            peer = failures.from_exit(1, log, cgroup_oom_kills() > self._oom_kills)
+            peer = self._from_exit(1)
             causes = [peer] if peer.outcome != "crashed" else []
         return (causes or endings)[0]
 

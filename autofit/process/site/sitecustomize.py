@@ -1,9 +1,10 @@
-"""Runs $AUTOFIT_STARTUP's functions as any Python starts that has this folder on its path. See startup.py."""
+"""Runs $AUTOFIT_STARTUP's functions as any Python starts that has this folder on its path, or preload.c. See startup.py."""
 
 import importlib.machinery
 import importlib.util
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 _HERE = Path(__file__).resolve().parent
@@ -15,18 +16,28 @@ def _execute(spec: "importlib.machinery.ModuleSpec | None") -> None:
         spec.loader.exec_module(module)
 
 
-def _start() -> None:
+def _run_the_hidden_one() -> None:
+    """The environment's own sitecustomize, which this one hides."""
     others = [entry for entry in sys.path if Path(entry).resolve() != _HERE]
-    own = sys.modules.get(__name__)
-    # The environment's own sitecustomize, which this one hides, goes first.
-    _execute(importlib.machinery.PathFinder.find_spec("sitecustomize", others))
-    if own is not None:
-        sys.modules[__name__] = own
+    own = sys.modules[__name__]
+    try:
+        _execute(importlib.machinery.PathFinder.find_spec("sitecustomize", others))
+    except Exception as error:  # Python would say so too, and go on.
+        print(f"Error in sitecustomize: {type(error).__name__}: {error}", file=sys.stderr)
+    sys.modules[__name__] = own
+
+
+def _start() -> None:
+    if __name__ == "sitecustomize":
+        _run_the_hidden_one()
     if not (functions := os.environ.get("AUTOFIT_STARTUP", "").split()):
         return
     # By location, since the folder around the package may hold another environment's libraries.
     _execute(importlib.util.spec_from_file_location("autofit", _HERE.parent.parent / "__init__.py"))
-    importlib.import_module("autofit.process.startup").run(functions)
+    startup = importlib.import_module("autofit.process.startup")
+    with suppress(KeyError, OSError):  # Nobody looks, or this is another machine.
+        startup.mark(os.environ[startup.MARK_VARIABLE])
+    startup.run(functions)
 
 
 _start()

@@ -1,22 +1,36 @@
-"""`python -I confine.py FOLDER... -- COMMAND...` runs a command that can write only below these folders.
+"""Have the kernel keep a process, and all that it starts, from changing the user's files.
 
 files.py redirects what Python writes. This stops what a shell or a compiled library would write past it, where
-the kernel has Landlock (docs.kernel.org/userspace-api/landlock.html). Elsewhere it only runs the command.
+the kernel has Landlock (docs.kernel.org/userspace-api/landlock.html).
 """
 
 import ctypes
 import os
+import platform
 import stat
 import struct
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 
-# From linux/landlock.h, linux/prctl.h and the system call table, which is the same on every architecture.
+# From linux/landlock.h, linux/prctl.h and the system call table, which for these is the same on every architecture.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _VERSION = _PATH_BENEATH = 1
-_NO_NEW_PRIVS = 38
+_SET_SECCOMP, _FILTER, _NO_NEW_PRIVS = 22, 2, 38
 # Writing a file; then removing, making and moving entries; then truncating, from version 3.
 _WRITE_FILE, _WRITES, _TRUNCATE = 0b10, 0b11_1111_1111_0010, 1 << 14
+# Making a folder, a file or a symbolic link, and a hard link from another folder.
+_ADD = 1 << 7 | 1 << 8 | 1 << 12 | 1 << 13
+
+# Landlock does not cover a file's mode, owner, times and attributes. For each architecture: its AUDIT_ARCH, the
+# calls that change those by path (chmod, chown, utimes, setxattr and their kin), and utimensat, whose path is optional.
+_METADATA_CALLS = {
+    "x86_64": (0xC000003E, (90, 92, 94, 132, 188, 189, 197, 198, 235, 260, 261, 268, 452), 280),
+    "aarch64": (0xC00000B7, (5, 6, 14, 15, 53, 54, 452), 88),
+}
+# From linux/filter.h and linux/seccomp.h. The last is an error number of 0: the call does nothing, and succeeds.
+_LOAD, _JUMP_IF_EQUAL, _RETURN, _ALLOW, _SKIP = 0x20, 0x15, 0x06, 0x7FFF0000, 0x00050000
+_NUMBER_AT, _ARCHITECTURE_AT, _SECOND_ARGUMENT_AT = 0, 4, 24
 
 
 def landlock_version() -> int:
@@ -27,25 +41,40 @@ def landlock_version() -> int:
     return version if version >= 2 else 0
 
 
-def confine(folders: list[str]) -> None:
-    if not (version := landlock_version()):
-        return
-    libc, access = ctypes.CDLL(None), _WRITES | _TRUNCATE * (version >= 3)
+def confine(writable: Sequence[str], growing: Sequence[str]) -> None:
+    """Below `growing`, entries may be added, but none removed or written."""
+    libc, access = ctypes.CDLL(None), _WRITES
+    if landlock_version() >= 3:
+        access |= _TRUNCATE
     rules = libc.syscall(_CREATE_RULESET, struct.pack("=Q", access), 8, 0)
-    for folder in folders:
+    for path, allowed in (dict.fromkeys(growing, _ADD) | dict.fromkeys(writable, access)).items():
         with suppress(OSError):
-            opened = os.open(folder, os.O_PATH)
-            allowed = access if stat.S_ISDIR(os.fstat(opened).st_mode) else access & (_WRITE_FILE | _TRUNCATE)
+            opened = os.open(path, os.O_PATH)
+            if not stat.S_ISDIR(os.fstat(opened).st_mode):
+                allowed &= _WRITE_FILE | _TRUNCATE
             libc.syscall(_ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", allowed, opened), 0)
             os.close(opened)
     libc.prctl(_NO_NEW_PRIVS, 1, 0, 0, 0)
     libc.syscall(_RESTRICT_SELF, rules, 0)
+    if calls := _METADATA_CALLS.get(platform.machine()):
+        steps = _skipping(*calls)
+        code = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *step) for step in steps))
+        libc.prctl(_SET_SECCOMP, _FILTER, struct.pack("HP", len(steps), ctypes.addressof(code)), 0, 0)
 
 
-if __name__ == "__main__":
-    split = sys.argv.index("--")
-    confine(sys.argv[1:split])
-    try:
-        os.execvp(sys.argv[split + 1], sys.argv[split + 1 :])
-    except OSError as error:
-        sys.exit(f"{sys.argv[split + 1]} cannot be started: {error.strerror}")
+def _skipping(architecture: int, by_path: Sequence[int], utimensat: int) -> list[tuple[int, int, int, int]]:
+    """A seccomp filter. A step has its code, how many steps it jumps over if true and if false, and its value."""
+    count = len(by_path)
+    return [
+        (_LOAD, 0, 0, _ARCHITECTURE_AT),
+        (_JUMP_IF_EQUAL, 0, count + 6, architecture),
+        (_LOAD, 0, 0, _NUMBER_AT),
+        *((_JUMP_IF_EQUAL, count - index + 5, 0, number) for index, number in enumerate(by_path)),
+        (_JUMP_IF_EQUAL, 0, 4, utimensat),
+        (_LOAD, 0, 0, _SECOND_ARGUMENT_AT),
+        (_JUMP_IF_EQUAL, 0, 3, 0),
+        (_LOAD, 0, 0, _SECOND_ARGUMENT_AT + 4),
+        (_JUMP_IF_EQUAL, 0, 1, 0),
+        (_RETURN, 0, 0, _ALLOW),
+        (_RETURN, 0, 0, _SKIP),
+    ]

@@ -32,6 +32,10 @@ class Plan:
     used_bytes: list[int]
     # Folder to the folder that takes its writes, or to "" where they may happen. The longest match counts.
     redirects: dict[str, str]
+    # How the paths begin that may be added to a download cache.
+    downloads: list[str]
+    # The variables that name caches, which the command may not point elsewhere.
+    variables: dict[str, str]
     # For programs/intercept.py.
     changes: dict[str, Any]
     # Strategies whose `probe` is asked about the model: name to file and class.

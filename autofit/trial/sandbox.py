@@ -1,0 +1,81 @@
+"""Where a trial of a command may write: its scratch folder, autofit's kernel caches and the download caches."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from autofit.cache import cache_folder
+from autofit.hardware.machine import probe
+from autofit.hardware.resolve import Target
+from autofit.process import children
+from autofit.trial import downloads
+from autofit.trial.inside.confine import confine, landlock_version
+
+# Compilers and Rust libraries move and delete files past Python, so they get caches of autofit's.
+_COMPILED_CACHES = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TORCH_EXTENSIONS_DIR": "extensions",
+    "PYTORCH_KERNEL_CACHE_PATH": "jiterator",
+    "CUDA_CACHE_PATH": "cuda",
+    "CUPY_CACHE_DIR": "cupy",
+    "TILELANG_CACHE_DIR": "tilelang",
+    "VLLM_CACHE_ROOT": "vllm",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "HF_MODULES_CACHE": "modules",
+    "HF_XET_CACHE": "xet",
+    "UV_CACHE_DIR": "uv",
+}
+# NVIDIA's MPS and HAMi keep these in /tmp, whatever TMPDIR says.
+_GPU_SHARING = ("/tmp/nvidia-mps", "/tmp/vgpulock")
+
+
+class Sandbox:
+    def __init__(self, target: Target, search_folder: Path, folder: Path) -> None:
+        """`folder` is this trial's, inside the search's."""
+        self._on_card = bool(target.gpus)
+        self._kernels = cache_folder("virtual-gpu" if target.virtual else "kernels").resolve()
+        self.variables = {name: str(self._kernels / part) for name, part in _COMPILED_CACHES.items()}
+        self._writable = ["/dev", "/proc", "/sys", str(search_folder), str(self._kernels)]
+        self._caches = downloads.open_caches()
+        self.downloads = [f"{cache.root}{os.sep}{entry}" for cache in self._caches for entry in cache.entries]
+        self.redirects = {
+            **dict.fromkeys(["", "/dev/shm"], str(folder / "files")),
+            **dict.fromkeys(self._writable, ""),
+            # Data that a trial prepares may come from its worthless model. The next trial may use it, and no real run.
+            str(downloads.datasets_cache()): str(search_folder / "datasets"),
+            **{str(cache.root): cache.copies for cache in self._caches},
+        }
+
+    def execute(self, command: Sequence[str], env: dict[str, str], log: str) -> int:
+        """Inside the ForkServer, which also closes the sandbox if the caller is killed."""
+        children.AT_END[:] = [self.close]
+        if not landlock_version():
+            return children.execute(list(command), env, log)
+        writable = [*self._writable, *(str(cache.staging) for cache in self._caches)]
+        if self._on_card:
+            writable += _files_of_the_driver()
+        growing = [str(cache.root) for cache in self._caches if not Path.cwd().is_relative_to(cache.root)]
+        return children.execute(list(command), env, log, partial(confine, writable, growing))
+
+    def close(self) -> None:
+        for cache in self._caches:
+            cache.close()
+        # A trial that is ended while torch compiles leaves a lock, which the next would wait on for ever.
+        for lock in Path(self.variables["TORCH_EXTENSIONS_DIR"]).glob("*/lock"):
+            with suppress(OSError):
+                lock.unlink()
+
+
+def _files_of_the_driver() -> list[str]:
+    """A tool that shares out a card keeps its books in a file, which every process that asks the driver maps."""
+    probe()
+    mappings = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines()]
+    mapped = [Path(fields[5]) for fields in mappings if fields[1] == "rw-s" and len(fields) == 6]
+    # It may make more beside it, where it has a temporary folder of its own.
+    shared = (Path("/tmp"), Path(tempfile.gettempdir()).parent)
+    paths = [path.parent if path.parent.parent in shared else path for path in mapped]
+    return [*map(str, paths), *_GPU_SHARING, os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "")]
