@@ -26,6 +26,7 @@ _COMPILED_WRITERS = (
     ("safetensors.numpy:save_file", 1, "filename"),
     ("transformers.tokenization_utils_base:PreTrainedTokenizerBase.save_pretrained", 1, "save_directory"),
     ("pyarrow.parquet.core:ParquetWriter.__init__", 1, "where"),
+    ("pyarrow.csv:write_csv", 1, "output_file"),
     ("huggingface_hub.file_download:xet_get", 0, "incomplete_path"),
 )
 _COMPILED_READERS = (
