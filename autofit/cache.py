@@ -30,10 +30,17 @@ def cache_folder(name: str, room_bytes: int = _ROOM_BYTES) -> Path:
     )
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free >= room_bytes:
+        if os.access(folder, os.W_OK) and (room_bytes == 0 or _has_room(folder, room_bytes)):
             return folder.absolute()
     (folder := _stand_in() / name).mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def _has_room(folder: Path, room_bytes: int) -> bool:
+    """Raises where a quota or the inodes are used up, which the free space does not show."""
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        file.write(b"\0")
+    return shutil.disk_usage(folder).free >= room_bytes
 
 
 @cache

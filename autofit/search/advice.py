@@ -6,15 +6,16 @@ from contextlib import suppress
 
 from autofit.errors import BadInput
 from autofit.hardware.cards import all_cards
+from autofit.hardware.resolve import resolve
 from autofit.job import Job, as_flag
 from autofit.plugin import Recipe
-from autofit.result import Candidate, Usage, load_ratio
+from autofit.result import Candidate, Usage, judge, load_ratio
 from autofit.search import predicted
 from autofit.search.planner import Planner
 from autofit.search.ranking import rank
 from autofit.search.resolved import ResolvedJob
 from autofit.search.space import BATCH, METHOD
-from autofit.sizes import GIB, MIB
+from autofit.sizes import GIB, MIB, format_size
 
 SHORTEST_LENGTH = 16
 GPU_COUNTS = (2, 4, 8)
@@ -26,6 +27,8 @@ def advise(resolved: ResolvedJob, nearest: Candidate, misses: list[Candidate]) -
     """Each line after the first is `FLAGS: what then fits`."""
     adviser = _Adviser(resolved, nearest)
     lines = [f"The nearest miss ({nearest.label}, batch {nearest.recipe[BATCH]}) {nearest.reason}."]
+    if held := _held_by_others(resolved, nearest):
+        lines[0] += f" It fits once {held} is free."
     for flags, candidate in (
         *adviser.unpinned(),
         *adviser.shorter(),
@@ -34,6 +37,19 @@ def advise(resolved: ResolvedJob, nearest: Candidate, misses: list[Candidate]) -
     ):
         lines.append(f"{flags}: then {candidate.label} fits (predicted)")
     return lines
+
+
+def _held_by_others(resolved: ResolvedJob, nearest: Candidate) -> str | None:
+    """The memory of other processes, where the budget was lowered for it and the miss would fit without that."""
+    machine, gpus = resolved.session.machine, resolved.target.gpus
+    if not gpus or judge(nearest, resolved.budget)[0] != "gpu_oom":
+        return None
+    empty = machine.replace(gpus=tuple(gpu.replace(free_bytes=gpu.total_bytes) for gpu in gpus))
+    if judge(nearest, resolve(resolved.job, empty, runs_trials=True).budget)[0] != "fits":
+        return None
+    fullest = min(gpus, key=lambda gpu: gpu.free_bytes)
+    users = ", ".join(fullest.other_users) or "other processes"
+    return f"the {format_size(fullest.total_bytes - fullest.free_bytes)} of VRAM held by {users}"
 
 
 class _Adviser:

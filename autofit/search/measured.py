@@ -8,7 +8,7 @@ from autofit.errors import AutofitError
 from autofit.export.folder import recipe_files
 from autofit.plugin import Recipe
 from autofit.programs.source import file_stamp
-from autofit.result import Candidate, SearchResult
+from autofit.result import Candidate, SearchResult, judge
 from autofit.search import finalists
 from autofit.search.progress import Progress
 from autofit.search.proposers import Proposer, is_among, standing
@@ -136,8 +136,10 @@ class MeasuredSearch:
         self.progress.status(f"Trial {len(self.trials) + 1}: {blank.label}, batch {setup.batch_size}")
         samples = setup.batch_size * setup.grad_accum * self.resolved.budget.world_size
         figures = predicted or finalists.expected_of(self.resolved, recipe)
-        return self.runner.trial(
-            blank, self.workload, setup, figures, lambda seconds: is_hopeless(samples / seconds[-1])
+        return self._with_all_ram(
+            lambda: self.runner.trial(
+                blank, self.workload, setup, figures, lambda seconds: is_hopeless(samples / seconds[-1])
+            )
         )
 
     def _whole_run(self, recipe: Recipe, _: Callable[[float], bool]) -> Candidate:
@@ -149,9 +151,19 @@ class MeasuredSearch:
         ).items():
             (folder / name).write_text(text, "utf-8")
         trial = next(trial for trial in self.trials if is_among(recipe, [trial]))
-        return self.runner.whole_run(
-            blank, self.workload, setup, trial.predicted, folder, resolved.session.data
+        return self._with_all_ram(
+            lambda: self.runner.whole_run(
+                blank, self.workload, setup, trial.predicted, folder, resolved.session.data
+            )
         )
+
+    def _with_all_ram(self, run: Callable[[], Candidate]) -> Candidate:
+        """A run that ends for want of RAM below its budget is repeated, with the RAM that dry runs have held."""
+        candidate = run()
+        if candidate.outcome != "host_oom" or judge(candidate, self.resolved.budget)[0] != "fits":
+            return candidate
+        self.resolved.session.predictor.close()
+        return run()
 
     def _stop_on_a_bug(self, count: int, whole_runs: bool = False) -> None:
         runs = [trial for trial in self.trials if trial.whole_run or not whole_runs]

@@ -192,10 +192,11 @@ class Runner:
             command, env = [sys.executable, "-P"], {}
         else:
             return watch, [self._fork(folder, {})]
+        env |= _own_cache(folder)
         return watch, [self._server.call("autofit.process.children:execute", [*command, *module], env, log)]
 
     def _fork(self, folder: Path, env: dict[str, str]) -> int:
-        arguments = "autofit.trial.child:main", str(folder), env, str(folder / LOG_FILE)
+        arguments = "autofit.trial.child:main", str(folder), env | _own_cache(folder), str(folder / LOG_FILE)
         return int(self._server.call("autofit.process.children:fork", *arguments))
 
     def _call_in_child(self, function: str, *args: Any) -> Any:
@@ -205,6 +206,11 @@ class Runner:
         """A reason, or None, from a function that runs in a child of its own."""
         answer = self._call_in_child(function, *args)
         return answer.reason if isinstance(answer, Failure) else None if answer is None else str(answer)
+
+
+def _own_cache(folder: Path) -> dict[str, str]:
+    """A trial's encoded samples go beside its checkpoints, so that it needs room on one disk only."""
+    return {"AUTOFIT_CACHE": str(folder / "cache")}
 
 
 def keep_log(log: Path) -> str | None:

@@ -107,3 +107,17 @@ def test_the_time_limit_reports_the_best_so_far_as_unverified(monkeypatch, tiny_
     result = autofit.find(tiny_gpt2, seq_len=12, effective_batch=1, timeout="1h", **PLAIN)
     assert (result.stopped, result.best.evidence, result.best.verified) == ("timeout", "measured", False)
     assert "Out of time. Best so far" in repr(result)
+
+
+def test_a_trial_that_is_killed_below_its_budget_is_repeated(monkeypatch, tiny_gpt2):
+    outcomes = iter(["host_oom"])
+
+    def run(_, blank, *arguments):
+        outcome = next(outcomes, "fits")
+        return blank.replace(
+            evidence="measured", ran_on="cpu", outcome=outcome, ram_bytes=MIB, samples_per_s=1
+        )
+
+    monkeypatch.setattr("autofit.trial.runner.Runner._run", run)
+    result = autofit.find(tiny_gpt2, seq_len=10, effective_batch=1, **PLAIN)
+    assert [trial.outcome for trial in result.trials] == ["fits", "fits"]
