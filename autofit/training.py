@@ -145,7 +145,7 @@ class Training:
         lines = {"Recipe": f"{workload.model}, {self._result.best.label}", "Data": f"{trained:,} samples"}
         if getattr(samples, "tokens", 0):
             lines["Data"] += f" of {samples.tokens / len(samples):,.0f} tokens on average; "
-            lines["Data"] += f"{samples.at_limit:,} reach {workload.seq_len} tokens"
+            lines["Data"] += f"{samples.at_limit:,} reach the limit of {workload.seq_len}"
         if example := getattr(samples, "example", ()):
             lines["Sample"] = example_words(example)
         lines["Steps"] = (

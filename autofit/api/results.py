@@ -17,6 +17,7 @@ from autofit.backends import launch
 from autofit.backends.base import BACKENDS
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export import relocate
+from autofit.export.lengths import check_lengths
 from autofit.export.output import OutputFolder
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
@@ -148,9 +149,23 @@ class Best(_View):
         run = self._run
         if "model" not in keywords:
             self._require_weights()
+        if keywords.get("train_dataset") is not None and keywords.get("data_collator") is None:
+            keywords = self._with_checked_data(keywords)
         trainer = run.trainer(**keywords)
         trainer.output_folder = OutputFolder(trainer, self._result, overwrite)
         return trainer
+
+    def _with_checked_data(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        """Evaluation takes the data's validation split, unless it is given other data."""
+        _ = self._run.entered  # Before the libraries are imported.
+        from autofit.data.files import has_validation_split
+
+        data, held_out = keywords["train_dataset"], keywords.get("eval_dataset")
+        check_lengths(self._result, self._run.program, data)
+        is_given = held_out is not None and not (isinstance(held_out, tuple) and not held_out)
+        if is_given or self._workload.task == OWN_TASK or not has_validation_split(data):
+            return keywords
+        return {**keywords, "eval_dataset": data}
 
     def training_arguments(self, **overrides: Any) -> Any:
         """With `args=`, an object of that class in which only the fitted fields differ."""

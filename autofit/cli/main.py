@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+import warnings
 from typing import Annotated, Any
 
 import typer
@@ -158,6 +159,7 @@ def main() -> None:
     arguments, command = _split(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]  # Not every pipe takes Unicode.
     try:

@@ -8,6 +8,7 @@ import psutil
 
 from autofit.errors import BadInput
 from autofit.hardware.machine import free_ram_bytes
+from autofit.process import tree
 from autofit.programs import loading, quantization
 from autofit.programs.model_config import load_config
 from autofit.result import SearchResult
@@ -26,31 +27,37 @@ class Merge:
     def __init__(self, trainer: Any, result: SearchResult) -> None:
         assert result.setup is not None and result.best is not None
         self._trainer, self._result, setup = trainer, result, result.setup
-        model = trainer.accelerator.unwrap_model(trainer.model)
-        sizes = [part.in_features * part.out_features for part in model.modules() if hasattr(part, "lora_A")]
+        model, config = trainer.accelerator.unwrap_model(trainer.model), load_config(result.workload)
+        sizes = [
+            part.in_features * part.out_features * getattr(part, "num_experts", 1)
+            for part in model.modules()
+            if hasattr(part, "lora_A")
+        ]
         update = _UPDATE_BYTES_PER_WEIGHT * max(sizes)
-        on_card, loaded = trainer.args.device.type == "cuda", result.best.phases.get("load")
-        has_room = ((loaded and loaded.vram_bytes) or 0) + update <= (result.budget.vram_bytes or 0)
-        is_whole = not (
-            setup.zero.get("stage") == 3 or setup.fsdp is not None or getattr(model, "is_quantized", False)
-        )
+        on_card, loaded = trainer.args.device.type == "cuda", result.best.phases.get("load", result.best)
+        lacks_room = on_card and (loaded.vram_bytes or 0) + update > (result.budget.vram_bytes or 0)
+        is_sharded = setup.zero.get("stage") == 3 or setup.fsdp is not None
         # Otherwise the model is loaded again, into RAM.
-        self.in_place = is_whole and "quantization_config" not in setup.model and (has_room or not on_card)
+        self.in_place = not (lacks_room or is_sharded or quantization.bitsandbytes_settings(config, setup))
         self.disk_bytes = result.parameters * _dtype(model).itemsize
         if not self.in_place:
             # A quantised checkpoint is there beside its dequantised weights, at a byte each or less.
-            stored = result.parameters if quantization.stored(load_config(result.workload)) else 0
+            stored = result.parameters if quantization.stored(config) else 0
             self.ram_bytes = self.disk_bytes + stored + update
         elif on_card:
             embeddings = max(weight.nbytes for weight in model.parameters())
             self.ram_bytes = min(self.disk_bytes, max(_SHARD_BYTES, embeddings))
-        else:  # A weight that is mapped from its file takes RAM once it changes.
+        elif config.dtype in (None, _dtype(model)):
+            # The weights are mapped from their file, and take RAM once they change.
             self.ram_bytes = update + sum(sizes) * _dtype(model).itemsize
+        else:
+            self.ram_bytes = update
 
     def check(self, *, trains: bool) -> None:
         """Refuse now what would fail after the last step. The budget is for training, so a merge alone may exceed it."""
         budget, output = self._result.budget.ram_bytes, Path(self._trainer.args.output_dir)
-        held, free = psutil.Process().memory_info().rss, free_ram_bytes()
+        on_cpu = self._trainer.args.device.type == "cpu"
+        held, free = tree.resident_bytes([psutil.Process()], count_mapped=on_cpu), free_ram_bytes()
         step = (
             "train without --merge, and then run the same command with --resume --merge"
             if trains

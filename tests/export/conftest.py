@@ -28,7 +28,7 @@ def train(tmp_path, monkeypatch, capsys):
             }
             result = SearchResult(
                 budget=Budget(ram_bytes=ram_bytes),
-                workload=Workload(model=str(model), task=task, seq_len=12, loss_on="assistant"),
+                workload=Workload(model=str(model), task=task, seq_len=16, loss_on="assistant"),
                 best=Candidate(recipe={}),
                 candidates=[],
                 parameters=30_000,

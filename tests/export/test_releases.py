@@ -88,5 +88,5 @@ def test_a_commands_export_runs_with_its_changes(command, monkeypatch, capfd, tm
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     assert command("run", "second-command").status == 0
-    assert "batch 4 x 2" in capfd.readouterr().out
+    assert "8 steps, and the last micro-batch had 4 samples" in capfd.readouterr().out
     transformers.AutoModelForCausalLM.from_pretrained("trained")

@@ -141,6 +141,33 @@ def test_a_trainer_may_go_on_in_its_own_folder_and_another_may_not(tiny_gpt2, tm
     assert winner(tiny_gpt2).trainer(**keywords, overwrite=True).train().global_step == 1
 
 
+def dialogues(*lengths):
+    return [{"prompt": "the", "completion": " ".join(["cat"] * length)} for length in lengths]
+
+
+@pytest.mark.parametrize(
+    ("rows", "searched", "default_lengths", "is_refused"),
+    [
+        (dialogues(90) * 8, {}, False, True),
+        ([{"input_ids": [5] * 90}] * 8, {}, False, True),
+        (dialogues(90, 4) * 8, None, True, True),
+        (dialogues(90) * 8, None, False, False),
+        (dialogues(90) * 8, {"cut": 64, "longest": 100}, False, False),
+        (dialogues(120, *[4] * 30), {}, False, False),
+    ],
+    ids=["longer", "encoded", "default-length", "chosen-length", "cut-as-much", "one-outlier"],
+)
+def test_data_that_would_lose_far_more_than_the_searchs_is_refused(
+    tiny_gpt2, tmp_path, rows, searched, default_lengths, is_refused
+):
+    best = winner(tiny_gpt2, searched, default_lengths=default_lengths)
+    if is_refused:
+        with pytest.raises(autofit.BadInput, match=r"cut away \d+%.*Search again with --data"):
+            best.trainer(train_dataset=rows, output_dir=tmp_path)
+    else:
+        assert len(best.trainer(train_dataset=rows, output_dir=tmp_path).train_dataset) == len(rows)
+
+
 def test_a_merge_that_would_not_fit_is_refused_first_and_can_be_done_afterwards(train):
     status, output = train("--max-steps", 2, "--merge", peft=LORA, ram_bytes=2**20)
     assert status == 2 and "the budget is 1 MB" in output and not tree()
@@ -175,6 +202,16 @@ def test_a_merge_that_fails_loses_nothing(train, monkeypatch):
     assert before.items() <= tree().items()
     torch.testing.assert_close(load("trained/merged")(IDS).logits, load("trained")(IDS).logits)
     assert not torch.allclose(load("model")(IDS).logits, load("trained")(IDS).logits, atol=1e-3)
+
+
+def test_a_validation_split_is_evaluated_on_unless_a_split_is_asked_for(train):
+    rows = tiny_models.write_data("causal-lm", "data").rename("data/train.jsonl").read_text().splitlines()
+    Path("data/validation.jsonl").write_text("\n".join(rows[:1] * 7))
+    output = train("--max-steps", 1, data="data")[1]
+    assert "Evaluation: 7 samples" in output and "eval_loss" in output
+    assert (
+        "Evaluation: 5 held-out" in train("--max-steps", 1, "--eval-split", 5, "--overwrite", data="data")[1]
+    )
 
 
 def test_the_language_is_the_flags(train, monkeypatch):

@@ -1,0 +1,49 @@
+"""An export's lengths were chosen for the search's data. They must not cut away much more of other data."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from autofit.errors import BadInput
+from autofit.facts import DataProfile
+from autofit.programs.base import Program
+from autofit.result import SearchResult
+from autofit.setup import OWN_TASK, Workload
+
+# Of the average sample. More data like the search's loses a few hundredths, where a sample passes its longest.
+_MOST_LOST_BEYOND = 0.1
+
+
+def check_lengths(result: SearchResult, program: Program, data: Any) -> None:
+    """After a search with no data, a length that the user chose stands."""
+    workload, seen = program.workload, result.data
+    if workload.task == OWN_TASK or (seen is None and not workload.default_lengths):
+        return
+    from autofit.programs.profile import Measurement
+    from autofit.programs.tasks import get_task
+
+    task = get_task(workload.task)
+    is_streamed = not isinstance(data, str | Path) and not hasattr(data, "__len__")
+    if is_streamed or not (task.has_length or task.has_target):
+        return
+    measured = Measurement(data, workload, program.config)
+    lost = measured.lost_share(workload)
+    if lost <= (_most_lost(seen, workload) if seen else 0) + _MOST_LOST_BEYOND:
+        return
+    flags, longest = f"--seq-len {workload.seq_len}", f"{measured.inputs.max():,} tokens"
+    if task.has_target:
+        flags += f" --target-len {workload.target_len}"
+        longest += f", and its longest target {measured.targets.max():,}"
+    source = shlex.quote(str(data)) if isinstance(data, str | Path) else "SOURCE"
+    raise BadInput(
+        f"this recipe is for {flags}, which would cut away {lost:.0%} of the average sample; the data's longest has {longest}. "
+        f"Search again with --data {source}, and add {flags} only if you want that cut"
+    )
+
+
+def _most_lost(seen: DataProfile, workload: Workload) -> float:
+    """A bound on the share that the search's data lost: as if every sample that was cut were the longest."""
+    kept = min(1, workload.seq_len / max(seen.longest, 1))
+    if seen.longest_target and workload.target_len:
+        kept = min(kept, workload.target_len / seen.longest_target)
+    return (seen.cut * (1 - kept) + seen.skipped) / (seen.samples + seen.skipped)
