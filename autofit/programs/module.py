@@ -15,7 +15,14 @@ from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.programs.base import Batch, Program
 from autofit.programs.describe import DEFAULT_SEQ_LEN, common_facts
+from autofit.programs.formula import tensors_of
+from autofit.programs.loss_structure import CannotSplit, Loss, has_batch_norm, loss_of
+from autofit.programs.trainer import WeightedTrainer
 from autofit.setup import Setup, Workload
+
+
+# More than two, so that a sample has neighbours on both sides.
+_WATCHED_ROWS = 3
 
 
 class ModuleProgram(Program):
@@ -31,15 +38,32 @@ class ModuleProgram(Program):
         return model
 
     def describe(self, job: Job, data: Any) -> Description:
+        length = job.seq_len or DEFAULT_SEQ_LEN
         try:
             with Fake(Budget()) as backend:
-                facts = common_facts(self.load(backend.enter(Setup()), backend))
+                model = self.load(backend.enter(Setup()), backend)
+                facts = common_facts(model)
+                facts = facts.replace(keeps_batch=self._why_batch_stays(model, length) or facts.keeps_batch)
         except BadInput:
             raise
         except Exception as error:
             facts = ModelFacts(dry_run_error=first_line(error))
-        workload = self.workload.replace(seq_len=job.seq_len or DEFAULT_SEQ_LEN)
+        workload = self.workload.replace(seq_len=length)
         return Description(workload=workload, facts=facts.replace(from_transformers=False))
+
+    def _why_batch_stays(self, model: torch.nn.Module, length: int) -> str | None:
+        assert self.builder.batch is not None
+        try:
+            batch = {"inputs": self.builder.batch(_WATCHED_ROWS, length)}
+            _loss_of(WithLoss(model, self.builder.loss_fn), batch)
+        except CannotSplit as error:
+            return str(error)
+        except Exception:  # It needs real numbers. Its Trainer then watches it on the device.
+            return None
+        return None
+
+    def trainer(self, setup: Setup, backend: Backend, **parts: Any) -> Any:
+        return ModuleTrainer(backend.computes, **parts)
 
     def load(self, setup: Setup, backend: Backend) -> Any:
         dtype = setup.model.get("dtype", "float32")
@@ -58,6 +82,37 @@ class ModuleProgram(Program):
     def missing_weights(self, checkpoint: Path, saved: Mapping[str, list[int]], setup: Setup) -> list[str]:
         wanted = {} if setup.peft else self._build().state_dict()
         return [name for name, tensor in wanted.items() if saved.get(name) != list(tensor.shape)]
+
+
+def _rows(batch: Batch) -> int:
+    return next((len(tensor) for tensor in tensors_of(batch) if tensor.dim()), 1)
+
+
+def _loss_of(model: Any, batch: Batch) -> Loss:
+    return loss_of(lambda: model(**batch)["loss"], batch, _rows(batch))
+
+
+class ModuleTrainer(WeightedTrainer):
+    """Learns from one forward pass what the user's loss is divided by, so that a step is that of one whole batch."""
+
+    def __init__(self, computes: bool, **parts: Any) -> None:
+        super().__init__(self._divisor, **parts)
+        self._weighs = computes and self.args.gradient_accumulation_steps > 1 and not has_batch_norm(self.model)
+        self._loss: Loss | None = None
+
+    def _divisor(self, batch: Batch) -> torch.Tensor | None:
+        if self._weighs and self._loss is None:
+            try:
+                self._loss = _loss_of(self.model, self._prepare_inputs(batch))
+            except CannotSplit:  # The search accumulates such a loss only where the user has pinned the micro-batch.
+                self._weighs = False
+        return self._loss and torch.tensor(self._loss.divisor(batch, _rows(batch)), device=self.args.device)
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **keywords: Any) -> Any:
+        loss = super().compute_loss(model, inputs, return_outputs, **keywords)
+        if self._loss and self._loss.is_sum and model.training and not return_outputs:
+            return loss * self.current_gradient_accumulation_steps  # Trainer takes the mean of its micro-batches.
+        return loss
 
 
 class WithLoss(torch.nn.Module):
