@@ -43,7 +43,7 @@ class ModuleProgram(Program):
             with Fake(Budget()) as backend:
                 model = self.load(backend.enter(Setup()), backend)
                 facts = common_facts(model)
-                facts = facts.replace(keeps_batch=self._why_batch_stays(model, length) or facts.keeps_batch)
+                facts = facts.replace(keeps_batch=self._why_batch_stays(model, length))
         except BadInput:
             raise
         except Exception as error:
@@ -97,21 +97,27 @@ class ModuleTrainer(WeightedTrainer):
 
     def __init__(self, computes: bool, **parts: Any) -> None:
         super().__init__(self._divisor, **parts)
-        self._weighs = computes and self.args.gradient_accumulation_steps > 1 and not has_batch_norm(self.model)
+        self._weighs = (
+            computes and self.args.gradient_accumulation_steps > 1 and not has_batch_norm(self.model)
+        )
         self._loss: Loss | None = None
 
     def _divisor(self, batch: Batch) -> torch.Tensor | None:
         if self._weighs and self._loss is None:
             try:
                 self._loss = _loss_of(self.model, self._prepare_inputs(batch))
-            except CannotSplit:  # The search accumulates such a loss only where the user has pinned the micro-batch.
+            except (
+                CannotSplit
+            ):  # The search accumulates such a loss only where the user has pinned the micro-batch.
                 self._weighs = False
         return self._loss and torch.tensor(self._loss.divisor(batch, _rows(batch)), device=self.args.device)
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **keywords: Any) -> Any:
         loss = super().compute_loss(model, inputs, return_outputs, **keywords)
         if self._loss and self._loss.is_sum and model.training and not return_outputs:
-            return loss * self.current_gradient_accumulation_steps  # Trainer takes the mean of its micro-batches.
+            return (
+                loss * self.current_gradient_accumulation_steps
+            )  # Trainer takes the mean of its micro-batches.
         return loss
 
 
