@@ -169,7 +169,7 @@ class Workload(Frozen):
     default_task: bool = False
     # Which tokens of a dialogue are scored.
     loss_on: Literal["assistant", "all"] = "all"
-    # For speech: the language that is spoken.
+    # For speech, the language that is spoken. For translation, those of the source and the target, with a comma.
     language: str | None = None
     # The commit of a Hub model.
     revision: str | None = None

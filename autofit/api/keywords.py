@@ -41,7 +41,7 @@ class Keywords(TypedDict, total=False):
     loss_on: str | None
     """The tokens of a dialogue that are scored: "assistant" (the default) or "all"."""
     language: str | None
-    """For a multilingual Whisper: the language that is spoken, such as "de" or "german"."""
+    """For a multilingual Whisper: the language that is spoken, such as "de". For NLLB or mBART: "SOURCE,TARGET"."""
     max_pixels: int | str | None
     """For image-text: larger images are scaled down to this, such as 262144 or "512x512"."""
     adapter: Path | None

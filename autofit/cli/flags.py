@@ -25,7 +25,7 @@ _FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
         ("data", "SOURCE", "Size for this file, folder or Hub dataset."),
         ("text_column", "NAME", "The data's text or chat column."),
         ("loss_on", "WHICH", "Tokens of a dialogue to score: assistant (default) or all."),
-        ("language", "NAME", "For a multilingual Whisper: the language spoken, such as de."),
+        ("language", "NAME", "For Whisper, such as de. For NLLB or mBART, SOURCE,TARGET."),
         ("max_pixels", "N", "For image-text. Default: from --data, or else 768x768."),
         ("adapter", "DIR", "Go on from this LoRA adapter."),
         ("set", "KEY=VALUE", "Override the model's config. Repeatable."),

@@ -137,6 +137,10 @@ class ColumnFinder:
     def answer(self, names: Names, inputs: Sequence[str]) -> str:
         """The column with one of these names, or else the only one that is left."""
         column = self.named(names, inputs) or self._only(inputs, text=False)
+        if column is not None and not _is_text(column) and all(map(_is_text, inputs)):
+            raise self.error(
+                f"has {column} for a column's name, so its first line may be a sample", "add a header"
+            )
         if column is None:
             name = names[0][0]
             raise self.error(f"has no column named {name}", f"add one, or rename the right one to {name}")

@@ -42,8 +42,8 @@ def describe_task(job: Job, workload: Workload, data: Any) -> Description:
             f"transformers has no {task.name} model of type {config.model_type}; choose another --task"
         )
     workload = _with_lengths(job, workload.replace(task=task.name, default_task=not job.task), task, config)
-    if workload.language and task.name != "speech-seq2seq":
-        raise BadInput(f"--language is for speech-seq2seq, and this is {task.name}; leave it out")
+    if workload.language and not task.has_target:
+        raise BadInput(f"--language is for speech and translation, and this is {task.name}; leave it out")
     if prompt := prompt_of(workload, config):
         workload = workload.replace(language=prompt.language)
     if adapter and task.new_head and (classes := adapter.classes()):

@@ -1,7 +1,8 @@
-"""The language and the task that a multilingual Whisper is prompted with, in training and after it."""
+"""The languages that a multilingual Whisper or translation model is prompted with, in training and after it."""
 
 from typing import Any, NamedTuple
 
+from autofit.data.table import listed
 from autofit.errors import BadInput
 from autofit.formats.documents import read_document
 from autofit.programs.source import optional_file
@@ -46,7 +47,9 @@ def prompt_of(workload: Workload, config: Any) -> Prompt | None:
 
 
 def prompt_tokenizer(processor: Any, workload: Workload, config: Any) -> None:
-    """Have transcripts start with the tokens that `generate` starts from."""
+    """Have targets start with the tokens that `generate` starts from."""
+    if workload.task == "seq2seq":
+        _set_pair(processor, workload)
     prompt = prompt_of(workload, config)
     if prompt is None:
         return
@@ -58,11 +61,37 @@ def prompt_tokenizer(processor: Any, workload: Workload, config: Any) -> None:
     processor.tokenizer.set_prefix_tokens(language=prompt.language, task=prompt.task)
 
 
-def prompt_model(model: Any, workload: Workload) -> None:
+def prompt_model(model: Any, processor: Any, workload: Workload) -> None:
     """Have the model, and what is saved of it, generate in the language that it trains on."""
+    if workload.task == "seq2seq" and workload.language and processor is not None:
+        _set_pair(processor, workload)
+        first, *_, last = processor(text_target="")["input_ids"]
+        if first == processor.eos_token_id:  # The first mBART has the language last, and starts from it.
+            model.generation_config.decoder_start_token_id = last
+        else:
+            model.generation_config.forced_bos_token_id = first
     prompt = prompt_of(workload, model.config)
     if prompt is not None and prompt.language is not None and hasattr(model.generation_config, "lang_to_id"):
         model.generation_config.language, model.generation_config.task = prompt
+
+
+def _set_pair(tokenizer: Any, workload: Workload) -> None:
+    """NLLB, mBART and M2M100 mark both texts with their language. Unasked, they would mark both as English."""
+    if not hasattr(tokenizer, "tgt_lang"):
+        if workload.language:
+            raise BadInput(f"the tokenizer of {workload.model} marks no languages; leave out --language")
+        return
+    if workload.language is None and tokenizer.tgt_lang:
+        return
+    codes = getattr(tokenizer, "lang_code_to_id", None) or tokenizer.extra_special_tokens
+    known = {str(code).lower(): str(code) for code in codes}
+    pair = [known.get(name.strip().lower()) for name in (workload.language or "").split(",")]
+    if len(pair) != 2 or None in pair:
+        raise BadInput(
+            f"{workload.model} is multilingual, and needs the languages of the source and the target; "
+            f"pass --language SOURCE,TARGET with two of its codes ({listed(list(known.values()))})"
+        )
+    tokenizer.src_lang, tokenizer.tgt_lang = pair
 
 
 def _saved(source: str, name: str, revision: str | None = None) -> dict[str, Any]:

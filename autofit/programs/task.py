@@ -57,8 +57,8 @@ class TaskProgram(Program):
     def load(self, setup: Setup, backend: Backend) -> Any:
         self._is_loaded = True
         model = loading.load_model(self.workload, setup, copy.deepcopy(self.config), backend)
-        if backend.computes:
-            language.prompt_model(model, self.workload)
+        if backend.computes and self.task.has_target:
+            language.prompt_model(model, self.processor, self.workload)
         return model
 
     def for_trainer(self, model: Any, backend: Backend) -> Any:

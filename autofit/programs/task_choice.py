@@ -82,11 +82,14 @@ def _of_data(task: Task, finder: ColumnFinder) -> tuple[str, Sequence[str]]:
 def _refuse_labels(finder: ColumnFinder) -> None:
     """A decoder is trained as a classifier about as often as on the text of labelled data."""
     names = [name for group in columns.LABEL for name in group if name not in _ALSO_METADATA]
+    if finder.every(columns.DIALOGUE["chat"]) or finder.every(columns.DIALOGUE["reply"]):
+        names = ["label"]  # It marks bad answers, where the others sort dialogues by their topic.
     named = [column for column in finder.every(names) if not finder.chosen or column in finder.chosen]
     if finder.chosen == tuple(named):
         return
     for column in named:
-        if _are_labels(_values(finder.table, column)):
+        values = _values(finder.table, column)
+        if _are_labels(values) and not ("input_ids" in finder.table.examples and len(as_list(values[0])) > 1):
             raise _unclear(finder, column, _CLASSES, "causal-lm")
 
 
@@ -116,7 +119,8 @@ def _for_encoder(finder: ColumnFinder) -> tuple[str, Sequence[str]]:
         values = _values(table, column)
         if column in finder.chosen and not (_vary_as_labels(values) or finder.named(columns.LABEL) == column):
             continue
-        if not _are_labels(values) or (unnamed and plain_name(column) in _ALSO_METADATA):
+        is_certain = plain_name(column) in ("label", "labels")
+        if not (is_certain or _are_labels(values)) or (unnamed and plain_name(column) in _ALSO_METADATA):
             raise _unclear(finder, column, _CLASSES, "masked-lm")
         return _CLASSES, (*inputs, column)
     if unnamed and not finder.chosen:
@@ -162,5 +166,5 @@ def _are_tags(table: Table, words: str, tags: str) -> bool:
 def _unclear(finder: ColumnFinder, column: str, labelled: str, general: str, flags: str = "") -> BadInput:
     return finder.error(
         f"has the column {shown(column)}, so the task is unclear",
-        f"pass --task {labelled}{flags} to predict it, or --task {general} to train a language model",
+        f"search with --task {labelled}{flags} to predict it, or --task {general} to train a language model",
     )

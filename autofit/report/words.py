@@ -1,13 +1,12 @@
 """The wording that the terminal and the page share."""
 
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autofit.export.folder import ACCELERATE, SCRIPT
 from autofit.hardware.budget import Budget
-from autofit.phrases import KIND_NAMES
+from autofit.phrases import KIND_NAMES, shell_word
 from autofit.report import changes
 from autofit.report.script import own_script
 from autofit.result import Candidate, Document, Figures, SearchResult
@@ -20,6 +19,8 @@ _MUCH_RAM_BYTES = 32 * GIB
 
 def printable(text: str) -> str:
     """Names and messages come from users and libraries, and must not steer the terminal."""
+    # A file's name may hold bytes that are not UTF-8, which Python keeps as surrogates.
+    text = re.sub(r"[\ud800-\udfff]", "\ufffd", text)
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
 
 
@@ -206,22 +207,22 @@ def commands(
             ("Train, in Python", f"autofit.load({folder!r}, build).best.trainer(train_dataset=data).train()")
         ]
     if result.workload.command:
-        return [("Train, with no edit", f"autofit run {shlex.quote(folder)}")]
+        return [("Train, with no edit", f"autofit run {shell_word(folder)}")]
     if result.workload.task == COMMAND_TASK:
         return [
             ("Train, in Python", f"autofit.load({folder!r}, {result.workload.model}).best.trainer().train()")
         ]
     source = data if isinstance(data, str) else result.data and result.data.path
-    script = shlex.quote(f"{folder}/{SCRIPT}".removeprefix("./") if folder == "." else f"{folder}/{SCRIPT}")
+    script = shell_word(f"{folder}/{SCRIPT}".removeprefix("./") if folder == "." else f"{folder}/{SCRIPT}")
     script += (
-        f" --data{'=' if source.startswith('-') else ' '}{shlex.quote(source)}" if source else " --data FILE"
+        f" --data{'=' if source.startswith('-') else ' '}{shell_word(source)}" if source else " --data FILE"
     )
     steps = [("Train", f"python {script}")]
     if budget.nodes > 1:
-        launch = f"accelerate launch --config_file {shlex.quote(f'{folder}/{ACCELERATE}')}"
+        launch = f"accelerate launch --config_file {shell_word(f'{folder}/{ACCELERATE}')}"
         across = "--machine_rank RANK --main_process_ip HOST --main_process_port 29500"
         steps = [("Train, on each machine", f"{launch} {across} {script}")]
-    best, verify = result.best, f"autofit verify {shlex.quote(folder)}"
+    best, verify = result.best, f"autofit verify {shell_word(folder)}"
     is_unchecked = best is not None and not best.ran and budget.on_gpu
     if best is not None and not best.verified and budget.nodes == 1 and (every or not is_unchecked):
         steps.append((f"Check it on {'the real card' if budget.on_gpu else 'this machine'}", verify))

@@ -140,6 +140,7 @@ def test_extra_classes_are_reported_by_profile_and_refused_by_prepare(job):
         ("causal-lm", [{"text": " "}], "no samples"),
         ("causal-lm", [{"messages": TURNS}, {"messages": [{"role": "user"}]}], "row 2.*not a chat turn"),
         (CLASSIFY, [{"text": "cat", "label": 1}, {"text": "dog", "label": ""}], "row 2: the label is empty"),
+        (CLASSIFY, [{"red cat": "the dog", "1": "0"}], "first line may be a sample"),
         (CLASSIFY, [{"text": "cat", "label": "3,5"}], "'3,5' is unclear"),
         (CLASSIFY, [{"text": "a", "label": "Good"}, {"text": "b", "label": "good"}], "also written 'Good'"),
         (CLASSIFY, [{"text": "cat", "label": 0.5}], "num_labels=1"),

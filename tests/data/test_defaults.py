@@ -1,6 +1,8 @@
 """With no option set, data is read as it was meant, or refused with the row that is unclear."""
 
+import gzip
 import json
+import os
 import random
 
 import pytest
@@ -18,6 +20,8 @@ from autofit.programs.base import program_of
 from autofit.programs.dataset import prepare
 from autofit.programs.model_config import load_config
 from autofit.programs.sizing import sized_for
+from autofit.programs.source import locate
+from autofit.programs.stamps import folders_stamp
 from autofit.programs.task_choice import choose_task
 from autofit.programs.tasks import encoding
 from autofit.report import page, words
@@ -83,7 +87,7 @@ def test_an_encoders_task_follows_the_data(rows, column, task):
         ("masked-lm", table(text=TEXTS, stars=[1, 2, 5]), f"--task {CLASSES} --text-column text,stars"),
         ("masked-lm", table(text=TEXTS, topic=VERDICTS), f"--task {CLASSES} --text-column text,topic"),
         ("masked-lm", table(tokens=WORDS, entities=MARKS), f"--task {TAGS} --text-column tokens,entities"),
-        ("masked-lm", table(text=TEXTS, labels=[["a"], ["b"], []]), f"--task {CLASSES}"),
+        ("masked-lm", table(text=TEXTS, target=["the cat " * 9] * 3), f"--task {CLASSES}"),
         ("causal-lm", table(text=TEXTS, label=VERDICTS), f"--task {CLASSES}"),
     ],
 )
@@ -94,6 +98,7 @@ def test_an_unclear_task_is_asked_for(kind, rows, flags):
 
 def test_a_decoder_trains_on_the_text_that_is_named_or_has_only_metadata():
     assert task_for("causal-lm", table(text=TEXTS, label=VERDICTS), "text") == "causal-lm"
+    assert task_for("causal-lm", table(prompt=TEXTS, response=TEXTS, intent=VERDICTS)) == "causal-lm"
     assert task_for("causal-lm", table(text=TEXTS, score=[1, 2, 3])) == "causal-lm"
 
 
@@ -242,6 +247,50 @@ def test_whisper_trains_on_the_prompt_that_it_generates_from(whisper, tmp_path):
     made = model.generate(batch["input_features"], max_new_tokens=1, return_dict_in_generate=True)
     assert made["sequences"][0, :4].tolist() == [4, 6, 8, 9]
     assert program_of(workload.replace(model=str(saved))).dataset(rows)[0]["labels"][:4] == [4, 6, 8, 9]
+
+
+def test_a_translation_model_trains_and_generates_in_the_given_languages(tmp_path):
+    tiny_models.config("seq2seq").save_pretrained(tmp_path)
+    vocabulary = {token: at for at, token in enumerate(["<s>", "<pad>", "</s>", "<unk>", "▁", "a", "b"])}
+    tokenizer = transformers.NllbTokenizer(
+        vocabulary, [], extra_special_tokens=["eng_Latn", "deu_Latn", "fra_Latn"]
+    )
+    tokenizer.save_pretrained(tmp_path)
+    german, french = tokenizer.convert_tokens_to_ids(["deu_Latn", "fra_Latn"])
+    rows, workload = [{"source": "a", "target": "b"}], workload_of(tmp_path, "seq2seq", has_weights=False)
+    with pytest.raises(BadInput, match=r"--language SOURCE,TARGET.*deu_Latn"):
+        program_of(workload).dataset(rows)
+    program = program_of(workload.replace(language="deu_latn,fra_latn"))
+    sample = program.dataset(rows)[0]
+    assert (sample["input_ids"][0], sample["labels"][0]) == (german, french)
+    assert program.load(Setup(), Cpu(Budget())).generation_config.forced_bos_token_id == french
+
+
+def test_the_stamp_of_a_model_changes_with_any_file_of_its_tokenizer(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    (tmp_path / "additional_chat_templates").mkdir()
+    source = locate(str(tmp_path))
+    stamps = [folders_stamp(source)]
+    for name, text in [
+        ("chat_template.jinja", "a"),
+        ("chat_template.jinja", "ab"),
+        ("additional_chat_templates/a", ""),
+    ]:
+        (tmp_path / name).write_text(text)
+        stamps.append(folders_stamp(source))
+    assert len(set(stamps)) == 4 and folders_stamp(source) == stamps[-1]
+
+
+def test_a_file_name_that_is_not_utf8_is_read_and_reported(tiny_gpt2, tmp_path):
+    path = tmp_path / os.fsdecode(b"r\xe9sum\xe9.csv.gz")
+    path.write_bytes(gzip.compress(b"A title\ntext,page\nred cat,1\n"))
+    workload, data, notes = sized_for(path, Job(model=""), workload_of(tiny_gpt2, "causal-lm"))
+    result = SearchResult(
+        budget=Budget(), workload=workload, data=data, notes=notes, best=None, candidates=[]
+    )
+    assert SearchResult.model_validate(json.loads(json.dumps(result.to_dict()))).data.path == str(path)
+    assert "r\ufffdsum\ufffd.csv".encode() in page.report_page(result).encode()
+    assert words.commands(result, "out")[0][1].endswith(r"r\xe9sum\xe9.csv.gz'")
 
 
 def test_a_job_file_can_name_norwegian():

@@ -1,7 +1,6 @@
 """Embed a text near its positive, and far from the other texts of the batch."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
@@ -61,12 +60,11 @@ class Embedding(Task):
         samples, fitted = [_texts(row) for row in rows], 2 + workload.negatives
         count = min(map(len, samples))
         if count > fitted:
-            warnings.warn(
-                f"The data has {count - 2} negatives for each sample, and memory was fitted for {fitted - 2}; "
-                "the others are left out. Search again with --data to keep them.",
-                stacklevel=2,
+            raise BadInput(
+                f"the data has {count - 2} negatives for each sample, and memory was fitted for {fitted - 2}; "
+                "search again with this --data, or name fewer columns with --text-column"
             )
-        texts = [{"input_ids": ids} for sample in samples for ids in sample[: min(count, fitted)]]
+        texts = [{"input_ids": ids} for sample in samples for ids in sample[:count]]
         batch = tokens.encoder_inputs(texts, config, workload.seq_len)
         return {name: values.unflatten(0, (len(rows), -1)) for name, values in batch.items()}
 
