@@ -65,11 +65,11 @@ def prompt_model(model: Any, processor: Any, workload: Workload) -> None:
     """Have the model, and what is saved of it, generate in the language that it trains on."""
     if workload.task == "seq2seq" and workload.language and processor is not None:
         _set_pair(processor, workload)
-        first, *_, last = processor(text_target="")["input_ids"]
-        if first == processor.eos_token_id:  # The first mBART has the language last, and starts from it.
-            model.generation_config.decoder_start_token_id = last
-        else:
+        first, *_, last = processor(text_target="a")["input_ids"]
+        if last == processor.eos_token_id:
             model.generation_config.forced_bos_token_id = first
+        else:  # The first mBART has the language last, and starts from it.
+            model.generation_config.decoder_start_token_id = last
     prompt = prompt_of(workload, model.config)
     if prompt is not None and prompt.language is not None and hasattr(model.generation_config, "lang_to_id"):
         model.generation_config.language, model.generation_config.task = prompt

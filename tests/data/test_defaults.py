@@ -251,7 +251,7 @@ def test_whisper_trains_on_the_prompt_that_it_generates_from(whisper, tmp_path):
 
 def test_a_translation_model_trains_and_generates_in_the_given_languages(tmp_path):
     tiny_models.config("seq2seq").save_pretrained(tmp_path)
-    vocabulary = {token: at for at, token in enumerate(["<s>", "<pad>", "</s>", "<unk>", "▁", "a", "b"])}
+    vocabulary = {token: at for at, token in enumerate(["<s>", "<pad>", "</s>", "<unk>", *"▁abcde"])}
     tokenizer = transformers.NllbTokenizer(
         vocabulary, [], extra_special_tokens=["eng_Latn", "deu_Latn", "fra_Latn"]
     )

@@ -95,6 +95,8 @@ def test_no_batch_of_the_data_is_larger_than_the_worst_batch(tmp_path):
     }
     run = settle(model, data=data, max_pixels="32x64", seq_len=None, batch_size=3).plan.run()
     assert run.program.workload.images.tokens <= 36
+    larger = settle(model, data=data, max_pixels="256x256").plan.workload.images
+    assert larger.width * larger.height > 0.99 * 256 * 256
     samples, decode = list(run.program.dataset(data)), run.program.processor.tokenizer.decode
     assert decode(samples[0]["labels"][samples[0]["labels"] >= 0]) == "red [EOS] blue dog [EOS]"
     real, worst = run.program.collate(samples, None), run.program.worst_batch(3)

@@ -89,7 +89,7 @@ class Dpo(CausalLm):
         sides = [self._side(row, column, roles, encoder, note) for column in roles.inputs[-2:]]
         if None in sides:
             if not all(map(is_blank, row.values())):
-                note("Rows that lack the prompt or one of the two answers are left out")
+                note("Rows that lack one of the two answers, or their prompt, are left out")
             return None
         if sides[0] == sides[1]:
             note("Rows whose two answers are the same are left out")
