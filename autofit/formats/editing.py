@@ -30,14 +30,22 @@ def edited_values(values: Mapping[str, Any], edits: Edits) -> dict[str, Any]:
 
 def edited_text(path: Path, text: str, values: Mapping[str, Any], edits: Edits) -> str:
     """Where an alias ties an edited value to another, the file is written afresh, without its comments."""
-    wanted, is_json = edited_values(values, edits), without_json_comments(text).lstrip().startswith("{")
+    wanted = edited_values(values, edits)
     with suppress(BadInput, yaml.YAMLError):
         result = text.replace("\r\n", "\n").replace("\r", "\n")
         for keys, value in edits.items():
-            result = _with_value(result, keys, value, is_json)
+            result = _with_value(result, keys, value, is_json(text))
         if read_with_text(path, "", result)[0] == wanted:
             return result.replace("\n", "\r\n") if "\r\n" in text else result
-    return json.dumps(wanted, indent=2) + "\n" if is_json else as_yaml(wanted)
+    return written_afresh(wanted, like=text)
+
+
+def is_json(text: str) -> bool:
+    return without_json_comments(text).lstrip().startswith("{")
+
+
+def written_afresh(values: Mapping[str, Any], like: str) -> str:
+    return json.dumps(values, indent=2) + "\n" if is_json(like) else as_yaml(values)
 
 
 def as_yaml(values: Mapping[str, Any]) -> str:
