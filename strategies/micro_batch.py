@@ -1,5 +1,9 @@
 """The micro-batch, with as much gradient accumulation as keeps the effective batch."""
 
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
 from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value
 
 LARGEST_FREE_BATCH = 1024
@@ -36,6 +40,18 @@ class MicroBatch(Strategy):
                 "gradient_accumulation_steps": max(steps, 1),
             }
         )
+
+    def probe(self, model: Any, inputs: Mapping[str, Any]) -> str | None:
+        """Trainer passes the count of a step's labels to a model that takes keywords, and many ignore it."""
+        import torch
+
+        parameters = inspect.signature(model.forward).parameters.values()
+        if getattr(model, "accepts_loss_kwargs", any(one.kind == one.VAR_KEYWORD for one in parameters)):
+            count = torch.ones((), requires_grad=True)
+            loss = model(**inputs, num_items_in_batch=count)["loss"]
+            if torch.autograd.grad(loss, count, allow_unused=True)[0] is not None:
+                return None
+        return "this model does not divide its loss by the labels of the whole step"
 
 
 def _misfit(size: int, devices: int, total: int) -> str | None:

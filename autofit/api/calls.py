@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from autofit.process.pool import Failure
 from autofit.programs.command import export_name
 from autofit.programs.source import locate
 from autofit.result import Candidate, EstimateResult, SearchResult, SweepTable
-from autofit.search import effects, explain, finalists, quality, user_settings
+from autofit.search import effects, explain, finalists, quality, same_training, user_settings
 from autofit.search import sweep as sweeping
 from autofit.search.find import Search
 from autofit.search.progress import Progress
@@ -111,7 +112,7 @@ class Call:
 
     @property
     def export_names(self) -> tuple[str, ...]:
-        return (*EXPORT_FILES, *configs.copy_names(self.files).values(), *map(configs.new_name, self.emits))
+        return (*EXPORT_FILES, *configs.copy_names(self.files).values(), *configs.new_names(self.emits))
 
 
 def builder_of(model: Any, batch: Any, loss_fn: Any) -> Builder | None:
@@ -222,7 +223,7 @@ def find(call: Call, progress: Progress) -> SearchResult:
             start = _start(call, session, searches=True, emit=emit)
             resolved, result = _search(call.job, start, session, deadline, stack, progress)
             results.append(result)
-            fitted.append(configs.fitted_config(start, resolved, result))
+            fitted.append(configs.fitted_config(call.job, start, resolved, result))
             if result.stopped:
                 break
     return results[0].replace(configs=list(filter(None, fitted)), stopped=results[-1].stopped)
@@ -243,13 +244,14 @@ def _search(
     job = job.replace(effective_batch=job.effective_batch or DEFAULT_EFFECTIVE_BATCH)
     resolved = ResolvedJob.of(session, job, target)
     _require_verdict(start, resolved, None)
+    configs.check_expressible(start, resolved)
     if runner is not None and (reason := runner.why_unusable()):
         if job.device == "cuda":
             raise AutofitError(reason)
         notes = (*target.notes, f"Predicted only: {reason}.")
         resolved, runner = replace(resolved, target=replace(target, notes=notes)), None
     try:
-        result = quality.search(resolved, lambda narrowed: Search(narrowed, runner, progress).run())
+        result = quality.search(resolved, partial(_at_their_batch_first, start, runner, progress))
     except Unsupported as error:
         _require_verdict(
             start, resolved, user_settings.as_they_stand(resolved, start, str(error)) if start.files else None
@@ -258,7 +260,24 @@ def _search(
     for miss in result.candidates if result.best is None and result.stopped is None else ():
         if miss.outcome.endswith("_oom"):
             _require_verdict(start, resolved, miss)
-    return resolved, result.replace(unaccounted=user_settings.unaccounted(start, resolved.space.context))
+    context = resolved.space.context
+    said = user_settings.explained(start, resolved, result.best.recipe) if result.best else []
+    return resolved, result.replace(
+        notes=[*result.notes, *said],
+        own_setup=user_settings.own_setup(start, context),
+        unaccounted=user_settings.unaccounted(start, context),
+    )
+
+
+def _at_their_batch_first(
+    start: Start, runner: Runner | None, progress: Progress, resolved: ResolvedJob
+) -> SearchResult:
+    theirs = same_training.at_own_batch(resolved, start.config(resolved.space.context))
+    if theirs is not None and quality.may_fit(theirs):
+        result = Search(theirs, runner, progress).run()
+        if result.best is not None or result.stopped:
+            return result
+    return Search(resolved, runner, progress).run()
 
 
 def _require_verdict(start: Start, resolved: ResolvedJob, candidate: Candidate | None) -> None:
@@ -330,8 +349,10 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
             candidate = candidate.replace(outcome="unsupported", reason=reason)
         changes = effects.of_estimate(resolved, dry, again) if dry.breakdown else []
         trains_few = resolved.space.setup(recipe).peft is not None
+        document = resolved.document()
+        document["notes"] += user_settings.explained(start, resolved, recipe)
         return EstimateResult(
-            **resolved.document(),
+            **document,
             **vars(candidate),
             why=explain.why(resolved.budget, candidate, changes, trains_few=trains_few),
             effects=changes,

@@ -1,5 +1,7 @@
 """The config files that a search answers with: copies of the user's own, and new ones for `--emit`."""
 
+import stat
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -7,11 +9,18 @@ from typing import Any
 from autofit.errors import BadInput
 from autofit.export.folder import EXPORT_FILES
 from autofit.formats import writing
+from autofit.formats.data_source import DataSource
 from autofit.formats.files import FRAMEWORKS, Document, Files
 from autofit.formats.framework import Framework
+from autofit.formats.redaction import secret_keys
+from autofit.formats.values import key_name
+from autofit.job import Job
 from autofit.result import FOLDER, FittedConfig, SearchResult
 from autofit.search.resolved import ResolvedJob
+from autofit.search.space import RATE
 from autofit.search.user_settings import Start, checking_command
+
+_HUB_TOKENS = ("hub_token", "hf_token", "hf_hub_token", "token", "use_auth_token", "push_to_hub_token")
 
 
 def files_of(config: Any, arguments: Any) -> Files | None:
@@ -38,21 +47,44 @@ def copy_names(files: Files | None) -> dict[Document, str]:
     for document in [*files.flat, *others] if files else ():
         if document and document.path and document not in names:
             name = document.path.name
-            while name in (*EXPORT_FILES, *names.values(), *map(new_name, FRAMEWORKS.values())):
+            while name in (*EXPORT_FILES, *names.values(), *new_names(FRAMEWORKS.values())):
                 name = f"fitted-{name}"
             names[document] = name
     return names
 
 
-def new_name(framework: Framework) -> str:
-    return f"{framework.name}.yaml"
+def new_names(frameworks: Iterable[Framework]) -> list[str]:
+    return [name for framework in frameworks for name in (framework.file_name, *framework.data_files)]
+
+
+def check_expressible(start: Start, resolved: ResolvedJob) -> None:
+    """Refuse, before the search, a job that the framework's file could not hold."""
+    framework, adapter = start.framework, resolved.workload.adapter
+    if start.emit is not None:
+        framework.data_keys(_data_source(framework, resolved), Path())
+    if not (adapter and framework.name and (start.emit or copy_names(start.files))):
+        return
+    if framework.adapter_key is None:
+        raise BadInput(
+            f"a config of {framework.title} cannot go on from the adapter {adapter}, and would start a new one; "
+            "train it with autofit's train.py, use --emit axolotl or llamafactory, or merge the adapter first"
+        )
+
+
+def _data_source(framework: Framework, resolved: ResolvedJob) -> DataSource | None:
+    data, profile = resolved.session.data, resolved.description.data
+    if profile is None:
+        return None
+    return DataSource.of(data, profile.column, framework.title, scores_all=resolved.job.loss_on == "all")
 
 
 def _key_in(files: Files, keys: tuple[str, ...]) -> str:
     return next((key for key in keys if key in files.keys), keys[0])
 
 
-def fitted_config(start: Start, resolved: ResolvedJob, result: SearchResult) -> FittedConfig | None:
+def fitted_config(
+    asked: Job, start: Start, resolved: ResolvedJob, result: SearchResult
+) -> FittedConfig | None:
     """The files that train with the winner of this search. None where the settings came as an object."""
     setup, job, workload, framework = result.setup, resolved.job, resolved.workload, start.framework
     names = copy_names(start.files)
@@ -60,24 +92,36 @@ def fitted_config(start: Start, resolved: ResolvedJob, result: SearchResult) -> 
         return None
     if setup is None or result.best is None:
         return FittedConfig(framework=framework.name)
+    # What flags have changed of the job goes into the file too.
+    job_keys: dict[str, Any] = {}
+    if framework.adapter_key and workload.adapter:
+        job_keys[framework.adapter_key] = workload.adapter
+    config = start.config(resolved.space.context)
     if start.emit is not None:
-        values = writing.new_values(framework, setup, workload.model, workload.seq_len)
-        text, name = writing.new_text(framework, values, resolved.budget.describe()), new_name(framework)
-        command, changes = f"{framework.commands({})[0]} {FOLDER}/{name}", {}
-        files, texts = [name], partial(lambda texts, _: texts, {name: text})
+        values = writing.new_values(framework, setup, workload.model, workload.seq_len) | job_keys
+        if config and start.files and start.files.flat:
+            values |= framework.schedule_keys(
+                start.files.other_arguments | config.setup.training | {RATE: values[RATE]}
+            )
+        source = _data_source(framework, resolved)
+        texts = partial(writing.new_files, framework, values, resolved.budget.describe(), source)
+        command, changes = f"{framework.commands({})[0]} {FOLDER}/{framework.file_name}", {}
+        files, to_do = list(texts(Path())), [] if source else ["Name your data at the end of the file."]
     else:
-        config = start.config(resolved.space.context)
         assert start.files is not None and config is not None
-        # What flags have changed of the job goes into the copy too.
-        job_keys: dict[str, Any] = {}
-        if job.seq_len != config.seq_len or config.is_uncut:
-            job_keys[_key_in(start.files, framework.length_keys)] = job.seq_len
+        if config.adapter and job.adapter == config.adapter:
+            job_keys.clear()
+        if asked.seq_len != config.seq_len or config.is_uncut:
+            job_keys[_key_in(start.files, framework.length_keys)] = asked.seq_len
+        if asked.target_len and asked.target_len != config.target_len:
+            job_keys["max_target_length"] = asked.target_len
         if config.model != job.model and (config.model or framework.name):
             job_keys[_key_in(start.files, framework.model_keys)] = workload.model
         edits = writing.edits(start.files, config, setup, job_keys, resolved.budget.world_size)
         changes = {".".join(keys): value for found in edits.values() for keys, value in found.items()}
         command = writing.command(start.files, FOLDER, names)
         files, texts = list(names.values()), partial(writing.copies, start.files, edits, names)
+        to_do = list(_secrets_to_pass(names))
     if (
         setup.deepspeed is not None
         and resolved.budget.world_size == 1
@@ -92,5 +136,23 @@ def fitted_config(start: Start, resolved: ResolvedJob, result: SearchResult) -> 
         changes=changes,
         command=command,
         check=check,
+        to_do=to_do,
         texts=texts,
+        modes={
+            name: stat.S_IMODE(document.path.stat().st_mode)
+            for document, name in names.items()
+            if document.path and name in files
+        },
     )
+
+
+def _secrets_to_pass(documents: Iterable[Document]) -> Iterator[str]:
+    for key in dict.fromkeys(key for document in documents for key in secret_keys(document.values)):
+        name = key.rpartition(".")[2]
+        if key_name(name) in _HUB_TOKENS:
+            how = "Run `hf auth login`, or set HF_TOKEN"
+        elif key.startswith("env."):
+            how = f"Set {name} in your shell"
+        else:
+            how = "Pass it on the command line or in the environment, or put it back in the copy"
+        yield f"{key} holds a secret, and is left out. {how}."

@@ -23,7 +23,7 @@ from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
 from autofit.process.children import die_with_parent
 from autofit.programs.base import program_of, require_builder
-from autofit.programs.run import Run
+from autofit.programs.handover import HandedRun
 from autofit.programs.source import require_weights
 from autofit.result import Candidate, Document, EstimateResult, SearchResult, SweepTable
 from autofit.setup import COMMAND_TASK, LOADING_ENV, OWN_TASK
@@ -209,7 +209,7 @@ class Best(_View):
         os.execve(command[0], [*command, *sys.argv], env)
 
     @cached_property
-    def _run(self) -> Run:
+    def _run(self) -> HandedRun:
         if self._workload.task == COMMAND_TASK:
             raise BadInput(
                 "your own code makes the model and the arguments; use best.trainer() or `autofit run DIR`"
@@ -235,7 +235,9 @@ class Best(_View):
         os.environ.update(LOADING_ENV | setup.env)  # Libraries read some of these as they are imported.
         backend = pkgutil.resolve_name(BACKENDS[budget.device])(budget, budget.vram_bytes)
         # The search may have had none. Only a trial runs on random weights.
-        return Run(program_of(self._workload.replace(has_weights=True)), setup, backend, self._theirs)
+        return HandedRun(
+            program_of(self._workload.replace(has_weights=True)), setup, backend, self._result, self._theirs
+        )
 
 
 def _torch_has_cuda() -> bool:

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from autofit.errors import BadInput
 from autofit.formats import model, trainer
+from autofit.formats.data_source import NO_DATA, DataSource
 from autofit.formats.framework import EXPANDABLE_SEGMENTS, LORA_KEYS, Environment, Framework, lora_keys
 from autofit.formats.values import (
     Settings,
@@ -19,6 +21,7 @@ from autofit.formats.values import (
     whole,
     word,
 )
+from autofit.job import literal
 from autofit.setup import Setup
 
 _MARKS = {
@@ -80,10 +83,7 @@ class Axolotl(Framework):
         "bf16": ("bfloat16", "float16"),
         "gradient_checkpointing": ("activation_offloading",),
     }
-    to_fill_in: ClassVar[dict[str, Any]] = {
-        "datasets": [{"path": "tatsu-lab/alpaca", "type": "alpaca"}],
-        "output_dir": "trained",
-    }
+    adapter_key = "lora_model_dir"
 
     def recognises(self, values: Mapping[str, Any]) -> bool:
         has_base = "base_model" in values and values.keys() & {"datasets", "micro_batch_size"}
@@ -121,6 +121,13 @@ class Axolotl(Framework):
         if any([settings.take(number, "val_set_size"), settings.take(is_on, "test_datasets")]):
             arguments["per_device_eval_batch_size"] = eval_batch
         return arguments | _take_checkpointing(settings) | _take_fsdp(settings)
+
+    def other_arguments(self, keys: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = trainer.other_arguments({**keys, "lr_scheduler_type": keys.get("lr_scheduler", "cosine")})
+        return arguments | {
+            "num_train_epochs": literal(keys.get("num_epochs", 1)),
+            "warmup_steps": literal(keys.get("warmup_ratio", 0)),
+        }
 
     def complete(self, setup: Setup, settings: Settings, environment: Environment) -> Setup:
         peft, quantization = _take_adapter(settings)
@@ -182,6 +189,39 @@ class Axolotl(Framework):
             "gradient_checkpointing": checkpointing is not None,
             "activation_offloading": "hidden_states" if (checkpointing or {}).get("offload") else None,
         }
+
+    def schedule_keys(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        keys = super().schedule_keys(arguments)
+        if 0 < keys.get("warmup_steps", 0) < 1:
+            keys["warmup_ratio"] = keys.pop("warmup_steps")
+        # Its defaults for these two are not Trainer's.
+        ours = {
+            "num_epochs": keys.pop("num_train_epochs", 3),
+            "lr_scheduler": keys.pop("lr_scheduler_type", "linear"),
+        }
+        return keys | ours
+
+    def data_keys(self, source: DataSource | None, folder: Path) -> dict[str, Any]:
+        if source is None:
+            return {"datasets": [{"path": NO_DATA, "type": "chat_template"}]}
+        dataset: dict[str, Any] = source.by_name | (
+            {"ds_type": source.builder} if source.builder else {"split": "train"}
+        )
+        if source.is_text:
+            dataset |= {"type": "completion", "field": source.columns[0]}
+        elif source.turn_keys:
+            dataset |= {
+                "type": "chat_template",
+                "field_messages": source.columns[0],
+                "message_property_mappings": dict(zip(("role", "content"), source.turn_keys, strict=True)),
+            }
+        else:
+            names = {"prompt": "field_instruction", "context": "field_input", "reply": "field_output"}
+            dataset["type"] = {names[part]: column for part, column in source.parts.items()} | {
+                "format": "{instruction}\n\n{input}\n\n",
+                "no_input_format": "{instruction}\n\n",
+            }
+        return {"datasets": [dataset]} | ({"train_on_inputs": True} if source.scores_all else {})
 
 
 def _weight_patterns(value: object) -> list[str]:

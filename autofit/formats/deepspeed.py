@@ -109,6 +109,12 @@ class DeepSpeedFile:
         values = {MICRO: micro, ACCUM: accum, TOTAL: micro * accum * world_size}
         return {key: value for key, value in values.items() if self._stated.get(key, value) != value}
 
+    def stated_rate(self, rate: float) -> dict[tuple[str, ...], float]:
+        """The learning rates that are written out, each with this one."""
+        return {
+            tuple(path.split(".")): rate for path in self._stated if _ARGUMENTS.get(path) == "learning_rate"
+        }
+
     def _section(self, value: object, path: str) -> dict[str, Any]:
         return by_key_name(checked(mapping, value, path, self.source), self.source)
 

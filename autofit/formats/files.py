@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from autofit.formats.documents import read_with_text
 from autofit.formats.framework import Framework
 from autofit.formats.llamafactory import LlamaFactory
 from autofit.formats.trl import OLDER_KEYS, Trl
-from autofit.formats.values import by_key_name, checked, is_on, key_name, mapping, patterns
+from autofit.formats.values import by_key_name, checked, is_on, key_name, mapping
 
 FRAMEWORKS = {framework.name: framework for framework in (LlamaFactory(), Axolotl(), Trl())}
 # Headings under which scripts group flat keys.
@@ -26,11 +25,6 @@ _GROUPS = (
     "training_args", "training_arguments", "training", "trainer", "args", "model_args", "model", "data_args",
     "model_init_kwargs",
 )  # fmt: skip
-_KEPT = re.compile(f"{trainer.HARMLESS.pattern}|eval_strategy|eval_on_start|do_eval")
-# to_dict() writes placeholders for tokens, and an export is no place for real ones. The rest is the machine's.
-_NOT_KEPT = patterns(
-    "*_token local_rank dataloader_pin_memory *_full_eval prediction_loss_only eval_accumulation_steps"
-)
 
 Keys = tuple[str, ...]
 
@@ -67,8 +61,6 @@ class Files:
         self.deepspeed_named_at: tuple[Document, Keys] | None = None
         # Settings that no key shows, with why there is no verdict on them.
         self.unsupported: dict[str, str] = {}
-        # An object's TrainingArguments that have no bearing on memory, and that an export keeps.
-        self.other_arguments: dict[str, Any] = {}
         for document in documents:
             self._sort(document)
         for document in self.flat:
@@ -89,6 +81,19 @@ class Files:
         )
         if isinstance(self.framework, Trl) and self.keys.keys() & OLDER_KEYS:
             self.framework = Trl(is_older=True)
+        # The TrainingArguments that no search changes, and that an export keeps.
+        self.other_arguments = self.framework.other_arguments(self.keys) if self.flat else {}
+
+    @property
+    def is_object(self) -> bool:
+        return bool(self.flat) and self.flat[0].path is None
+
+    @property
+    def metrics_key(self) -> str | None:
+        """The setting which shows that the user's script gathers predictions. A framework's own command does not."""
+        return (
+            trainer.metrics_key(self.other_arguments) if self.is_object or not self.framework.name else None
+        )
 
     @classmethod
     def at(cls, paths: Sequence[Path]) -> "Files":
@@ -108,12 +113,14 @@ class Files:
         files = cls([document], Trl(is_older=version < (1, 20)) if of_trl else Framework())
         if of_trl and of_trl[0] != "SFTConfig":
             files.unsupported[of_trl[0]] = "its trainer holds other models and batches than plain fine-tuning"
-        base = next(kind for kind in type(theirs).__mro__ if kind.__module__ == "transformers.training_args")
+        # Whether memory is pinned follows from the machine that made the object.
+        usual = {
+            field.name: field.default for field in dataclasses.fields(theirs) if field.name in trainer.OTHERS
+        }
         files.other_arguments = {
-            field.name: document.values[field.name]
-            for field in dataclasses.fields(base)
-            if field.init and _KEPT.match(field.name) and not _NOT_KEPT.match(field.name)
-            if document.values[field.name] != field.default
+            name: value
+            for name, value in files.other_arguments.items()
+            if value != usual.get(name) and name != "dataloader_pin_memory"
         }
         return files
 

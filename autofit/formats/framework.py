@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from autofit.formats import model, trainer
+from autofit.formats.data_source import DataSource
 from autofit.formats.values import Settings, flag, patterns
 from autofit.setup import Setup
 
@@ -22,6 +24,8 @@ class Environment:
     stored_dtype: str = "float32"
     # What the installed transformers calls checkpointing.
     checkpointing_argument: str = "gradient_checkpointing"
+    # The PEFT config of the adapter that training goes on from.
+    adapter: dict[str, Any] | None = None
 
 
 class Framework:
@@ -57,8 +61,15 @@ class Framework:
         "attn_implementation": model.FLASH_KEYS,
         "optim": ("adafactor",),
     }
-    # What a new file needs in order to run, besides the model, the length and the recipe.
-    to_fill_in: ClassVar[dict[str, Any]] = {}
+    # The key that names a saved adapter to go on from, where there is one.
+    adapter_key: str | None = None
+    # The files beside a new config that say where its data is.
+    data_files: tuple[str, ...] = ()
+
+    @property
+    def file_name(self) -> str:
+        """That of the config which --emit writes."""
+        return f"{self.name}.yaml"
 
     def recognises(self, values: Mapping[str, Any]) -> bool:
         return True
@@ -69,12 +80,11 @@ class Framework:
 
     def arguments(self, settings: Settings, environment: Environment) -> dict[str, Any]:
         """The TrainingArguments that the keys give, and those whose default is not Trainer's."""
-        arguments = trainer.take_arguments(settings)
-        if "per_device_eval_batch_size" in arguments and not settings.take(flag, "prediction_loss_only"):
-            settings.assumed["eval_strategy"] = (
-                "evaluation keeps only the loss; a compute_metrics would keep all logits"
-            )
-        return arguments
+        return trainer.take_arguments(settings)
+
+    def other_arguments(self, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """The schedule, the seed, the folder and the like, as TrainingArguments."""
+        return trainer.other_arguments(keys)
 
     def complete(self, setup: Setup, settings: Settings, environment: Environment) -> Setup:
         """Add how the model is loaded and adapted to a Setup that has its TrainingArguments and DeepSpeed config."""
@@ -100,6 +110,19 @@ class Framework:
             "gradient_checkpointing": setup.checkpointing is not None,
             "gradient_checkpointing_kwargs": setup.checkpointing or None,
         }
+
+    def schedule_keys(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The keys of a new file that carry over the schedule, the seed and the folder of these TrainingArguments."""
+        names = (*trainer.HYPERPARAMETERS, "lr_scheduler_type", "lr_scheduler_kwargs", "seed", "output_dir")
+        return {name: arguments[name] for name in names if name in arguments}
+
+    def data_keys(self, source: DataSource | None, folder: Path) -> dict[str, Any]:
+        """The keys of a new file in that folder that name its data. With no data they name NO_DATA."""
+        raise NotImplementedError
+
+    def data_texts(self, source: DataSource) -> dict[str, str]:
+        """The text of each of `data_files`."""
+        return {}
 
 
 LORA_KEYS = ("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save")

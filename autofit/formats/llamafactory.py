@@ -1,9 +1,12 @@
 """The YAML file of `llamafactory-cli train`, as of LLaMA-Factory 0.9.5."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from autofit.formats import model, trainer
+from autofit.formats.data_source import NO_DATA, DataSource
 from autofit.formats.framework import (
     EXPANDABLE_SEGMENTS,
     LORA_KEYS,
@@ -24,6 +27,8 @@ _LORA = dict(
         strict=True,
     )
 )
+# It finds data only through this file.
+_DATASETS = "dataset_info.json"
 _KERNELS = {"disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
 
 
@@ -38,16 +43,13 @@ class LlamaFactory(Framework):
         streaming buffer_size mix_strategy interleave_probs ignore_pad_token_for_loss tool_format default_system
         *_thinking tokenized_path data_shared_file_system split_special_tokens rope_scaling low_cpu_mem_usage
         print_param_status plot_loss disable_shuffling early_stopping_steps *swanlab* loraplus_* pref_*
-        create_new_adapter moe_aux_loss_coef freeze_vision_tower freeze_multi_modal_projector"""
+        moe_aux_loss_coef freeze_vision_tower freeze_multi_modal_projector"""
     )
     replaces: ClassVar[dict[str, tuple[str, ...]]] = {
         "disable_gradient_checkpointing": ("gradient_checkpointing",)
     }
-    to_fill_in: ClassVar[dict[str, Any]] = {
-        "dataset": "alpaca_en_demo",
-        "template": "default",
-        "output_dir": "trained",
-    }
+    adapter_key = "adapter_name_or_path"
+    data_files = (_DATASETS,)
 
     def recognises(self, values: Mapping[str, Any]) -> bool:
         return (
@@ -79,6 +81,8 @@ class LlamaFactory(Framework):
             settings.unsupported["stage"] = (
                 f"{stage} trains on other batches than plain fine-tuning, and may hold more models"
             )
+        if settings.take(flag, "create_new_adapter") and environment.adapter:
+            settings.unsupported["create_new_adapter"] = "autofit cannot merge the saved adapter first"
         is_pure = settings.take(flag, "pure_bf16")
         kernel = _KERNELS.get(settings.take(one_of("auto", *_KERNELS), "flash_attn") or "auto")
         # It loads the checkpoint's own type, and then makes what trains fp32.
@@ -126,6 +130,42 @@ class LlamaFactory(Framework):
             "disable_gradient_checkpointing": checkpointing is None,
             "use_unsloth_gc": (checkpointing or {}).get("offload"),
         }
+
+    def data_keys(self, source: DataSource | None, folder: Path) -> dict[str, Any]:
+        """With no `template`, it takes the tokenizer's."""
+        if source is None:
+            return {"dataset": NO_DATA}
+        if Path(source.place).is_dir():
+            raise source.refusal(self.title, "it would read every file of a folder")
+        keys: dict[str, Any] = {"dataset": "data", "dataset_dir": str(folder.absolute())}
+        if source.is_text:
+            return keys | {"stage": "pt", "packing": False}
+        return keys | ({"train_on_prompt": True} if source.scores_all else {})
+
+    def data_texts(self, source: DataSource) -> dict[str, str]:
+        dataset: dict[str, Any] = {"file_name" if source.builder else "hf_hub_url": source.place}
+        if source.subset:
+            dataset["subset"] = source.subset
+        if source.turn_keys:
+            role, content = source.turn_keys
+            user, assistant = ("user", "assistant") if role == "role" else ("human", "gpt")
+            tags = {
+                "role": role,
+                "content": content,
+                "user": user,
+                "assistant": assistant,
+                "system": "system",
+            }
+            dataset |= {
+                "formatting": "sharegpt",
+                "columns": {"messages": source.columns[0]},
+                "tags": {f"{name}_tag": tag for name, tag in tags.items()},
+            }
+        else:
+            parts = {"prompt": source.columns[0]} if source.is_text else source.parts
+            names = {"prompt": "prompt", "query": "context", "response": "reply"}
+            dataset["columns"] = {name: parts.get(part) for name, part in names.items()}
+        return {_DATASETS: json.dumps({"data": dataset}, indent=2) + "\n"}
 
 
 def _take_quantization(settings: Settings, compute_dtype: str) -> dict[str, Any] | None:

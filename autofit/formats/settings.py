@@ -24,6 +24,7 @@ class UserConfig(Frozen):
 
     setup: Setup
     model: str | None = None
+    adapter: str | None = None
     seq_len: int | None = None
     target_len: int | None = None
     overrides: dict[str, Any] | None = None
@@ -44,7 +45,10 @@ def read(files: Files, environment: Environment, edits: Mapping[Document, Edits]
     def values(document: Document) -> dict[str, Any]:
         return edited_values(document.values, edits.get(document, {}))
 
-    settings, framework = Settings(unsupported=dict(files.unsupported)), files.framework
+    settings = Settings(
+        unsupported=dict(files.unsupported), gathers_predictions=files.metrics_key is not None
+    )
+    framework = files.framework
     for document in files.adapters:
         settings.add({"peft_config": document.values}, document.source)
     for document in files.flat:
@@ -60,6 +64,7 @@ def read(files: Files, environment: Environment, edits: Mapping[Document, Edits]
     has_trainer = bool(framework.name or files.keys.keys() & trainer.MARKS)
     job: dict[str, Any] = {
         "model": settings.take(str, *framework.model_keys),
+        "adapter": framework.adapter_key and settings.take(str, framework.adapter_key),
         "seq_len": _take_length(settings, framework.length_keys) or framework.default_length,
         "target_len": settings.take(count, "max_target_length"),
         "overrides": settings.take(mapping, *framework.override_keys),
@@ -75,6 +80,9 @@ def read(files: Files, environment: Environment, edits: Mapping[Document, Edits]
         training=_completed(arguments, environment), deepspeed=deepspeed.for_trainer() if deepspeed else None
     )
     setup = framework.complete(setup, settings, environment)
+    # A saved adapter brings its own rank and targets.
+    if environment.adapter is not None and (setup.peft is not None or files.is_object or not framework.name):
+        setup = setup.replace(peft=environment.adapter)
     _check(setup, settings)
     settings.take_matching(trainer.HARMLESS)
     settings.take_matching(framework.harmless)

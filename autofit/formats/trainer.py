@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from autofit.formats.redaction import secret_keys
 from autofit.formats.values import (
     Settings,
     as_given,
@@ -18,6 +19,7 @@ from autofit.formats.values import (
     whole,
     word,
 )
+from autofit.job import literal
 
 
 def checkpointing_keywords(value: object) -> dict[str, Any]:
@@ -54,6 +56,7 @@ RUN: dict[str, Callable[[object], Any]] = {
     **dict.fromkeys(["label_smoothing_factor", "neftune_noise_alpha"], number),
     **dict.fromkeys(["dataloader_num_workers", "torch_empty_cache_steps", "ddp_bucket_cap_mb"], whole),
     **dict.fromkeys(["torch_compile_backend", "torch_compile_mode"], word),
+    "eval_accumulation_steps": lambda value: whole(value) or None,
     **dict.fromkeys(["optim_args", "optim_target_modules", "parallelism_config"], as_given),
     "liger_kernel_config": mapping,
     "optim": optimizer_name,
@@ -75,6 +78,7 @@ DEFAULTS: dict[str, Any] = {
     "tf32": False,
     "optim": "adamw_torch_fused",
     "gradient_checkpointing": False,
+    "eval_accumulation_steps": None,
     "max_grad_norm": 1.0,
     "learning_rate": 5e-5,
     "adam_beta1": 0.9,
@@ -106,6 +110,28 @@ HARMLESS = patterns(
     preprocessing_num_workers preprocessing_batch_size
     """
 )
+# The other fields of TrainingArguments. An export keeps them as they are given, and the first of them as text.
+_TEXTS = frozenset(
+    """output_dir run_name project hub_model_id hub_revision resume_from_checkpoint metric_for_best_model
+    length_column_name trackio_space_id trackio_bucket_id""".split()  # noqa: SIM905
+)
+OTHERS = _TEXTS.union(
+    """
+    lr_scheduler_type lr_scheduler_kwargs seed data_seed full_determinism average_tokens_across_devices
+    auto_find_batch_size accelerator_config label_names remove_unused_columns train_sampling_strategy
+    dataloader_drop_last dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
+    dataloader_multiprocessing_context dataloader_in_order ddp_find_unused_parameters ddp_broadcast_buffers
+    ddp_static_graph ddp_backend ddp_timeout do_train do_eval do_predict eval_strategy eval_steps eval_delay
+    eval_on_start eval_do_concat_batches eval_use_gather_object prediction_loss_only include_for_metrics
+    batch_eval_metrics bf16_full_eval fp16_full_eval load_best_model_at_end greater_is_better save_strategy
+    save_steps save_only_model save_on_each_node save_total_limit enable_jit_checkpoint ignore_data_skip
+    restore_callback_states_from_checkpoint logging_strategy logging_steps logging_first_step log_on_each_node
+    logging_nan_inf_filter include_num_input_tokens_seen log_level log_level_replica disable_tqdm debug
+    skip_memory_metrics report_to trackio_static_space_id push_to_hub hub_private_repo hub_strategy hub_always_push
+    """.split()  # noqa: SIM905
+)
+# Trainer and TRL compute these with no compute_metrics.
+_BUILT_IN_METRICS = patterns("*loss *mean_token_accuracy *entropy")
 _EVALUATION = ("eval_strategy", "do_eval", "evaluate_during_training", "eval_on_start")
 MARKS = {*RUN, *HYPERPARAMETERS, *OTHER_NAMES, *_EVALUATION, "adafactor", "deepspeed", "fsdp", "output_dir"}
 
@@ -126,6 +152,42 @@ def take_arguments(settings: Settings) -> dict[str, Any]:
     if [key for key in _EVALUATION if settings.take(is_on, key)]:
         arguments["per_device_eval_batch_size"] = eval_batch or 8
     return arguments | take_fsdp(settings)
+
+
+def other_arguments(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The TrainingArguments that no search reads or changes, less those that hold a secret."""
+    keys = dict(keys) | {name: keys[other] for other, name in OTHER_NAMES.items() if other in keys}
+    arguments = {
+        name: str(value) if name in _TEXTS else literal(value)
+        for name, value in keys.items()
+        if name in OTHERS and not secret_keys({name: value})
+    }
+    # YAML reads a bare `no` as False.
+    arguments |= {
+        name: "no" for name, value in arguments.items() if name.endswith("_strategy") and value is False
+    }
+    if is_on(keys.get("group_by_length")):
+        arguments["train_sampling_strategy"] = "group_by_length"
+    # train.py has defaults of its own for these two, and here Trainer's hold.
+    if arguments.get("eval_strategy") == "steps":
+        arguments.setdefault("eval_steps", arguments.get("logging_steps", 500))
+    return {"warmup_steps": 0} | arguments
+
+
+def metrics_key(arguments: Mapping[str, Any]) -> str | None:
+    """The setting which shows that predictions are gathered, if any does."""
+    if is_on(arguments.get("prediction_loss_only")):
+        return None
+    if not _BUILT_IN_METRICS.match(arguments.get("metric_for_best_model") or "loss"):
+        return "metric_for_best_model"
+    return next(
+        (
+            key
+            for key in ("batch_eval_metrics", "include_for_metrics", "do_predict")
+            if is_on(arguments.get(key))
+        ),
+        None,
+    )
 
 
 def checkpointing(on: bool, keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """TRL's SFTConfig, and the YAML file of `trl sft`, as of TRL 1.20."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any
 
 from autofit.formats import model, trainer
+from autofit.formats.data_source import NO_DATA, DataSource
 from autofit.formats.framework import Environment, Framework
 from autofit.formats.values import Settings, as_given, count, flag, is_auto, is_on, mapping, patterns, word
 from autofit.setup import Setup
@@ -29,6 +31,7 @@ _OTHER_TRAINERS = {
 # Keys that TRL 1.20 no longer has. The releases that had them computed the loss from whole logits.
 OLDER_KEYS = {"max_seq_length", "torch_dtype", "dataset_mixer"}
 _LORA_DEFAULTS = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "task_type": "CAUSAL_LM"}
+_COLUMNS = (("messages",), ("conversations",), ("prompt", "completion"))
 _ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 _HARMLESS_VARIABLES = patterns("WANDB_* HF_* TRACKIO_* TOKENIZERS_* *_VERBOSITY")
 
@@ -42,7 +45,6 @@ class Trl(Framework):
         """dataset* shuffle_dataset truncation_mode packing_strategy eval_packing *_only_loss chat_template
         router_aux_loss_coef ignore_bias_buffers streaming test_split_size revision"""
     )
-    to_fill_in: ClassVar[dict[str, Any]] = {"dataset_name": "trl-lib/Capybara", "output_dir": "trained"}
 
     def __init__(self, is_older: bool = False) -> None:
         self.is_older = is_older
@@ -66,7 +68,9 @@ class Trl(Framework):
         return {"bf16": not given.get("fp16"), "gradient_checkpointing": True, "learning_rate": 2e-5} | given
 
     def complete(self, setup: Setup, settings: Settings, environment: Environment) -> Setup:
-        has_logits = self.is_older or setup.training.get("label_smoothing_factor")
+        has_logits = (
+            self.is_older or setup.training.get("label_smoothing_factor") or settings.gathers_predictions
+        )
         loading: dict[str, Any] = {"dtype": "float32"} | model.take_loading(
             settings, environment.stored_dtype
         )
@@ -116,6 +120,22 @@ class Trl(Framework):
         keys = super().write(setup)
         del keys["bnb_4bit_compute_dtype"]
         return keys | {f"env.{_ALLOCATOR}": setup.env.get(_ALLOCATOR, "expandable_segments:False")}
+
+    def data_keys(self, source: DataSource | None, folder: Path) -> dict[str, Any]:
+        if source is None:
+            return {"dataset_name": NO_DATA}
+        if not (source.is_text or source.columns in _COLUMNS):
+            raise source.refusal(
+                self.title, "it reads a text, messages, conversations, or a prompt and a completion"
+            )
+        # TRL goes by the names of the columns, so it gets none but those that were sized.
+        place = {"path": source.builder, "data_files": source.place} if source.builder else source.by_name
+        keys: dict[str, Any] = {"datasets": [place | {"columns": list(source.columns)}]}
+        if source.is_text:
+            keys["dataset_text_field"] = source.columns[0]
+        elif source.scores_all:
+            keys["completion_only_loss"] = False
+        return keys
 
 
 def _trainer(values: Mapping[str, Any]) -> str:

@@ -146,6 +146,8 @@ class Settings:
     savings: list[str] = field(default_factory=list)
     # Key to what the figures assume about it, where only the user's script can tell.
     assumed: dict[str, str] = field(default_factory=dict)
+    # Whether the user's script gathers predictions, as for compute_metrics.
+    gathers_predictions: bool = False
     _asked: set[str] = field(default_factory=set)
 
     def add(self, values: Mapping[str, Any], source: str) -> None:

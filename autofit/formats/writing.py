@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from autofit.formats import deepspeed_keys
+from autofit.formats.data_source import DataSource
 from autofit.formats.deepspeed import ACCUM, DeepSpeedFile
 from autofit.formats.editing import as_yaml, edited_text, edited_values
 from autofit.formats.files import Document, Files, Keys, sections, value_at
 from autofit.formats.framework import Framework
+from autofit.formats.redaction import without_secrets
 from autofit.formats.settings import UserConfig
 from autofit.formats.trainer import MARKS
 from autofit.formats.values import Settings, is_auto, key_name, mapping
@@ -86,6 +88,8 @@ def _edit_deepspeed(files: Files, found: AllEdits, old: Setup, new: Setup, world
             (key,): value
             for key, value in theirs.stated_batch(new.batch_size, new.grad_accum, world_size).items()
         }
+        if (rate := new.training.get("learning_rate")) and rate != old.training.get("learning_rate"):
+            changes |= theirs.stated_rate(rate)
         if changes and isinstance(section, str):
             found[document][keys] = edited_values(mapping(section), changes)
         elif changes:
@@ -98,13 +102,18 @@ def _has_older_names(config: Mapping[str, Any]) -> bool:
 
 
 def copies(files: Files, found: AllEdits, names: Mapping[Document, str], folder: Path) -> dict[str, str]:
-    """Each file's text with its edits, by its name in the folder. A path to another of them leads to the copy."""
+    """Each file's text with its edits and without its secrets, by its name in the folder.
+
+    A path to another of them leads to the copy.
+    """
     found = {document: dict(found.get(document, {})) for document in names}
     if files.deepspeed and files.deepspeed_named_at and found.get(files.deepspeed[0]):
         document, keys = files.deepspeed_named_at
         found[document][keys] = str(folder.absolute() / names[files.deepspeed[0]])
     return {
-        names[document]: edited_text(Path(document.source), document.text, document.values, changes)
+        names[document]: without_secrets(
+            Path(document.source), edited_text(Path(document.source), document.text, document.values, changes)
+        )
         for document, changes in found.items()
     }
 
@@ -122,11 +131,15 @@ def new_values(framework: Framework, setup: Setup, model: str, seq_len: int) -> 
     )
 
 
-def new_text(framework: Framework, values: Mapping[str, Any], fitted_for: str) -> str:
-    return (
-        f"# Fitted by autofit for {fitted_for}.\n{as_yaml(values)}\n"
-        f"# Put your own data and folder here.\n{as_yaml(framework.to_fill_in)}"
-    )
+def new_files(
+    framework: Framework, values: Mapping[str, Any], fitted_for: str, source: DataSource | None, folder: Path
+) -> dict[str, str]:
+    """The text of a new config, and of what it needs beside it."""
+    data = framework.data_keys(source, folder) | {"output_dir": values.get("output_dir", "trained")}
+    recipe = {key: value for key, value in values.items() if key not in data}
+    heading = "Your data and folder." if source else "Put your own data and folder here."
+    text = f"# Fitted by autofit for {fitted_for}.\n{as_yaml(recipe)}\n# {heading}\n{as_yaml(data)}"
+    return {framework.file_name: text} | (framework.data_texts(source) if source else {})
 
 
 def command(files: Files, folder: str = "", names: Mapping[Document, str] = {}) -> str:
@@ -135,7 +148,7 @@ def command(files: Files, folder: str = "", names: Mapping[Document, str] = {}) 
     def path(document: Document) -> str:
         return f"{folder}/{shell_word(names[document])}" if names else shell_path(str(document.path))
 
-    if files.flat and files.flat[0].path is None:
+    if files.is_object:
         return "python YOUR_SCRIPT.py"
     alone, launched = files.framework.commands(files.keys)
     start = f"accelerate launch --config_file {path(files.launcher)} {launched}" if files.launcher else alone

@@ -18,17 +18,15 @@ from autofit.registry import registry
 from autofit.setup import LOADING_ENV, Setup
 
 # Renamed in transformers 5.x; an export from either side of that works on the other.
-_RENAMED = {
+RENAMED = {
     "activation_checkpointing": "gradient_checkpointing",
     "activation_checkpointing_kwargs": "gradient_checkpointing_kwargs",
 }
-_READS_LOGITS = ("compute_metrics", "compute_loss_func", "label_smoothing_factor")
 
 
 class Run:
-    def __init__(self, program: Program, setup: Setup, backend: Backend, theirs: Any = None) -> None:
-        """`theirs` is the user's own TrainingArguments, of any subclass, for all that the Setup does not say."""
-        self.program, self.setup, self.backend, self._theirs = program, setup, backend, theirs
+    def __init__(self, program: Program, setup: Setup, backend: Backend) -> None:
+        self.program, self.setup, self.backend = program, setup, backend
         self._arguments: Any = None
 
     @cached_property
@@ -46,25 +44,11 @@ class Run:
         return setup
 
     def arguments(self, **overrides: Any) -> Any:
-        setup = self.entered
-        kind = pkgutil.resolve_name(self.program.arguments_class)
-        kind = type(self._theirs) if isinstance(self._theirs, kind) else kind
-        known = {field.name for field in dataclasses.fields(kind) if field.init}
-        if unknown := sorted(overrides.keys() - known):
+        _ = self.entered
+        kind = self._arguments_class()
+        if unknown := sorted(overrides.keys() - _fields(kind)):
             raise BadInput(f"neither Trainer nor TrainingArguments takes {', '.join(unknown)}")
-        keywords = {
-            key if key in known else _RENAMED.get(key, key): value
-            for key, value in {**self.program.default_arguments, **setup.training}.items()
-        }
-        if gone := sorted(keywords.keys() - known):
-            if not self.backend.computes:
-                raise Unsupported(f"the installed TrainingArguments has no {', '.join(gone)}")
-            warnings.warn(f"the installed transformers has no {', '.join(gone)}; left out", stacklevel=2)
-        keywords = {key: value for key, value in keywords.items() if key in known}
-        keywords = (
-            copy.deepcopy({**self._their_keywords(known), **keywords, "deepspeed": setup.deepspeed})
-            | overrides
-        )
+        keywords = copy.deepcopy(self._keywords(kind)) | overrides
         logging.getLogger("transformers.training_args").addFilter(_is_not_about_fsdp1)
         # Kept: transformers knows of ZeRO-3 only while the arguments are alive.
         self._arguments = kind(**keywords)
@@ -72,20 +56,22 @@ class Run:
             self._arguments._n_gpu = 1  # Trainer would spread one process over every visible card.
         return self._arguments
 
-    def _their_keywords(self, names: set[str]) -> dict[str, Any]:
-        if self._theirs is None:
-            return {}
-        names = {name for name in names if hasattr(self._theirs, name)}
-        keywords = {name: getattr(self._theirs, name) for name in names - {*_RENAMED, *_RENAMED.values()}}
-        if "model_init_kwargs" in keywords:  # TRL loads a model that it is given by name with these.
-            from transformers import BitsAndBytesConfig
+    def _arguments_class(self) -> Any:
+        return pkgutil.resolve_name(self.program.arguments_class)
 
-            loading = dict(self.setup.model)
-            if quantization := loading.get("quantization_config"):
-                loading["quantization_config"] = BitsAndBytesConfig(**quantization)
-            if keywords["model_init_kwargs"] or loading != {"dtype": "float32"}:
-                keywords["model_init_kwargs"] = {**(keywords["model_init_kwargs"] or {}), **loading}
-        return keywords
+    def _keywords(self, kind: Any) -> dict[str, Any]:
+        known = _fields(kind)
+        keywords = {
+            key if key in known else RENAMED.get(key, key): value
+            for key, value in {**self.program.default_arguments, **self.entered.training}.items()
+        }
+        if gone := sorted(keywords.keys() - known):
+            if not self.backend.computes:
+                raise Unsupported(f"the installed TrainingArguments has no {', '.join(gone)}")
+            warnings.warn(f"the installed transformers has no {', '.join(gone)}; left out", stacklevel=2)
+        return {key: value for key, value in keywords.items() if key in known} | {
+            "deepspeed": self.entered.deepspeed
+        }
 
     def model(self) -> Any:
         if self._arguments is None:
@@ -112,17 +98,6 @@ class Run:
         if clash := [name for name in ("args", "model_init") if name in keywords]:
             raise BadInput(
                 f"trainer() makes its own {clash[0]}; pass the settings as keywords, or to find(args=...)"
-            )
-        if not self.setup.returns_logits and (
-            readers := [name for name in _READS_LOGITS if keywords.get(name)]
-        ):
-            raise BadInput(
-                f"{readers[0]} needs logits, which this recipe never holds; search with loss='standard'"
-            )
-        if keywords.get("compute_metrics"):
-            keywords = {"prediction_loss_only": False, "eval_accumulation_steps": 1, **keywords}
-            warnings.warn(
-                "compute_metrics keeps every prediction in RAM, which is not in the fit", stacklevel=3
             )
         names = inspect.signature(Trainer.__init__).parameters
         parts = {name: keywords.pop(name) for name in list(keywords) if name in names}
@@ -155,6 +130,10 @@ class Run:
             if name in self.setup.hooks:
                 strategy.attach(self.setup.hooks[name], trainer)
         return trainer
+
+
+def _fields(kind: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(kind) if field.init}
 
 
 def _is_not_about_the_mask(record: logging.LogRecord) -> bool:

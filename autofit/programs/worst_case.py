@@ -10,6 +10,7 @@ import torch
 from autofit.backends.fake.shapes import each
 from autofit.programs import frameworks
 from autofit.programs.phases import Callback, Phases
+from autofit.programs.predictions import Pile, Shape
 from autofit.programs.run import Run
 from autofit.setup import merged
 
@@ -41,6 +42,11 @@ _UNDISTURBED = {
     "train_sampling_strategy": "sequential",
     "ignore_data_skip": True,
     "max_steps": 2 * MOST_STEPS,
+    "save_only_model": False,
+    "enable_jit_checkpoint": False,
+    "ddp_backend": None,
+    "bf16_full_eval": False,
+    "fp16_full_eval": False,
 }
 # Where nothing is computed, the workers' RAM is counted by predict/overheads.py.
 _NO_WORKERS = {
@@ -119,6 +125,8 @@ def trainer_of(
     )
     trainer.add_callback(_Start(run, trainer, setup.grad_accum - accumulation, worst, mark))
     trainer.add_callback(Phases(trainer, mark))
+    if setup.kept_predictions and (shape := Shape.of(run.program)):
+        trainer.add_callback(Pile(shape, setup.kept_predictions, run.backend))
     return trainer
 
 

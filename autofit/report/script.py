@@ -11,7 +11,8 @@ def own_script(result: SearchResult, folder: str) -> list[str]:
     setup, workload = result.setup, result.workload
     assert setup is not None
     task = get_task(workload.task)
-    needs_autofit = any(value != "float32" for value in setup.hooks.values()) or setup.framework
+    has_hooks = any(value != "float32" for value in setup.hooks.values())
+    needs_autofit = has_hooks or setup.framework or workload.adapter
     lines = _through_autofit(folder) if needs_autofit else _plain(result, folder, task.auto_class)
     hints = [] if needs_autofit else list(result.by_hand)
     hints += [f"cut samples to {workload.seq_len} tokens"] * task.has_length
@@ -65,6 +66,8 @@ def _plain(result: SearchResult, folder: str, auto_class: str) -> list[str]:
         else:
             lines.append(f"    {name}={value!r}," if name.isidentifier() else f"    **{ {name: value}!r},")
     lines.append(")")
+    if setup.grad_accum > 1 and get_task(workload.task).peft_task != "CAUSAL_LM":
+        lines.append("model.accepts_loss_kwargs = False  # Trainer then averages the micro-batches.")
     if setup.peft is not None:
         lines += [
             "import peft",

@@ -54,6 +54,7 @@ def _configs(result: SearchResult, folder: str) -> Iterator[RenderableType]:
         )
         for key, value in config.changes.items():
             yield indented(f"{key}: {json.dumps(value)}")
+        yield from (line(text, "yellow") for text in config.to_do)
         for purpose, command in (("Train", config.command), ("Check it by running it", config.check)):
             yield unwrapped(f"{purpose}:\n  {_in_folder(command, folder)}")
 

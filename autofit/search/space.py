@@ -15,6 +15,7 @@ from autofit.setup import LOADING_ENV, Setup, Value
 
 # The two keys that the search itself knows: it shows each method's best, and scales by the batch size.
 METHOD, BATCH, ACCUM = "method", "batch_size", "grad_accum"
+RATE = "learning_rate"
 
 # What every Setup starts from. These affect memory, so they are written out even where they are defaults.
 _COMMON = {
@@ -23,8 +24,7 @@ _COMMON = {
     "auto_find_batch_size": False,
     "torch_compile": False,
     "use_cache": False,
-    # Evaluation keeps only the loss, so it takes the same memory however long it is.
-    "prediction_loss_only": True,
+    # Whatever evaluation keeps goes to RAM, so the card holds the same however long it is.
     "eval_accumulation_steps": 1,
 }
 _CONVENIENT = {"logging_steps": 10, "save_total_limit": 2, "report_to": []}
@@ -50,6 +50,8 @@ class UserSettings:
     # What a file makes of a Setup that is written to it, if anything, and that file in a sentence.
     through_file: Callable[[Setup], Setup | None] | None = field(default=None, repr=False)
     file: str = ""
+    # The setting that reads the model's logits, if any does.
+    reads_logits: str | None = None
 
 
 def recipe_of(setup: Setup, context: Context) -> dict[str, Value]:
@@ -60,6 +62,21 @@ def recipe_of(setup: Setup, context: Context) -> dict[str, Value]:
         if value is not None or strategy.key not in recipe:
             recipe[strategy.key] = strategy.options(context)[0].value if value is None else value
     return recipe
+
+
+def without_logits(setup: Setup, context: Context) -> Iterator[tuple[str, Option]]:
+    """The options, each after its key, with which these settings' model would return no logits."""
+    own, setup = recipe_of(setup, context), setup.replace(returns_logits=True)
+    for strategy in registry().strategies.values():
+        for option in strategy.options(context):
+            if (
+                option.unavailable
+                or option.value == own[strategy.key]
+                or strategy.conflict(option.value, own)
+            ):
+                continue
+            if not strategy.apply(option.value, own, setup, context).returns_logits:
+                yield strategy.key, option
 
 
 def distance(first: Recipe, second: Recipe) -> int:
@@ -99,6 +116,11 @@ class Space:
                 self.offered[key][value] = Choice(
                     Option(value, label=f"{key} {value}" if isinstance(value, int | float) else value)
                 )
+        if given and given.setup and given.reads_logits:
+            for key, option in without_logits(given.setup, context):
+                del self.offered[key][option.value]
+                reason = f"the model would return no logits, which your {given.reads_logits} needs"
+                self._unavailable.setdefault(key, {})[str(option.value)] = reason
         self._own_conflicts = set(self._conflicts(self.own))
         self._read_back: dict[str, Recipe] = {}
         if unknown := sorted(context.job.pins.keys() - self.offered.keys()):
@@ -297,7 +319,20 @@ class Space:
         if self.given is None or self.given.setup is None:
             return setup.merge(training=_CONVENIENT)
         theirs = self._on_base(self.given.setup).patched(self._own_applied, setup)
-        return theirs.merge(training=self.given.kept)
+        theirs = theirs.merge(training=self.given.kept)
+        if recipe[METHOD] == self.own[METHOD] or RATE not in setup.training:
+            return theirs
+        return theirs.merge(training={RATE: self._rate(self.given.kept.get(RATE), setup.training[RATE])})
+
+    def _rate(self, theirs: float | None, usual: float) -> float:
+        """For another method than the user's: its usual rate, unless theirs already lies beyond that."""
+        before = self._own_applied.training.get(RATE)
+        if theirs is None or before is None:
+            return usual
+        # Where the model rules out the method that their settings stand for, the rate was meant for this one.
+        if usual == before or str(self.own[METHOD]) in self._unavailable.get(METHOD, {}):
+            return theirs
+        return max(theirs, usual) if usual > before else min(theirs, usual)
 
     @cached_property
     def _own_applied(self) -> Setup:

@@ -14,11 +14,12 @@ from autofit.formats.model import DTYPES
 from autofit.formats.settings import UserConfig
 from autofit.job import Job, assignments
 from autofit.phrases import shell_word
-from autofit.plugin import Context, When
+from autofit.plugin import Context, Recipe, When
 from autofit.registry import registry
 from autofit.result import Candidate
+from autofit.search import same_training
 from autofit.search.resolved import ResolvedJob, Session
-from autofit.search.space import ACCUM, BATCH, UserSettings, recipe_of
+from autofit.search.space import ACCUM, BATCH, METHOD, RATE, UserSettings, recipe_of, without_logits
 from autofit.setup import Setup, Value
 
 # The task that the frameworks' files describe.
@@ -33,12 +34,10 @@ def with_their_options(files: Files, options: Mapping[str, Any]) -> dict[str, An
     counts = [str((theirs | dict(options)).get(name) or 1) for name in ("gpus", "nodes")]
     gpus, nodes = (max(int(count), 1) if count.isdecimal() else 1 for count in counts)
     config = settings.read(files, Environment(gpus * nodes, capability=(8, 0)))
-    theirs |= {"model": config.model, "seq_len": config.seq_len, "target_len": config.target_len}
+    theirs |= {"seq_len": config.seq_len, "target_len": config.target_len}
+    theirs |= {name: _beside(files, getattr(config, name)) for name in ("model", "adapter")}
     if config.overrides:
         options = {**options, "set": config.overrides | assignments(options.get("set", {}), "--set")}
-    for document in files.flat if config.model and not Path(config.model).exists() else ():
-        if document.path and (beside := document.path.parent / str(config.model)).exists():
-            theirs["model"] = str(beside)
     if config.on_cpu and not options.keys() & {"gpu", "vram"}:
         theirs["device"] = "cpu"
     if config.is_uncut and "seq_len" not in options:
@@ -46,6 +45,14 @@ def with_their_options(files: Files, options: Mapping[str, Any]) -> dict[str, An
             "it is empty, so the longest sample decides; pass its length as --seq-len"
         )
     return {name: value for name, value in theirs.items() if value is not None} | dict(options)
+
+
+def _beside(files: Files, name: str | None) -> str | None:
+    """A path that is not in the working directory may be beside the file that names it."""
+    if name is None or Path(name).exists():
+        return name
+    places = (document.path.parent / name for document in files.flat if document.path)
+    return next((str(place) for place in places if place.exists()), name)
 
 
 @dataclass(frozen=True)
@@ -65,11 +72,19 @@ class Start:
             str(self.model_config.get("dtype") or self.model_config.get("torch_dtype")), "float32"
         )
         return Environment(
-            context.budget.world_size, context.capability, stored, context.model.checkpointing_argument
+            context.budget.world_size,
+            context.capability,
+            stored,
+            context.model.checkpointing_argument,
+            context.model.adapter,
         )
 
     def config(self, context: Context) -> UserConfig | None:
-        return settings.read(self.files, self.environment(context)) if self.files else None
+        if self.files is None:
+            return None
+        config = settings.read(self.files, self.environment(context))
+        kept = same_training.kept_predictions(self.files, config, context)
+        return config.replace(setup=config.setup.replace(kept_predictions=kept))
 
     @property
     def framework(self) -> Framework:
@@ -99,7 +114,9 @@ class Start:
             through = (
                 Setup.replace
             )  # No strategy can undo such a choice, so what comes of a flag is read again.
-        return UserSettings(setup, self.files.other_arguments | kept, self.held, through, name)
+        smooths = "label_smoothing_factor" if setup.training.get("label_smoothing_factor") else None
+        reads_logits = self.files.metrics_key or smooths
+        return UserSettings(setup, self.files.other_arguments | kept, self.held, through, name, reads_logits)
 
     def _adjusted(self, setup: Setup, context: Context) -> Setup:
         total, step = context.job.effective_batch, setup.batch_size * context.budget.world_size
@@ -134,8 +151,9 @@ class Start:
                         files or Files([Document("--emit", values)], self.emit), environment, edits
                     )
                     is_refused = written.unsupported.keys() - (config.unsupported if config else {}).keys()
-                    others = files.other_arguments if files else {}
-                    answers[name] = None if is_refused else written.setup.merge(training=others)
+                    training = (files.other_arguments if files else {}) | written.setup.training
+                    read = written.setup.replace(training=training, kept_predictions=setup.kept_predictions)
+                    answers[name] = None if is_refused else read
                 except BadInput:
                     answers[name] = None
             return answers[name]
@@ -159,35 +177,81 @@ def _is_offered(recipe: Mapping[str, Value], context: Context, keys: Any) -> boo
 
 def begun(start: Start, session: Session, job: Job) -> tuple[Session, Job]:
     """The session and the job that start from the settings, with the choices pinned that stay the user's."""
-    context = ResolvedJob.of(session, job.replace(pins={}, effective_batch=None)).space.context
+    resolved = ResolvedJob.of(session, job.replace(pins={}, effective_batch=None))
+    context = resolved.space.context
     if start.files and start.framework.name and not job.task and context.model.task == "image-text":
         return begun(start, session, job.replace(task=FRAMEWORK_TASK))
     config = start.config(context)
-    if config is None:
+    if config is None or start.files is None:
         return replace(session, given=start), job
     setup, own = config.setup, recipe_of(config.setup, context)
-    held = _held(start, own, context) if start.searches else {BATCH}
-    held -= job.pins.keys()
+    job = _uncut(job, resolved) if start.files.flat else job
+    held = _held(start.files, setup, context) if start.searches else {BATCH}
     if start.searches and config.states_batch and job.effective_batch is None:
         job = job.replace(effective_batch=setup.batch_size * setup.grad_accum * context.budget.world_size)
+        if same_training.must_keep_batch(start.files, setup, context):
+            held.add(BATCH)
+    held -= job.pins.keys()
     start = replace(start, held=frozenset(held))
     return replace(session, given=start), job.pinned(**{key: own[key] for key in own if key in held})
 
 
-def _held(start: Start, own: Mapping[str, Value], context: Context) -> set[str]:
-    """What no strategy offers stays. So does all that changes the training in a file, and in an object what is rare."""
-    options, held = _options(context), set()
-    assert start.files is not None
-    is_described = bool(start.files.adapters or any(document.path for document in start.files.flat))
+def _uncut(job: Job, resolved: ResolvedJob) -> Job:
+    """Settings that give no length cut nothing, and their collator keeps the padding of data that came encoded."""
+    data, positions = resolved.description.data, resolved.description.facts.positions
+    if data is None:
+        return job
+    lengths = {"seq_len": max(data.longest, data.longest_stored), "target_len": data.longest_target or 0}
+    for name, longest in lengths.items():
+        length = min(longest, positions or longest)
+        if getattr(job, name) is None and length > (getattr(resolved.workload, name) or 0):
+            job = job.replace(**{name: length})
+    return job
+
+
+def _held(files: Files, setup: Setup, context: Context) -> set[str]:
+    """What no strategy offers stays. So does all that changes the training, as far as the settings describe it."""
+    options, own, held = _options(context), recipe_of(setup, context), set()
+    # The configs of DeepSpeed and accelerate say nothing by leaving a choice plain.
+    is_described = bool(files.adapters or files.flat)
     for strategy in registry().strategies.values():
-        option = options.get((strategy.key, own[strategy.key]))
+        key, plain = strategy.key, next(value for key, value in options if key == strategy.key)
+        option = options.get((key, own[key]))
         if option is None:
-            held |= {strategy.key} - {BATCH}
-        elif strategy.changes_training and (
-            is_described or (option.when == When.ON_REQUEST and not option.unavailable)
-        ):
-            held.add(strategy.key)
+            held |= {key} - {BATCH}
+        elif strategy.changes_training and option.unavailable:
+            held |= {key} - {METHOD} if is_described else set()
+        elif strategy.changes_training and (is_described or option.value != plain):
+            held.add(key)
+    # An object cannot show whether its Trainer reads the logits, as compute_metrics and predict() do.
+    if files.is_object and not files.other_arguments.get("prediction_loss_only"):
+        held |= {key for key, option in without_logits(setup, context) if option.when < When.ON_REQUEST}
     return held
+
+
+def explained(start: Start, resolved: ResolvedJob, recipe: Recipe) -> list[str]:
+    """What the user has to know about this recipe's changes to their own settings."""
+    space, config = resolved.space, start.config(resolved.space.context)
+    if config is None or start.files is None:
+        return []
+    setup, notes = space.setup(recipe), []
+    before, rate = config.setup.training.get(RATE), setup.training.get(RATE)
+    if before and rate != before:
+        notes.append(
+            f"The method is {recipe[METHOD]}, where your settings stand for {space.own[METHOD]}, "
+            f"so the learning rate is {rate:g} in place of your {before:g}."
+        )
+    if start.searches and (note := same_training.batch_note(start.files, config.setup, setup, space.context)):
+        notes.append(note)
+    return notes
+
+
+def own_setup(start: Start, context: Context) -> Setup | None:
+    """The settings as the user gave them, where they say how a step is made."""
+    config = start.config(context)
+    if config is None or not config.states_batch:
+        return None
+    return config.setup.replace(counts_labels=same_training.counts_labels(config.setup, context))
 
 
 def why_no_verdict(start: Start, resolved: ResolvedJob, candidate: Candidate | None = None) -> str | None:
@@ -202,6 +266,8 @@ def why_no_verdict(start: Start, resolved: ResolvedJob, candidate: Candidate | N
         return _with_command(
             str(candidate.reason).partition("; add --device")[0].rstrip("."), start, resolved.job
         )
+    if start.files:
+        reasons |= same_training.unbounded_predictions(start.files, resolved, candidate)
     if config and config.savings and candidate is not None and _may_fit_with_less(candidate, resolved):
         reasons[config.savings[0]] = (
             f"autofit cannot run it from a file, and without it the recipe {candidate.reason}"
@@ -243,10 +309,11 @@ def checking_command(job: Job, command: str) -> str:
 
 def unaccounted(start: Start, context: Context) -> list[str]:
     config = start.config(context)
-    if config is None:
+    if config is None or start.files is None:
         return []
+    assumed = config.assumed | same_training.assumed_predictions(start.files, config, context)
     savings = dict.fromkeys(config.savings, "it can only save memory, so the figures are upper bounds")
-    return [f"{key}: {why}" for key, why in (config.assumed | savings).items()]
+    return [f"{key}: {why}" for key, why in (assumed | savings).items()]
 
 
 def as_they_stand(resolved: ResolvedJob, start: Start, reason: str) -> Candidate:

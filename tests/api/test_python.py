@@ -54,7 +54,6 @@ def test_their_arguments_are_kept_and_only_the_fitted_ones_change(tiny_gpt2, tmp
     changed = {name for name, value in ours.to_dict().items() if value != theirs.to_dict()[name]}
     assert {name for name in changed if "checkpointing" not in name} == {
         "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps",
-        "prediction_loss_only", "eval_accumulation_steps", "tf32",
     }  # fmt: skip
     assert all("lora" in name for name, parameter in model.named_parameters() if parameter.requires_grad)
     (parsed,) = HfArgumentParser(TrainingArguments).parse_json_file(
@@ -78,6 +77,8 @@ def test_a_users_collator_is_held_to_the_length_and_logits_are_not_promised(tiny
             assert ("attention_mask" in trainer.data_collator([0])) == warns
     with pytest.raises(autofit.BadInput, match="loss='standard'"):
         best.trainer(compute_metrics=len)
+    with pytest.raises(autofit.BadInput, match=r"predict.* needs logits"):
+        best.trainer(output_dir=str(tmp_path)).predict([{"input_ids": [5, 6, 7]}])
     with pytest.raises(autofit.BadInput, match="takes epochs"):
         best.trainer(epochs=3)
 

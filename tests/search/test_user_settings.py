@@ -1,10 +1,13 @@
 """What recipes make of a user's own settings. No dry run is needed for that."""
 
+import json
+
 import pytest
 from user_files import context, read_files
 
 from autofit.errors import BadInput
 from autofit.formats import writing
+from autofit.formats.data_source import NO_DATA
 from autofit.formats.files import FRAMEWORKS
 from autofit.plugin import Option, Strategy
 from autofit.registry import registry
@@ -63,9 +66,41 @@ def test_a_flag_changes_its_own_settings_and_no_others(tmp_path):
         None,
         64,
     )
-    assert setup(method="full").training["learning_rate"] == 0.5
+    assert quantised.training["learning_rate"] == 0.5
     with pytest.raises(BadInput, match="ZeRO-3 cannot partition"):
         setup(method="qlora", zero=3)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "method", "rate"),
+    [
+        ({"learning_rate": 2e-5}, "full", 2e-5),
+        ({"learning_rate": 2e-5}, "lora", 2e-4),
+        ({"learning_rate": 1e-3}, "lora", 1e-3),
+        ({"learning_rate": 3e-4, "lora_r": 4}, "full", 5e-5),
+        ({"learning_rate": 1e-5, "lora_r": 4}, "full", 1e-5),
+        ({"learning_rate": 1e-5, "lora_r": 4}, "qlora", 1e-5),
+    ],
+)
+def test_another_method_brings_its_rate_into_the_file_and_its_deepspeed_config(
+    tmp_path, theirs, method, rate
+):
+    optimizer = {"type": "AdamW", "params": {"lr": theirs["learning_rate"]}}
+    files, config = read_files(tmp_path, {**theirs, "bf16": True, "deepspeed": {"optimizer": optimizer}})
+    space = space_of(files, searches=True, method=method, batch_size=8)
+    setup = space.setup(space.plain())
+    edits = writing.edits(files, config, setup, {}, 1)
+    copy = json.loads(writing.copies(files, edits, {files.flat[0]: "a"}, tmp_path)["a"])
+    assert setup.training["learning_rate"] == rate
+    assert copy["learning_rate"] == copy["deepspeed"]["optimizer"]["params"]["lr"] == rate
+
+
+@pytest.mark.parametrize("setting", [{"metric_for_best_model": "f1"}, {"label_smoothing_factor": 0.1}])
+def test_settings_that_read_logits_get_no_recipe_without_them(tmp_path, setting):
+    files, _ = read_files(tmp_path, {"learning_rate": 1e-4, **setting})
+    assert list(space_of(files, loss="standard,chunked").allowed["loss"]) == ["standard"]
+    with pytest.raises(BadInput, match=f"no logits, which your {next(iter(setting))} needs"):
+        space_of(files, loss="chunked")
 
 
 @pytest.mark.parametrize("name", FRAMEWORKS)
@@ -77,7 +112,9 @@ def test_a_search_for_a_framework_keeps_to_what_its_file_says(tmp_path, name):
     for recipe in grid:
         setup = space.setup(recipe | {"batch_size": 2})
         values = writing.new_values(FRAMEWORKS[name], setup, "some/model", 64)
-        files, config = read_files(tmp_path, writing.new_text(FRAMEWORKS[name], values, "a card"))
+        (text,) = writing.new_files(FRAMEWORKS[name], values, "a card", None, tmp_path).values()
+        assert NO_DATA in text
+        files, config = read_files(tmp_path, text)
         assert (files.framework.name, config.unsupported, config.savings, config.seq_len) == (
             name,
             {},
