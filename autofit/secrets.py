@@ -16,9 +16,9 @@ _SECRET_NAME = re.compile(
     r"|(api|access|auth|bearer|refresh|session|secret|security|hub|hf|huggingface)_token)$|^token$"
 )
 # `slack_token` is a secret and `eos_token` is none, which only the value tells.
-_DOUBTFUL_NAME = re.compile(r"(^|_)(token|key|auth|credentials?|pat|pass|pwd)$")
-# One long word with a digit, or in both cases: what services hand out, and no token of a vocabulary.
-_RANDOM = re.compile(r"(?=.*\d|.*[a-z][A-Z])[\w+=:.~-][\w+=:./~-]{15,}", re.ASCII)
+_DOUBTFUL_NAME = re.compile(r"(^|_)(token|key|auth|credentials?|pat|pass)$")
+# Twelve letters and digits in a row, as in what services hand out and in no word, path or token of a vocabulary.
+_RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{12}")
 _SWITCHES = ("", "true", "false", "none", "null")
 _SECRET_TEXT = re.compile(
     # The prefixes of Hugging Face, GitHub, GitLab, OpenAI and Anthropic, Slack, Weights & Biases and AWS.
@@ -60,7 +60,7 @@ def secrets_in(name: str, value: object) -> list[str]:
         return []
     text = str(value)
     words = "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*", name)).lower()
-    if _SECRET_NAME.search(words) or (_DOUBTFUL_NAME.search(words) and _RANDOM.fullmatch(text)):
+    if _SECRET_NAME.search(words) or (_DOUBTFUL_NAME.search(words) and _RANDOM.search(text)):
         return [text]
     return [found[0] for found in _SECRET_TEXT.finditer(text)]
 

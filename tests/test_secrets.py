@@ -43,6 +43,7 @@ def test_a_secret_is_known_by_its_name_or_its_look(name, value, secret):
         ("hub_token", None),
         ("text_key", "conversations_translated"),
         ("output_dir", "hf_checkpoints"),
+        ("s3_key", "corpus/2024/train_split_v2.parquet"),
         ("revision", RANDOM),
         ("--data", "https://files.test:8080/a@b.csv"),
     ],

@@ -161,8 +161,9 @@ def run(folder: Path, arguments: Sequence[str], command: Sequence[str], say: Cal
     with tempfile.TemporaryDirectory(prefix="autofit-") as temporary, chdir(there):
         meeting = Path(temporary).resolve()
         hooked, trained = meeting / keeper.HOOKED_FILE, meeting / keeper.TRAINER_FILE
-        env = program.environment(setup, result.own_setup, budget) | cards | {running.VARIABLE: str(trained)}
+        env = program.environment(setup, result.own_setup, budget) | {running.VARIABLE: str(trained)}
         env |= hooks.environment(hooked, cache_folder("hooks"), os.environ)
+        env |= variables.environment(setup.env | cards, {**os.environ, **env})
         env |= startup.environment("autofit.programs.running:install", base={**os.environ, **env})
         if budget.nodes == 1:
             env |= startup.environment("autofit.process.loopback:install", base={**os.environ, **env})
@@ -200,4 +201,4 @@ def _cards(budget: Budget) -> dict[str, str]:
         for index, gpu in enumerate(machine.gpus)
         if gpu in gpus
     )
-    return {variables.VISIBLE: chosen, variables.CARDS: chosen, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return {variables.VISIBLE: chosen, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

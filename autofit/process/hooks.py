@@ -42,15 +42,21 @@ def environment(mark: Path, cache: Path, base: Mapping[str, str]) -> dict[str, s
 
 def _compiled(cache: Path) -> str:
     source = _SITE / "preload.c"
-    library = cache / f"{platform.machine()}-{hashlib.sha256(source.read_bytes()).hexdigest()[:16]}.so"
-    if not library.exists() or not library.stat().st_size:
-        with tempfile.TemporaryDirectory(dir=cache) as staging:
-            # With no C library of its own, it loads into programs that were built against any.
-            flags = ["-O2", "-shared", "-fPIC", "-nostdlib", "-fno-stack-protector"]
-            built, compiler = Path(staging, library.name), shlex.split(os.environ.get("CC") or "cc")
-            subprocess.run([*compiler, *flags, source, "-o", built], capture_output=True, check=True)
-            built.replace(library)
-    return str(library.absolute())
+    stem = f"{platform.machine()}-{_digest(source)}"
+    # A damaged library would crash every program, so its name has its own checksum.
+    for library in cache.glob(f"{stem}-*.so"):
+        if library.stem == f"{stem}-{_digest(library)}":
+            return str(library.absolute())
+    with tempfile.TemporaryDirectory(dir=cache) as staging:
+        # With no C library of its own, it loads into programs that were built against any.
+        flags = ["-O2", "-shared", "-fPIC", "-nostdlib", "-fno-stack-protector"]
+        built, compiler = Path(staging, "preload.so"), shlex.split(os.environ.get("CC") or "cc")
+        subprocess.run([*compiler, *flags, source, "-o", built], capture_output=True, check=True)
+        return str(built.replace(cache / f"{stem}-{_digest(built)}.so").absolute())
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
 
 
 def holds(process: psutil.Process, mark: Path) -> bool:

@@ -15,6 +15,7 @@ import psutil
 
 from autofit.errors import AutofitError, BadInput
 from autofit.process import hooks, tree
+from autofit.secrets import without_secrets
 
 # In the run's folder. Each Python with the hooks holds the first open, and one that has imported Trainer the second.
 HOOKED_FILE, TRAINER_FILE = "hooked", "trainer"
@@ -28,7 +29,7 @@ _GRACE_S = 30.0
 def call(command: Sequence[str], env: Mapping[str, str], folder: Path, needs_hooks: bool) -> int:
     """Ctrl-C reaches the command by itself, and SIGTERM is passed on, so that it can save before it ends."""
     if shutil.which(command[0]) is None:
-        raise BadInput(f"{command[0]} cannot be started: it is not a program here")
+        raise BadInput(f"{without_secrets(command)[0]} cannot be started: it is not a program here")
     settings = json.dumps([os.getpid(), dict(env), str(folder), needs_hooks])
     keeper = subprocess.Popen([sys.executable, "-P", "-m", __name__, settings, *command])
 
@@ -85,10 +86,14 @@ class _Keeper:
         if not tree.is_running(self._caller):
             raise SystemExit
         check()
-        for orphan in psutil.Process().children():
-            if orphan.pid != self._command.pid:
-                with suppress(psutil.Error):
-                    orphan.wait(0)
+        with suppress(ChildProcessError):
+            while sys.platform == "linux" and (
+                ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            ):
+                if ended.si_pid == self._command.pid:
+                    self._command.wait()
+                else:  # An orphan that this process has adopted.
+                    os.waitpid(ended.si_pid, 0)
         time.sleep(_POLL_S)
 
     def _are_at_work(self, check: Callable[[], None]) -> bool:

@@ -1,37 +1,42 @@
-"""Keep a command on the cards that it was given, whichever it asks for.
+"""Keep a command on the cards that it was given, and keep it from changing other variables that autofit sets.
 
 It runs in the user's environment, so it needs only the standard library and Python 3.9.
 """
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from autofit.process.startup import environment as startup_environment
 from autofit.process.startup import when_imported
 from autofit.process.upstream import wrap
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
-# The cards, as VISIBLE names them.
-CARDS = "AUTOFIT_CARDS"
+_HELD = "AUTOFIT_VARIABLES"
 
 
-def hold(name: str, corrected: Callable[[str | None], str]) -> None:
-    """Correct a variable now, since a wrapper may have set it, and whenever this process sets it."""
-
-    def set_item(original: Any, environ: Any, key: str, value: str) -> None:
-        original(environ, key, corrected(value) if key == name else value)
-
-    wrap("os:_Environ.__setitem__", set_item)
-    os.environ[name] = corrected(os.environ.get(name))
+def environment(held: Mapping[str, str], base: Mapping[str, str]) -> dict[str, str]:
+    """Sets these variables, and has each Python below set them again."""
+    return {**held, _HELD: json.dumps(held), **startup_environment(f"{__name__}:install", base=base)}
 
 
-def hold_cards() -> None:
-    corrected = partial(cards_for, list(filter(None, os.environ[CARDS].split(","))))
-    hold(VISIBLE, corrected)
-    when_imported("torch", lambda _: os.environ.setdefault(VISIBLE, corrected(None)))
+def install() -> None:
+    held = json.loads(os.environ[_HELD])
+
+    def corrected(name: str, asked: str | None) -> Any:
+        if name == VISIBLE and name in held:
+            return cards_for(list(filter(None, held[name].split(","))), asked)
+        return held.get(name, asked)
+
+    def restore(_: object = None) -> None:
+        os.environ.update({name: corrected(name, os.environ.get(name)) for name in held})
+
+    wrap("os:_Environ.__setitem__", lambda put, env, name, value: put(env, name, corrected(name, value)))
+    restore()  # A wrapper may have set them.
+    when_imported("torch", restore)  # The script may have deleted them.
 
 
 def cards_for(cards: Sequence[str], asked: str | None) -> str:

@@ -5,15 +5,13 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from autofit.process import startup, variables
+from autofit.process import startup
 
 # The file that a process holds open once it has imported Trainer.
 VARIABLE = "AUTOFIT_TRAINER_MARK"
 
 
 def install() -> None:
-    if variables.CARDS in os.environ:
-        variables.hold_cards()
     startup.when_imported("transformers.trainer", _mark)
 
 

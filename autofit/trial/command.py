@@ -9,7 +9,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,8 +21,9 @@ from autofit.backends.fake.trace import Trace, Work
 from autofit.backends.launch import launcher
 from autofit.backends.virtual import card
 from autofit.cache import cache_folder
-from autofit.errors import AutofitError, BadInput
+from autofit.errors import AutofitError, BadInput, Unsupported
 from autofit.hardware.nccl import nccl_bytes
+from autofit.hardware.nvml import read_use
 from autofit.hardware.resolve import Target
 from autofit.plugin import Strategy
 from autofit.process import hooks, startup, tree, variables
@@ -33,7 +34,9 @@ from autofit.programs.command import for_intercept, source_of, stored
 from autofit.registry import registry
 from autofit.secrets import hide_secrets, without_secrets
 from autofit.setup import Setup, Workload, merged
+from autofit.trial.contention import Contention
 from autofit.trial.inside.plan import PLAN_FILE, VARIABLE, Plan
+from autofit.trial.inside.shells import why_unsafe
 from autofit.trial.protocol import LOG_FILE
 from autofit.trial.runner import keep_log
 from autofit.trial.sandbox import Sandbox
@@ -106,15 +109,30 @@ class CommandRunner:
         # Results are made from `workload`, so only `_words` has the command's secrets.
         self.workload, self._words, self.time_limit_s = stored(workload), workload.command, time_limit_s
         self._server, self._count = ForkServer({}, [], deadline), 0
+        self._contention = Contention(self._server.pid)
 
     def close(self) -> None:
         self._server.close()
 
     def run(self, target: Target, changes: Setup, known: Seen | None = None) -> Run:
         """`known` is what an earlier trial saw."""
-        budget, known = target.budget, known or Seen()
+        return self._contention.undisturbed(
+            target, lambda: self._run(target, changes, known or Seen()), lambda run: [run.record]
+        )
+
+    def _run(self, target: Target, changes: Setup, known: Seen) -> Run:
         self._count += 1
         (folder := self._server.folder / str(self._count)).mkdir()
+        with ExitStack() as stack:
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            stack.callback((sandbox := Sandbox(target, self._server.folder, folder)).close)
+            stack.callback(tree.kill_below, self._server.pid)
+            return _collected(
+                target, self._watch(target, changes, known, folder, sandbox), folder, self._words
+            )
+
+    def _watch(self, target: Target, changes: Setup, known: Seen, folder: Path, sandbox: Sandbox) -> Record:
+        budget = target.budget
         ranks = list(range(budget.gpus))
         if target.virtual:  # Only under ZeRO-1 and 2 do the ranks hold different tensors.
             differ = changes.zero.get("stage", known.zero_stage) in (1, 2)
@@ -122,7 +140,12 @@ class CommandRunner:
         expected = known.setup.replace(deepspeed=changes.deepspeed or known.setup.deepspeed)
         env = self._environment(target, changes, expected, folder, ranks)
         command = self._command(folder, budget.gpus, budget.nodes)
-        sandbox = Sandbox(target, self._server.folder, folder)
+        if not sandbox.is_confined and (reason := why_unsafe(command)):
+            raise Unsupported(f"the command was not run: {reason}")
+        held = {**sandbox.variables, **changes.env, variables.VISIBLE: env[variables.VISIBLE]}
+        env |= variables.environment(held, {**os.environ, **env})
+        free_now = [use.free_bytes for use in read_use([gpu.uuid for gpu in target.gpus])]
+        free_bytes = free_now or [gpu.free_bytes for gpu in target.gpus]
         plan = Plan(
             folder=str(folder),
             device="virtual" if target.virtual else budget.device,
@@ -131,10 +154,10 @@ class CommandRunner:
             ranks=ranks,
             limit_bytes=budget.vram_limit_bytes,
             context_bytes=budget.context_bytes(expected) or 0,
-            used_bytes=[gpu.total_bytes - gpu.free_bytes for gpu in target.gpus],
+            used_bytes=[gpu.total_bytes - free for gpu, free in zip(target.gpus, free_bytes, strict=True)],
             redirects=sandbox.redirects,
             downloads=sandbox.downloads,
-            variables=sandbox.variables,
+            is_confined=sandbox.is_confined,
             changes=for_intercept(changes, known.setup),
             probes={
                 name: source_of(name)
@@ -144,15 +167,11 @@ class CommandRunner:
         )
         watched = budget.replace(ram_bytes=None) if target.virtual else budget
         watch = _Watch(self._server, folder, watched, self.time_limit_s, ranks)
-        try:
-            (folder / PLAN_FILE).write_text(json.dumps(asdict(plan)), "utf-8")
-            start = sandbox, command, env | sandbox.variables, str(folder / LOG_FILE)
-            pid = self._server.call("autofit.trial.sandbox:Sandbox.execute", *start)
-            return _collected(target, watch.follow([pid], lambda _: False), folder, self._words)
-        finally:
-            tree.kill_below(self._server.pid)
-            sandbox.close()
-            shutil.rmtree(folder, ignore_errors=True)
+        (folder / PLAN_FILE).write_text(json.dumps(asdict(plan)), "utf-8")
+        start = sandbox, command, env, str(folder / LOG_FILE)
+        return watch.follow(
+            [self._server.call("autofit.trial.sandbox:Sandbox.execute", *start)], lambda _: False
+        )
 
     def _command(self, folder: Path, gpus: int, nodes: int) -> list[str]:
         if self.workload.builder is None:
@@ -174,7 +193,7 @@ class CommandRunner:
         env |= {
             **changes.env,
             VARIABLE: str(folder),
-            "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in target.gpus),
+            variables.VISIBLE: ",".join(gpu.uuid for gpu in target.gpus),
         }
         if target.virtual:
             if sys.platform != "linux":
@@ -189,7 +208,6 @@ class CommandRunner:
             )
             # torch would warn each time that the card grows.
             env |= {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
-        env[variables.CARDS] = env[variables.VISIBLE]
         env |= hooks.environment(folder / _HOOKED_FILE, cache_folder("hooks"), {**os.environ, **env})
         return env | startup.environment("autofit.trial.inside.install:install", base={**os.environ, **env})
 

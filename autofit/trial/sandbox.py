@@ -37,9 +37,13 @@ class Sandbox:
     def __init__(self, target: Target, search_folder: Path, folder: Path) -> None:
         """`folder` is this trial's, inside the search's."""
         self._on_card = bool(target.gpus)
-        self._kernels = cache_folder("virtual-gpu" if target.virtual else "kernels").resolve()
-        self.variables = {name: str(self._kernels / part) for name, part in _COMPILED_CACHES.items()}
-        self._writable = ["/dev", "/proc", "/sys", str(search_folder), str(self._kernels)]
+        self.is_confined = bool(landlock_version())
+        # The virtual GPU's library is built in its cache. The kernels that are tuned on it are worth nothing later.
+        own = cache_folder("virtual-gpu" if target.virtual else "kernels").resolve()
+        compiled = search_folder / "kernels" if target.virtual else own
+        self.variables = {name: str(compiled / part) for name, part in _COMPILED_CACHES.items()}
+        self.variables["TMPDIR"] = str(search_folder)
+        self._writable = ["/dev", "/proc", "/sys", str(search_folder), str(own)]
         self._caches = downloads.open_caches()
         self.downloads = [f"{cache.root}{os.sep}{entry}" for cache in self._caches for entry in cache.entries]
         self.redirects = {
@@ -53,7 +57,7 @@ class Sandbox:
     def execute(self, command: Sequence[str], env: dict[str, str], log: str) -> int:
         """Inside the ForkServer, which also closes the sandbox if the caller is killed."""
         children.AT_END[:] = [self.close]
-        if not landlock_version():
+        if not self.is_confined:
             return children.execute(list(command), env, log)
         writable = [*self._writable, *(str(cache.staging) for cache in self._caches)]
         if self._on_card:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from autofit.errors import Unsupported
 from autofit.hardware.budget import Budget
 from autofit.hardware.resolve import Target
 from autofit.process.deadline import Deadline
@@ -16,6 +17,7 @@ from autofit.programs.command import command_workload
 from autofit.setup import Setup
 from autofit.trial import command as trials
 from autofit.trial.inside.confine import landlock_version
+from autofit.trial.inside.shells import why_unsafe
 
 HUB, TORCH = "home/.cache/huggingface/hub", "home/.cache/torch/hub"
 FOLDERS = [
@@ -120,7 +122,7 @@ def test_fifty_scripts_leave_every_earlier_file_as_it_was(world, seeds, pointed)
         assert [name for name in after.keys() - before if not name.startswith((HUB, TORCH))] == [], seed
 
 
-DOWNLOAD = """
+DOWNLOAD = f"""
 repository = os.path.expanduser("~/.cache/huggingface/hub/models--new--model")
 pointer = repository + "/snapshots/1/vocabulary"
 if not os.path.exists(pointer):
@@ -134,6 +136,7 @@ if not os.path.exists(pointer):
     open(repository + "/blobs/other.incomplete", "w").close()
     os.makedirs(os.path.expanduser("~/.cache/torch/hub/checkpoints"), exist_ok=True)
     open(os.path.expanduser("~/.cache/torch/hub/checkpoints/net.pth"), "w").write("weights")
+os.system("(: > ~/.cache/torch/hub/checkpoints/empty.pth) 2>/dev/null") if {landlock_version()} else None
 print(os.popen("cat " + pointer).read())  # As compiled code would read it.
 """
 
@@ -150,7 +153,8 @@ def test_a_download_lands_in_the_cache_once(world, linked):
     ]
     assert (repository / "snapshots/1/vocabulary").readlink() == Path("../../blobs/abc")
     assert (world / TORCH / "checkpoints/net.pth").read_text() == "weights"
-    assert list(world.rglob(".autofit*")) == []
+    assert not (repository / "blobs/abc").is_symlink()
+    assert [*world.rglob(".autofit*"), *world.rglob("empty.pth")] == []
 
 
 def test_a_script_sees_its_writes_by_every_path_that_leads_to_them(world):
@@ -162,3 +166,23 @@ os.removedirs(os.makedirs("a/b") or "a/b")
 print(open("last/kept").read(), open("../../kept").read(), os.listdir())
 """
     assert list(outputs(script)) == ["new precious ['last']"]
+
+
+def test_without_landlock_a_trial_ends_before_a_shell_changes_files(world, monkeypatch):
+    monkeypatch.setattr("autofit.trial.sandbox.landlock_version", lambda: 0)
+    before = state(world)
+    scripts = ["os.system('rm -r out')", "import subprocess; subprocess.run(['mv', 'kept', 'out'])"]
+    assert (
+        list(outputs(*(f"print('before'); {script}; print('after')" for script in scripts))) == ["before"] * 2
+    )
+    assert state(world) == before
+    Path("run.sh").write_text("sh clean.sh\npython train.py")
+    Path("clean.sh").write_text("echo > kept")
+    with (
+        closing(trials.CommandRunner(command_workload(["sh", "run.sh"]), 60, Deadline())) as runner,
+        pytest.raises(Unsupported, match="would change files"),
+    ):
+        runner.run(Target(Budget()), Setup())
+    assert (
+        why_unsafe(["sh", "-c", "nvidia-smi >>/dev/null 2>&1; python train_rm.py --cp 2 --task=rm"]) is None
+    )

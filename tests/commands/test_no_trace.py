@@ -157,7 +157,7 @@ def test_the_end_of_a_log_is_the_ranks_error_and_not_the_launchers():
 
 def test_what_is_injected_needs_only_python_3_9_and_torch(repository):
     start = [*(repository / "autofit/trial/inside").glob("*.py"), repository / "autofit/process/loopback.py"]
-    start.append(repository / "autofit/programs/running.py")
+    start += [repository / "autofit/programs/running.py", repository / "autofit/process/variables.py"]
     waiting, seen = [path for path in start if path.name != "function.py"], set()
     while waiting:
         seen.add(path := waiting.pop())

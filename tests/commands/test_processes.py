@@ -179,6 +179,13 @@ def test_run_says_how_to_pass_a_secret(command):
     assert Path("got").read_text().strip() == TOKEN
 
 
+def test_a_wrapper_cannot_undo_a_change_to_the_environment():
+    script = "import os; os.environ['A'] = 'script'; print(os.environ['A'], os.environ['B'])"
+    workload = command_workload(["env", "B=wrapper", PYTHON, "-c", script])
+    with closing(trials.CommandRunner(workload, 60, Deadline())) as runner:
+        assert runner.run(Target(Budget()), Setup(env={"A": "ours", "B": "ours"})).log_end == "ours ours"
+
+
 @pytest.mark.parametrize(
     ("cards", "asked", "given"),
     [

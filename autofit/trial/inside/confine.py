@@ -19,8 +19,8 @@ _VERSION = _PATH_BENEATH = 1
 _SET_SECCOMP, _FILTER, _NO_NEW_PRIVS = 22, 2, 38
 # Writing a file; then removing, making and moving entries; then truncating, from version 3.
 _WRITE_FILE, _WRITES, _TRUNCATE = 0b10, 0b11_1111_1111_0010, 1 << 14
-# Making a folder, a file or a symbolic link, and a hard link from another folder.
-_ADD = 1 << 7 | 1 << 8 | 1 << 12 | 1 << 13
+# Making a folder or a symbolic link. A file could be made and not written, and would then pass for a download.
+_ADD = 1 << 7 | 1 << 12
 
 # Landlock does not cover a file's mode, owner, times and attributes. For each architecture: its AUDIT_ARCH, the
 # calls that change those by path (chmod, chown, utimes, setxattr and their kin), and utimensat, whose path is optional.
@@ -42,7 +42,7 @@ def landlock_version() -> int:
 
 
 def confine(writable: Sequence[str], growing: Sequence[str]) -> None:
-    """Below `growing`, entries may be added, but none removed or written."""
+    """Below `growing`, folders and links may be added, and nothing removed or written."""
     libc, access = ctypes.CDLL(None), _WRITES
     if landlock_version() >= 3:
         access |= _TRUNCATE

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
 from importlib import import_module
 
-from autofit.process import variables
 from autofit.process.startup import when_imported
 from autofit.programs import intercept
-from autofit.trial.inside import files, ranks, services
+from autofit.trial.inside import files, ranks, services, shells
 from autofit.trial.inside.overlay import Overlay
 from autofit.trial.inside.plan import Plan
 
@@ -16,9 +14,8 @@ from autofit.trial.inside.plan import Plan
 def install() -> None:
     plan = Plan.read()
     ranks.install(plan)
-    variables.hold_cards()
-    for name, value in plan.variables.items():
-        variables.hold(name, partial(lambda held, _: held, value))
+    if not plan.is_confined:
+        shells.install(plan)
     files.install(Overlay(plan.redirects, plan.downloads, plan.folder))
     services.install(plan)
     # By name, since these import torch.

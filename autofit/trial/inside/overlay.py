@@ -179,9 +179,9 @@ class Overlay:
             self._add_to_cache(self._resolve(path, dir_fd, follow)[0])
 
     def _add_to_cache(self, name: str) -> None:
-        """What is new in a download cache is linked there at once, for compiled code to read.
+        """What is new in a download cache is linked to from there at once, for compiled code to read.
 
-        The command may not remove it again, so trial/downloads.py settles that when the trial has ended.
+        When the trial has ended, trial/downloads.py puts the file in the link's place, or removes the link.
         """
         is_wanted = name.startswith(self._downloads) and not name.endswith(_UNFINISHED)
         if not is_wanted or _mode(name) or self._is_removed(name):
@@ -191,10 +191,8 @@ class Overlay:
         try:
             if stat.S_ISDIR(mode):
                 _os.mkdir(name)
-            elif stat.S_ISLNK(mode):
-                _os.symlink(_os.readlink(copy), name)
             else:
-                _os.link(copy, name)
+                _os.symlink(_os.readlink(copy) if stat.S_ISLNK(mode) else copy, name)
         except FileExistsError:  # Another process was first.
             return
         except OSError:  # It is moved there afterwards.

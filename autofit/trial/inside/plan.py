@@ -34,8 +34,8 @@ class Plan:
     redirects: dict[str, str]
     # How the paths begin that may be added to a download cache.
     downloads: list[str]
-    # The variables that name caches, which the command may not point elsewhere.
-    variables: dict[str, str]
+    # Whether the kernel refuses the writes that pass the redirects.
+    is_confined: bool
     # For programs/intercept.py.
     changes: dict[str, Any]
     # Strategies whose `probe` is asked about the model: name to file and class.
