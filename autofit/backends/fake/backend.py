@@ -25,9 +25,14 @@ class Fake(Backend):
     collectives = "fake"
     computes = loads_checkpoints = False
 
-    def __init__(self, budget: Budget, rank: int = 0, *, skips_layers: bool = False) -> None:
-        """With `skips_layers`, most of the model's alike layers are not run; `whole_trace` has them too."""
-        self._skips_layers = skips_layers
+    def __init__(
+        self, budget: Budget, rank: int = 0, *, skips_layers: bool = False, hides_views: bool = True
+    ) -> None:
+        """With `skips_layers`, most of the model's alike layers are not run; `whole_trace` has them too.
+
+        Without `hides_views`, views reach dispatch modes too, which is slower.
+        """
+        self._skips_layers, self._hides_views = skips_layers, hides_views
         self.alike: AlikeLayers | None = None
         super().__init__(budget, budget.vram_limit_bytes)
         self.rank, self.recorder = rank, Recorder(budget.card)
@@ -67,7 +72,7 @@ class Fake(Backend):
             liger.patch(self.recorder, stack)
         if budget.card and "paged" in setup.training.get("optim", ""):
             trainer.page_to_ram(self.recorder, stack)
-        stack.enter_context(self.recorder.recording())
+        stack.enter_context(self.recorder.recording(self._hides_views))
         return stand_ins.without_flash_attn(stand_ins.without_nvme(setup))
 
     def available_bytes(self) -> int:

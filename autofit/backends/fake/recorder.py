@@ -65,9 +65,9 @@ class Recorder(TorchDispatchMode):
         return False
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, hides_views: bool = True) -> Iterator[None]:
         with torch.library._scoped_library("aten", "IMPL") as library:
-            for view in _COMMON_VIEWS.split():
+            for view in _COMMON_VIEWS.split() if hides_views else ():
                 for key in ("Python", "PythonTLSSnapshot"):
                     library.impl(view, torch.library.fallthrough_kernel, key)
             try:
