@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +20,9 @@ from autofit.errors import BadInput
 
 _CHUNK = 2**20
 _GAP = re.compile(rf"[\s,{STRAY_MARKS}]*")
+# An opening bracket as 1 and a closing one as -1. Of the other bytes only quote marks are kept.
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NO_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 # A list under one of these names is one sample's value, and not a column of a table.
 _LISTS_OF_ONE_SAMPLE = {"messages", "conversations", "tokens", "input_ids"}
 
@@ -157,6 +160,15 @@ def _is_row(value: Any) -> bool:
     return isinstance(value, dict) and not is_turn(value)
 
 
+def _may_be_whole(text: str) -> bool:
+    """False where the bracket that the text starts with is not closed in it."""
+    if not text.startswith(("[", "{")):
+        return True
+    marks = text.encode("ascii", "replace").replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = marks.translate(_STEPS, _NO_STRUCTURE).replace(b'""', b"")
+    return 0 in accumulate(memoryview(re.sub(rb'"[^"]*"?', b"", marks)).cast("b"))
+
+
 def _survey(stream: "_Stream") -> _Member:
     """Pass over the next value without holding it."""
     if stream.peek() not in ("[", "{"):
@@ -222,6 +234,9 @@ class _Stream:
                 # A value that the buffer cuts fails in an open string or in its last few characters.
                 in_string = error.msg.startswith("Unterminated")
                 if (in_string or error.pos > len(self.text) - 16) and self._read_more():
+                    # A parsed value takes up to 30 times its text, so one over the limit must never be parsed.
+                    while len(self.text) > 2 * _CHUNK and not _may_be_whole(self.text) and self._read_more():
+                        pass
                     continue
                 raise self._broken(error) from None
             if isinstance(value, int | float) and end > len(self.text) - 3 and self._read_more():

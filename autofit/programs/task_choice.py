@@ -15,7 +15,8 @@ from autofit.errors import BadInput
 from autofit.programs.adapter import Adapter
 from autofit.programs.pooling import modules_of
 from autofit.programs.tasks import Task, dpo, embedding, get_task, image_text, infer_task
-from autofit.programs.tasks.encoding import as_list
+from autofit.programs.tasks.encoding import as_list, clip
+from autofit.programs.tasks.tokens import Row
 from autofit.setup import Workload
 
 _CLASSES, _TAGS = "sequence-classification", "token-classification"
@@ -23,6 +24,8 @@ _CLASSES, _TAGS = "sequence-classification", "token-classification"
 _GENERAL = ("causal-lm", "masked-lm", "image-text")
 # Enough rows for a few classes to come twice.
 _ROWS = 200
+# Longer than a sentence that has a tag for each word, or a document of them.
+_TEXT_CHARS = 20_000
 # Longer values are texts. The longest class of Banking77 has 48 characters.
 _LABEL_CHARS = 64
 # Corpora for language models have these too, to say where a text is from or how good it is.
@@ -87,8 +90,9 @@ def _refuse_labels(finder: ColumnFinder) -> None:
     named = [column for column in finder.every(names) if not finder.chosen or column in finder.chosen]
     if finder.chosen == tuple(named):
         return
+    rows = _first_rows(finder.table) if named else []
     for column in named:
-        values = _values(finder.table, column)
+        values = _values(rows, column)
         if _are_labels(values) and not ("input_ids" in finder.table.examples and len(as_list(values[0])) > 1):
             raise _unclear(finder, column, _CLASSES, "causal-lm")
 
@@ -100,6 +104,7 @@ def _for_encoder(finder: ColumnFinder) -> tuple[str, Sequence[str]]:
         if column and len(as_list(table.examples[column])) > 1:
             raise _unclear(finder, column, _TAGS, "masked-lm")
         return (_CLASSES, ("input_ids", column)) if column else ("masked-lm", ())
+    rows = _first_rows(table)
     labels = finder.every([name for group in (*columns.TAGS, *columns.LABEL) for name in group])
     inputs = finder.chosen[:1] or finder.together(columns.TEXT_PAIRS)
     inputs = inputs or (finder.named(columns.WORDS[:2]) or finder.input(columns.TEXT, labels),)
@@ -107,16 +112,21 @@ def _for_encoder(finder: ColumnFinder) -> tuple[str, Sequence[str]]:
     named = [*finder.chosen[1:], *labels]
     others = [column for column in dict.fromkeys(named) if column not in inputs]
     for column in others:
-        if _are_tags(table, inputs[0], column):
+        if _are_tags(rows, inputs[0], column):
             return _TAGS, (inputs[0], column)
-    unnamed = [
-        column
-        for column in finder.free([*inputs, *others])
-        if not _METADATA.fullmatch(plain_name(column))
-        and (_vary_as_labels(_values(table, column)) or _are_tags(table, inputs[0], column))
-    ]
+    free = (
+        column for column in finder.free([*inputs, *others]) if not _METADATA.fullmatch(plain_name(column))
+    )
+    unnamed = next(
+        (
+            column
+            for column in free
+            if _vary_as_labels(_values(rows, column)) or _are_tags(rows, inputs[0], column)
+        ),
+        None,
+    )
     for column in others:
-        values = _values(table, column)
+        values = _values(rows, column)
         if column in finder.chosen and not (_vary_as_labels(values) or finder.named(columns.LABEL) == column):
             continue
         is_certain = plain_name(column) in ("label", "labels")
@@ -124,13 +134,18 @@ def _for_encoder(finder: ColumnFinder) -> tuple[str, Sequence[str]]:
             raise _unclear(finder, column, _CLASSES, "masked-lm")
         return _CLASSES, (*inputs, column)
     if unnamed and not finder.chosen:
-        guess = _TAGS if _are_tags(table, inputs[0], unnamed[0]) else _CLASSES
-        raise _unclear(finder, unnamed[0], guess, "masked-lm", f" --text-column {inputs[0]},{unnamed[0]}")
+        guess = _TAGS if _are_tags(rows, inputs[0], unnamed) else _CLASSES
+        raise _unclear(finder, unnamed, guess, "masked-lm", f" --text-column {inputs[0]},{unnamed}")
     return "masked-lm", ()
 
 
-def _values(table: Table, column: str) -> list[Any]:
-    values = (optional(row, column) for _, row in islice(table.records(), _ROWS))
+def _first_rows(table: Table) -> list[Row]:
+    """With only the start of each text, so that they take little memory."""
+    return [clip(dict(row), _TEXT_CHARS) for _, row in islice(table.records(), _ROWS)]
+
+
+def _values(rows: Sequence[Row], column: str) -> list[Any]:
+    values = (optional(row, column) for row in rows)
     return [value for value in values if not is_blank(value)]
 
 
@@ -150,9 +165,9 @@ def _vary_as_labels(values: Sequence[Any]) -> bool:
     return len(set(texts)) < len(texts) or not any(character.isalpha() for character in "".join(texts))
 
 
-def _are_tags(table: Table, words: str, tags: str) -> bool:
+def _are_tags(rows: Sequence[Row], words: str, tags: str) -> bool:
     """Whether most rows have a tag for each of several words."""
-    rows = [row for _, row in islice(table.records(), _ROWS) if not is_blank(optional(row, tags))]
+    rows = [row for row in rows if not is_blank(optional(row, tags))]
     if any(isinstance(optional(row, column), dict | bytes) for row in rows for column in (words, tags)):
         return False
     pairs = [(as_list(optional(row, words)), as_list(optional(row, tags))) for row in rows]

@@ -178,6 +178,18 @@ def test_a_huge_line_comes_in_pieces_that_lose_nothing(tmp_path, monkeypatch):
     assert peak_of(lambda: sum(1 for _ in table.records()))[1] < path.stat().st_size / 10
 
 
+def test_a_value_over_the_limit_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_SAMPLE_BYTES", 400_000)
+    monkeypatch.setattr(json_files, "_CHUNK", 1000)
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": 'a "]}" \\', "more": [[1]] * 100_000}))
+
+    def refused():
+        with pytest.raises(BadInput, match="over the limit"):
+            read(tmp_path / "a.jsonl")
+
+    assert peak_of(refused)[1] < 6 * 400_000
+
+
 SIZED = {
     "cell.csv": lambda size: "text\n" + "a" * size,
     "cells.csv": lambda size: "text,label\n" + ",".join(['"' + "a\n" * (size // 4) + '"'] * 2),
