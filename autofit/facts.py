@@ -54,6 +54,8 @@ class ModelFacts(Frozen):
     checkpointing_keywords: tuple[str, ...] = ()
     # Strategy name to the reason why its `probe` refused this model.
     refusals: dict[str, str] = {}
+    # Why its samples affect each other, so that accumulation cannot stand in for a part of the batch.
+    keeps_batch: str | None = None
     # Why the model cannot be dry-run, if so.
     dry_run_error: str | None = None
 

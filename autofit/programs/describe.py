@@ -15,6 +15,7 @@ from autofit.programs import loading, quantization, sharding
 from autofit.programs.adapter import Adapter
 from autofit.programs.language import prompt_of
 from autofit.programs.layers import layers_notes, quantised_share, vision_tower
+from autofit.programs.loss_structure import NORMALISES, has_batch_norm
 from autofit.programs.model_config import config_at_depth, is_rotary, load_config, position_limit
 from autofit.programs.pooling import Pooling
 from autofit.programs.task_choice import choose_task
@@ -214,9 +215,8 @@ def common_facts(model: Any) -> ModelFacts:
         largest_tensor=max((parameter.numel() for parameter in model.parameters()), default=0),
         dimensions=tuple(sorted({size for parameter in model.parameters() for size in parameter.shape})),
         supports_checkpointing=bool(getattr(model, "supports_gradient_checkpointing", False)),
-        has_batch_norm=any(
-            isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for module in model.modules()
-        ),
+        has_batch_norm=has_batch_norm(model),
+        keeps_batch=NORMALISES if has_batch_norm(model) else None,
         checkpointing_argument=argument,
         checkpointing_keywords=tuple(
             inspect.signature(getattr(PreTrainedModel, f"{argument}_enable")).parameters
