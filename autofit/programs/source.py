@@ -3,6 +3,7 @@
 import errno
 import json
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -54,7 +55,7 @@ def locate(model: str, revision: str | None = None, adapter: str | None = None) 
             source = _locate(str(values.get("base_model_name_or_path") or ""), values.get("revision"))
         except BadInput as error:
             raise BadInput(
-                f"the base model of the adapter {model} is missing: {error}. Name it, as in `autofit BASE --adapter {model}`"
+                f"the base model of the adapter {model} is missing: {error}. Name it, as in `autofit BASE --adapter {shlex.quote(model)}`"
             ) from None
     if not adapter:
         return source
