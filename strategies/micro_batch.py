@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value
+from autofit.plugin import Candidate, Context, Option, Recipe, Setup, Strategy, Value, When
 
 LARGEST_FREE_BATCH = 1024
 LARGEST_PINNED_BATCH = 65536
@@ -25,7 +25,12 @@ class MicroBatch(Strategy):
             size for size in range(1, min(total, LARGEST_FREE_BATCH) + 1) if total % (size * devices) == 0
         ]
         return [
-            Option(size, unavailable=_misfit(size, devices, total)) for size in sorted({1, *sizes, *pinned})
+            Option(
+                size,
+                When.ON_REQUEST if context.model.keeps_batch and size * devices < total else When.ALWAYS,
+                unavailable=_misfit(size, devices, total),
+            )
+            for size in sorted({1, *sizes, *pinned})
         ]
 
     def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
@@ -40,6 +45,11 @@ class MicroBatch(Strategy):
                 "gradient_accumulation_steps": max(steps, 1),
             }
         )
+
+    def suggest(self, candidate: Candidate, context: Context) -> str | None:
+        if candidate.fits or not context.model.keeps_batch or context.job.effective_batch == "any":
+            return None
+        return f"The batch is not split, since {context.model.keeps_batch}: add --effective-batch any for a smaller one, or --batch-size to accumulate."
 
     def probe(self, model: Any, inputs: Mapping[str, Any]) -> str | None:
         """Trainer passes the count of a step's labels to a model that takes keywords, and many ignore it."""

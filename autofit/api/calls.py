@@ -261,7 +261,7 @@ def _search(
         if miss.outcome.endswith("_oom"):
             _require_verdict(start, resolved, miss)
     context = resolved.space.context
-    said = user_settings.explained(start, resolved, result.best.recipe) if result.best else []
+    said = user_settings.explained(start, resolved, result.best.recipe if result.best else None)
     return resolved, result.replace(
         notes=[*result.notes, *said],
         own_setup=user_settings.own_setup(start, context),

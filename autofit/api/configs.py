@@ -12,7 +12,7 @@ from autofit.formats import writing
 from autofit.formats.data_source import DataSource
 from autofit.formats.files import FRAMEWORKS, Document, Files
 from autofit.formats.framework import Framework
-from autofit.formats.redaction import secret_keys
+from autofit.formats.redaction import redacted, secret_keys
 from autofit.formats.values import key_name
 from autofit.job import Job
 from autofit.result import FOLDER, FittedConfig, SearchResult
@@ -75,7 +75,13 @@ def _data_source(framework: Framework, resolved: ResolvedJob) -> DataSource | No
     data, profile = resolved.session.data, resolved.description.data
     if profile is None:
         return None
-    return DataSource.of(data, profile.column, framework.title, scores_all=resolved.job.loss_on == "all")
+    source = DataSource.of(data, profile.column, framework.title, scores_all=resolved.job.loss_on == "all")
+    if profile.split and resolved.job.seq_len is None:
+        length = resolved.workload.seq_len
+        raise source.refusal(
+            framework.title, f"it may cut the texts of over {length} tokens, which autofit splits"
+        )
+    return source
 
 
 def _key_in(files: Files, keys: tuple[str, ...]) -> str:
@@ -118,7 +124,9 @@ def fitted_config(
         if config.model != job.model and (config.model or framework.name):
             job_keys[_key_in(start.files, framework.model_keys)] = workload.model
         edits = writing.edits(start.files, config, setup, job_keys, resolved.budget.world_size)
-        changes = {".".join(keys): value for found in edits.values() for keys, value in found.items()}
+        changes = {
+            ".".join(keys): redacted(value) for found in edits.values() for keys, value in found.items()
+        }
         command = writing.command(start.files, FOLDER, names)
         files, texts = list(names.values()), partial(writing.copies, start.files, edits, names)
         to_do = list(_secrets_to_pass(names))

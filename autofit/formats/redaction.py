@@ -32,7 +32,7 @@ def without_secrets(path: Path, text: str) -> str:
     Where a secret shares its line with another setting, the file is written afresh.
     """
     values = read_with_text(path, "", text)[0]
-    wanted = _without(values, "")
+    wanted = redacted(values)
     secrets = {secret for found in secret_keys(values).values() for secret in found}
     kept = "".join(line for line in text.splitlines(True) if not any(secret in line for secret in secrets))
     if secrets and is_json(text):  # Strict JSON takes no comma after the last value.
@@ -67,15 +67,16 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
         yield path, value
 
 
-def _without(value: Any, name: str) -> Any:
+def redacted(value: Any, name: str = "") -> Any:
+    """The value without the secrets in it."""
     if isinstance(value, Mapping):
-        kept = {key: _without(item, str(key)) for key, item in value.items()}
+        kept = {key: redacted(item, str(key)) for key, item in value.items()}
         return {key: item for key, item in kept.items() if not _secrets(str(key), item)}
     if isinstance(value, str) and _secrets("", value):
         with suppress(ValueError):
-            return _without(mapping(value), name)
+            return redacted(mapping(value), name)
     if isinstance(value, list):
-        return [_without(item, name) for item in value if not _secrets(name, item)]
+        return [redacted(item, name) for item in value if not _secrets(name, item)]
     return value
 
 

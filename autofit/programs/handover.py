@@ -10,7 +10,7 @@ from autofit.formats.trainer import metrics_key
 from autofit.programs.base import Program
 from autofit.programs.run import RENAMED, Run
 from autofit.result import SearchResult
-from autofit.setup import Setup
+from autofit.setup import OWN_TASK, Setup
 
 _READS_LOGITS = ("compute_metrics", "compute_loss_func", "label_smoothing_factor")
 
@@ -52,6 +52,11 @@ class HandedRun(Run):
         if metrics_key({"metric_for_best_model": trainer.args.metric_for_best_model}):
             trainer.add_callback(RequireMetric(trainer))
         return trainer
+
+    def _trainer_of(self, **parts: Any) -> Any:
+        if self._own is not None and self.program.workload.task == OWN_TASK:
+            return Program.trainer(self.program, self.entered, self.backend, **parts)
+        return super()._trainer_of(**parts)
 
     def _arguments_class(self) -> Any:
         kind = super()._arguments_class()

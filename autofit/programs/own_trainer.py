@@ -115,7 +115,10 @@ def _make_room(trainer: Any, fit: Fit, rows: Any) -> None:
     """Predictions beyond those that the fit counted go to RAM, and are refused where that is too small."""
     if fit.shape is None or trainer.args.prediction_loss_only or not hasattr(rows, "__len__"):
         return
-    shape = Shape(*fit.shape).for_rows(rows)
+    shape, model = Shape(*fit.shape), trainer.model
+    if hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is None:
+        shape = shape._replace(width=model.config.num_labels)  # The user may have loaded another head.
+    shape = shape.for_rows(rows)
     if trainer.preprocess_logits_for_metrics is not None:
         shape = shape._replace(width=2, other_values=0)  # It is taken to leave one int64 for each position.
     needed = COPIES * len(rows) * shape.nbytes

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from autofit.programs.phases import Callback
@@ -50,8 +52,8 @@ class Shape(NamedTuple):
         if self.positions is None:
             return self
         lengths = (
-            len(row.get("labels", row.get("input_ids", ()))) if isinstance(row, Mapping) else 0
-            for row in map(rows.__getitem__, range(len(rows)))
+            np.size(row.get("labels", row.get("input_ids", ()))) if isinstance(row, Mapping) else 0
+            for row in islice(rows, len(rows))
         )
         return self._replace(positions=max(lengths, default=0) or self.positions)
 

@@ -116,7 +116,10 @@ class Run:
         if "model" not in parts:
             set_seed(arguments.seed)  # Adapters and new heads start from random values.
             parts["model"] = self.model()
-        return self._attached(self.program.trainer(self.entered, self.backend, args=arguments, **parts))
+        return self._attached(self._trainer_of(args=arguments, **parts))
+
+    def _trainer_of(self, **parts: Any) -> Any:
+        return self.program.trainer(self.entered, self.backend, **parts)
 
     def _attached(self, trainer: Any) -> Any:
         from autofit.programs import frameworks

@@ -27,11 +27,13 @@ def counts_labels(setup: Setup, context: Context) -> bool:
     )
 
 
-def must_keep_batch(files: Files, setup: Setup, context: Context) -> bool:
-    """Whether another micro-batch would change the training in a way that the user cannot undo."""
-    if context.model.has_batch_norm or files.other_arguments.get("dataloader_drop_last"):
-        return True
-    return bool(files.framework.name) and not counts_labels(setup, context)
+def why_batch_stays(files: Files, setup: Setup, context: Context) -> str | None:
+    """Why another micro-batch would change the training in a way that the user cannot undo."""
+    if files.other_arguments.get("dataloader_drop_last"):
+        return "dataloader_drop_last would drop other samples"
+    if files.framework.name and not counts_labels(setup, context):
+        return "this model's gradient depends on it"
+    return context.model.keeps_batch
 
 
 def at_own_batch(resolved: ResolvedJob, config: UserConfig | None) -> ResolvedJob | None:

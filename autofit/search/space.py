@@ -144,6 +144,15 @@ class Space:
             if pins
             else dict(offered)
         )
+        if (
+            key == BATCH and allowed and not pins
+        ):  # No recipe holds its size, so `grid` cannot leave these out.
+            allowed = {size: one for size, one in allowed.items() if one.option.when < When.ON_REQUEST}
+            if not allowed:
+                raise BadInput(
+                    f"the effective batch cannot be split, since {self.context.model.keeps_batch}; "
+                    "pass a smaller --effective-batch, or --batch-size to accumulate all the same"
+                )
         if not allowed:
             word = (pins or list(unavailable))[0]
             raise BadInput(f"{as_flag(key, word)} cannot be used: {unavailable[word]}")

@@ -189,7 +189,7 @@ def begun(start: Start, session: Session, job: Job) -> tuple[Session, Job]:
     held = _held(start.files, setup, context) if start.searches else {BATCH}
     if start.searches and config.states_batch and job.effective_batch is None:
         job = job.replace(effective_batch=setup.batch_size * setup.grad_accum * context.budget.world_size)
-        if same_training.must_keep_batch(start.files, setup, context):
+        if same_training.why_batch_stays(start.files, setup, context):
             held.add(BATCH)
     held -= job.pins.keys()
     start = replace(start, held=frozenset(held))
@@ -229,11 +229,14 @@ def _held(files: Files, setup: Setup, context: Context) -> set[str]:
     return held
 
 
-def explained(start: Start, resolved: ResolvedJob, recipe: Recipe) -> list[str]:
-    """What the user has to know about this recipe's changes to their own settings."""
+def explained(start: Start, resolved: ResolvedJob, recipe: Recipe | None) -> list[str]:
+    """What the user has to know about this recipe's changes to their own settings. It is None if nothing fits."""
     space, config = resolved.space, start.config(resolved.space.context)
     if config is None or start.files is None:
         return []
+    if recipe is None:
+        why = same_training.why_batch_stays(start.files, config.setup, space.context)
+        return [f"Your micro-batch stays, since {why}; --batch-size frees it."] if BATCH in start.held else []
     setup, notes = space.setup(recipe), []
     before, rate = config.setup.training.get(RATE), setup.training.get(RATE)
     if before and rate != before:

@@ -4,12 +4,13 @@ import json
 
 import pytest
 import tiny_models
+import torch
 import transformers
 from own_training import NO_DROPOUT, assert_same, batch, fitted, padded, rows, trained, with_loss
 from torch.nn import functional
 
 import autofit
-from autofit.setup import Setup, Workload
+from autofit.setup import OWN_TASK, Builder, Setup, Workload
 
 CLASSIFY = "sequence-classification"
 PINS = {"zero": 0, "attention": "sdpa", "checkpointing": "off", "predict": True}
@@ -76,6 +77,22 @@ def test_another_micro_batch_gives_the_gradients_of_their_own(
     for run in runs:
         run.epoch = alone.epoch  # Within an epoch Trainer counts it by the micro-batches.
         assert_same(run, alone)
+
+
+def test_a_model_of_their_own_takes_the_steps_of_their_own_accumulation(tmp_path):
+    def weights(new):
+        builder = Builder(
+            lambda: torch.nn.Linear(3, 1), torch.ones, lambda model, rows: model(rows).square().mean()
+        )
+        workload = Workload(model="build", task=OWN_TASK, seq_len=1, builder=builder)
+        best = fitted(workload, Setup(training={**DESCENT, **QUIET, **new}), batch(4, 2)).best
+        trainer = best.trainer(
+            train_dataset=list(torch.arange(39.0).view(13, 3) / 39), output_dir=str(tmp_path)
+        )
+        trainer.train()
+        return list(trainer.model.parameters())
+
+    torch.testing.assert_close(weights(batch(2, 4)), weights(batch(4, 2)))
 
 
 def test_their_method_batch_and_metrics_stay(models, tmp_path):

@@ -192,12 +192,11 @@ def test_a_broken_deepspeed_is_skipped_and_the_rest_still_run(tiny_gpt2, tmp_pat
     )
 
 
-def test_the_data_sets_the_length_and_counts_the_cut(tiny_gpt2, tmp_path):
+def test_the_data_sets_the_length_and_counts_what_is_split(tiny_gpt2, tmp_path):
     from datasets import Dataset
 
     data = Dataset.from_dict({"Text": ["the cat is good", "the dog " * 10, "bad"]})
     whole, cut = (autofit.estimate(tiny_gpt2, data=data, gpu="t4", seq_len=length) for length in (None, 8))
     assert (whole.workload.seq_len, whole.data.cut) == (whole.data.longest, 0)
-    assert (cut.workload.seq_len, cut.data.cut) == (8, 1)
-    assert "the length cuts 1" in repr(cut)
-    assert cut.data.samples == 3
+    assert (cut.workload.seq_len, cut.data.cut, cut.data.split) == (8, 0, 1)
+    assert (whole.data.samples, cut.data.samples) == (3, 5)

@@ -1,6 +1,7 @@
 """What recipes make of a user's own settings. No dry run is needed for that."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from user_files import context, read_files
@@ -101,6 +102,14 @@ def test_settings_that_read_logits_get_no_recipe_without_them(tmp_path, setting)
     assert list(space_of(files, loss="standard,chunked").allowed["loss"]) == ["standard"]
     with pytest.raises(BadInput, match=f"no logits, which your {next(iter(setting))} needs"):
         space_of(files, loss="chunked")
+
+
+def test_a_batch_whose_samples_affect_each_other_is_split_only_for_a_flag():
+    def batches(**options):
+        given = context(effective_batch=8, **options)
+        return Space(replace(given, model=given.model.replace(keeps_batch="it has a batch norm"))).batches()
+
+    assert (batches(), batches(gpus=2), batches(batch_size=2)) == ([(8, 1)], [(4, 1)], [(2, 4)])
 
 
 @pytest.mark.parametrize("name", FRAMEWORKS)
