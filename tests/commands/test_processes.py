@@ -8,8 +8,10 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
 from autofit.api import own_command
 from autofit.api.results import Result
@@ -27,7 +29,7 @@ from autofit.result import Candidate, SearchResult
 from autofit.setup import Setup
 from autofit.trial import command as trials
 from autofit.trial import log
-from autofit.trial.inside.device import why_unmeasured
+from autofit.trial.inside import device
 
 PYTHON = sys.executable
 TOKEN = "hf_" + "aB3x" * 8
@@ -228,5 +230,16 @@ def test_run_shows_as_many_cards_as_the_trial_had(command, capfd, monkeypatch):
     ],
 )
 def test_training_on_another_device_gets_no_verdict(planned, devices, said):
-    reason = why_unmeasured(planned, devices)
+    reason = device.why_unmeasured(planned, devices)
     assert (reason and reason.partition(",")[0]) == said
+
+
+def test_a_step_on_the_cpu_ends_a_trial_for_a_card(monkeypatch):
+    monkeypatch.setattr(torch.autograd, "backward", torch.autograd.backward)
+    weight, plan = torch.ones(1, requires_grad=True), mock.Mock(device="virtual")
+    optimizer = torch.optim.SGD([weight], 0.1)
+    monkeypatch.setattr(device, "register_optimizer_step_post_hook", optimizer.register_step_post_hook)
+    device.install(plan)
+    weight.sum().backward()
+    optimizer.step()
+    assert plan.stop.call_args.kwargs["unjudged"].startswith("it trains on the CPU")
