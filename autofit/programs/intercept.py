@@ -10,9 +10,9 @@ import __future__
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial, wraps
+from functools import partial, update_wrapper, wraps
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,6 +20,7 @@ from typing import Any
 from autofit.process.loopback import only_loopback
 from autofit.process.startup import when_imported
 from autofit.process.upstream import lookup, replace, wrap
+from autofit.programs import loss_only
 
 VARIABLE = "AUTOFIT_CHANGES"
 # transformers renamed the first to the second.
@@ -40,7 +41,9 @@ def apply(changes: Mapping[str, Any], stack: ExitStack | None = None) -> None:
         arguments,
         lambda _: wrap(f"{arguments}:TrainingArguments.__post_init__", partial(_arguments, changes), stack),
     )
-    when_imported(trainer, lambda _: wrap(f"{trainer}:Trainer.__init__", partial(_trainer, changes), stack))
+    when_imported(
+        trainer, lambda _: wrap(f"{trainer}:Trainer.__init__", partial(_trainer, changes, _First()), stack)
+    )
     if changes["model"]:
         when_imported("transformers.modeling_utils", lambda _: wrap_loading(partial(_load, changes), stack))
 
@@ -147,8 +150,22 @@ def _load(changes: Mapping[str, Any], load: Any, kind: Any, *args: Any, **kwargs
     return load(kind, *args, **(kwargs | keywords))
 
 
+class _First:
+    """The trial saw only the first Trainer that trains. The hooks may not suit another class of Trainer or of model."""
+
+    kinds: tuple[type, type] | None = None
+
+    def is_like(self, trainer: Any, model: Any) -> bool:
+        return self.kinds in (None, (type(trainer), type(loss_only.base_of(model))))
+
+    def note(self, trainer: Any, train: Any, *args: Any, **kwargs: Any) -> Any:
+        self.kinds = self.kinds or (type(trainer), type(loss_only.base_of(trainer.model)))
+        return train(*args, **kwargs)
+
+
 def _trainer(
     changes: Mapping[str, Any],
+    first: _First,
     initialise: Any,
     trainer: Any,
     model: Any = None,
@@ -165,9 +182,16 @@ def _trainer(
         _set(args, later, changes["own"]["training"])
         if changes["gpus"] == 1 and args.n_gpu > 1:
             args._n_gpu = 1  # Trainer would put a batch on every card in sight.
+
+    def adapted(model: Any) -> Any:
+        return _adapted(changes, model, changes["hooks"] if first.is_like(trainer, model) else ())
+
     if (build := kwargs.get("model_init")) is not None:
-        kwargs["model_init"] = lambda trial: _adapted(changes, build(*[trial][: build.__code__.co_argcount]))
-    initialise(trainer, model if model is None else _adapted(changes, model), args, *rest, **kwargs)
+        kwargs["model_init"] = lambda trial: adapted(build(*[trial][: build.__code__.co_argcount]))
+    initialise(trainer, model if model is None else adapted(model), args, *rest, **kwargs)
+    if changes["hooks"] and first.is_like(trainer, trainer.model):
+        loss_only.attach(trainer)
+        trainer.train = update_wrapper(partial(first.note, trainer, trainer.train), trainer.train)
     own, size = _set_batch(changes, trainer.args)
     if size != own[0]:
         from autofit.programs.micro_batches import MicroBatches
@@ -177,7 +201,7 @@ def _trainer(
         cap(changes["cap_bytes"], changes["context_bytes"])
 
 
-def _adapted(changes: Mapping[str, Any], model: Any) -> Any:
+def _adapted(changes: Mapping[str, Any], model: Any, hooks: Sequence[Any]) -> Any:
     if any(name in changes["training"] for name in CHECKPOINTING):
         # Some frameworks turn it on in the model. Trainer turns it on again if the arguments say so.
         for module in model.modules():
@@ -188,8 +212,10 @@ def _adapted(changes: Mapping[str, Any], model: Any) -> Any:
         import peft
 
         model = peft.get_peft_model(model, peft.get_peft_config(dict(changes["peft"])))
-    for file, kind, value in changes["hooks"]:
-        strategy(file, kind).prepare(value, model)
+    if hooks and not loss_only.is_prepared(model):
+        with loss_only.preparing(model):
+            for file, kind, value in hooks:
+                strategy(file, kind).prepare(value, model)
     return model
 
 

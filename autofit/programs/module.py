@@ -20,7 +20,6 @@ from autofit.programs.loss_structure import CannotSplit, Loss, has_batch_norm, l
 from autofit.programs.trainer import WeightedTrainer
 from autofit.setup import Setup, Workload
 
-
 # More than two, so that a sample has neighbours on both sides.
 _WATCHED_ROWS = 3
 
@@ -40,10 +39,10 @@ class ModuleProgram(Program):
     def describe(self, job: Job, data: Any) -> Description:
         length = job.seq_len or DEFAULT_SEQ_LEN
         try:
-            with Fake(Budget()) as backend:
+            with Fake(Budget(), hides_views=False) as backend:
                 model = self.load(backend.enter(Setup()), backend)
                 facts = common_facts(model)
-                facts = facts.replace(keeps_batch=self._why_batch_stays(model, length))
+                facts = facts.replace(keeps_batch=facts.keeps_batch or self._why_batch_stays(model, length))
         except BadInput:
             raise
         except Exception as error:

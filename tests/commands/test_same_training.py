@@ -221,3 +221,22 @@ def test_checkpointing_and_the_chunked_loss_change_nothing_either(tmp_path):
     )
     assert_same(changed, alone)
     assert max(changed.passes) == 2
+
+
+def test_the_chunked_loss_leaves_the_logits_to_whatever_else_reads_them(tmp_path):
+    model, data = llama(), rows(list)
+
+    def build():
+        """The second stage is of another kind, and has no output layer to chunk."""
+        trainer = trainer_of(model, data, batch(8, 1), tmp_path, max_steps=1)
+        trainer.model.register_forward_hook(lambda _, args, outputs: lengths.append(outputs.logits.shape[1]))
+        trainer.train()
+        trainer_of(classifier(), rows(of_class), batch(8, 1), tmp_path, max_steps=1).train()
+        return trainer
+
+    lengths = []
+    trainer = with_changes(build, batch(8, 1), {}, hooks={"chunked_loss": "chunked"})
+    trainer.evaluate(data[:1])
+    predictions, length = trainer.predict(data[:1]).predictions, len(data[0]["input_ids"])
+    trainer.model(**padded(data[:1]))
+    assert (lengths, predictions.shape) == ([0, 0, length, length], (1, length, 30))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from autofit.programs.loss_only import loss_only
 from autofit.programs.loss_structure import COMPARES, CannotSplit, Loss, loss_of
 from autofit.programs.micro_batches import OWN_BATCHES, MicroBatches
 from autofit.programs.phases import Phases
@@ -108,7 +109,7 @@ class Passes(Phases):
         if not self._last:
             raise CannotSplit("its training step does not call compute_loss")
         compute, model, inputs, args, kwargs = self._last
-        with self.trainer.compute_loss_context_manager():
+        with self.trainer.compute_loss_context_manager(), loss_only(self.trainer.model):
             forward = partial(compute, model, inputs, *args, **kwargs)
             return loss_of(forward, inputs, self.size, kwargs.get("num_items_in_batch"))
 
