@@ -29,8 +29,6 @@ class ModelFacts(Frozen):
     has_layers: bool = False
     grouped_heads: bool = False
     only_attends: bool = False
-    # Whether it takes statistics from the samples of a batch.
-    has_batch_norm: bool = False
     # The task's PEFT task_type, and whether the task adds an untrained head.
     peft_task: str | None = None
     new_head: bool = False

@@ -25,6 +25,8 @@ COMPRESSIONS = {
 }
 # Of a longer line, one part is judged at a time.
 _LINE_BYTES = 4096
+# A little plain text tells chardet the language of a lone accent. A kilobyte of it drowns a line of Russian.
+_PLAIN_BYTES = 80
 # Files joined with `cat` keep their byte order marks, and DOS tools end a file with Ctrl-Z.
 STRAY_MARKS = "\ufeff\x1a"
 _THROUGH_LAST_WORD = re.compile(r".*\S(?=\s)", re.DOTALL)
@@ -46,13 +48,17 @@ def open_text(path: Path, encoding: str) -> IO[str]:
 
 
 def encoding_of(file: IO[bytes]) -> str | None:
-    """None where the file is not text. Plain ASCII tells nothing, so chardet gets the other lines, however late."""
-    sample = bytearray()
+    """None where the file is not text. chardet gets the lines that are not plain ASCII, however late they come."""
+    sample, plain = bytearray(), b""
     for line in iter(partial(file.readline, _LINE_BYTES), b""):
         if not line.isascii() or b"\0" in line:
             sample += line
-            if len(sample) > chardet.DEFAULT_MAX_BYTES:
-                break
+        elif len(plain) < _PLAIN_BYTES:
+            plain += line
+        if len(sample) > chardet.DEFAULT_MAX_BYTES:
+            break
+    if 0 < len(sample) < _LINE_BYTES:
+        sample += plain[:_PLAIN_BYTES]
     return chardet.detect(sample, prefer_superset=True, compat_names=False)["encoding"]
 
 

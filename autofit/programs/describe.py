@@ -215,7 +215,6 @@ def common_facts(model: Any) -> ModelFacts:
         largest_tensor=max((parameter.numel() for parameter in model.parameters()), default=0),
         dimensions=tuple(sorted({size for parameter in model.parameters() for size in parameter.shape})),
         supports_checkpointing=bool(getattr(model, "supports_gradient_checkpointing", False)),
-        has_batch_norm=has_batch_norm(model),
         keeps_batch=NORMALISES if has_batch_norm(model) else None,
         checkpointing_argument=argument,
         checkpointing_keywords=tuple(
