@@ -49,7 +49,10 @@ class MicroBatch(Strategy):
     def suggest(self, candidate: Candidate, context: Context) -> str | None:
         if candidate.fits or not context.model.keeps_batch or context.job.effective_batch == "any":
             return None
-        return f"The batch is not split, since {context.model.keeps_batch}: add --effective-batch any for a smaller one, or --batch-size to accumulate."
+        return (
+            f"The batch is not split, since {context.model.keeps_batch}: "
+            "add --effective-batch any for a smaller one, or --batch-size to accumulate."
+        )
 
     def probe(self, model: Any, inputs: Mapping[str, Any]) -> str | None:
         """Trainer passes the count of a step's labels to a model that takes keywords, and many ignore it."""
