@@ -109,7 +109,9 @@ class ModuleTrainer(WeightedTrainer):
                 CannotSplit
             ):  # The search accumulates such a loss only where the user has pinned the micro-batch.
                 self._weighs = False
-        return self._loss and torch.tensor(self._loss.divisor(batch, _rows(batch)), device=self.args.device)
+        if self._loss is None:
+            return None
+        return torch.tensor(self._loss.divisor(batch, _rows(batch)), device=self.args.device)
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **keywords: Any) -> Any:
         loss = super().compute_loss(model, inputs, return_outputs, **keywords)
