@@ -128,12 +128,12 @@ def test_a_modules_contrastive_loss_is_not_accumulated():
         )
 
     job = {
-        "batch": lambda size, _: torch.ones(size, 2**20),
+        "batch": lambda size, _: torch.ones(size, 2),
         "loss_fn": loss,
         "effective_batch": 512,
         "gpu": "t4",
     }
-    with pytest.raises(autofit.NothingFits):  # The inputs of the whole batch take 2 GB.
-        _ = autofit.find(lambda: torch.nn.Linear(2**20, 2), vram="2GB", **job).best
+    with pytest.raises(autofit.NothingFits):  # The outputs of the whole batch take 2 GB.
+        _ = autofit.find(lambda: torch.nn.Linear(2, 2**20), vram="2GB", **job).best
     job["loss_fn"] = lambda model, inputs: model(inputs).square().mean()
-    assert autofit.find(lambda: torch.nn.Linear(2**20, 2), vram="2GB", **job).best.recipe["grad_accum"] > 1
+    assert autofit.find(lambda: torch.nn.Linear(2, 2**20), vram="2GB", **job).best.recipe["grad_accum"] > 1
