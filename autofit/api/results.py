@@ -149,7 +149,7 @@ class Best(_View):
         run = self._run
         if "model" not in keywords:
             self._require_weights()
-        if keywords.get("train_dataset") is not None and keywords.get("data_collator") is None:
+        if keywords.get("train_dataset") is not None:
             keywords = self._with_checked_data(keywords)
         trainer = run.trainer(**keywords)
         trainer.output_folder = OutputFolder(trainer, self._result, overwrite)
@@ -161,7 +161,9 @@ class Best(_View):
         from autofit.data.files import has_validation_split
 
         data, held_out = keywords["train_dataset"], keywords.get("eval_dataset")
-        check_lengths(self._result, self._run.program, data)
+        check_lengths(self._result, self._run.program, data, keywords.get("data_collator"))
+        if keywords.get("data_collator") is not None:
+            return keywords
         is_given = held_out is not None and not (isinstance(held_out, tuple) and not held_out)
         if is_given or self._workload.task == OWN_TASK or not has_validation_split(data):
             return keywords

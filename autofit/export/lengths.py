@@ -1,8 +1,11 @@
 """An export's lengths were chosen for the search's data. They must not cut away much more of other data."""
 
+import copy
 import shlex
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from autofit.errors import BadInput
 from autofit.facts import DataProfile
@@ -12,33 +15,59 @@ from autofit.setup import OWN_TASK, Workload
 
 # Of the average sample. More data like the search's loses a few hundredths, where a sample passes its longest.
 _MOST_LOST_BEYOND = 0.1
+# They give a mean share to within a few hundredths.
+_MOST_COLLATED = 500
 
 
-def check_lengths(result: SearchResult, program: Program, data: Any) -> None:
+def check_lengths(result: SearchResult, program: Program, data: Any, collator: Any = None) -> None:
     """After a search with no data, a length that the user chose stands."""
     workload, seen = program.workload, result.data
     if workload.task == OWN_TASK or (seen is None and not workload.default_lengths):
         return
     from autofit.programs.profile import Measurement
+    from autofit.programs.task import UNCUT_TASKS
     from autofit.programs.tasks import get_task
 
     task = get_task(workload.task)
     is_streamed = not isinstance(data, str | Path) and not hasattr(data, "__len__")
+    if collator is not None and (task.name in UNCUT_TASKS or not task.has_length):
+        return
     if is_streamed or not (task.has_length or task.has_target):
         return
-    measured = Measurement(data, workload, program.config)
-    lost = measured.lost_share(workload)
+    if collator is None:
+        measured = Measurement(data, workload, program.config)
+        inputs, targets, lost = measured.inputs, measured.targets, measured.lost_share(workload)
+    else:
+        inputs, targets = _collated_lengths(data, collator)
+        kept = workload.seq_len / inputs
+        if workload.target_len:
+            kept = np.minimum(kept, workload.target_len / targets)
+        lost = float(1 - kept.clip(max=1).mean())
     if lost <= (_most_lost(seen, workload) if seen else 0) + _MOST_LOST_BEYOND:
         return
-    flags, longest = f"--seq-len {workload.seq_len}", f"{measured.inputs.max():,} tokens"
+    flags, longest = f"--seq-len {workload.seq_len}", f"{inputs.max():,} tokens"
     if task.has_target:
         flags += f" --target-len {workload.target_len}"
-        longest += f", and its longest target {measured.targets.max():,}"
+        longest += f", and its longest target {targets.max():,}"
     source = shlex.quote(str(data)) if isinstance(data, str | Path) else "SOURCE"
     raise BadInput(
         f"this recipe is for {flags}, which would cut away {lost:.0%} of the average sample; the data's longest has {longest}. "
         f"Search again with --data {source}, and add {flags} only if you want that cut"
     )
+
+
+def _collated_lengths(data: Any, collator: Any) -> Any:
+    """The tokens in the input and in the target of an even spread of the rows, each collated alone."""
+    lengths = []
+    for index in range(0, len(data), -(-len(data) // _MOST_COLLATED)):
+        batch = collator([copy.copy(data[index])])
+        tokens = (
+            batch["attention_mask"].sum()
+            if "attention_mask" in batch
+            else np.shape(batch.get("input_ids", [1]))[-1]
+        )
+        lengths.append((int(tokens), np.shape(batch.get("labels", [1]))[-1]))
+    return np.array(lengths).clip(min=1).T
 
 
 def _most_lost(seen: DataProfile, workload: Workload) -> float:

@@ -21,6 +21,8 @@ from autofit.programs.tasks import Task, get_task
 from autofit.programs.tasks.tokens import IGNORED
 from autofit.setup import Setup, Workload
 
+# The batches that a user's collator makes for these are used as they are.
+UNCUT_TASKS = ("dpo", "embedding", "image-text")
 _INPUT_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _TARGET_KEYS = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
@@ -97,7 +99,7 @@ class TaskProgram(Program):
         if collator is None:
             return self.task.collate(rows, self.config, self.workload)
         batch = dict(collator(rows))
-        if self.task.name in ("dpo", "embedding", "image-text"):
+        if self.task.name in UNCUT_TASKS:
             _warn("makes the batches as it likes; they may take more memory than the fit's")
             return batch
         if "input_ids" in batch and len(batch["input_ids"]) != len(rows):

@@ -168,6 +168,21 @@ def test_data_that_would_lose_far_more_than_the_searchs_is_refused(
         assert len(best.trainer(train_dataset=rows, output_dir=tmp_path).train_dataset) == len(rows)
 
 
+def test_so_is_data_that_a_users_own_collator_makes_too_long(tiny_gpt2, tmp_path):
+    def collate(lengths):
+        return dict.fromkeys(
+            ("input_ids", "labels"), torch.ones(len(lengths), max(lengths), dtype=torch.long)
+        )
+
+    best = winner(tiny_gpt2, None, default_lengths=True)
+    assert (
+        best.trainer(train_dataset=[4] * 8, data_collator=collate, output_dir=tmp_path).train_dataset
+        == [4] * 8
+    )
+    with pytest.raises(autofit.BadInput, match="the data's longest has 120 tokens"):
+        best.trainer(train_dataset=[90, 120] * 4, data_collator=collate, output_dir=tmp_path)
+
+
 def test_a_merge_that_would_not_fit_is_refused_first_and_can_be_done_afterwards(train):
     status, output = train("--max-steps", 2, "--merge", peft=LORA, ram_bytes=2**20)
     assert status == 2 and "the budget is 1 MB" in output and not tree()
