@@ -117,7 +117,7 @@ class Passes(Phases):
         trainer = self.trainer
         is_given_count = self._last and self._last[-1].get("num_items_in_batch") is not None
         if not (loss.is_sum and is_given_count):
-            return "Trainer's own accumulation would weigh this loss wrongly"
+            return "Trainer's own accumulation would not always give this loss the same gradient"
         makers = ("get_train_dataloader", "create_scheduler", "create_optimizer_and_scheduler")
         # A framework's own methods follow the arguments. A script's may not.
         is_own = any(
