@@ -92,6 +92,9 @@ def export_and_signal(result, folder, nth, number):
     status = 1
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(
+            signal.SIGINT, signal.default_int_handler
+        )  # A job in the background starts with it ignored.
         sys.addaudithook(hook)
         autofit.Result(result).export(folder)
         status = 0

@@ -33,5 +33,5 @@ def test_measured_before_predicted_and_misses_last_nearest_first():
         far={"outcome": "host_oom", "ram_bytes": 300},
         near={"outcome": "host_oom", "ram_bytes": 110},
         guess={"samples_per_s": 9},
-        real={"samples_per_s": 1, "evidence": "measured"},
+        real={"samples_per_s": 1, "evidence": "measured", "ran_on": "cpu"},
     ) == ["real", "guess", "near", "far", "crash"]
