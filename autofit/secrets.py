@@ -19,7 +19,8 @@ _SECRET_NAME = re.compile(
 _DOUBTFUL_NAME = re.compile(r"(^|_)(token|key|auth|credentials?|pat|pass)$")
 # Twelve letters and digits in a row, as in what services hand out and in no word, path or token of a vocabulary.
 _RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{12}")
-_SWITCHES = ("", "true", "false", "none", "null")
+# The last three stand before a secret in an HTTP header.
+_SWITCHES = ("", "true", "false", "none", "null", "bearer", "basic", "token")
 _SECRET_TEXT = re.compile(
     # The prefixes of Hugging Face, GitHub, GitLab, OpenAI and Anthropic, Slack, Weights & Biases and AWS.
     r"(?<![A-Za-z0-9])(hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}"
@@ -28,7 +29,7 @@ _SECRET_TEXT = re.compile(
     r"|(?<=://)[^\s/:@]*:[^\s/]+(?=@)"
     r"|(?:(?<=hooks\.slack\.com/services/)|(?<=discord\.com/api/webhooks/))[\w/-]+"
     r"|(?i:(?<=[?&]sig=)|(?<=[?&-]signature=)|(?<=[?&_-]token=)(?=[\w%.~-]{16})|(?<=[?&]api_key=))[\w%.~-]+"
-    r"|(?<=Bearer )[\w.~+/=-]{16,}|(?<=login )[0-9a-f]{40}"
+    r"|(?:(?<=Bearer )|(?<=: Basic )|(?<=: Token ))(?=[A-Za-z]*[\d=]|[A-Za-z]{16})[\w.~+/=-]{8,}|(?<=login )[0-9a-f]{40}"
 )
 # In a stored command: <AUTOFIT_SECRET_1>.
 _VARIABLE = "AUTOFIT_SECRET_"

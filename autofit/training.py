@@ -225,6 +225,8 @@ class Training:
             self._save_beside_adapter()
             self._folder.restore(checkpoint)
         self.say(f"The trained model is in {output}")
+        if not self._merge and (self._result.setup.peft or {}).get("peft_type") == "LORA":
+            self.say("It is a LoRA adapter. For a whole model that `pipeline` loads, add --resume --merge.")
         if self._merge:
             from autofit.export.merging import save_merged
 

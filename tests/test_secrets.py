@@ -73,6 +73,12 @@ def test_a_command_is_stored_without_its_secret_and_runs_with_it(line, secret, m
     assert with_secrets(stored, []) == with_secrets(command, []) == command
 
 
+@pytest.mark.parametrize("header", ["Authorization: Bearer {}", "Bearer {}", "Authorization: Basic {}"])
+def test_a_header_is_stored_without_its_credential(header):
+    stored = without_secrets(["a.py", "--header", header.format("dXNlcjE6cHc=")])
+    assert stored[-1] == header.format("<AUTOFIT_SECRET_1>")
+
+
 def test_a_secret_may_be_given_again_as_an_argument():
     stored = without_secrets(["a.py", "--token", "old"])
     assert with_secrets(stored, ["--token=new"]) == ["a.py", "--token", "new"]

@@ -18,12 +18,14 @@ from autofit.data.conversations import is_turn
 from autofit.data.delimited import DelimitedFile
 from autofit.data.folders import FORMATS, data_suffix
 from autofit.data.json_files import JsonFile
-from autofit.data.table import Record, Table, listed
-from autofit.data.text_files import encoding_notes, encoding_of, open_bytes, text_records
+from autofit.data.table import Record, Table, listed, plain_name
+from autofit.data.text_files import encoding_notes, encoding_of, open_bytes, open_text, text_records
 from autofit.errors import BadInput, first_line
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _OTHER_FILE_SUFFIXES = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".xml", ".pkl")
+# In characters. A book may be one line.
+_LONGEST_HEADER = 2**16
 _SAVE_AS = "save it as .jsonl, .json, .csv, .tsv, .parquet or .txt"
 
 
@@ -200,12 +202,18 @@ class _Opener:
         if kind == "json":
             file = JsonFile.inspect(path, encoding, self.splits)
             return self._beside(Table(str(path), file.records, has_schema=False, notes=notes), file.left_out)
-        if kind == "delimited":
+        if kind == "delimited" or self._has_header(path, encoding):
             sheet = DelimitedFile.inspect(path, encoding, self.known)
             if sheet.has_title:
                 notes.append(f"Left out of {path}: what is above the header on line {sheet.header_line}.")
             return Table(str(path), sheet.records, notes=notes)
         return Table(str(path), partial(text_records, path, encoding), notes=notes)
+
+    def _has_header(self, path: Path, encoding: str) -> bool:
+        """A spreadsheet saves a table with tabs as .txt."""
+        with open_text(path, encoding) as file:
+            names = file.readline(_LONGEST_HEADER).split("\t")
+        return sum(plain_name(name.strip('\ufeff"\n ')) in self.known for name in names) > 1
 
     def _of_other_format(self, paths: Sequence[Path], name: str) -> Table:
         """Archives, WebDataset, XML, CoNLL, FASTA and whatever else `datasets` has a reader for."""

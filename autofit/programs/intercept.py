@@ -230,7 +230,7 @@ def cap(limit_bytes: int | None, context_bytes: int) -> None:
 
 def strategy(file: str, kind: str) -> Any:
     """A strategy for its `probe` and `prepare`, which need nothing of autofit.plugin. That needs autofit's libraries."""
-    stand_in, module = ModuleType("autofit.plugin"), ModuleType(Path(file).stem)
+    stand_in, module = ModuleType("autofit.plugin"), ModuleType(f"autofit.strategies.{Path(file).stem}")
     vars(stand_in)["__getattr__"] = lambda name: type(name, (), {})
     code = compile(Path(file).read_bytes(), file, "exec", __future__.annotations.compiler_flag)
     with ExitStack() as stack:

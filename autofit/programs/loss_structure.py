@@ -10,10 +10,12 @@ user's environment, so it needs only torch and Python 3.9.
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from types import FrameType
 from typing import Any, Union
 
 import torch
@@ -21,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autofit.process import upstream
-from autofit.programs import sample_axis
+from autofit.programs import own_code, sample_axis
 from autofit.programs.formula import Formula, mapped, tensors_of
 from autofit.programs.sample_axis import PRODUCTS, Axis
 
@@ -30,10 +32,15 @@ NORMALISES = "a batch norm takes its statistics from the samples of a batch"
 _MIXES = "its samples are mixed, or weighed against each other"
 _NOT_LINEAR = "its loss is no sum or mean over the samples"
 _UNKNOWN_COUNT = "its loss is divided by a count that cannot be known before the model has run"
+_READS_VALUES = "its own code branches on the values of a batch, or takes them out of torch"
+_LOOPS = "its own code goes through the samples one by one"
+_FOLLOWS_STEP = "its own loss depends on the step, so one pass does not tell of the others"
+_DIFFERENT_COUNTS = "the terms of its loss are divided by different counts"
 _UNSEEN = "its loss is computed where autofit cannot follow it"
 _LINEAR = (
     "add sub rsub neg sum mean stack cat clone detach alias _to_copy view squeeze unsqueeze expand select"
 )
+_READS = "item tolist numpy __bool__ __int__ __float__ __index__"
 # The values of an operator's `reduction`.
 _MEAN, _SUM = 1, 2
 _SUMS = {"nothing", "step"}
@@ -90,17 +97,24 @@ class Loss:
     is_sum: bool
     # Whether it is a plain mean of one number for each sample.
     is_mean_of_samples: bool
-    count: Formula | None
+    # What its terms are divided by. None stands for the number of samples.
+    counts: tuple[Formula | None, ...]
     terms: int
+    # The names in the user's own functions that took part. Empty where only libraries compute the loss.
+    own_names: frozenset[str]
 
     def divisor(self, batch: Any, rows: int) -> float:
-        if self.count is None:
-            return 1 if self.is_sum else rows
+        if self.is_sum:
+            return 1
         try:
             with torch.no_grad():
-                return float(self.count.evaluate(list(tensors_of(batch))))
+                tensors = list(tensors_of(batch))
+                values = {float(count.evaluate(tensors)) if count else rows for count in self.counts}
         except (RuntimeError, IndexError):
             raise CannotSplit(_UNKNOWN_COUNT) from None
+        if len(values) > 1:
+            raise CannotSplit(_DIFFERENT_COUNTS)
+        return values.pop()
 
 
 class LossWatch(TorchDispatchMode):
@@ -113,8 +127,9 @@ class LossWatch(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._states, self._formulas = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._rows, self._step_count, self._is_on = rows, step_count, True
-        # The counts that left torch as Python's numbers.
-        self._numbers: dict[float, Formula] = {}
+        self._outside: set[FrameType] = set()
+        self._own_names: set[str] = set()
+        self._reason: str | None = None
         tensors = list(tensors_of(batch))
         # A collator may give two rows for each sample, or one for all.
         self._length = next((len(tensor) for tensor in tensors if tensor.dim()), rows)
@@ -127,7 +142,11 @@ class LossWatch(TorchDispatchMode):
     def watching(self) -> Iterator[None]:
         """Keep it open through the backward pass: what checkpointing computes again has to take the same path."""
         apply = inspect.getattr_static(torch.autograd.Function, "apply")
+        self._outside = set(own_code.callers(sys._getframe(1), set()))
         with ExitStack() as stack:
+            stack.callback(self._outside.clear)
+            for name in _READS.split():
+                upstream.wrap(f"torch:Tensor.{name}", self._read, stack)
             wrapper = classmethod(lambda *args, **kwargs: self._function(apply, *args, **kwargs))
             upstream.replace("torch.autograd:Function.apply", wrapper, stack)
             if hasattr(torch.compiler, "set_stance"):
@@ -140,20 +159,37 @@ class LossWatch(TorchDispatchMode):
         self._is_on, state = False, self._states.get(tensor)
         if isinstance(state, _Mixed):
             raise CannotSplit(state.reason)
+        if self._reason or self._own_names & {"global_step", "epoch"}:
+            raise CannotSplit(self._reason or _FOLLOWS_STEP)
         if not isinstance(state, _Pooled) or not state.terms:
             raise CannotSplit(_UNSEEN if state is None else _NOT_LINEAR)
         divisors = {term.divisor for term in state.terms}
         if divisors & {"unknown", "kernel"}:
             raise CannotSplit(_UNKNOWN_COUNT)
         if divisors <= _SUMS:
-            return Loss(True, False, None, len(state.terms))
+            return Loss(True, False, (), len(state.terms), frozenset(self._own_names))
         terms = [term for term in state.terms if term.divisor != "constant"]
         are_plain = all(term.size == self._rows and not term.has_class_weights for term in terms)
-        kinds = {(term.count and term.count.sources, term.has_class_weights) for term in terms}
-        if divisors & _SUMS or (len(kinds) > 1 and not are_plain):
-            raise CannotSplit("the terms of its loss are divided by different counts")
-        count = next((term.count for term in terms if term.count), None)
-        return Loss(False, are_plain, count, len(state.terms))
+        counts = tuple(dict.fromkeys(term.count for term in terms))
+        kinds = {(term.count.sources, term.has_class_weights) for term in terms if term.count}
+        if divisors & _SUMS or len(kinds) > 1 or (kinds and None in counts and not are_plain):
+            raise CannotSplit(_DIFFERENT_COUNTS)
+        return Loss(False, are_plain, counts, len(state.terms), frozenset(self._own_names))
+
+    def _read(self, convert: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """One number from the model, such as a loss, is taken to be logged. Anything else may decide something."""
+        is_logged = tensor.is_floating_point() and not tensor.dim() and tensor not in self._formulas
+        caller = self._own_caller() if self._is_on and tensor in self._states and not is_logged else None
+        if caller and not own_code.only_asserts(caller):
+            self._reason = _READS_VALUES
+        return convert(tensor, *args, **kwargs)
+
+    def _own_caller(self) -> FrameType | None:
+        """The frame that has called torch, if it is the user's."""
+        for frame in own_code.callers(sys._getframe(1), self._outside):
+            if not frame.f_globals.get("__name__", "").startswith(("torch.", "autofit.")):
+                return frame if own_code.is_own_frame(frame) else None
+        return None
 
     def _function(self, apply: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
         """A kernel of its own, such as Triton's, writes its results past the dispatcher."""
@@ -187,8 +223,8 @@ class LossWatch(TorchDispatchMode):
             self._states[result] = _Mixed(_MIXES)
         if not known or name.endswith("_like") or name.startswith("new_"):
             return
-        if name == "_local_scalar_dense" and known[0] in self._formulas and not isinstance(result, bool):
-            self._numbers[result] = self._formulas[known[0]]
+        for frame in filter(own_code.is_own_frame, own_code.callers(sys._getframe(1), self._outside)):
+            self._own_names.update(frame.f_code.co_names, [frame.f_code.co_name])
         schema = op._schema.arguments
         arguments = {one.name: one.default_value for one in schema if one.has_default_value()}
         arguments |= dict(zip((one.name for one in schema), args)) | kwargs
@@ -274,6 +310,9 @@ class LossWatch(TorchDispatchMode):
                 and any(one.axis and one.axis.dim for one in (left, right))
             ):
                 return COMPARES
+        is_across = state.axis and state.axis.dim in (sample_axis.dims_of(arguments, tensor) or [0])
+        if name in ("select", "unbind") and is_across and self._own_caller():
+            return _LOOPS
         if name == "_pdist_forward":
             return COMPARES
         is_whole_batch = state.axis and tensor.shape[state.axis.dim] == self._length > 2
@@ -346,8 +385,6 @@ class LossWatch(TorchDispatchMode):
             return term
         if divisor is self._step_count:
             return Term("step")
-        if divisor in self._numbers:
-            return Term("count", 0, self._numbers[divisor])
         if divisor in (self._rows, term.size):
             return Term("rows", int(divisor))
         return term if divisor == 1 or divisor == self._step_count else Term("unknown")

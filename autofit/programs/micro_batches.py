@@ -10,21 +10,24 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Callable, Mapping, MutableMapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from autofit.programs import own_code
 from autofit.programs.formula import tensors_of
 from autofit.programs.loss_structure import CannotSplit, Loss, LossWatch
 from autofit.programs.phases import Callback
 
 _ROWS = "autofit_rows"
 OWN_BATCHES = "its loader does not give batches of the size in its TrainingArguments"
-_STEPS_ITSELF = "its weights change inside its training step"
+
+
+class _LossChanged(Exception):
+    """A pass has made another graph than those that were watched."""
 
 
 class _Batch(NamedTuple):
@@ -76,6 +79,10 @@ def _sliced(value: Any, count: int, rows: slice) -> Any:
     return value[rows] if getattr(value, "shape", None) else value
 
 
+def _numbers(owner: Any) -> dict[str, float]:
+    return {name: value for name, value in vars(owner).items() if type(value) in (int, float)}
+
+
 def _warn(reason: str) -> None:
     print(f"autofit: this Trainer keeps its micro-batch, since {reason}.", file=sys.stderr, flush=True)
 
@@ -94,6 +101,9 @@ class MicroBatches(Callback):
         self._waiting: list[tuple[_Batch, list[Any]]] = []
         self._weight: Callable[[Any], float] | None = None
         self._patches = ExitStack()
+        # The sizes of the graphs that are known to be of this loss; the step that was watched, and the last one.
+        self._graphs: set[int] = set()
+        self._watched_step = self._last_step = -1
         plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
         if plugin is not None and self.applies():
             # DeepSpeed keeps gradients between passes only if it expects to.
@@ -117,7 +127,10 @@ class MicroBatches(Callback):
                 f"its batch is {batch}, and the one that was fitted is {self.own[0]}×{self.own[1]}"
             )
         if any(word in str(args.optim).lower() for word in ("lomo", "layerwise")):  # They step in backward.
-            return self._refuse(_STEPS_ITSELF)
+            return self._refuse("its optimizer changes the weights in the backward pass")
+        step = type(self.trainer).training_step
+        if own_code.is_own(step.__module__, step.__code__.co_filename):
+            return self._refuse("its training step is its own, and may use a whole batch's gradient")
         loader = getattr(train_dataloader, "base_dataloader", train_dataloader)
         # A dispatcher sends one rank's batches to the others, and can send only tensors.
         if hasattr(loader, "collate_fn") and "Dispatcher" not in type(train_dataloader).__name__:
@@ -158,6 +171,9 @@ class MicroBatches(Callback):
                 ):
                     raise CannotSplit(OWN_BATCHES)
                 regroup = self._merge if self.size > self.own[0] else self._split
+                with suppress(_LossChanged):
+                    return regroup(run, model, _Batch(inputs, size), kept and kept.rows)
+                self.loss = None
                 return regroup(run, model, _Batch(inputs, size), kept and kept.rows)
             except CannotSplit as error:
                 reason = str(error)
@@ -165,14 +181,29 @@ class MicroBatches(Callback):
         return run(inputs)
 
     def _weighted(self, compute: Any, *args: Any, **kwargs: Any) -> Any:
+        first_node, was_watched = torch.autograd._get_sequence_nr(), self.loss is not None
         result = compute(*args, **kwargs)
         if self._weight is None:
             return result
+        if was_watched:
+            self._check_graph(torch.autograd._get_sequence_nr() - first_node)
         loss, *outputs = result if isinstance(result, tuple) else (result,)
         weight = self._weight(loss)
         # A mean of nothing is not a number.
         loss = loss * weight if weight else loss.nan_to_num() * 0
         return (loss, *outputs) if isinstance(result, tuple) else loss
+
+    def _check_graph(self, nodes: int) -> None:
+        """The user's code may add a term later. Ranks have to make the same passes, so only one alone can look again."""
+        step, last_step = self.trainer.state.global_step, self._last_step
+        self._last_step, may_change = (
+            step,
+            self.loss and self.loss.own_names and self.trainer.args.world_size == 1,
+        )
+        if step == self._watched_step:
+            self._graphs.add(nodes)
+        elif may_change and step != last_step and nodes not in self._graphs:
+            raise _LossChanged
 
     def _pass(self, run: Any, inputs: Any, weight: Callable[[Any], float]) -> Any:
         self._weight = weight
@@ -182,28 +213,34 @@ class MicroBatches(Callback):
             self._weight = None
 
     def _watched_pass(self, run: Any, model: Any, batch: _Batch, weight: Callable[[Loss], float]) -> Any:
-        """The run's first pass, which shows what its loss is made of. If that cannot be split, it leaves no trace."""
+        """It shows what the loss is made of. If that cannot be split, the pass leaves no trace."""
         watch, found = LossWatch(batch.inputs, batch.size, self._step_count), list[float]()
         statistics = [(buffer, buffer.clone()) for buffer in model.buffers() if buffer.dim() < 2]
+        counters = [(owner, _numbers(owner)) for owner in (self.trainer, *model.modules())]
+        self._watched_step = self.trainer.state.global_step
 
         def weigh(tensor: Any) -> float:
             if not found:
                 self.loss = watch.loss(tensor)
+                for owner, before in counters:
+                    if self.loss.own_names & {name for name, _ in _numbers(owner).items() ^ before.items()}:
+                        raise CannotSplit("its own code keeps count of its passes")
                 found.append(weight(self.loss))
             return found[0]
 
-        def steps(*_: Any) -> None:
-            raise CannotSplit(_STEPS_ITSELF)
-
         try:
-            with watch.watching(), register_optimizer_step_pre_hook(steps):
+            with watch.watching():
                 result = self._pass(run, batch.inputs, weigh)
             if not found:
+                model.zero_grad()
                 raise CannotSplit("its training step does not call compute_loss")
         except CannotSplit:
-            model.zero_grad()
-            for buffer, before in statistics:
-                buffer.copy_(before)
+            for buffer, values in statistics:
+                buffer.copy_(values)
+            for owner, before in counters:
+                for name in _numbers(owner).keys() - before.keys():
+                    delattr(owner, name)
+                vars(owner).update(before)
             raise
         if not found[0]:
             model.zero_grad()
@@ -224,7 +261,7 @@ class MicroBatches(Callback):
         weights: list[float] = []
 
         def weigh(loss: Loss) -> float:
-            if rows and not (loss.is_sum or loss.is_mean_of_samples or loss.count):
+            if rows and not (loss.is_sum or loss.is_mean_of_samples or any(loss.counts)):
                 raise CannotSplit("its loss is a mean over the padding too")
             whole = loss.divisor(*batch)
             weights.extend(loss.divisor(*part) / whole if whole else 0 for part in parts)
@@ -276,6 +313,10 @@ class MicroBatches(Callback):
 
     def _mergeable(self, loss: Loss) -> float:
         """Ranks have to agree on their passes, so theirs may not depend on their labels."""
-        if not (loss.is_sum or loss.is_mean_of_samples) or (loss.count and self.trainer.args.world_size > 1):
+        if loss.own_names:  # Only speed would be gained, and a later step may have another loss.
+            raise CannotSplit("its loss is its own")
+        if not (loss.is_sum or loss.is_mean_of_samples) or (
+            any(loss.counts) and self.trainer.args.world_size > 1
+        ):
             raise CannotSplit("its loss is a mean over each batch's own labels")
         return 1

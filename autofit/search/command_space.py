@@ -65,7 +65,9 @@ class CommandSpace:
         self._own_setup = space.setup(self.own)
         # Why the micro-batch cannot be smaller than the command's batch, and why it cannot be larger.
         self.why_not_smaller = self.why_not_larger = seen.keeps_batch
-        if seen.loss == "mean of labels":
+        if seen.has_own_loss:
+            self.why_not_larger = "its loss is its own"
+        elif seen.loss == "mean of labels":
             self.why_not_larger = "its loss is a mean over each batch's own labels"
         self._refused: dict[int, str] = {}
         self._all_batches = space.batches()

@@ -44,7 +44,10 @@ def failure(run: Run) -> AutofitError | None:
     else:
         kind, text = AutofitError, f"failed in {run.record.phase}: {ending.reason}"
         if "Permission denied" in run.log_end:
-            text += ". A trial may write to your folders only through Python, which is redirected; give the Python command itself"
+            text += (
+                ". A trial redirects what Python writes, and refuses the writes of a shell or of compiled code; "
+                "give the Python command itself, and have that line write to an open file"
+            )
     log = f"Its log, {run.log}," if run.log else "Its log"
     ending_text = f"\n{log} ends:\n" + "\n".join(f"  {line}" for line in run.log_end.splitlines())
     return kind(f"the command {text}." + (ending_text if run.log_end else " It printed nothing."))

@@ -24,7 +24,8 @@ def measured(blank: Candidate, records: dict[Mode, Record], setup: Setup, budget
     trained = {mode: record for mode, record in records.items() if mode != "reload"}
     phases: dict[str, Usage] = {}
     for mode, record in trained.items():
-        names = dict.fromkeys([*record.ram_bytes, *(peak.phase for peak in record.of_kind("peak"))])
+        # In the order of the readings, since the watchdog may have slept through a short phase.
+        names = dict.fromkeys([*(peak.phase for peak in record.of_kind("peak")), *record.ram_bytes])
         if mode == "resume":
             phases["resume"] = _usage(record, list(names), budget)
         else:

@@ -22,6 +22,7 @@ class Seen(Frozen):
     tokens: int = 0
     # What its loss is over a batch, where that can be put together from the losses of its parts.
     loss: Literal["sum", "mean of samples", "mean of labels"] | None = None
+    has_own_loss: bool = False
     # Why another micro-batch would be another training.
     keeps_batch: str | None = None
     # Why it would be, if the user wrote that micro-batch into their own TrainingArguments.

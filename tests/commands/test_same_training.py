@@ -1,5 +1,6 @@
 """With another micro-batch, a user's Trainer has the gradients, steps, samples and rates that it has alone."""
 
+import numpy
 import pytest
 import torch
 import transformers
@@ -50,6 +51,13 @@ def distilled(outputs, labels, _):
     return (soft + functional.cross_entropy(outputs.logits, labels)) / 2
 
 
+def logged(outputs, labels, _):
+    assert labels.max() < 3
+    loss = functional.cross_entropy(outputs.logits, labels, label_smoothing=0.2)
+    print(loss.item())
+    return loss
+
+
 def pairs(rows):
     """Two rows for each sample, the better ones first, as for DPO."""
     return padded(rows + [{**row, "input_ids": row["input_ids"][::-1]} for row in rows])
@@ -93,6 +101,7 @@ SPLIT = {
     "own-masked-mean": case(llama, lambda ids: [4, 4, *some_tokens(ids[2:])] if ids[0] % 2 else [-100] * len(ids), masked_mean),
     "own-picked-mean": case(llama, list, lambda out, labels, _: out.logits[labels > 9].logsumexp(-1).mean()),
     "class-weights": case(classifier, of_class, lambda out, labels, _: functional.cross_entropy(out.logits, labels, CLASS_WEIGHTS)),
+    "smoothed-and-logged": case(classifier, of_class, logged),
     "focal-with-penalty": case(classifier, of_class, focal),
     "distillation": case(classifier, of_class, distilled),
     "pairs": case(classifier, of_class, preferred, collate=pairs),
@@ -122,7 +131,7 @@ def test_a_smaller_micro_batch_is_the_same_training(name, own, new, tmp_path):
         assert sum(changed.passes) == sum(alone.passes)
 
 
-@pytest.mark.parametrize("name", ["classifier", "regression", "language-model", "pairs", "own-schedule"])
+@pytest.mark.parametrize("name", ["classifier", "regression", "language-model", "own-schedule"])
 def test_a_larger_micro_batch_is_the_same_training(name, tmp_path):
     changed, alone = both(*SPLIT[name], batch(2, 4), batch(8, 1), tmp_path)
     assert_same(changed, alone)
@@ -144,6 +153,40 @@ def dice(outputs, labels, _):
     return 1 - (chances * labels).sum() / (chances.sum() + labels.sum())
 
 
+def one_by_one(outputs, labels, _):
+    return torch.stack(
+        [functional.cross_entropy(outputs.logits[at], labels[at]) for at in range(len(labels))]
+    ).mean()
+
+
+def by_group(outputs, labels, _):
+    return sum(
+        functional.cross_entropy(outputs.logits[part], labels[part]) for part in (labels < 2, labels < 3)
+    )
+
+
+def with_rare_term(outputs, labels, _):
+    return functional.cross_entropy(outputs.logits, labels) * (2 if (labels == 2).any() else 1)
+
+
+def balanced(outputs, labels, _):
+    return functional.cross_entropy(
+        outputs.logits, labels, 1 / (1 + torch.tensor(numpy.bincount(labels.numpy(), minlength=3)))
+    )
+
+
+def warming_up(outputs, labels, model):
+    model.calls = getattr(model, "calls", 0) + 1
+    return functional.cross_entropy(outputs.logits, labels) * model.calls
+
+
+def with_spans(rows):
+    """Some answers end past the cut, and are then ignored."""
+    inputs = padded(rows)
+    starts = inputs.pop("labels")
+    return {**inputs, "start_positions": starts, "end_positions": 9 * starts}
+
+
 def encoder():
     return bert("Model")
 
@@ -161,6 +204,12 @@ KEPT = {
     "batch-norm": (case(with_batch_norm, of_class), "batch norm"),
     "dice": (case(classifier, of_class, dice), "count that cannot be known"),
     "root-mean-square": (case(encoder, of_class, lambda out, *_: first(out)[:, 0].square().mean().sqrt()), "no sum or mean"),
+    "one-by-one": (case(classifier, of_class, one_by_one), "one by one"),
+    "groups": (case(classifier, of_class, by_group), "different counts"),
+    "branch": (case(classifier, of_class, with_rare_term), "branches on the values"),
+    "numpy": (case(classifier, of_class, balanced), "out of torch"),
+    "counter": (case(classifier, of_class, warming_up), "keeps count"),
+    "answers": (case(lambda: bert("ForQuestionAnswering"), of_class, collate=with_spans), "different counts"),
     "two-counts": (case(llama, list, lambda out, labels, _: next_tokens(out, labels) + out.logits[:, 0].mean()), "different counts"),
 }  # fmt: skip
 
@@ -173,8 +222,48 @@ def test_the_batch_stays_where_its_samples_affect_each_other(name, tmp_path, cap
     assert KEPT[name][1] in capsys.readouterr().err
 
 
+class Adversarial(transformers.Trainer):
+    def training_step(self, model, inputs, count):
+        loss = super().training_step(model, dict(inputs), count)
+        model.classifier.weight.grad.sign_()
+        return loss
+
+
+class ByStep(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        return model(**inputs).loss * self.state.global_step
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"), [(Adversarial, "training step is its own"), (ByStep, "depends on the step")]
+)
+def test_it_stays_where_one_pass_cannot_tell(kind, reason, tmp_path, capsys):
+    changed, alone = both(classifier, of_class, {"kind": kind}, batch(8, 1), batch(4, 2), tmp_path)
+    assert_same(changed, alone)
+    assert max(changed.passes) == 8 and reason in capsys.readouterr().err
+
+
+def test_a_contrastive_term_that_starts_later_gets_the_whole_batch_from_then_on(tmp_path, capsys):
+    class Later(transformers.Trainer):
+        compares = False
+
+        def compute_loss(self, model, inputs, **_):
+            outputs = model(**inputs)
+            return outputs.loss + ((outputs.logits @ outputs.logits.T).exp().mean() if self.compares else 0)
+
+        def log(self, *args, **kwargs):
+            self.compares = len(self.state.log_history) >= 1
+            super().log(*args, **kwargs)
+
+    changed, alone = both(classifier, of_class, {"kind": Later}, batch(8, 1), batch(4, 2), tmp_path)
+    assert_same(changed, alone)
+    assert (
+        changed.passes == [4] * 6 + alone.passes[2:] and "compared with each other" in capsys.readouterr().err
+    )
+
+
 def test_a_mean_of_tokens_is_not_merged(tmp_path, capsys):
-    changed, alone = both(*SPLIT["own-token-mean"], batch(2, 4), batch(8, 1), tmp_path)
+    changed, alone = both(*SPLIT["tagger"], batch(2, 4), batch(8, 1), tmp_path)
     assert_same(changed, alone)
     assert max(changed.passes) == 2 and "each batch's own labels" in capsys.readouterr().err
 

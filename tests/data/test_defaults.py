@@ -295,3 +295,12 @@ def test_a_file_name_that_is_not_utf8_is_read_and_reported(tiny_gpt2, tmp_path):
 
 def test_a_job_file_can_name_norwegian():
     assert make_job("whisper", {"language": False}).language == "no"
+
+
+def test_a_table_that_a_spreadsheet_saved_as_text_is_a_table(tmp_path):
+    (path := tmp_path / "sheet.txt").write_text("Text\tLabel\r\nthe cat\tgood\r\n", "utf-16", newline="")
+    assert [row for _, row in open_table(path, {"text", "label"}).records()] == [
+        {"Text": "the cat", "Label": "good"}
+    ]
+    path.write_text("text\tis a word\nlabel\tis one too\n")
+    assert len(list(open_table(path, {"text", "label"}).records())) == 2

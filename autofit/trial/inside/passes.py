@@ -96,7 +96,7 @@ class Passes(Phases):
         except Exception:  # A trial at another micro-batch will tell.
             return None
         kind = "sum" if loss.is_sum else "mean of samples" if loss.is_mean_of_samples else "mean of labels"
-        self.plan.tell(loss=kind)
+        self.plan.tell(loss=kind, has_own_loss=bool(loss.own_names))
         if loss.terms > 1:  # Beside the model's own loss it has another, which may be of the logits.
             self.plan.tell(reads_logits=True)
         if not hasattr(self.trainer.args, "steps_per_generation"):
