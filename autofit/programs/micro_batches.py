@@ -17,12 +17,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autofit.process.upstream import lookup
 from autofit.programs import own_code
 from autofit.programs.formula import tensors_of
 from autofit.programs.loss_structure import CannotSplit, Loss, LossWatch
 from autofit.programs.phases import Callback
 
 _ROWS = "autofit_rows"
+# torch numbers the nodes of its graphs as it makes them, which tells a graph's size without a walk.
+_nodes_made = lookup("torch.autograd:_get_sequence_nr")
 OWN_BATCHES = "its loader does not give batches of the size in its TrainingArguments"
 
 
@@ -181,12 +184,12 @@ class MicroBatches(Callback):
         return run(inputs)
 
     def _weighted(self, compute: Any, *args: Any, **kwargs: Any) -> Any:
-        first_node, was_watched = torch.autograd._get_sequence_nr(), self.loss is not None
+        first_node, was_watched = _nodes_made(), self.loss is not None
         result = compute(*args, **kwargs)
         if self._weight is None:
             return result
         if was_watched:
-            self._check_graph(torch.autograd._get_sequence_nr() - first_node)
+            self._check_graph(_nodes_made() - first_node)
         loss, *outputs = result if isinstance(result, tuple) else (result,)
         weight = self._weight(loss)
         # A mean of nothing is not a number.
