@@ -95,7 +95,10 @@ class Bench:
             return row
         shutil.rmtree(self.folder / "trained", ignore_errors=True)
         peaks = [self._train(result, data, 4)]
-        peaks += [self._train(result, data, 6, "--resume")] if case.resumes else []
+        if (
+            case.resumes and on_cpu
+        ):  # A virtual card's checkpoint has no values, and train.py does not take it.
+            peaks.append(self._train(result, data, 6, "--resume"))
         if case.grows:
             row["tenfold_mib"] = self._train(
                 result, self.data(case.shape, 10), 4, "--output-dir", "trained/more"
