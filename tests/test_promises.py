@@ -16,6 +16,7 @@ import pytest
 import torch
 import virtual_card
 from four_programs import BATCH, KINDS
+from strategy_lab import apart
 
 import autofit
 from autofit.sizes import GIB
@@ -104,16 +105,19 @@ def test_a_search_changes_no_file(kind, searched):
 
 
 @pytest.mark.parametrize("kind", kinds())
-def test_the_winner_runs_as_it_was_checked_and_is_the_same_training(kind, searched, monkeypatch):
+def test_the_winner_runs_as_it_was_checked_and_is_the_same_training(kind, searched):
     found = searched(kind)
-    monkeypatch.chdir(found.project)
+    assert found.result.best.recipe["batch_size"] == 2
+    compare_trainings(project=found.project, program=found.program, export=str(found.export))
+
+
+@apart
+def compare_trainings(project, program, export):
+    """A command trains in a new process, so the others do too."""
+    os.chdir(project)
     shutil.rmtree("out")
-    changed, alone = found.program.train(str(found.export)), four_programs.report(found.program.build())
-    assert (
-        (max(changed["passes"]), max(alone["passes"]))
-        == (found.result.best.recipe["batch_size"], BATCH)
-        == (2, 8)
-    )
+    changed, alone = program.train(export), four_programs.report(program.build())
+    assert (max(changed["passes"]), max(alone["passes"])) == (2, BATCH)
     assert sum(changed["passes"]) == sum(alone["passes"])
     assert changed["learning_rate"] == alone["learning_rate"]
     for name in ("loss", "grad_norm", "weights"):
