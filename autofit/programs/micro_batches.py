@@ -199,10 +199,8 @@ class MicroBatches(Callback):
     def _check_graph(self, nodes: int) -> None:
         """The user's code may add a term later. Ranks have to make the same passes, so only one alone can look again."""
         step, last_step = self.trainer.state.global_step, self._last_step
-        self._last_step, may_change = (
-            step,
-            self.loss and self.loss.own_names and self.trainer.args.world_size == 1,
-        )
+        self._last_step = step
+        may_change = self.loss and self.loss.own_names and self.trainer.args.world_size == 1
         if step == self._watched_step:
             self._graphs.add(nodes)
         elif may_change and step != last_step and nodes not in self._graphs:
