@@ -17,6 +17,11 @@ def tensors_of(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_of(item)
 
 
+def length_of(batch: Any, default: int) -> int:
+    """That of its first tensor which has one."""
+    return next((len(tensor) for tensor in tensors_of(batch) if tensor.dim()), default)
+
+
 def mapped(function: Callable[[Any], Any], arguments: Any) -> Any:
     """An operator's arguments, each through the function."""
     return torch.utils._pytree.tree_map(function, arguments)

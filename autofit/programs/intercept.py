@@ -25,7 +25,7 @@ from autofit.programs import loss_only
 VARIABLE = "AUTOFIT_CHANGES"
 # transformers renamed the first to the second.
 CHECKPOINTING = ("gradient_checkpointing", "activation_checkpointing")
-_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
+BATCH_ARGUMENTS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _GENERATING = "steps_per_generation"
 _DEEPSPEED_BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
@@ -77,9 +77,9 @@ def _set_batch(changes: Mapping[str, Any], arguments: Any) -> tuple[tuple[int, i
 
     They stay the script's own, unless the user has asked for another effective batch.
     """
-    training, now = changes["training"], [getattr(arguments, name) for name in _BATCH]
-    own = [changes["own"]["training"].get(name, now[at]) for at, name in enumerate(_BATCH)]
-    size, steps = (training.get(name, own[at]) for at, name in enumerate(_BATCH))
+    training, now = changes["training"], [getattr(arguments, name) for name in BATCH_ARGUMENTS]
+    own = [changes["own"]["training"].get(name, now[at]) for at, name in enumerate(BATCH_ARGUMENTS)]
+    size, steps = (training.get(name, own[at]) for at, name in enumerate(BATCH_ARGUMENTS))
     if hasattr(arguments, _GENERATING):  # It cuts what it has generated into batches by itself.
         wanted = [size, steps]
     elif size * steps == own[0] * own[1]:
@@ -87,7 +87,7 @@ def _set_batch(changes: Mapping[str, Any], arguments: Any) -> tuple[tuple[int, i
     else:
         wanted = [size * steps, 1]
     if now == own != wanted:
-        for at, name in enumerate(_BATCH):
+        for at, name in enumerate(BATCH_ARGUMENTS):
             setattr(arguments, name, wanted[at])
         if _GENERATING in training:
             setattr(arguments, _GENERATING, training[_GENERATING])
@@ -95,20 +95,24 @@ def _set_batch(changes: Mapping[str, Any], arguments: Any) -> tuple[tuple[int, i
 
 
 def _besides_the_batch(changes: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in changes["training"].items() if name not in (*_BATCH, _GENERATING)}
+    return {
+        name: value
+        for name, value in changes["training"].items()
+        if name not in (*BATCH_ARGUMENTS, _GENERATING)
+    }
 
 
 def _arguments(changes: Mapping[str, Any], finish: Any, arguments: Any) -> None:
     # GRPO derives it from the batch where it is not given.
     if getattr(arguments, _GENERATING, None) and not getattr(arguments, "generation_batch_size", None):
         arguments.autofit_names_steps = True
-    before = [getattr(arguments, name) for name in _BATCH]
+    before = [getattr(arguments, name) for name in BATCH_ARGUMENTS]
     _set(arguments, _besides_the_batch(changes), changes["own"]["training"])
     _set_batch(changes, arguments)
     if changes["deepspeed"]:
         arguments.deepspeed = json.loads(json.dumps(changes["deepspeed"]))
         _join_a_group_of_one()
-    if before != [getattr(arguments, name) for name in _BATCH]:
+    if before != [getattr(arguments, name) for name in BATCH_ARGUMENTS]:
         if "ACCELERATE_GRADIENT_ACCUMULATION_STEPS" in os.environ:
             os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = str(arguments.gradient_accumulation_steps)
         if config := arguments.deepspeed:  # Its own batch would contradict the new one.

@@ -24,7 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autofit.process import upstream
 from autofit.programs import own_code, sample_axis
-from autofit.programs.formula import Formula, mapped, tensors_of
+from autofit.programs.formula import Formula, length_of, mapped, tensors_of
 from autofit.programs.sample_axis import PRODUCTS, Axis
 
 COMPARES = "its samples are compared with each other, as in a contrastive loss"
@@ -132,7 +132,7 @@ class LossWatch(TorchDispatchMode):
         self._reason: str | None = None
         tensors = list(tensors_of(batch))
         # A collator may give two rows for each sample, or one for all.
-        self._length = next((len(tensor) for tensor in tensors if tensor.dim()), rows)
+        self._length = length_of(tensors, default=rows)
         for position, tensor in enumerate(tensors):
             if tensor.dim():
                 self._states[tensor] = _PerSample(Axis(0) if len(tensor) == self._length else None)

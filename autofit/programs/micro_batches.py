@@ -19,7 +19,7 @@ import torch
 
 from autofit.process.upstream import lookup
 from autofit.programs import own_code
-from autofit.programs.formula import tensors_of
+from autofit.programs.formula import length_of
 from autofit.programs.loss_structure import CannotSplit, Loss, LossWatch
 from autofit.programs.phases import Callback
 
@@ -158,7 +158,7 @@ class MicroBatches(Callback):
 
     def _training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         kept = inputs.pop(_ROWS, None) if isinstance(inputs, MutableMapping) else None
-        size = len(kept.rows) if kept else next((len(one) for one in tensors_of(inputs) if one.dim()), 0)
+        size = len(kept.rows) if kept else length_of(inputs, default=0)
         self.largest = max(self.largest, size)
         self._step_count = args[0] if args else kwargs.get("num_items_in_batch")
 
@@ -303,9 +303,8 @@ class MicroBatches(Callback):
             return torch.zeros((), device=self.trainer.args.device)
         waiting, self._waiting = self._waiting, []
         divisors = {self.loss.divisor(*one) for one, _ in waiting}
-        if (
-            len(divisors) > 1 or 0 in divisors
-        ):  # As with an epoch's short last batch, whose samples weigh more.
+        # As with an epoch's short last batch, whose samples weigh more.
+        if len(divisors) > 1 or 0 in divisors:
             with self._accumulating(model):
                 earlier = [run(one.inputs) for one, _ in waiting[:-1]]
             return sum(earlier) + run(batch.inputs)

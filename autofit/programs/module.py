@@ -15,7 +15,7 @@ from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.programs.base import Batch, Program
 from autofit.programs.describe import DEFAULT_SEQ_LEN, common_facts
-from autofit.programs.formula import tensors_of
+from autofit.programs.formula import length_of
 from autofit.programs.loss_structure import CannotSplit, Loss, has_batch_norm, loss_of
 from autofit.programs.trainer import WeightedTrainer
 from autofit.setup import Setup, Workload
@@ -84,7 +84,7 @@ class ModuleProgram(Program):
 
 
 def _rows(batch: Batch) -> int:
-    return next((len(tensor) for tensor in tensors_of(batch) if tensor.dim()), 1)
+    return length_of(batch, default=1)
 
 
 def _loss_of(model: Any, batch: Batch) -> Loss:
@@ -105,9 +105,8 @@ class ModuleTrainer(WeightedTrainer):
         if self._weighs and self._loss is None:
             try:
                 self._loss = _loss_of(self.model, self._prepare_inputs(batch))
-            except (
-                CannotSplit
-            ):  # The search accumulates such a loss only where the user has pinned the micro-batch.
+            except CannotSplit:
+                # The search accumulates such a loss only where the user has pinned the micro-batch.
                 self._weighs = False
         if self._loss is None:
             return None
@@ -116,9 +115,8 @@ class ModuleTrainer(WeightedTrainer):
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **keywords: Any) -> Any:
         loss = super().compute_loss(model, inputs, return_outputs, **keywords)
         if self._loss and self._loss.is_sum and model.training and not return_outputs:
-            return (
-                loss * self.current_gradient_accumulation_steps
-            )  # Trainer takes the mean of its micro-batches.
+            # Trainer takes the mean of its micro-batches.
+            return loss * self.current_gradient_accumulation_steps
         return loss
 
 

@@ -12,6 +12,7 @@ from transformers import Trainer
 
 from autofit.errors import BadInput
 from autofit.process.upstream import wrap
+from autofit.programs.intercept import BATCH_ARGUMENTS
 from autofit.programs.loss_structure import has_batch_norm
 from autofit.programs.micro_batches import MicroBatches
 from autofit.programs.phases import Callback
@@ -19,7 +20,6 @@ from autofit.programs.predictions import COPIES, Shape
 from autofit.sizes import format_size
 
 _ATTRIBUTE = "autofit_fit"
-_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 class Fit(NamedTuple):
@@ -65,7 +65,7 @@ def _initialise(
     if stored is None or args is None:
         initialise(trainer, model, args, *rest, **parts)
         return
-    fit, batch = Fit(**stored), tuple(getattr(args, name) for name in _BATCH)
+    fit, batch = Fit(**stored), tuple(getattr(args, name) for name in BATCH_ARGUMENTS)
     is_trl = any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
     has_own_loss = parts.get("compute_loss_func") or not (
         is_trl or type(trainer).compute_loss is Trainer.compute_loss
@@ -77,7 +77,7 @@ def _initialise(
     own = None if is_alike or batch != fit.batch or (model and has_batch_norm(model)) else fit.own_batch
     if own is not None:
         args = copy.copy(args)
-        vars(args).update(zip(_BATCH, own, strict=True))
+        vars(args).update(zip(BATCH_ARGUMENTS, own, strict=True))
     initialise(trainer, model, args, *rest, **parts)
     if own is not None:
         trainer.add_callback(MicroBatches(trainer, own, batch[0]))

@@ -68,7 +68,7 @@ def followed(
     if name in ("unsqueeze", "stack"):
         is_after = arguments.get("dim", 0) % output.dim() > axis.dim
         return axis if is_after else axis._replace(dim=axis.dim + 1)
-    dims = dims_of(arguments, tensor) or [0] * (name == "unbind")
+    dims = dims_of(arguments, tensor) or ([0] if name == "unbind" else [])
     if dims and output.dim() == tensor.dim() - len(dims):
         return None if axis.dim in dims else axis._replace(dim=axis.dim - sum(dim < axis.dim for dim in dims))
     if name in _MOVES.split() and output.dim() == tensor.dim():

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from autofit.programs.source import Source, exists
+from autofit.programs.source import Source, exists, file_stamp
 
 # Where transformers keeps further chat templates, and sentence-transformers its modules.
 _FILES = ("*", "additional_chat_templates/*", "[0-9]*_*/*")
@@ -19,6 +19,5 @@ def folders_stamp(source: Source) -> str:
         for file in sorted(file for pattern in _FILES for file in folder.glob(pattern)):
             with suppress(OSError):  # A link may lead nowhere.
                 if file.is_file():
-                    status = file.stat()
-                    stamps.append(f"{file}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}")
+                    stamps.append(file_stamp(file))
     return ";".join(stamps)

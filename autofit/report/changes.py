@@ -2,10 +2,9 @@
 
 import shlex
 
+from autofit.programs.intercept import BATCH_ARGUMENTS
 from autofit.result import SearchResult
 from autofit.setup import Setup
-
-_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 def diff(result: SearchResult) -> list[str]:
@@ -14,7 +13,7 @@ def diff(result: SearchResult) -> list[str]:
     lines, training = [], dict(changes.training)
     batch = own.merge(training=training)
     if result.by_hand:  # Written into the script, this micro-batch would be another training.
-        training = {name: value for name, value in training.items() if name not in _BATCH}
+        training = {name: value for name, value in training.items() if name not in BATCH_ARGUMENTS}
     for place, old, new in (
         (
             "TrainingArguments",
