@@ -43,11 +43,11 @@ class Setup(Frozen):
     returns_logits: bool = True
     # True where a row holds several samples, so that no time goes to padding.
     packs: bool = False
-    # The samples whose predictions one evaluation piles up for compute_metrics: programs/predictions.py.
+    # The samples whose predictions one evaluation piles up for compute_metrics: builtin/predictions.py.
     kept_predictions: int = 0
     # In a user's own settings: True where the model divides its loss by the labels of the whole step.
     counts_labels: bool = False
-    # Where TRL, Axolotl or LLaMA-Factory loads, pads or scores otherwise than Trainer: programs/frameworks.py.
+    # Where TRL, Axolotl or LLaMA-Factory loads, pads or scores otherwise than Trainer: models/frameworks.py.
     framework: dict[str, Any] = {}
 
     def merge(self, **parts: Mapping[str, Any]) -> "Setup":

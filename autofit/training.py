@@ -6,7 +6,7 @@ import math
 import sys
 from typing import Any
 
-from autofit.backends.cpu import exit_without_destructors
+from autofit.devices.cpu import exit_without_destructors
 from autofit.errors import AutofitError, BadInput, first_line
 from autofit.export.checkpoints import Saver
 from autofit.export.output import LABELS, MERGED, OutputFolder
@@ -104,7 +104,7 @@ class Training:
                 self._merge.check(trains=not self._is_finished)
 
     def _hold_out(self, split: float | None) -> None:
-        from autofit.programs.sampling import split_off
+        from autofit.samples.sampling import split_off
 
         total = len(self._samples)
         stored = self._result.setup.training

@@ -34,7 +34,7 @@ def predict_row(row: Row, models: Path, cache: Path | None = None, virtual: bool
     """Memory is the virtual GPU's with `virtual`, and where a dry run cannot see the row. Speed is a dry run's."""
     from published import PublishedRun, as_a_dry_run_sees_it
 
-    from autofit.predict.replay import predict
+    from autofit.trace.replay import predict
 
     run = PublishedRun(seen := as_a_dry_run_sees_it(row), models)
     first = run.trace(cache)

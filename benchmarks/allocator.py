@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autofit.predict.allocator import Block, CachingAllocator
+from autofit.trace.allocator import Block, CachingAllocator
 
 
 class Score(NamedTuple):

@@ -15,7 +15,7 @@ from unittest import mock
 from accuracy import Pair, Row, errors, measured, own_stdout, predict_row, row_parser, spread
 from published import PublishedRun, read_rows
 
-from autofit.programs import loading
+from autofit.models import loading
 from autofit.setup import Setup
 from autofit.sizes import MIB
 

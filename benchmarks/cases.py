@@ -12,10 +12,10 @@ from autofit.hardware.machine import probe
 from autofit.job import make_job
 from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline
-from autofit.programs.source import locate
 from autofit.result import Candidate
 from autofit.search.resolved import ResolvedJob, Session
 from autofit.setup import Workload
+from autofit.source import locate
 from autofit.trial.runner import Runner
 from autofit.trial.virtual import VirtualRunner
 

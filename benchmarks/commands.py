@@ -28,10 +28,11 @@ import psutil
 import yaml
 from frameworks import environment
 
-from autofit.backends.virtual import card
+from autofit.devices.virtual import card
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
-from autofit.process import loopback, startup, tree
+from autofit.hooks import loopback, startup
+from autofit.process import tree
 from autofit.sizes import format_size
 
 SCRIPTS = Path(__file__).with_name("scripts").absolute()
@@ -45,7 +46,7 @@ LLAMA = large_models.CONFIGS["Llama-3.2-1B"] | {
 # Each process of a metered command runs this. It knows nothing of how autofit watches a trial.
 METER = """
 import atexit, os, sys
-from autofit.process.startup import when_imported
+from autofit.hooks.startup import when_imported
 
 def install():
     when_imported("torch", watch)
@@ -210,7 +211,7 @@ def metered(folder: Path, env: dict[str, str], command: list[str], gpus: int, na
     with tempfile.TemporaryDirectory() as scratch:
         budget = Budget(card=find_card(name, None), gpus=gpus)
         env = env | card.startup_environment() | card.card_environment(budget, Path(scratch))
-        env |= startup.environment("step_meter:install", "autofit.process.loopback:install", base=env)
+        env |= startup.environment("step_meter:install", "autofit.hooks.loopback:install", base=env)
         env |= {loopback.VARIABLE: f"{gpus} {scratch}", "OMP_NUM_THREADS": "1", "HF_DATASETS_CACHE": scratch}
         env |= {"USE_HUB_KERNELS": "0", "PYTHONPATH": f"{env['PYTHONPATH']}{os.pathsep}{folder}"}
         taken, peak, lines = 0, 0, []

@@ -31,24 +31,24 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from autofit.builtin.base import trainable_of
 from autofit.errors import AutofitError, Unsupported, first_line
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.hardware.machine import probe
 from autofit.job import Job, make_job
+from autofit.models.config import config_at_depth, load_config, position_limit
 from autofit.predict import coarse, jobs
 from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline
 from autofit.programs import image_sizing, loading, trainer  # noqa: F401
-from autofit.programs.base import program_of
-from autofit.programs.model_config import config_at_depth, load_config, position_limit
-from autofit.programs.source import locate
-from autofit.programs.tasks import get_task, takes_images
 from autofit.search.find import Search
 from autofit.search.progress import Progress
 from autofit.search.resolved import ResolvedJob, Session
 from autofit.setup import Setup, Workload
 from autofit.sizes import GIB, format_size
+from autofit.source import locate
+from autofit.tasks import get_task, takes_images
 
 ARCHITECTURES = {
     "image-text": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -174,12 +174,12 @@ def attempt_at(
         job = Job(model=folder, task=task, seq_len=min(seq_len, limit))
         job = job.replace(max_pixels=MAX_PIXELS if task == "image-text" else None)
         try:
-            workload = program_of(workload).describe(job, None).workload
+            workload = trainable_of(workload).describe(job, None).workload
         except Unsupported:  # As the command does, where no flag asks for images.
             if verbose:
                 traceback.print_exc(limit=-7)
             status, job = "text", job.replace(task="causal-lm", max_pixels=None)
-            workload = program_of(workload).describe(job, None).workload
+            workload = trainable_of(workload).describe(job, None).workload
         figures = jobs.exact(workload, SETUP, BUDGET)["figures"]
     except Exception as error:
         if verbose:
@@ -193,7 +193,7 @@ def coarse_source(task: str, model_type: str, job: Job, verbose: bool) -> tuple[
     try:
         save_config(task, model_type, None, job.model)
         workload = Workload(model=job.model, task=task, seq_len=job.seq_len, has_weights=False)
-        description = program_of(workload).describe(job, None)
+        description = trainable_of(workload).describe(job, None)
         workload, facts = description.workload, description.facts
         with mock.patch.object(coarse, "estimate", wraps=coarse.estimate) as estimate:
             jobs.coarse_estimate(workload, SETUP, BUDGET, facts, [(1, 2), (2, 1)])

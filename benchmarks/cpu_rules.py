@@ -99,16 +99,16 @@ def real_peak(workload: Workload, setup: Setup, folder: Path) -> int:
     from torch.profiler import ProfilerActivity, profile
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from autofit.backends.cpu import Cpu
-    from autofit.programs.base import program_of
-    from autofit.programs.run import Run
-    from autofit.programs.worst_case import Schedule, trainer_of
+    from autofit.builtin.assembly import Assembly
+    from autofit.builtin.base import trainable_of
+    from autofit.builtin.worst_case import Schedule, trainer_of
+    from autofit.devices.cpu import Cpu
 
     if setup.deepspeed is not None:
         # gloo frees tensors on threads of its own, which the profiler misses. One rank has nothing to send.
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
-    run = Run(program_of(workload), setup, Cpu(Budget()))
+    run = Assembly(trainable_of(workload), setup, Cpu(Budget()))
     schedule = Schedule(lambda state: state.global_step == 2, saves=True)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         keywords: dict[str, Any] = {

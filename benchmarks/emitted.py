@@ -20,8 +20,8 @@ import yaml
 from huggingface_hub import snapshot_download
 
 import autofit
-from autofit.backends.virtual import card
-from autofit.process import startup
+from autofit.devices.virtual import card
+from autofit.hooks import startup
 from autofit.result import FOLDER
 
 GIB = 2**30
@@ -34,7 +34,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
 # It runs as each of the framework's processes starts. Axolotl resets torch's peaks whenever it logs.
 METER = """
 import atexit, os
-from autofit.process.startup import when_imported
+from autofit.hooks.startup import when_imported
 
 def install():
     when_imported("torch", watch)

@@ -1,4 +1,4 @@
-"""Fit the constants of autofit.predict.timing.EFFICIENCY to published speeds.
+"""Fit the constants of autofit.trace.timing.EFFICIENCY to published speeds.
 
     python benchmarks/fit_timing.py ../shared/measurements/runs.jsonl --models ../shared
 
@@ -14,8 +14,8 @@ import numpy as np
 from accuracy import Pair, Row, errors, measured, own_stdout, rankings, row_parser, spread
 from published import PublishedRun, read_rows
 
-from autofit.backends.fake.trace import Trace
-from autofit.predict.timing import Efficiency, Floats, Hardware, generation, step_seconds
+from autofit.trace.base import Trace
+from autofit.trace.timing import Efficiency, Floats, Hardware, generation, step_seconds
 
 PRIORS = {
     "volta": Efficiency(0.7, 0.8, 120, 0.5, 0.3, 0.4, 0.75, 4e-6, 15e-6),

@@ -10,21 +10,21 @@ import transformers.trainer
 from torch.nn import functional
 from transformers import Trainer
 
-from autofit.programs.run import Run
-from autofit.programs.sharding import layers
-from autofit.programs.worst_case import Schedule, trainer_of
+from autofit.builtin.assembly import Assembly
+from autofit.builtin.worst_case import Schedule, trainer_of
+from autofit.models.sharding import layers
 
 Row = dict[str, Any]
 # The first step allocates the optimizer's state, and a second micro-step finds gradients already there.
 STEPS = MICRO_STEPS = 2
 
 
-def trainer_loop(run: Run, row: Row) -> None:
+def trainer_loop(run: Assembly, row: Row) -> None:
     """None of these runs evaluated or saved while it measured."""
     schedule = Schedule(lambda state: state.global_step == STEPS, saves=False)
     with tempfile.TemporaryDirectory() as output:
         trainer = trainer_of(
-            run, output, [schedule], run.backend.mark, most_micro_steps=MICRO_STEPS, evaluation_batches=1
+            run, output, [schedule], run.device.mark, most_micro_steps=MICRO_STEPS, evaluation_batches=1
         )
         if row["optimizer"] == "adamw_hf":  # It went through the tensors one by one.
             for group in trainer.create_optimizer().param_groups:
@@ -32,8 +32,8 @@ def trainer_loop(run: Run, row: Row) -> None:
         trainer.train()
 
 
-def plain_loop(run: Run, row: Row) -> None:
-    setup, backend, arguments = run.entered, run.backend, run.arguments()
+def plain_loop(run: Assembly, row: Row) -> None:
+    setup, device, arguments = run.entered, run.device, run.arguments()
     model = run.model().train()
     if row["checkpointing"]:
         enable = (
@@ -48,7 +48,7 @@ def plain_loop(run: Run, row: Row) -> None:
     for layer in layers(model) if row.get("compile") else ():
         layer.compile()
     if is_sharded := "fsdp" in row:
-        model = published_fsdp.wrapped(model, row, backend.device)
+        model = published_fsdp.wrapped(model, row, device.name)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     kind, keywords = Trainer.get_optimizer_cls_and_kwargs(arguments, model)
     micro_steps, optimizer = min(setup.grad_accum, MICRO_STEPS), kind(weights, **keywords)
@@ -61,23 +61,23 @@ def plain_loop(run: Run, row: Row) -> None:
     elif torch.distributed.is_initialized() and not is_sharded:
         views = row["extra"].get("gradient_as_bucket_view", False)
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=views)
-    backend.watch(model, optimizer)
+    device.watch(model, optimizer)
     inputs = {
-        name: value.to(backend.device) for name, value in run.program.worst_batch(setup.batch_size).items()
+        name: value.to(device.name) for name, value in run.trainable.worst_batch(setup.batch_size).items()
     }
     for step in range(STEPS):
         for micro_step in range(micro_steps):
-            backend.mark("forward", step, micro_step)
+            device.mark("forward", step, micro_step)
             model.require_backward_grad_sync = micro_step == micro_steps - 1
             if row["sharding"] == "fsdp2" and not published_fsdp.syncs_each_batch(row):
                 model.set_requires_gradient_sync(micro_step == micro_steps - 1)
-            loss, outputs = _forward(model, dict(inputs), row, torch.device(backend.device).type)
+            loss, outputs = _forward(model, dict(inputs), row, torch.device(device.name).type)
             if row["outputs_live"] == "loss_only":
                 outputs = None
-            backend.mark("backward", step, micro_step)
+            device.mark("backward", step, micro_step)
             model.backward(loss) if is_zero else loss.backward()
             if micro_step == micro_steps - 1:
-                backend.mark("optimizer", step, micro_step)
+                device.mark("optimizer", step, micro_step)
             if is_zero:
                 model.step()
             elif micro_step == micro_steps - 1:

@@ -21,7 +21,7 @@ import real_data
 from meter import metered
 
 import autofit
-from autofit.backends.virtual import card
+from autofit.devices.virtual import card
 from autofit.predict import predictor
 from autofit.process.fork_server import ForkServer
 from autofit.trial import runner

@@ -14,21 +14,21 @@ import torch
 from loops import plain_loop, trainer_loop
 from published_libraries import Version, repeated_keys, transformers_4
 
-from autofit.backends import launch
-from autofit.backends.base import Backend
-from autofit.backends.fake import distributed
-from autofit.backends.fake.backend import Fake
-from autofit.backends.fake.trace import Trace
+from autofit.builtin.assembly import Assembly
+from autofit.builtin.task import TrainableTask
+from autofit.devices.base import Device
+from autofit.devices.fake import distributed
+from autofit.devices.fake.device import Fake
 from autofit.errors import BadInput, Unsupported
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card, typical_card
 from autofit.hardware.link import parse_link
+from autofit.models import loading
 from autofit.predict.dry_run import traced
-from autofit.programs import loading
-from autofit.programs.run import Run
-from autofit.programs.task import TaskProgram
-from autofit.programs.tasks import get_task
+from autofit.process import launch
 from autofit.setup import Setup, Workload
+from autofit.tasks import get_task
+from autofit.trace.base import Trace
 
 Row = dict[str, Any]
 
@@ -192,7 +192,7 @@ def workload_of(row: Row, models: Path) -> Workload:
     )
 
 
-class PublishedRun(TaskProgram):
+class PublishedRun(TrainableTask):
     """The product's program for the row's task, loaded and fed as the row describes."""
 
     def __init__(self, row: Row, models: Path) -> None:
@@ -201,16 +201,16 @@ class PublishedRun(TaskProgram):
         super().__init__(workload_of(row, models))
         self.transformers_version = transformers_version(row) or (5, 0)
 
-    def load(self, setup: Setup, backend: Backend) -> Any:
+    def load(self, setup: Setup, device: Device) -> Any:
         """Only a load with a device map warms the allocator up, and a plain loop needs one only to quantise."""
         is_mapped = self.row["quantization"] != "none" or self.row["loop"] == "trainer"
         if self.row["zero_stage"] == 3 or (is_mapped and self.transformers_version >= (4, 50)):
-            model = super().load(setup, backend)
+            model = super().load(setup, device)
         else:
             model = loading.skeleton(self.workload, setup, copy.deepcopy(self.config))
             # A run that says how it loads under FSDP never has the whole model on a card.
             in_ram = "load" in self.row.get("fsdp", {}) and self.row["quantization"] == "none"
-            loading.materialise(model, torch.device("cpu" if in_ram else backend.device))
+            loading.materialise(model, torch.device("cpu" if in_ram else device.name))
         if upcast := self.row["extra"].get("kbit_upcast"):
             for name, parameter in model.named_parameters():
                 if parameter.is_floating_point() and (upcast is True or "norm" in name):
@@ -226,13 +226,13 @@ class PublishedRun(TaskProgram):
             name: value for name, value in super().worst_batch(size).items() if "attention_mask" not in name
         }
 
-    def train(self, backend: Backend) -> None:
-        run = Run(self, self.setup, backend)
+    def train(self, device: Device) -> None:
+        run = Assembly(self, self.setup, device)
         _ = run.entered
         if self.row["sharding"] == "ddp" and not torch.distributed.is_initialized():  # Even on one card.
-            if isinstance(backend, Fake):
-                distributed.join(backend.recorder, 0, 1, backend.stack)
-            launch.join_group(backend.collectives, even_alone=True)
+            if isinstance(device, Fake):
+                distributed.join(device.recorder, 0, 1, device.stack)
+            launch.join_group(device.collectives, even_alone=True)
         with ExitStack() as stack:
             if self.transformers_version < (5, 0):
                 stack.enter_context(transformers_4(self.transformers_version))
@@ -255,6 +255,6 @@ class PublishedRun(TaskProgram):
             file.write_bytes(pickle.dumps(trace))
         return trace
 
-    def _train_fake(self, backend: Fake) -> None:
-        backend.torch_version = version(self.row, "torch") or backend.torch_version
-        self.train(backend)
+    def _train_fake(self, device: Fake) -> None:
+        device.torch_version = version(self.row, "torch") or device.torch_version
+        self.train(device)

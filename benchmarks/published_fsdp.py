@@ -7,7 +7,7 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from autofit.programs.sharding import layers
+from autofit.models.sharding import layers
 
 Row = dict[str, Any]
 

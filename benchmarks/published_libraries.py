@@ -12,7 +12,7 @@ from transformers.integrations import sdpa_attention
 from transformers.loss import loss_utils
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from autofit.programs import loading
+from autofit.models import loading
 
 Version = tuple[int, int]
 

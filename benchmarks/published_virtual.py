@@ -10,15 +10,15 @@ from pathlib import Path
 
 from published import PublishedRun, Row
 
-from autofit.backends.launch import rank_environment
-from autofit.backends.libraries import DEEPSPEED
-from autofit.backends.virtual import card
+from autofit.devices.libraries import DEEPSPEED
+from autofit.devices.virtual import card
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.hardware.nccl import nccl_bytes
-from autofit.process import startup
+from autofit.hooks import startup
 from autofit.process.deadline import Deadline
 from autofit.process.fork_server import ForkServer
+from autofit.process.launch import rank_environment
 from autofit.setup import LOADING_ENV
 
 
@@ -61,9 +61,9 @@ def peaks(run: PublishedRun, models: Path, ranks: list[int]) -> Row:
 
 
 def train(folder: str) -> None:
-    from autofit.backends.virtual.backend import Virtual
+    from autofit.devices.virtual.device import Virtual
 
     row, models = json.loads(Path(folder, "row").read_text())
     run = PublishedRun(row, Path(models))
-    run.train(backend := Virtual(run.budget, run.budget.vram_bytes))
-    Path(folder, f"peaks-{os.environ.get('RANK', 0)}").write_text(json.dumps(vars(backend.read())))
+    run.train(device := Virtual(run.budget, run.budget.vram_bytes))
+    Path(folder, f"peaks-{os.environ.get('RANK', 0)}").write_text(json.dumps(vars(device.read())))

@@ -24,13 +24,13 @@ from autofit.api import calls
 from autofit.hardware.machine import probe
 from autofit.job import make_job
 from autofit.plugin import Recipe
-from autofit.predict.predictor import Predictor, Request
+from autofit.predict.predictor import Predictor, Question
 from autofit.process.deadline import Deadline
-from autofit.programs.source import locate
 from autofit.result import Candidate
 from autofit.search.progress import Progress
 from autofit.search.resolved import ResolvedJob, Session
 from autofit.setup import Workload
+from autofit.source import locate
 from autofit.trial.runner import Runner
 
 MODELS = ("bert-mlm", "t5", "gpt2")
@@ -54,7 +54,7 @@ def search(model: Path, job: dict[str, Any], error: float) -> tuple[Recipe, int,
     """The winner, its trials, and the seconds up to the last trial and in all, from an empty cache."""
     run = Predictor.run
 
-    def skewed(self: Predictor, requests: Sequence[Request], **keywords: Any) -> list[Any]:
+    def skewed(self: Predictor, requests: Sequence[Question], **keywords: Any) -> list[Any]:
         answers = zip(requests, run(self, requests, **keywords), strict=True)
         return [
             [*([size * error for size in row] for row in answer[:-1]), answer[-1]]

@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 
-from autofit.programs.tasks import get_task
+from autofit.tasks import get_task
 
 _ENCODER = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 512}
 _SPEECH = {

@@ -5,7 +5,7 @@ import signal
 
 import torch
 
-from autofit.backends.virtual.backend import Virtual
+from autofit.devices.virtual.device import Virtual
 
 
 def failing(phase, rank=0, kills=False):

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from autofit.backends.cpu import Cpu
+from autofit.devices.cpu import Cpu
 
 CAP_BYTES = 120 * 2**20
 

@@ -4,9 +4,9 @@ from autofit.hardware.machine import probe
 from autofit.job import make_job
 from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline
-from autofit.programs.source import locate
 from autofit.search.resolved import ResolvedJob, Session
 from autofit.setup import Workload
+from autofit.source import locate
 
 
 def resolved_job(model, **options):

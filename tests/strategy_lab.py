@@ -20,6 +20,7 @@ import cloudpickle
 import pytest
 import tiny_models
 
+from autofit.builtin.base import trainable_of
 from autofit.facts import Description
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
@@ -27,11 +28,10 @@ from autofit.job import make_job
 from autofit.plugin import Context
 from autofit.process.deadline import Deadline
 from autofit.process.fork_server import ForkServer
-from autofit.programs.base import program_of
-from autofit.programs.source import locate
 from autofit.result import Figures
 from autofit.search.space import Space
 from autofit.setup import Setup, Workload
+from autofit.source import locate
 
 CPU = Budget()
 LLAMA = {"model_type": "llama", "vocab_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -41,10 +41,10 @@ _ENV = {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES":
 _PRELOADED = [
     *("deepspeed", "bitsandbytes", "peft", "transformers.trainer", "autofit.predict.jobs", "strategy_lab"),
     *(
-        "autofit.backends.fake.zero",
-        "autofit.programs.dataset",
-        "autofit.programs.task",
-        "autofit.programs.preference",
+        "autofit.devices.fake.zero",
+        "autofit.samples.dataset",
+        "autofit.builtin.task",
+        "autofit.builtin.preference",
         "torch.testing._internal.distributed.fake_pg",
     ),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "bert", "t5")),
@@ -62,7 +62,7 @@ def _server():
 
 
 def apart(test):
-    """Run this test's body in a process of its own."""
+    """Assembly this test's body in a process of its own."""
     cloudpickle.register_pickle_by_value(sys.modules[test.__module__])
 
     @functools.wraps(test)
@@ -156,7 +156,7 @@ def settle(model, budget=CPU, *, data=None, **options):
     workload = Workload(
         model=source.name, task="", seq_len=0, has_weights=source.has_weights, adapter=source.adapter, **given
     )
-    found = program_of(workload).describe(job, data)
+    found = trainable_of(workload).describe(job, data)
     recipes = Space(Context(job, budget, found.facts, found.workload.seq_len))
     plan = Plan(found.workload, recipes.setup(recipes.plain()), budget)
     return SimpleNamespace(
@@ -171,14 +171,14 @@ class Plan:
     budget: Budget
 
     def run(self):
-        from autofit.backends.cpu import Cpu
-        from autofit.programs.run import Run
+        from autofit.builtin.assembly import Assembly
+        from autofit.devices.cpu import Cpu
 
-        return Run(program_of(self.workload), self.setup, Cpu(self.budget))
+        return Assembly(trainable_of(self.workload), self.setup, Cpu(self.budget))
 
     def trainer(self, steps=1, samples=None, **keywords):
         """A real Trainer whose every step sees the same samples, however they are split into batches."""
-        from autofit.programs.tasks import get_task
+        from autofit.tasks import get_task
 
         run, task = self.run(), get_task(self.workload.task)
         count = samples or self.setup.batch_size * self.setup.grad_accum
@@ -213,10 +213,10 @@ class Plan:
     def trace(self):
         from autofit.predict.dry_run import dry_run
 
-        return dry_run(program_of(self.workload), self.setup, self.budget)
+        return dry_run(trainable_of(self.workload), self.setup, self.budget)
 
     def figures(self) -> Figures:
-        from autofit.predict.replay import predict
+        from autofit.trace.replay import predict
 
         return predict(self.trace(), self.setup, self.budget).figures
 

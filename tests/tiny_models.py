@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from autofit.programs.tasks import get_task
+from autofit.tasks import get_task
 
 ANIMALS = ("cat", "dog", "bird", "fish")
 COLOURS = ("red", "green", "blue", "black")

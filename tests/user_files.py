@@ -2,10 +2,10 @@
 
 import json
 
+from autofit.configs import settings
+from autofit.configs.files import Files
+from autofit.configs.framework import Environment
 from autofit.facts import ModelFacts
-from autofit.formats import settings
-from autofit.formats.files import Files
-from autofit.formats.framework import Environment
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.job import make_job

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from autofit.backends.virtual import card
+from autofit.devices.virtual import card
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.process.deadline import Deadline

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from autofit.api import configs, own_command
+from autofit.configs.documents import read_document
+from autofit.configs.files import Files
+from autofit.configs.framework import Framework
 from autofit.errors import AutofitError, BadInput, Unsupported
+from autofit.explain import effects, why
 from autofit.export.folder import EXPORT_FILES
-from autofit.formats.documents import read_document
-from autofit.formats.files import Files
-from autofit.formats.framework import Framework
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import Target, resolve
 from autofit.job import DEFAULT_EFFECTIVE_BATCH, Job, as_flag, assignments, key_name, make_job
@@ -20,15 +21,15 @@ from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline, OutOfTime
 from autofit.process.pool import Failure
 from autofit.programs.command import export_name
-from autofit.programs.source import locate
 from autofit.result import Candidate, EstimateResult, SearchResult, SweepTable
-from autofit.search import effects, explain, finalists, quality, same_training, user_settings
+from autofit.search import finalists, quality, same_training, user_settings
 from autofit.search import sweep as sweeping
 from autofit.search.find import Search
 from autofit.search.progress import Progress
 from autofit.search.resolved import ResolvedJob, Session
 from autofit.search.user_settings import Start
 from autofit.setup import OWN_TASK, Builder, Value, Workload
+from autofit.source import locate
 from autofit.trial.runner import Runner
 from autofit.trial.virtual import runner_for
 
@@ -354,7 +355,7 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
         return EstimateResult(
             **document,
             **vars(candidate),
-            why=explain.why(resolved.budget, candidate, changes, trains_few=trains_few),
+            why=why.why(resolved.budget, candidate, changes, trains_few=trains_few),
             effects=changes,
             skipped=resolved.space.skipped,
             unaccounted=user_settings.unaccounted(start, resolved.space.context),

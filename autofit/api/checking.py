@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autofit.api import own_command
-from autofit.backends.nodes import Node, is_spare_process, this_node
+from autofit.builtin.base import require_builder
 from autofit.data.folders import FORMATS, data_suffix
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export.folder import read_export
@@ -17,12 +17,12 @@ from autofit.hardware.resolve import Target, freest, resolve
 from autofit.job import Job
 from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline
-from autofit.programs.base import require_builder
-from autofit.programs.source import Source, exists, locate
+from autofit.process.nodes import Node, is_spare_process, this_node
 from autofit.result import Candidate, EstimateResult, Figures, Prediction, SearchResult
 from autofit.search import finalists
 from autofit.search.progress import Progress
 from autofit.setup import COMMAND_TASK, Builder, Setup, Workload
+from autofit.source import Source, exists, locate
 from autofit.trial.nodes import NodeRunner
 from autofit.trial.virtual import runner_for
 

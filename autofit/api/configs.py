@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from autofit.configs import writing
+from autofit.configs.data_source import DataSource
+from autofit.configs.files import FRAMEWORKS, ConfigFile, Files
+from autofit.configs.framework import Framework
+from autofit.configs.redaction import redacted, secret_keys
+from autofit.configs.values import key_name
 from autofit.errors import BadInput
 from autofit.export.folder import EXPORT_FILES
-from autofit.formats import writing
-from autofit.formats.data_source import DataSource
-from autofit.formats.files import FRAMEWORKS, Document, Files
-from autofit.formats.framework import Framework
-from autofit.formats.redaction import redacted, secret_keys
-from autofit.formats.values import key_name
 from autofit.job import Job
 from autofit.result import FOLDER, FittedConfig, SearchResult
 from autofit.search.resolved import ResolvedJob
@@ -40,9 +40,9 @@ def frameworks_of(emit: Any) -> list[Framework]:
     return [FRAMEWORKS[word] for word in words]
 
 
-def copy_names(files: Files | None) -> dict[Document, str]:
+def copy_names(files: Files | None) -> dict[ConfigFile, str]:
     """The name in the export of each file that a search may change."""
-    names: dict[Document, str] = {}
+    names: dict[ConfigFile, str] = {}
     others = [files.launcher, files.deepspeed and files.deepspeed[0]] if files else []
     for document in [*files.flat, *others] if files else ():
         if document and document.path and document not in names:
@@ -154,7 +154,7 @@ def fitted_config(
     )
 
 
-def _secrets_to_pass(documents: Iterable[Document]) -> Iterator[str]:
+def _secrets_to_pass(documents: Iterable[ConfigFile]) -> Iterator[str]:
     for key in dict.fromkeys(key for document in documents for key in secret_keys(document.values)):
         name = key.rpartition(".")[2]
         if key_name(name) in _HUB_TOKENS:

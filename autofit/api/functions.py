@@ -15,10 +15,10 @@ from autofit.api.results import Estimate, Result, Sweep, exported
 from autofit.errors import AutofitError
 from autofit.export.folder import SWEEP_FILES, read_export
 from autofit.job import make_job
-from autofit.programs.source import exists
 from autofit.report.live import showing_progress
 from autofit.result import SearchResult, SweepTable
 from autofit.setup import Builder
+from autofit.source import exists
 
 Model = str | os.PathLike[str] | Callable[..., Any]
 Folder = str | os.PathLike[str]

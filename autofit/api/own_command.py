@@ -16,11 +16,12 @@ from autofit.export.folder import SCRIPT, read_export
 from autofit.hardware.budget import Budget
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
+from autofit.hooks import lookout, loopback, startup, variables
+from autofit.inject import apply, running
 from autofit.job import Job, flag_name
-from autofit.process import hooks, keeper, loopback, startup, variables
+from autofit.process import keeper
 from autofit.process.deadline import Deadline, OutOfTime
 from autofit.programs import command as program
-from autofit.programs import intercept, running
 from autofit.report import changes as wording
 from autofit.result import EstimateResult, SearchResult
 from autofit.search.command import CommandSearch
@@ -127,7 +128,7 @@ def trainer(result: SearchResult, keywords: Mapping[str, Any]) -> Any:
     if torch.cuda.is_initialized() and (settings := setup.env.get("PYTORCH_CUDA_ALLOC_CONF")):
         torch._C._accelerator_setAllocatorSettings(settings)
     with ExitStack() as stack:
-        intercept.apply(program.for_intercept(setup, result.own_setup, result.budget), stack)
+        apply.apply(program.for_intercept(setup, result.own_setup, result.budget), stack)
         return workload.builder.build()
 
 
@@ -162,16 +163,16 @@ def run(folder: Path, arguments: Sequence[str], command: Sequence[str], say: Cal
         meeting = Path(temporary).resolve()
         hooked, trained = meeting / keeper.HOOKED_FILE, meeting / keeper.TRAINER_FILE
         env = program.environment(setup, result.own_setup, budget) | {running.VARIABLE: str(trained)}
-        env |= hooks.environment(hooked, cache_folder("hooks"), os.environ)
+        env |= lookout.environment(hooked, cache_folder("hooks"), os.environ)
         env |= variables.environment(setup.env | cards, {**os.environ, **env})
-        env |= startup.environment("autofit.programs.running:install", base={**os.environ, **env})
+        env |= startup.environment("autofit.inject.running:install", base={**os.environ, **env})
         if budget.nodes == 1:
-            env |= startup.environment("autofit.process.loopback:install", base={**os.environ, **env})
+            env |= startup.environment("autofit.hooks.loopback:install", base={**os.environ, **env})
             env[loopback.VARIABLE] = f"{budget.gpus} {meeting}"
         status = keeper.call(command, env, meeting, needs_hooks=bool(lines))
         if lines and status == 0 and not hooked.exists():
             raise AutofitError(
-                f"the changes were not applied, since no Python on this machine loaded autofit's hooks. {hooks.ADVICE}"
+                f"the changes were not applied, since no Python on this machine loaded autofit's hooks. {lookout.ADVICE}"
             )
         if lines and status == 0 and not trained.exists():
             say("The changes were not applied, since the command came to no transformers Trainer.")

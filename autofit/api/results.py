@@ -13,20 +13,20 @@ from typing import Any
 
 from autofit.api import own_command
 from autofit.api.exporting import Destination
-from autofit.backends import launch
-from autofit.backends.base import BACKENDS
+from autofit.builtin.base import require_builder, trainable_of
+from autofit.builtin.handover import Handover
+from autofit.devices.base import DEVICES
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export import relocate
 from autofit.export.lengths import check_lengths
 from autofit.export.output import OutputFolder
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
+from autofit.process import launch
 from autofit.process.children import die_with_parent
-from autofit.programs.base import program_of, require_builder
-from autofit.programs.handover import HandedRun
-from autofit.programs.source import require_weights
 from autofit.result import Candidate, Document, EstimateResult, SearchResult, SweepTable
 from autofit.setup import COMMAND_TASK, LOADING_ENV, OWN_TASK
+from autofit.source import require_weights
 
 
 class _View:
@@ -161,7 +161,7 @@ class Best(_View):
         from autofit.data.files import has_validation_split
 
         data, held_out = keywords["train_dataset"], keywords.get("eval_dataset")
-        check_lengths(self._result, self._run.program, data, keywords.get("data_collator"))
+        check_lengths(self._result, self._run.trainable, data, keywords.get("data_collator"))
         if keywords.get("data_collator") is not None:
             return keywords
         is_given = held_out is not None and not (isinstance(held_out, tuple) and not held_out)
@@ -211,7 +211,7 @@ class Best(_View):
         os.execve(command[0], [*command, *sys.argv], env)
 
     @cached_property
-    def _run(self) -> HandedRun:
+    def _run(self) -> Handover:
         if self._workload.task == COMMAND_TASK:
             raise BadInput(
                 "your own code makes the model and the arguments; use best.trainer() or `autofit run DIR`"
@@ -235,10 +235,10 @@ class Best(_View):
         if notes:
             warnings.warn(f"This recipe may not fit here: {'; '.join(notes)}.", stacklevel=4)
         os.environ.update(LOADING_ENV | setup.env)  # Libraries read some of these as they are imported.
-        backend = pkgutil.resolve_name(BACKENDS[budget.device])(budget, budget.vram_bytes)
+        device = pkgutil.resolve_name(DEVICES[budget.device])(budget, budget.vram_bytes)
         # The search may have had none. Only a trial runs on random weights.
-        return HandedRun(
-            program_of(self._workload.replace(has_weights=True)), setup, backend, self._result, self._theirs
+        return Handover(
+            trainable_of(self._workload.replace(has_weights=True)), setup, device, self._result, self._theirs
         )
 
 

@@ -11,10 +11,10 @@ from rich.console import Console
 from autofit.api import calls, checking, own_command
 from autofit.api.calls import Call
 from autofit.api.exporting import Destination
-from autofit.backends.nodes import is_spare_process
 from autofit.errors import INTERRUPTED, AutofitError, NothingFits, Unsupported
 from autofit.export.folder import SWEEP_FILES, as_json
 from autofit.job import make_job, short_name
+from autofit.process.nodes import is_spare_process
 from autofit.report import terminal, text
 from autofit.report.live import showing_progress
 from autofit.report.words import printable

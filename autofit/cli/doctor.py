@@ -4,9 +4,9 @@ import sys
 from contextlib import closing
 from typing import Any
 
-from autofit.backends.virtual import card
 from autofit.cache import cache_folder, library_versions
 from autofit.cli.commands import stdout
+from autofit.devices.virtual import card
 from autofit.export.folder import as_json
 from autofit.facts import ModelFacts
 from autofit.hardware.machine import probe

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autofit.programs.phases import Callback
+from autofit.inject.phases import Callback
 
 # Trainer writes it last.
 _STATE = "trainer_state.json"

@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from autofit.configs.documents import read_document
 from autofit.data.limits import TOO_DEEP, nests_too_deeply
 from autofit.errors import BadInput
 from autofit.export.migration import migrated
 from autofit.export.trust import check_trusted
 from autofit.export.writing import finish_pending
-from autofit.formats.documents import read_document
 from autofit.result import SCHEMA, SearchResult
 from autofit.setup import COMMAND_TASK
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from autofit.builtin.base import Trainable
 from autofit.errors import BadInput
 from autofit.facts import DataProfile
-from autofit.programs.base import Program
 from autofit.result import SearchResult
 from autofit.setup import OWN_TASK, Workload
 
@@ -19,14 +19,14 @@ _MOST_LOST_BEYOND = 0.1
 _MOST_COLLATED = 500
 
 
-def check_lengths(result: SearchResult, program: Program, data: Any, collator: Any = None) -> None:
+def check_lengths(result: SearchResult, trainable: Trainable, data: Any, collator: Any = None) -> None:
     """After a search with no data, a length that the user chose stands."""
-    workload, seen = program.workload, result.data
+    workload, seen = trainable.workload, result.data
     if workload.task == OWN_TASK or (seen is None and not workload.default_lengths):
         return
-    from autofit.programs.profile import Measurement
-    from autofit.programs.task import UNCUT_TASKS
-    from autofit.programs.tasks import get_task
+    from autofit.builtin.task import UNCUT_TASKS
+    from autofit.samples.profile import Measurement
+    from autofit.tasks import get_task
 
     task = get_task(workload.task)
     is_streamed = not isinstance(data, str | Path) and not hasattr(data, "__len__")
@@ -35,7 +35,7 @@ def check_lengths(result: SearchResult, program: Program, data: Any, collator: A
     if is_streamed or not (task.has_length or task.has_target):
         return
     if collator is None:
-        measured = Measurement(data, workload, program.config)
+        measured = Measurement(data, workload, trainable.config)
         inputs, targets, lost = measured.inputs, measured.targets, measured.lost_share(workload)
     else:
         inputs, targets = _collated_lengths(data, collator)

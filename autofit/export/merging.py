@@ -8,9 +8,9 @@ import psutil
 
 from autofit.errors import BadInput
 from autofit.hardware.machine import free_ram_bytes
+from autofit.models import loading, quantization
+from autofit.models.config import load_config
 from autofit.process import tree
-from autofit.programs import loading, quantization
-from autofit.programs.model_config import load_config
 from autofit.result import SearchResult
 from autofit.setup import Setup, Workload
 from autofit.sizes import GIB, format_size

@@ -225,7 +225,7 @@ def _remove(path: Path) -> None:
 
 def _some_of(samples: Any) -> list[Any]:
     """Nothing of a dataset class of the user's, which may give other values at each reading."""
-    from autofit.programs.dataset import Samples
+    from autofit.samples.dataset import Samples
 
     if not isinstance(samples, Samples | list):
         return []

@@ -5,6 +5,7 @@ from typing import Literal
 from autofit.hardware.cards import Card
 from autofit.hardware.link import Link
 from autofit.hardware.nccl import nccl_bytes
+from autofit.ranks import Ranks
 from autofit.setup import Frozen, Setup
 from autofit.sizes import format_size
 
@@ -39,8 +40,12 @@ class Budget(Frozen):
         return self.card is not None and self.card.unified_memory
 
     @property
+    def ranks(self) -> Ranks:
+        return Ranks(self.gpus, self.nodes)
+
+    @property
     def world_size(self) -> int:
-        return self.gpus * self.nodes
+        return self.ranks.world_size
 
     @property
     def vram_limit_bytes(self) -> int | None:

@@ -88,7 +88,7 @@ class _Name:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Listed:
     card: Card
     names: tuple[_Name, ...]
     # "typical" stands for its size, and is also "common".
@@ -104,10 +104,10 @@ class _Entry:
 
 
 @cache
-def _entries() -> tuple[_Entry, ...]:
+def _entries() -> tuple[_Listed, ...]:
     table = tomllib.loads(files("autofit.hardware").joinpath("cards.toml").read_text(encoding="utf-8"))
     return tuple(
-        _Entry(
+        _Listed(
             _card(row, table["context_mib"][row["context"]] * MIB),
             tuple(_Name.parse(name) for name in [row["name"], *row.get("aliases", [])]),
             row.get("role"),
@@ -206,7 +206,7 @@ def _distance(card: Card, gpu: Gpu) -> tuple[int, int, int]:
     )
 
 
-def _named(name: str) -> list[_Entry]:
+def _named(name: str) -> list[_Listed]:
     asked = _Name.parse(name)
     return [entry for entry in _entries() if entry.answers_to(asked)]
 

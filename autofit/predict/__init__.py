@@ -1,1 +1,1 @@
-"""Memory and speed from a dry run's trace."""
+"""Dry runs: autofit's own Trainer on fake tensors, in a helper process."""

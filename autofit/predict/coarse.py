@@ -12,17 +12,17 @@ from typing import cast
 
 import numpy as np
 
-from autofit.backends.fake import liger
-from autofit.backends.fake.trace import WINDOWS, Place, Trace
+from autofit.builtin.base import Trainable
+from autofit.devices.fake import liger
 from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
+from autofit.models.config import config_at_depth
 from autofit.predict import overheads
 from autofit.predict.kept import kept_dry_run
-from autofit.predict.replay import host_copies
-from autofit.predict.timing import Floats, Hardware, step_seconds
-from autofit.programs.base import Program
-from autofit.programs.model_config import config_at_depth
 from autofit.setup import Setup, Workload
+from autofit.trace.base import WINDOWS, Place, Trace
+from autofit.trace.replay import host_copies
+from autofit.trace.timing import Floats, Hardware, step_seconds
 
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 # Counts of weights, which have to shrink with the model for the extrapolation to hold.
@@ -36,14 +36,14 @@ _PASSES = [index for index, (phase, _) in enumerate(WINDOWS) if phase in ("forwa
 Peaks = dict[tuple[int, int], Floats]
 
 
-def at_depth(program: Program, facts: ModelFacts, depth: int) -> Program:
-    shallow = copy.copy(program)
-    shallow.config = config_at_depth(program.config, facts.layers or depth, depth)
+def at_depth(trainable: Trainable, facts: ModelFacts, depth: int) -> Trainable:
+    shallow = copy.copy(trainable)
+    shallow.config = config_at_depth(trainable.config, facts.layers or depth, depth)
     return shallow
 
 
 def estimate(
-    program: Program,
+    trainable: Trainable,
     setup: Setup,
     budget: Budget,
     facts: ModelFacts,
@@ -60,25 +60,25 @@ def estimate(
         ends = [
             np.array(
                 estimate(
-                    program, _offloading_to(device, setup), budget, facts, batches, one_sample=one_sample
+                    trainable, _offloading_to(device, setup), budget, facts, batches, one_sample=one_sample
                 )
             )
             for device in ("cpu", "none")
         ]
         return cast(list[list[float]], (share * ends[0] + (1 - share) * ends[1]).tolist())
     sizes, accums = (np.array(column, dtype=float) for column in zip(*batches, strict=True))
-    prime = 1 if one_sample else _prime(facts, program.workload, setup)
+    prime = 1 if one_sample else _prime(facts, trainable.workload, setup)
     batch = {"per_device_train_batch_size": prime, "per_device_eval_batch_size": prime}
     setup = setup.merge(training={**batch, "gradient_accumulation_steps": 2})
     hardware, factors = Hardware.of(budget, setup), sizes / prime
 
     pinned: list[Floats] = []
 
-    def run(program: Program, share: float = 1) -> tuple[Peaks, Peaks, Floats]:
+    def run(trainable: Trainable, share: float = 1) -> tuple[Peaks, Peaks, Floats]:
         counts = {key: max(int(setup.zero[key] * share), 1) for key in _ZERO_COUNTS if key in setup.zero}
         shrunk = setup.merge(deepspeed={"zero_optimization": counts}) if counts else setup
         with liger.chunks_in_multiples_of(prime, setup):
-            trace = kept_dry_run(program, shrunk, budget, steps=1)
+            trace = kept_dry_run(trainable, shrunk, budget, steps=1)
         pinned.append(_pinned_sizes(trace))
         device, host = (_peaks(trace, on_card, prime, factors, budget.gpus) for on_card in (True, False))
         if one_sample:
@@ -87,10 +87,10 @@ def estimate(
 
     if facts.coarse_depths and facts.layers:
         (low, high), layers = facts.coarse_depths, facts.layers
-        near, far = (run(at_depth(program, facts, depth), depth / layers) for depth in (low, high))
+        near, far = (run(at_depth(trainable, facts, depth), depth / layers) for depth in (low, high))
         reach = (layers - high) / (high - low)
     else:
-        near = far = run(program)
+        near = far = run(trainable)
         reach = 0
     rounding = budget.gpus * _pinning_overhead(pinned[0], pinned[-1], reach)
     fixed = (budget.context_bytes(setup) or 0, sum(overheads.fixed_ram(setup, budget).values()) + rounding)

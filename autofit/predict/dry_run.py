@@ -1,24 +1,24 @@
-"""A dry run: the program's real Trainer on fake tensors, through two steps, evaluation and saving."""
+"""A dry run: the trainable's real Trainer on fake tensors, through two steps, evaluation and saving."""
 
 import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from autofit.backends.fake.backend import Fake
-from autofit.backends.fake.trace import Trace
+from autofit.builtin.assembly import Assembly
+from autofit.builtin.base import Trainable
+from autofit.builtin.worst_case import Schedule, trainer_of
+from autofit.devices.fake.device import Fake
 from autofit.hardware.budget import Budget
 from autofit.predict import overheads
-from autofit.programs.base import Program
-from autofit.programs.run import Run
-from autofit.programs.worst_case import Schedule, trainer_of
 from autofit.setup import Setup
+from autofit.trace.base import Trace
 
 # The first step allocates the optimizer's state. The second stands for all later ones.
 STEPS = 2
 
 
 def dry_run(
-    program: Program,
+    trainable: Trainable,
     setup: Setup,
     budget: Budget,
     rank: int = 0,
@@ -26,11 +26,13 @@ def dry_run(
     every_layer: bool = False,
     steps: int = STEPS,
 ) -> Trace:
-    def train(backend: Fake) -> None:
+    def train(device: Fake) -> None:
         schedule = Schedule(lambda state: state.global_step == steps, saves=True)
         keywords: dict[str, Any] = {"most_micro_steps": 2, "evaluation_batches": 1, "logging_strategy": "no"}
         with tempfile.TemporaryDirectory() as output:
-            trainer_of(Run(program, setup, backend), output, [schedule], backend.mark, **keywords).train()
+            trainer_of(
+                Assembly(trainable, setup, device), output, [schedule], device.mark, **keywords
+            ).train()
 
     trace = traced(train, budget, rank, every_layer=every_layer)
     trace.fixed_ram = overheads.fixed_ram(setup, budget)
@@ -39,12 +41,12 @@ def dry_run(
 
 def traced(train: Callable[[Fake], None], budget: Budget, rank: int, *, every_layer: bool = False) -> Trace:
     """Alike layers are skipped. Where that fails, all are run."""
-    backend = Fake(budget, rank, skips_layers=not every_layer)
+    device = Fake(budget, rank, skips_layers=not every_layer)
     try:
-        with backend:
-            train(backend)
-        return backend.whole_trace()
+        with device:
+            train(device)
+        return device.whole_trace()
     except Exception:
-        if backend.alike is None:
+        if device.alike is None:
             raise
         return traced(train, budget, rank, every_layer=True)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from autofit.builtin.base import trainable_of
 from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.predict import coarse
 from autofit.predict.kept import kept_dry_run
 from autofit.predict.probes import refusals
-from autofit.predict.replay import predict
-from autofit.programs.base import program_of
 from autofit.setup import Setup, Workload
+from autofit.trace.replay import predict
 
 _PROBE_LENGTH = 16
 # Where the first rank needs this many times the budget, a fuller rank changes nothing.
@@ -21,10 +21,10 @@ _FAR_OVER = 1.5
 
 
 def describe(job: Job, workload: Workload, data: Any) -> dict[str, Any]:
-    description = program_of(workload).describe(job, data)
+    description = trainable_of(workload).describe(job, data)
     facts, workload = description.facts, description.workload
     if facts.from_transformers:
-        short = program_of(workload.replace(seq_len=min(workload.seq_len, _PROBE_LENGTH)))
+        short = trainable_of(workload.replace(seq_len=min(workload.seq_len, _PROBE_LENGTH)))
         shallow = [coarse.at_depth(short, facts, depth) for depth in facts.coarse_depths[:1]]
         description = description.replace(facts=facts.replace(refusals=refusals(*shallow, short)))
     return description.model_dump(mode="json")
@@ -32,12 +32,12 @@ def describe(job: Job, workload: Workload, data: Any) -> dict[str, Any]:
 
 def exact(workload: Workload, setup: Setup, budget: Budget) -> dict[str, Any]:
     """The figures of the fullest card."""
-    program = program_of(workload)
-    first = kept_dry_run(program, setup, budget, 0)
+    trainable = trainable_of(workload)
+    first = kept_dry_run(trainable, setup, budget, 0)
     by_rank = {0: predict(first, setup, budget)}
     if (by_rank[0].figures.vram_bytes or 0) < _FAR_OVER * (budget.vram_bytes or math.inf):
         by_rank |= {
-            rank: predict(kept_dry_run(program, setup, budget, rank), setup, budget)
+            rank: predict(kept_dry_run(trainable, setup, budget, rank), setup, budget)
             for rank in first.other_ranks
         }
     fullest = max(by_rank, key=lambda rank: by_rank[rank].figures.allocated_bytes or 0)
@@ -49,10 +49,10 @@ def coarse_estimate(
     workload: Workload, setup: Setup, budget: Budget, facts: ModelFacts, batches: Sequence[tuple[int, int]]
 ) -> list[list[float]]:
     """The shortcuts are given up one by one, so that it fails only where an exact run of one sample would."""
-    program, whole = program_of(workload), facts.replace(coarse_depths=())
+    trainable, whole = trainable_of(workload), facts.replace(coarse_depths=())
     if facts.coarse_depths:
         with suppress(Exception):
-            return coarse.estimate(program, setup, budget, facts, batches)
+            return coarse.estimate(trainable, setup, budget, facts, batches)
     with suppress(Exception):
-        return coarse.estimate(program, setup, budget, whole, batches)
-    return coarse.estimate(program, setup, budget, whole, batches, one_sample=True)
+        return coarse.estimate(trainable, setup, budget, whole, batches)
+    return coarse.estimate(trainable, setup, budget, whole, batches, one_sample=True)

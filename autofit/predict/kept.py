@@ -5,29 +5,31 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from autofit.backends.fake.trace import Trace
+from autofit.builtin.base import Trainable
 from autofit.cache import key_of
 from autofit.hardware.budget import Budget
 from autofit.predict.dry_run import STEPS, dry_run
 from autofit.process.fork_server import private_folder
-from autofit.programs.base import Program
 from autofit.setup import Setup
+from autofit.trace.base import Trace
 
 _KEPT_TRACES = 64
 
 
-def kept_dry_run(program: Program, setup: Setup, budget: Budget, rank: int = 0, steps: int = STEPS) -> Trace:
-    folder, workload = private_folder(), program.workload
+def kept_dry_run(
+    trainable: Trainable, setup: Setup, budget: Budget, rank: int = 0, steps: int = STEPS
+) -> Trace:
+    folder, workload = private_folder(), trainable.workload
     if folder is None or workload.builder is not None:
-        return dry_run(program, setup, budget, rank, steps=steps)
+        return dry_run(trainable, setup, budget, rank, steps=steps)
     env = {name: value for name, value in setup.env.items() if name != "PYTORCH_CUDA_ALLOC_CONF"}
     asks_for_room = setup.deepspeed is not None
     hardware = budget if asks_for_room else budget.replace(vram_bytes=None)
     seen = setup.replace(env=env).merge(training={"tf32": False})
-    file = Path(folder, "traces", key_of(workload, program.config, seen, hardware, rank, steps))
+    file = Path(folder, "traces", key_of(workload, trainable.config, seen, hardware, rank, steps))
     with suppress(OSError, EOFError, pickle.UnpicklingError):
         return cast(Trace, pickle.loads(file.read_bytes()))
-    trace = dry_run(program, setup, budget, rank, steps=steps)
+    trace = dry_run(trainable, setup, budget, rank, steps=steps)
     with suppress(OSError):
         file.parent.mkdir(exist_ok=True)
         for old in sorted(file.parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-_KEPT_TRACES]:

@@ -2,7 +2,7 @@
 
 import torch
 
-from autofit.backends.base import CUDA_HOST_BYTES
+from autofit.devices.base import CUDA_HOST_BYTES
 from autofit.hardware.budget import Budget
 from autofit.setup import Setup
 from autofit.sizes import MIB

@@ -6,21 +6,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from autofit.backends.libraries import DEEPSPEED
 from autofit.cache import key_of, recall, remember
+from autofit.devices.libraries import DEEPSPEED
 from autofit.errors import AutofitError, BadInput, Unsupported
 from autofit.facts import Description, ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.job import Job
+from autofit.models.config import check_limits
+from autofit.predict.stamps import folders_stamp
 from autofit.process.deadline import Deadline
 from autofit.process.fork_server import ForkServer
 from autofit.process.payload import pack
 from autofit.process.pool import Failure
-from autofit.programs.model_config import check_limits
-from autofit.programs.source import Source, exists, file_stamp
-from autofit.programs.stamps import folders_stamp
 from autofit.result import Prediction
 from autofit.setup import LOADING_ENV, Setup, Workload
+from autofit.source import Source, exists, file_stamp
 
 _ENV = {
     **LOADING_ENV,
@@ -38,7 +38,7 @@ def _workers() -> int:
 
 
 @dataclass(frozen=True)
-class Request:
+class Question:
     function: str
     args: tuple[Any, ...]
     key: str
@@ -64,7 +64,7 @@ class Predictor:
         for module in modules:
             if module not in self._modules:
                 key = key_of("imports", module)
-                failures = {} if recall(key) else self._call("autofit.backends.libraries:broken", [module])
+                failures = {} if recall(key) else self._call("autofit.devices.libraries:broken", [module])
                 self._modules[module] = failures.get(module)
                 if not failures and self._server is not None:
                     remember(key, True)
@@ -96,7 +96,7 @@ class Predictor:
         private = {"builder": workload.builder, "trust_remote_code": workload.trust_remote_code}
         return description.replace(workload=description.workload.replace(**private))
 
-    def exact_request(self, workload: Workload, setup: Setup, budget: Budget) -> Request:
+    def exact_request(self, workload: Workload, setup: Setup, budget: Budget) -> Question:
         return self._request("exact", workload, setup, budget.replace(ram_bytes=None, here=False))
 
     def coarse_request(
@@ -106,7 +106,7 @@ class Predictor:
         budget: Budget,
         facts: ModelFacts,
         batches: Sequence[tuple[int, int]],
-    ) -> Request:
+    ) -> Question:
         hardware = budget.replace(ram_bytes=None, vram_bytes=None, headroom=0, here=False)
         # A coarse estimate sets its own batch, and has no allocator for the environment to change.
         batch = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
@@ -121,7 +121,9 @@ class Predictor:
             answer if isinstance(answer, Failure) else Prediction.model_validate(answer) for answer in answers
         ]
 
-    def run(self, requests: Sequence[Request], *, keeps: Callable[[Any], bool] = lambda _: True) -> list[Any]:
+    def run(
+        self, requests: Sequence[Question], *, keeps: Callable[[Any], bool] = lambda _: True
+    ) -> list[Any]:
         """Each request's answer or Failure. They run side by side. The cache gets the answers that `keeps` takes."""
         self._deadline.check()
         if missing := self._missing(requests):
@@ -133,13 +135,13 @@ class Predictor:
                     remember(key, answer)
         return [self._answers[request.key] for request in requests]
 
-    def start(self, requests: Sequence[Request]) -> list[bool]:
+    def start(self, requests: Sequence[Question]) -> list[bool]:
         """Have these run while other requests come and go. Tells for each whether `run` would answer at once."""
         missing = self._missing(requests)
         ended = self._call("autofit.process.pool:start", missing, _workers()) if missing else []
         return [request.key in ended or request.key not in missing for request in requests]
 
-    def _missing(self, requests: Sequence[Request]) -> dict[str, bytes]:
+    def _missing(self, requests: Sequence[Question]) -> dict[str, bytes]:
         for key in {request.key for request in requests} - self._answers.keys():
             if self.source is not None and (answer := recall(key)) is not None:
                 self._answers[key] = answer
@@ -149,14 +151,14 @@ class Predictor:
             if request.key not in self._answers
         }
 
-    def _request(self, name: str, *args: Any) -> Request:
+    def _request(self, name: str, *args: Any) -> Question:
         workload = next(arg for arg in args if isinstance(arg, Workload))
         model = (
             (self.source.config, self.source.stamp)
             if self.source
             else workload.builder and workload.builder.identity
         )
-        return Request(
+        return Question(
             f"autofit.predict.jobs:{name}", args, key_of(name, model, workload.trust_remote_code, *args)
         )
 
@@ -174,8 +176,8 @@ class Predictor:
                 [
                     DEEPSPEED,
                     "autofit.predict.jobs",
-                    "autofit.programs.task",
-                    "autofit.programs.trainer",
+                    "autofit.builtin.task",
+                    "autofit.builtin.trainer",
                     "peft",
                 ],
                 self._deadline,

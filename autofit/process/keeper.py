@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 
 from autofit.errors import AutofitError, BadInput
-from autofit.process import hooks, tree
+from autofit.hooks import lookout
+from autofit.process import tree
 from autofit.secrets import without_secrets
 
 # In the run's folder. Each Python with the hooks holds the first open, and one that has imported Trainer the second.
@@ -58,12 +59,12 @@ class _Keeper:
             self._command.terminate()
 
     def follow(self, needs_hooks: bool) -> int:
-        lookout = hooks.Lookout(self._folder / HOOKED_FILE)
+        watcher = lookout.Lookout(self._folder / HOOKED_FILE)
 
         def check_hooks() -> None:
             # Once training has begun, a helper without the hooks is no reason to lose it.
             is_starting = needs_hooks and not (self._folder / TRAINER_FILE).exists()
-            if is_starting and (reason := lookout.why_unhooked(tree.below(os.getpid()))):
+            if is_starting and (reason := watcher.why_unhooked(tree.below(os.getpid()))):
                 raise AutofitError(f"the command was stopped, since the changes cannot be applied: {reason}.")
 
         while self._command.poll() is None:
@@ -103,7 +104,7 @@ class _Keeper:
         after = _cpu_seconds()
         for process in after:
             with suppress(psutil.Error):
-                if hooks.holds(process, self._folder / TRAINER_FILE):
+                if lookout.holds(process, self._folder / TRAINER_FILE):
                     return True
         return sum(cpu_s - before.get(one, 0) for one, cpu_s in after.items()) > _IDLE_S * _IDLE_SHARE
 

@@ -1,1 +1,1 @@
-"""What trains. Dry runs, trials and exports all train through this package."""
+"""The kinds of program that can be fitted: a model by name, an nn.Module, a Trainer and a command."""

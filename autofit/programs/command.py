@@ -9,9 +9,9 @@ from typing import Any
 
 from autofit.errors import AutofitError
 from autofit.hardware.budget import Budget
+from autofit.hooks import startup
+from autofit.inject import apply
 from autofit.job import short_name
-from autofit.process import startup
-from autofit.programs import intercept
 from autofit.registry import registry
 from autofit.secrets import without_secrets
 from autofit.setup import COMMAND_TASK, Builder, Setup, Workload
@@ -74,6 +74,6 @@ def environment(changes: Setup, own: Setup | None, budget: Budget) -> dict[str, 
     """The variables that make a command train with these changes."""
     return {
         **changes.env,
-        **startup.environment("autofit.programs.intercept:install"),
-        intercept.VARIABLE: json.dumps(for_intercept(changes, own, budget)),
+        **startup.environment("autofit.inject.apply:install"),
+        apply.VARIABLE: json.dumps(for_intercept(changes, own, budget)),
     }

@@ -2,7 +2,7 @@
 
 import shlex
 
-from autofit.programs.intercept import BATCH_ARGUMENTS
+from autofit.inject.apply import BATCH_ARGUMENTS
 from autofit.result import SearchResult
 from autofit.setup import Setup
 

@@ -194,14 +194,14 @@ def _labels(
 
 
 @dataclass(frozen=True)
-class Span:
+class Stretch:
     name: str
     start: float
     width: float
 
 
 @dataclass(frozen=True)
-class Phase(Span):
+class Phase(Stretch):
     @property
     def captions(self) -> dict[str, str]:
         """For each layout, the longest form of the name that fits under the phase."""
@@ -281,11 +281,11 @@ def _series(timeline: Sequence[Moment], peak_bytes: int) -> dict[str, list[int]]
     return series | ({"other": [sum(sizes) for sizes in zip(*thin, strict=True)]} if thin else {})
 
 
-def _spans(parts: Sequence[tuple[str, int]], whole: float) -> list[Span]:
+def _spans(parts: Sequence[tuple[str, int]], whole: float) -> list[Stretch]:
     """Each part starts where the last one ended."""
     ends = accumulate(size for _, size in parts)
     return [
-        Span(name, 100 * (end - size) / whole, 100 * size / whole)
+        Stretch(name, 100 * (end - size) / whole, 100 * size / whole)
         for (name, size), end in zip(parts, ends, strict=True)
     ]
 
@@ -294,7 +294,7 @@ def _spans(parts: Sequence[tuple[str, int]], whole: float) -> list[Span]:
 class Steps:
     bar: words.Bar
     # One for each of the bar's parts.
-    spans: list[Span]
+    spans: list[Stretch]
     limit: float | None
     budget: float | None
 
@@ -308,13 +308,15 @@ def steps(bar: words.Bar) -> Steps:
     return Steps(bar, _spans(bar.parts, whole), limit, budget)
 
 
-def swings(changes_bytes: Sequence[int]) -> tuple[float, list[Span]]:
+def swings(changes_bytes: Sequence[int]) -> tuple[float, list[Stretch]]:
     """Where zero is, and a bar from there for each change: to the left for one that frees memory."""
     low, high = min([0, *changes_bytes]), max([0, *changes_bytes])
     axis = Axis(low, high if high > low else 1)
     zero = axis.percent(0)
     ends = [axis.percent(change) for change in changes_bytes]
-    return zero, [Span("frees" if end < zero else "takes", min(end, zero), abs(end - zero)) for end in ends]
+    return zero, [
+        Stretch("frees" if end < zero else "takes", min(end, zero), abs(end - zero)) for end in ends
+    ]
 
 
 # The kinds that most jobs have keep their colour from one report to the next. These name the page's CSS variables.

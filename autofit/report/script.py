@@ -1,9 +1,9 @@
 """The code that gives a user's own script the winning recipe."""
 
-from autofit.backends.base import MMAP_THRESHOLD_BYTES
+from autofit.devices.base import MMAP_THRESHOLD_BYTES
 from autofit.export.folder import ARGUMENTS, PEFT
-from autofit.programs.tasks import get_task
 from autofit.result import SearchResult
+from autofit.tasks import get_task
 
 
 def own_script(result: SearchResult, folder: str) -> list[str]:

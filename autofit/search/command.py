@@ -5,21 +5,21 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from autofit.errors import BadInput, Unsupported
+from autofit.explain import why
 from autofit.hardware.machine import Machine
 from autofit.hardware.resolve import Target, resolve
 from autofit.job import Job, as_flag
 from autofit.plugin import Recipe, When
-from autofit.predict.replay import timeline
-from autofit.predict.scaling import Step
 from autofit.process.deadline import OutOfTime
 from autofit.result import Candidate, Effect, EstimateResult, SearchResult, load_ratio
-from autofit.search import explain
 from autofit.search.command_space import CommandSpace, Proposal, Trial, scaled
 from autofit.search.progress import Progress
 from autofit.search.ranking import TIE, rank
 from autofit.search.space import ACCUM, BATCH, METHOD, identity
 from autofit.setup import Setup
 from autofit.sizes import GIB, format_size
+from autofit.trace.replay import timeline
+from autofit.trace.scaling import Step
 from autofit.trial.command import CommandRunner, Run
 from autofit.trial.command_figures import candidate_of, failure
 from autofit.trial.seen import Seen
@@ -147,7 +147,7 @@ class CommandSearch:
         return EstimateResult(
             **self._document(trial),
             **vars(trial.candidate),
-            why=explain.why(self.budget, trial.candidate, effects),
+            why=why.why(self.budget, trial.candidate, effects),
             effects=effects,
             timeline=timeline(trial.run.trace, self.budget.on_gpu) if trial.run.trace else [],
         )
@@ -179,7 +179,7 @@ class CommandSearch:
             candidates=rank(allowed, self.budget),
             trials=candidates,
             advice=[] if best or stopped else self._advice(space),
-            why=explain.why(self.budget, shown.candidate, effects),
+            why=why.why(self.budget, shown.candidate, effects),
             effects=effects,
             stopped=stopped,
             setup=best.changes if best else None,

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from autofit.backends.fake.trace import BATCH_KINDS
 from autofit.errors import BadInput
 from autofit.hardware.budget import Budget
 from autofit.job import Job, as_flag
 from autofit.plugin import Context, Option, Recipe, When
-from autofit.predict.scaling import Step
-from autofit.predict.timing import Hardware
 from autofit.registry import registry
 from autofit.result import Candidate, Usage, judge
 from autofit.search.space import ACCUM, BATCH, Choice, Space, UserSettings, distance, identity
 from autofit.setup import Setup, differences
+from autofit.trace.base import BATCH_KINDS
+from autofit.trace.scaling import Step
+from autofit.trace.timing import Hardware
 from autofit.trial.command import Run
 from autofit.trial.seen import Seen
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autofit.plugin import Recipe
-from autofit.predict.timing import Floats
 from autofit.result import Candidate
 from autofit.search.space import ACCUM, BATCH, METHOD, distance, identity
+from autofit.trace.timing import Floats
 
 # While no trial has fitted, each OOM makes the next try this much smaller than the last.
 BACK_OFF = 0.85

@@ -3,7 +3,7 @@
 A dry run cannot see compiled code. A search plans with the recipe less that, and only a trial gives the verdict.
 """
 
-from autofit.backends.virtual import card
+from autofit.devices.virtual import card
 from autofit.hardware.budget import Budget
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import resolve

@@ -3,10 +3,11 @@
 from typing import Literal
 
 from autofit.errors import AutofitError, Unsupported
+from autofit.explain import effects, why
+from autofit.explain.advice import advise
 from autofit.process.deadline import OutOfTime
 from autofit.result import Candidate, Prediction, SearchResult, load_ratio
-from autofit.search import effects, explain, finalists, predicted
-from autofit.search.advice import advise
+from autofit.search import finalists, predicted
 from autofit.search.planner import Planner
 from autofit.search.progress import Progress
 from autofit.search.proposers import Blind, EachMethod, Guided, is_among, standing
@@ -135,8 +136,8 @@ class Search:
         assert isinstance(prediction, Prediction)
         base = resolved.judged(best.recipe, prediction)
         changes = effects.of_winner(resolved, base)
-        why = explain.why(resolved.budget, base, changes, trains_few=bool(result.setup and result.setup.peft))
-        return result.replace(why=why, effects=changes, timeline=prediction.timeline)
+        reasons = why.why(resolved.budget, base, changes, trains_few=bool(result.setup and result.setup.peft))
+        return result.replace(why=reasons, effects=changes, timeline=prediction.timeline)
 
     def _advice(self, candidates: list[Candidate]) -> list[str]:
         short = [candidate for candidate in candidates if candidate.outcome.endswith("_oom")]

@@ -7,7 +7,6 @@ from autofit.cache import key_of
 from autofit.errors import AutofitError
 from autofit.export.folder import recipe_files
 from autofit.plugin import Recipe
-from autofit.programs.source import file_stamp
 from autofit.result import Candidate, SearchResult, judge
 from autofit.search import finalists
 from autofit.search.progress import Progress
@@ -15,6 +14,7 @@ from autofit.search.proposers import Proposer, is_among, standing
 from autofit.search.ranking import rank
 from autofit.search.resolved import ResolvedJob
 from autofit.search.study import Study
+from autofit.source import file_stamp
 from autofit.trial.runner import Runner
 
 # This many trials that all die of the same error end the search.

@@ -11,9 +11,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from autofit.backends.fake.trace import WINDOWS
 from autofit.plugin import Recipe, When
-from autofit.predict.timing import Floats
 from autofit.process.pool import Failure
 from autofit.result import Candidate, Usage, judge
 from autofit.search.correction import Correction, Observation
@@ -21,6 +19,8 @@ from autofit.search.ranking import TIE
 from autofit.search.resolved import ResolvedJob
 from autofit.search.space import BATCH, METHOD, distance, identity
 from autofit.setup import Value
+from autofit.trace.base import WINDOWS
+from autofit.trace.timing import Floats
 
 # Rounds of the linear model at each level of `When`.
 MOST_ROUNDS = 6

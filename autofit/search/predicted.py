@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from itertools import compress
 
+from autofit.explain import effects
 from autofit.plugin import Recipe
 from autofit.result import Candidate
-from autofit.search import effects
 from autofit.search.planner import Planner, in_turns, pick
 from autofit.search.progress import Progress
 from autofit.search.ranking import rank

@@ -10,7 +10,7 @@ from autofit.hardware.machine import Machine
 from autofit.hardware.resolve import Target, resolve
 from autofit.job import Job
 from autofit.plugin import Context, Recipe
-from autofit.predict.predictor import Predictor, Request
+from autofit.predict.predictor import Predictor, Question
 from autofit.process.pool import Failure
 from autofit.registry import stand_in
 from autofit.result import Candidate, Prediction, judge
@@ -84,13 +84,13 @@ class ResolvedJob:
             "notes": [*self.target.notes, *self.description.notes, *self.space.notes],
         }
 
-    def coarse_request(self, recipe: Recipe, batches: Sequence[tuple[int, int]]) -> Request:
+    def coarse_request(self, recipe: Recipe, batches: Sequence[tuple[int, int]]) -> Question:
         setup, facts = self.space.setup(recipe), self.description.facts
         if self.target.takes_trials and not self.job.predict:
             setup = stand_in(setup)
         return self.session.predictor.coarse_request(self.workload, setup, self.budget, facts, batches)
 
-    def exact_request(self, recipe: Recipe) -> Request:
+    def exact_request(self, recipe: Recipe) -> Question:
         return self.session.predictor.exact_request(self.workload, self.space.setup(recipe), self.budget)
 
     def predictions(self, recipes: Sequence[Recipe]) -> list[Prediction | Failure]:

@@ -3,8 +3,8 @@
 import copy
 from dataclasses import replace
 
-from autofit.formats.files import Files
-from autofit.formats.settings import UserConfig
+from autofit.configs.files import Files
+from autofit.configs.settings import UserConfig
 from autofit.plugin import Context
 from autofit.registry import registry
 from autofit.result import Candidate, load_ratio

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from autofit.backends.base import CPU_ENV
+from autofit.devices.base import CPU_ENV
 from autofit.errors import AutofitError, BadInput
 from autofit.job import Job, as_flag
 from autofit.plugin import Context, Option, Recipe, Strategy, When

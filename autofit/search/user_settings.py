@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from autofit.configs import settings, trainer, writing
+from autofit.configs.files import ConfigFile, Files
+from autofit.configs.framework import Environment, Framework
+from autofit.configs.model import DTYPES
+from autofit.configs.settings import UserConfig
 from autofit.errors import BadInput
-from autofit.formats import settings, trainer, writing
-from autofit.formats.files import Document, Files
-from autofit.formats.framework import Environment, Framework
-from autofit.formats.model import DTYPES
-from autofit.formats.settings import UserConfig
 from autofit.job import Job, assignments
 from autofit.phrases import shell_word
 from autofit.plugin import Context, Recipe, When
@@ -148,7 +148,7 @@ class Start:
             if name not in answers:
                 try:
                     written = settings.read(
-                        files or Files([Document("--emit", values)], self.emit), environment, edits
+                        files or Files([ConfigFile("--emit", values)], self.emit), environment, edits
                     )
                     is_refused = written.unsupported.keys() - (config.unsupported if config else {}).keys()
                     training = (files.other_arguments if files else {}) | written.setup.training

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from autofit.builtin.assembly import Assembly
+from autofit.builtin.base import Trainable, trainable_of
 from autofit.export.folder import read_export
+from autofit.hooks.upstream import lookup
 from autofit.process.payload import unpack
-from autofit.process.upstream import lookup
-from autofit.programs.base import Program, program_of
-from autofit.programs.run import Run
 from autofit.setup import Setup
 from autofit.trial.observer import Meter, Observer
 from autofit.trial.protocol import REQUEST_FILE, Event, Request
@@ -50,27 +50,30 @@ def main(folder: str) -> None:
 def _run(request: Request, emit: Callable[[Event], None]) -> None:
     setup = request.setup if request.export is None else read_export(request.export).setup
     assert setup is not None
-    program, mode, budget = program_of(request.workload), request.mode, request.budget
+    trainable, mode, budget = trainable_of(request.workload), request.mode, request.budget
     checkpoints = sorted(Path(request.output).glob("checkpoint-*"))
     if mode == "reload":
-        return _check_loads(program, setup, checkpoints[-1])
+        return _check_loads(trainable, setup, checkpoints[-1])
     if setup.zero.get("offload_optimizer", {}).get("nvme_path"):
         swap = {"offload_optimizer": {"nvme_path": str(Path(request.output, "nvme"))}}
         setup = setup.merge(deepspeed={"zero_optimization": swap})
-    backend = pkgutil.resolve_name(request.backend)(budget, budget.vram_limit_bytes)
-    if budget.nodes > 1 and backend.computes:  # Each machine resumes from a scratch folder of its own.
+    device = pkgutil.resolve_name(request.device)(budget, budget.vram_limit_bytes)
+    if budget.nodes > 1 and device.computes:  # Each machine resumes from a scratch folder of its own.
         setup = setup.merge(training={"save_on_each_node": True})
-    run, meter = Run(program, setup, backend), Meter(backend, emit, "resume" if mode == "resume" else "load")
+    run, meter = (
+        Assembly(trainable, setup, device),
+        Meter(device, emit, "resume" if mode == "resume" else "load"),
+    )
     _ = run.entered
-    from autofit.programs.worst_case import Schedule, trainer_of
+    from autofit.builtin.worst_case import Schedule, trainer_of
 
     samples = None
     if request.data is not None:
         emit(Event(kind="reading"))
-        samples = program.dataset(request.data, most=_RESUME_SAMPLES if mode == "resume" else None)
+        samples = trainable.dataset(request.data, most=_RESUME_SAMPLES if mode == "resume" else None)
         emit(Event(kind="read"))
     # Only a real device is timed. On a virtual one saving costs nothing, so every trial includes it.
-    is_timed = mode == "time" and backend.computes
+    is_timed = mode == "time" and device.computes
     observer = Observer(meter, setup.grad_accum, None if is_timed else 1 if mode == "resume" else 2)
     saves = not is_timed and mode != "resume"
     # The step after saving runs in the allocator's cache as evaluation left it.
@@ -82,8 +85,8 @@ def _run(request: Request, emit: Callable[[Event], None]) -> None:
         request.output,
         [observer, schedule],
         meter.mark,
-        most_micro_steps=None if backend.computes and not is_timed else 2,
-        evaluation_batches=EVALUATION_BATCHES if backend.computes else 1,
+        most_micro_steps=None if device.computes and not is_timed else 2,
+        evaluation_batches=EVALUATION_BATCHES if device.computes else 1,
         samples=samples,
     )
     try:
@@ -102,7 +105,7 @@ def _run(request: Request, emit: Callable[[Event], None]) -> None:
     return None
 
 
-def _check_loads(program: Program, setup: Setup, checkpoint: Path) -> None:
+def _check_loads(trainable: Trainable, setup: Setup, checkpoint: Path) -> None:
     """What was saved loads again, as a user would load it."""
     from safetensors import safe_open
 
@@ -112,7 +115,7 @@ def _check_loads(program: Program, setup: Setup, checkpoint: Path) -> None:
             saved |= {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
     if not saved or any(0 in shape for shape in saved.values()):
         raise DoesNotLoad("the saved model has no weights, or empty ones")
-    if missing := program.missing_weights(checkpoint, saved, setup):
+    if missing := trainable.missing_weights(checkpoint, saved, setup):
         raise DoesNotLoad(f"the saved model lacks {len(missing)} weights, such as {min(missing)}")
 
 

@@ -17,26 +17,27 @@ from typing import Any
 
 import psutil
 
-from autofit.backends.fake.trace import Trace, Work
-from autofit.backends.launch import launcher
-from autofit.backends.virtual import card
 from autofit.cache import cache_folder
+from autofit.devices.virtual import card
 from autofit.errors import AutofitError, BadInput, Unsupported
 from autofit.hardware.nccl import nccl_bytes
 from autofit.hardware.nvml import read_use
 from autofit.hardware.resolve import Target
+from autofit.hooks import lookout, startup, variables
+from autofit.inject.plan import PLAN_FILE, VARIABLE, Plan
+from autofit.inject.sandbox.shells import why_unsafe
 from autofit.plugin import Strategy
-from autofit.process import hooks, startup, tree, variables
+from autofit.process import tree
 from autofit.process.deadline import Deadline
 from autofit.process.fork_server import ForkServer
+from autofit.process.launch import launcher
 from autofit.process.payload import pack
 from autofit.programs.command import for_intercept, source_of, stored
 from autofit.registry import registry
 from autofit.secrets import hide_secrets, without_secrets
 from autofit.setup import Setup, Workload, merged
+from autofit.trace.base import Trace, Work
 from autofit.trial.contention import Contention
-from autofit.trial.inside.plan import PLAN_FILE, VARIABLE, Plan
-from autofit.trial.inside.shells import why_unsafe
 from autofit.trial.protocol import LOG_FILE
 from autofit.trial.runner import keep_log
 from autofit.trial.sandbox import Sandbox
@@ -75,8 +76,8 @@ class _Watch(Watch):
     _active = (0.0, 0.0, -1)
 
     @cached_property
-    def _lookout(self) -> hooks.Lookout:
-        return hooks.Lookout(self.folder / _HOOKED_FILE)
+    def _lookout(self) -> lookout.Lookout:
+        return lookout.Lookout(self.folder / _HOOKED_FILE)
 
     def members(self, pids: Sequence[int]) -> list[psutil.Process]:
         """Also those that the command has disowned, which the server has adopted."""
@@ -178,7 +179,7 @@ class CommandRunner:
             return list(self._words)
         (folder / "function").write_bytes(pack(self.workload.builder.build))
         start = [*launcher(gpus, folder)[0], f"--nnodes={nodes}"] if gpus * nodes > 1 else [sys.executable]
-        return [*start, "-m", "autofit.trial.inside.function", str(folder / "function")]
+        return [*start, "-m", "autofit.inject.function", str(folder / "function")]
 
     def _environment(
         self, target: Target, changes: Setup, expected: Setup, folder: Path, ranks: Sequence[int]
@@ -208,8 +209,8 @@ class CommandRunner:
             )
             # torch would warn each time that the card grows.
             env |= {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
-        env |= hooks.environment(folder / _HOOKED_FILE, cache_folder("hooks"), {**os.environ, **env})
-        return env | startup.environment("autofit.trial.inside.install:install", base={**os.environ, **env})
+        env |= lookout.environment(folder / _HOOKED_FILE, cache_folder("hooks"), {**os.environ, **env})
+        return env | startup.environment("autofit.inject.install:install", base={**os.environ, **env})
 
 
 def _collected(target: Target, record: Record, folder: Path, command: Sequence[str]) -> Run:

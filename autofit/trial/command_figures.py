@@ -5,15 +5,15 @@ import statistics
 
 import numpy as np
 
-from autofit.backends.base import CUDA_HOST_BYTES
+from autofit.devices.base import CUDA_HOST_BYTES
 from autofit.errors import AutofitError, BadInput
-from autofit.predict.scaling import Step, work_seconds
-from autofit.predict.timing import RETRY_S, Hardware
-from autofit.process.hooks import ADVICE
+from autofit.hooks.lookout import ADVICE
+from autofit.inject.plan import TRACED
 from autofit.result import Candidate, Outcome, Usage, judge
+from autofit.trace.scaling import Step, work_seconds
+from autofit.trace.timing import RETRY_S, Hardware
 from autofit.trial.command import Run
 from autofit.trial.figures import measured
-from autofit.trial.inside.plan import TRACED
 from autofit.trial.watch import Record
 
 # What a phase other than training holds beyond the state.

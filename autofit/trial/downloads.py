@@ -1,6 +1,6 @@
 """Let a trial add to the user's download caches, and change nothing that is in them.
 
-The trial writes to a staging folder inside each cache, and inside/overlay.py links what is new into its place.
+The trial writes to a staging folder inside each cache, and inject/sandbox/overlay.py links what is new into its place.
 """
 
 import os
@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from autofit.trial.inside.overlay import ADDED_FILE, copy_in, names_in
+from autofit.inject.sandbox.overlay import ADDED_FILE, copy_in, names_in
 
 _HUB_VARIABLES = (
     "HF_HUB_CACHE HUGGINGFACE_HUB_CACHE TRANSFORMERS_CACHE SENTENCE_TRANSFORMERS_HOME KERNELS_CACHE"

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from autofit.backends.launch import rank_environment
-from autofit.backends.nodes import MEETING_VARIABLE, Node
 from autofit.errors import AutofitError
 from autofit.hardware.resolve import Target
 from autofit.process.deadline import Deadline
+from autofit.process.launch import rank_environment
+from autofit.process.nodes import MEETING_VARIABLE, Node
 from autofit.result import Candidate, Figures, Usage, highest
 from autofit.setup import Setup
 from autofit.trial.failures import Ending
@@ -28,7 +28,7 @@ class NodeRunner(Runner):
 
     def _exchange(self, name: str, text: str, has_failed: bool = False) -> list[str]:
         arguments = self.node, name, text, has_failed, self.time_limit_s * CHECK_TIME_FACTOR
-        texts: list[str] | str = self._server.call("autofit.backends.nodes:exchange", *arguments)
+        texts: list[str] | str = self._server.call("autofit.process.nodes:exchange", *arguments)
         if isinstance(texts, str):
             raise AutofitError(f"the other machines did not answer at {self.node.address}: {texts}")
         return texts

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from autofit.backends.base import Backend
-from autofit.backends.fake.trace import TRAINING_PHASES
+from autofit.devices.base import Device
+from autofit.inject.phases import Callback
 from autofit.process.tree import status_bytes
-from autofit.programs.phases import Callback
+from autofit.trace.base import TRAINING_PHASES
 from autofit.trial.protocol import Event
 
 # A trial goes on to this many timed steps while they are short, since short steps are noisy.
@@ -26,8 +26,8 @@ class Diverged(Exception):
 class Meter:
     """Reports the peaks of each phase."""
 
-    def __init__(self, backend: Backend, emit: Callable[[Event], None], phase: str) -> None:
-        self.backend, self.emit, self.phase = backend, emit, phase
+    def __init__(self, device: Device, emit: Callable[[Event], None], phase: str) -> None:
+        self.device, self.emit, self.phase = device, emit, phase
 
     def mark(self, phase: str, step: int, micro_step: int) -> None:
         """The phases of a step count as one, so that no reading falls into a timed step."""
@@ -36,10 +36,10 @@ class Meter:
             self.read()
             self.phase = group
             self.emit(Event(kind="phase", phase=group))
-        self.backend.mark(phase, step, micro_step)
+        self.device.mark(phase, step, micro_step)
 
     def read(self) -> None:
-        reading = vars(self.backend.read())
+        reading = vars(self.device.read())
         self.emit(
             Event(kind="peak", phase=self.phase, resident_bytes=status_bytes(os.getpid(), "VmHWM"), **reading)
         )
@@ -57,7 +57,7 @@ class Observer(Callback):
         self._marks: list[float] = []
 
     def _mark(self) -> None:
-        self.meter.backend.synchronize()
+        self.meter.device.synchronize()
         self._marks.append(time.perf_counter())
 
     def _loss_scale(self) -> float:
@@ -66,7 +66,7 @@ class Observer(Callback):
 
     def _fingerprint(self) -> list[float]:
         """A sum over the start of every trainable tensor, or of this rank's part of it."""
-        if not self.meter.backend.computes:
+        if not self.meter.device.computes:
             return []
         trainable = [getattr(p, "ds_tensor", p) for p in self.trainer.model.parameters() if p.requires_grad]
         trainable = [getattr(tensor, "_local_tensor", tensor) for tensor in trainable]
@@ -91,7 +91,7 @@ class Observer(Callback):
         if self.trainer.accelerator.optimizer_step_was_skipped or self._loss_scale() < self._scale:
             return
         self.applied += 1
-        if self.applied > 1 and self.meter.backend.computes:  # The first one is the warm-up.
+        if self.applied > 1 and self.meter.device.computes:  # The first one is the warm-up.
             start, before_last, end = self._marks[0], self._marks[-2], self._marks[-1]
             # The last micro-step includes the optimizer's step. The others stand for any number of them.
             micro_s = (before_last - start) / max(len(self._marks) - 2, 1)

@@ -21,7 +21,7 @@ class Request:
     setup: Setup
     budget: Budget
     # `module:Class`.
-    backend: str
+    device: str
     # Where checkpoints go.
     output: str
     # The export to read the Setup from, in place of `setup`.

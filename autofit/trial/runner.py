@@ -10,21 +10,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autofit.backends.base import BACKENDS, CPU_ENV
-from autofit.backends.deepspeed_support import needed_ops
-from autofit.backends.launch import launcher
-from autofit.backends.libraries import DEEPSPEED
 from autofit.cache import cache_folder, write_whole
+from autofit.devices.base import CPU_ENV, DEVICES
+from autofit.devices.deepspeed_support import needed_ops
+from autofit.devices.libraries import DEEPSPEED
 from autofit.errors import AutofitError
 from autofit.hardware.resolve import Target
 from autofit.process.deadline import Deadline
 from autofit.process.fork_server import ForkServer
+from autofit.process.launch import launcher
 from autofit.process.payload import pack
 from autofit.process.pool import Failure
-from autofit.programs.source import fetch_weights
 from autofit.result import Candidate, Figures
 from autofit.setup import LOADING_ENV, OWN_TASK, Setup, Workload
 from autofit.sizes import MIB
+from autofit.source import fetch_weights
 from autofit.trial.contention import Contention
 from autofit.trial.figures import measured, with_prediction
 from autofit.trial.protocol import LOG_FILE, REQUEST_FILE, Mode, Request
@@ -35,9 +35,9 @@ _PRELOAD = [
     "torch",
     DEEPSPEED,
     "peft",
-    "autofit.programs.trainer",
-    "autofit.programs.task",
-    "autofit.programs.worst_case",
+    "autofit.builtin.trainer",
+    "autofit.builtin.task",
+    "autofit.builtin.worst_case",
     "autofit.trial.child",
 ]
 # The whole-run check takes full optimizer steps, where a trial takes two micro-steps.
@@ -58,7 +58,7 @@ class Runner:
 
     def __init__(self, target: Target, time_limit_s: float, deadline: Deadline) -> None:
         self.target, self.budget, self.time_limit_s = target, target.budget, time_limit_s
-        self.backend = BACKENDS["virtual" if target.virtual else self.budget.device]
+        self.device = DEVICES["virtual" if target.virtual else self.budget.device]
         env = {**LOADING_ENV, "PYTORCH_NVML_BASED_CUDA_CHECK": "1", **self._environment()}
         self._server = ForkServer(env, _PRELOAD, deadline)
         self._contention = Contention(self._server.pid)
@@ -76,11 +76,11 @@ class Runner:
         return Path(tempfile.mkdtemp(dir=self._server.folder))
 
     def why_unusable(self) -> str | None:
-        return self._ask("autofit.backends.cuda:why_unusable") if self.budget.on_gpu else None
+        return self._ask("autofit.devices.cuda:why_unusable") if self.budget.on_gpu else None
 
     def broken_modules(self, modules: Sequence[str]) -> dict[str, str]:
         """A library can import for a dry run, with the GPU hidden, and fail with it in sight."""
-        answer = self._call_in_child("autofit.backends.libraries:broken", list(modules), self.budget.device)
+        answer = self._call_in_child("autofit.devices.libraries:broken", list(modules), self.budget.device)
         return {} if isinstance(answer, Failure) else dict(answer)
 
     def with_weights(self, workload: Workload, random_weights: bool, say: Callable[[str], None]) -> Workload:
@@ -131,7 +131,7 @@ class Runner:
         if reason := self._compile(setup):
             ran_on = "gpu" if self.budget.on_gpu else "cpu"
             return blank.replace(evidence="measured", ran_on=ran_on, outcome="unsupported", reason=reason)
-        request = Request(modes[0], workload, setup, self.budget, self.backend, "", export, data)
+        request = Request(modes[0], workload, setup, self.budget, self.device, "", export, data)
         records, log = self._contention.undisturbed(
             replace(self.target, budget=self.budget),
             lambda: self._follow(request, modes, predicted, should_prune),
@@ -176,7 +176,7 @@ class Runner:
     def _compile(self, setup: Setup) -> str | None:
         ops = tuple(needed_ops(setup))
         if ops not in self._compiled:
-            self._compiled[ops] = self._ask("autofit.backends.deepspeed_support:compile_ops", setup)
+            self._compiled[ops] = self._ask("autofit.devices.deepspeed_support:compile_ops", setup)
         return self._compiled[ops]
 
     def _start(self, request: Request, folder: Path, predicted: Figures | None) -> tuple[Watch, list[int]]:

@@ -10,9 +10,9 @@ from pathlib import Path
 from autofit.cache import cache_folder
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import Target
+from autofit.inject.sandbox.confine import confine, landlock_version
 from autofit.process import children
 from autofit.trial import downloads
-from autofit.trial.inside.confine import confine, landlock_version
 
 # Compilers and Rust libraries move and delete files past Python, so they get caches of autofit's.
 _COMPILED_CACHES = {

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from autofit.backends.launch import rank_environment
-from autofit.backends.virtual import card
+from autofit.devices.virtual import card
 from autofit.errors import AutofitError
 from autofit.hardware.nccl import nccl_bytes
 from autofit.hardware.resolve import Target
 from autofit.process.deadline import Deadline
+from autofit.process.launch import rank_environment
 from autofit.result import Candidate, Figures, judge
 from autofit.setup import Setup, Workload
 from autofit.trial.figures import measured, with_prediction

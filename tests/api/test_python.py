@@ -140,7 +140,7 @@ def test_a_sweep_varies_the_builders_arguments_and_finds_the_longest_length(tmp_
 
 @pytest.mark.usefixtures("forked_whole_run")
 def test_a_model_that_cannot_be_dry_run_is_searched_by_doubling_and_bisecting(monkeypatch):
-    from autofit.backends.base import BACKENDS
+    from autofit.devices.base import DEVICES
 
     class Fussy(torch.nn.Linear):
         def forward(self, values):
@@ -148,7 +148,7 @@ def test_a_model_that_cannot_be_dry_run_is_searched_by_doubling_and_bisecting(mo
                 raise ValueError("my weights are all zero")
             return super().forward(values).repeat(1, 2**20).mean()  # 16 MB a sample.
 
-    monkeypatch.setitem(BACKENDS, "cpu", "faulty_devices:Capped")
+    monkeypatch.setitem(DEVICES, "cpu", "faulty_devices:Capped")
     result = autofit.find(
         lambda: Fussy(4, 4),
         batch=lambda size, _: torch.ones(size, 4),

@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset
 
-from autofit.trial.inside import batches as module
+from autofit.inject.observe import batches as module
 
 
 @pytest.fixture

@@ -12,12 +12,12 @@ import pytest
 from autofit.errors import Unsupported
 from autofit.hardware.budget import Budget
 from autofit.hardware.resolve import Target
+from autofit.inject.sandbox.confine import landlock_version
+from autofit.inject.sandbox.shells import why_unsafe
 from autofit.process.deadline import Deadline
 from autofit.programs.command import command_workload
 from autofit.setup import Setup
 from autofit.trial import command as trials
-from autofit.trial.inside.confine import landlock_version
-from autofit.trial.inside.shells import why_unsafe
 
 HUB, TORCH = "home/.cache/huggingface/hub", "home/.cache/torch/hub"
 FOLDERS = [

@@ -13,11 +13,11 @@ import pytest
 
 from autofit.hardware.budget import Budget
 from autofit.hardware.resolve import Target
+from autofit.inject.sandbox.confine import landlock_version
 from autofit.process.deadline import Deadline
 from autofit.programs.command import command_workload
 from autofit.setup import Setup
 from autofit.trial import command as trials
-from autofit.trial.inside.confine import landlock_version
 
 
 def output_of(*words):
@@ -104,7 +104,7 @@ def test_ray_is_not_started(command):
 
 
 def test_a_callback_that_logs_to_wandb_finds_a_run(monkeypatch, tmp_path):
-    from autofit.trial.inside import trainers
+    from autofit.inject.observe import trainers
 
     (tmp_path / "wandb.py").write_text("run = None\ndef init():\n    global run\n    run = 'started'")
     monkeypatch.syspath_prepend(tmp_path)
@@ -156,8 +156,7 @@ def test_the_end_of_a_log_is_the_ranks_error_and_not_the_launchers():
 
 
 def test_what_is_injected_needs_only_python_3_9_and_torch(repository):
-    start = [*(repository / "autofit/trial/inside").glob("*.py"), repository / "autofit/process/loopback.py"]
-    start += [repository / "autofit/programs/running.py", repository / "autofit/process/variables.py"]
+    start = [*(repository / "autofit/inject").rglob("*.py"), repository / "autofit/hooks/variables.py"]
     waiting, seen = [path for path in start if path.name != "function.py"], set()
     while waiting:
         seen.add(path := waiting.pop())
@@ -175,4 +174,4 @@ def test_what_is_injected_needs_only_python_3_9_and_torch(repository):
                 )
                 files = {repository / f"{part.replace('.', os.sep)}.py" for part in (name, module)}
                 waiting += filter(Path.exists, files - seen)
-    assert repository / "autofit/backends/fake/kernels.py" in seen
+    assert repository / "autofit/trace/kernels.py" in seen

@@ -21,15 +21,16 @@ from autofit.hardware.cards import find_card
 from autofit.hardware.machine import probe
 from autofit.hardware.nvml import Gpu
 from autofit.hardware.resolve import Target
-from autofit.process import hooks, startup, tree
+from autofit.hooks import lookout, startup
+from autofit.hooks.variables import cards_for
+from autofit.inject.observe import device
+from autofit.process import tree
 from autofit.process.deadline import Deadline
-from autofit.process.variables import cards_for
 from autofit.programs.command import command_workload, stored
 from autofit.result import Candidate, SearchResult
 from autofit.setup import Setup
 from autofit.trial import command as trials
 from autofit.trial import log
-from autofit.trial.inside import device
 
 PYTHON = sys.executable
 TOKEN = "hf_" + "aB3x" * 8
@@ -70,7 +71,7 @@ export PYTHONPATH=$PWD
 
 @on_linux
 def test_the_hooks_load_however_python_is_started(command, capfd):
-    Path("hooked.py").write_text("import sys; print('autofit.programs.intercept' in sys.modules)")
+    Path("hooked.py").write_text("import sys; print('autofit.inject.apply' in sys.modules)")
     Path("broken").mkdir()
     Path("broken/sitecustomize.py").write_text("raise RuntimeError('no licence')")
     assert trial("sh", "-c", WAYS_TO_LOSE_THE_HOOKS).log_end.split() == ["True"] * 5
@@ -81,7 +82,7 @@ def test_the_hooks_load_however_python_is_started(command, capfd):
 
 def test_a_python_without_the_hooks_is_stopped(command, capfd, monkeypatch):
     busy = ["env", "-i", PYTHON, "-c", "while True: pass"]
-    monkeypatch.setattr(hooks, "_START_CPU_S", 0.3)
+    monkeypatch.setattr(lookout, "_START_CPU_S", 0.3)
     with pytest.raises(AutofitError, match="without autofit's hooks"):
         trial(*busy)
     assert command("run", export(*busy)).status == 3

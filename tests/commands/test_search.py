@@ -8,7 +8,6 @@ import pytest
 
 import autofit
 from autofit.api.results import Result
-from autofit.backends.fake.trace import Place, Span, Trace, Work
 from autofit.errors import BadInput
 from autofit.facts import ModelFacts
 from autofit.hardware.machine import probe
@@ -19,6 +18,7 @@ from autofit.search.command import CommandSearch
 from autofit.search.progress import Progress
 from autofit.setup import Setup
 from autofit.sizes import GIB
+from autofit.trace.base import Place, Span, Trace, Work
 from autofit.trial.command import Run
 from autofit.trial.protocol import Event
 from autofit.trial.seen import Seen
@@ -166,7 +166,7 @@ def test_a_commands_own_fsdp1_is_named_and_takes_its_buffers():
 
 
 def test_a_callback_that_takes_more_memory_after_the_trial_is_named():
-    from autofit.trial.inside.trainers import _what_comes_later
+    from autofit.inject.observe.trainers import _what_comes_later
 
     def quantising(steps):
         return SimpleNamespace(cfg=SimpleNamespace(fake_quant_after_n_steps=steps))

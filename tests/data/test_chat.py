@@ -11,8 +11,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from autofit.errors import BadInput
-from autofit.programs import reading
-from autofit.programs.dataset import prepare
+from autofit.samples import reading
+from autofit.samples.dataset import prepare
 from autofit.setup import Workload
 
 CHATML = (

@@ -8,14 +8,14 @@ import tiny_models
 import transformers
 from tiny_models import VOCABULARY
 
+from autofit.builtin.base import trainable_of
 from autofit.errors import BadInput
 from autofit.facts import DataProfile
-from autofit.programs.base import program_of
-from autofit.programs.dataset import prepare
-from autofit.programs.processor import load_processor
-from autofit.programs.profile import Measurement
-from autofit.programs.tasks import TASKS
+from autofit.models.processor import load_processor
+from autofit.samples.dataset import prepare
+from autofit.samples.profile import Measurement
 from autofit.setup import Workload
+from autofit.tasks import TASKS
 
 CLASSIFY = "sequence-classification"
 TURNS = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "good"}]
@@ -236,7 +236,7 @@ def test_audio_reads_alike_in_every_form(job, tmp_path):
 
 def test_a_decoder_that_classifies_is_padded_with_its_tokenizers_token(tmp_path):
     folder = tiny_models.save("causal-lm", tmp_path / "model")
-    program = program_of(Workload(model=str(folder), task=CLASSIFY, seq_len=12))
+    program = trainable_of(Workload(model=str(folder), task=CLASSIFY, seq_len=12))
     samples = program.dataset([{"text": "cat", "label": "good"}, {"text": "the dog is bad", "label": "bad"}])
     shorter = program.collate([samples[0], samples[1]], None)["input_ids"][0].tolist()
     assert shorter == ids("cat [PAD] [PAD] [PAD]")

@@ -10,23 +10,23 @@ import tiny_models
 import transformers
 from tiny_models import VOCABULARY
 
-from autofit.backends.cpu import Cpu
+from autofit.builtin.base import trainable_of
+from autofit.builtin.task_choice import choose_task
 from autofit.data.files import open_table
+from autofit.devices.cpu import Cpu
 from autofit.errors import BadInput
 from autofit.facts import Description, ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.job import Job, make_job
-from autofit.programs.base import program_of
-from autofit.programs.dataset import prepare
-from autofit.programs.model_config import load_config
-from autofit.programs.sizing import sized_for
-from autofit.programs.source import locate
-from autofit.programs.stamps import folders_stamp
-from autofit.programs.task_choice import choose_task
-from autofit.programs.tasks import encoding
+from autofit.models.config import load_config
+from autofit.predict.stamps import folders_stamp
 from autofit.report import page, words
 from autofit.result import SearchResult
+from autofit.samples.dataset import prepare
+from autofit.samples.sizing import sized_for
 from autofit.setup import Setup, Workload
+from autofit.source import locate
+from autofit.tasks import encoding
 
 CLASSES, TAGS = "sequence-classification", "token-classification"
 
@@ -104,9 +104,9 @@ def test_a_decoder_trains_on_the_text_that_is_named_or_has_only_metadata():
 
 def test_a_task_that_nobody_chose_does_not_train_on_labelled_data(bert):
     rows, workload = table(text=TEXTS, label=VERDICTS), workload_of(bert, "masked-lm")
-    assert len(program_of(workload).dataset(rows)) == 3
+    assert len(trainable_of(workload).dataset(rows)) == 3
     with pytest.raises(BadInput, match=f"data for {CLASSES}.*search again"):
-        program_of(workload.replace(default_task=True)).dataset(rows)
+        trainable_of(workload.replace(default_task=True)).dataset(rows)
 
 
 @pytest.mark.parametrize(
@@ -234,8 +234,8 @@ def test_whisper_trains_on_the_prompt_that_it_generates_from(whisper, tmp_path):
     workload = workload_of(whisper, "speech-seq2seq", target_len=8)
     for language, message in ((None, "--language de"), ("klingon", "not one of"), ("de", "not among")):
         with pytest.raises(BadInput, match=message):
-            program_of(workload.replace(language=language)).dataset(rows)
-    program = program_of(workload.replace(language="chinese"))
+            trainable_of(workload.replace(language=language)).dataset(rows)
+    program = trainable_of(workload.replace(language="chinese"))
     batch = program.collate([program.dataset(rows)[0]], None)
     assert batch["labels"].tolist() == [[6, 8, 9, 0, 1, 3]]
 
@@ -246,7 +246,7 @@ def test_whisper_trains_on_the_prompt_that_it_generates_from(whisper, tmp_path):
     assert (model.generation_config.language, model.generation_config.task) == ("zh", "transcribe")
     made = model.generate(batch["input_features"], max_new_tokens=1, return_dict_in_generate=True)
     assert made["sequences"][0, :4].tolist() == [4, 6, 8, 9]
-    assert program_of(workload.replace(model=str(saved))).dataset(rows)[0]["labels"][:4] == [4, 6, 8, 9]
+    assert trainable_of(workload.replace(model=str(saved))).dataset(rows)[0]["labels"][:4] == [4, 6, 8, 9]
 
 
 def test_a_translation_model_trains_and_generates_in_the_given_languages(tmp_path):
@@ -259,8 +259,8 @@ def test_a_translation_model_trains_and_generates_in_the_given_languages(tmp_pat
     german, french = tokenizer.convert_tokens_to_ids(["deu_Latn", "fra_Latn"])
     rows, workload = [{"source": "a", "target": "b"}], workload_of(tmp_path, "seq2seq", has_weights=False)
     with pytest.raises(BadInput, match=r"--language SOURCE,TARGET.*deu_Latn"):
-        program_of(workload).dataset(rows)
-    program = program_of(workload.replace(language="deu_latn,fra_latn"))
+        trainable_of(workload).dataset(rows)
+    program = trainable_of(workload.replace(language="deu_latn,fra_latn"))
     sample = program.dataset(rows)[0]
     assert (sample["input_ids"][0], sample["labels"][0]) == (german, french)
     assert program.load(Setup(), Cpu(Budget())).generation_config.forced_bos_token_id == french

@@ -4,7 +4,7 @@ import pytest
 import tiny_models
 
 from autofit.errors import BadInput
-from autofit.programs.model_config import check_limits, load_config
+from autofit.models.config import check_limits, load_config
 from autofit.setup import Workload
 
 DEEP = "[" * 100_000 + "]" * 100_000

@@ -12,21 +12,21 @@ import tiny_models
 from PIL import Image
 
 import autofit
-from autofit.backends.cpu import Cpu
+from autofit.builtin.assembly import Assembly
+from autofit.builtin.base import trainable_of
+from autofit.builtin.worst_case import trainer_of
 from autofit.data import media
+from autofit.devices.cpu import Cpu
 from autofit.errors import BadInput
 from autofit.hardware.budget import Budget
 from autofit.job import Job
-from autofit.programs import profile
-from autofit.programs.base import program_of
-from autofit.programs.dataset import prepare, samples_of
-from autofit.programs.model_config import load_config
-from autofit.programs.reading import Reading
-from autofit.programs.run import Run
-from autofit.programs.sizing import sized_for
-from autofit.programs.tasks.encoding import Encoder
-from autofit.programs.worst_case import trainer_of
+from autofit.models.config import load_config
+from autofit.samples import profile
+from autofit.samples.dataset import prepare, samples_of
+from autofit.samples.reading import Reading
+from autofit.samples.sizing import sized_for
 from autofit.setup import Setup, Workload
+from autofit.tasks.encoding import Encoder
 
 
 def sized(model, rows, task="causal-lm", overrides=None, **options):
@@ -152,8 +152,10 @@ def test_evaluation_and_later_training_keep_the_stored_classes(tmp_path):
 
 
 def test_the_whole_run_starts_on_the_largest_real_samples(tiny_gpt2, tmp_path):
-    program = program_of(Workload(model=str(tiny_gpt2), task="causal-lm", seq_len=32))
-    run = Run(program, Setup(training={"use_cpu": True, "per_device_train_batch_size": 2}), Cpu(Budget()))
+    program = trainable_of(Workload(model=str(tiny_gpt2), task="causal-lm", seq_len=32))
+    run = Assembly(
+        program, Setup(training={"use_cpu": True, "per_device_train_batch_size": 2}), Cpu(Budget())
+    )
     samples = program.dataset(texts([5] * 300 + [20, 30]))
     trainer = trainer_of(
         run, str(tmp_path), [], print, most_micro_steps=None, evaluation_batches=2, samples=samples

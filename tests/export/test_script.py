@@ -14,9 +14,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from autofit.backends.launch import launcher
-from autofit.programs import trainer as trainer_module
-from autofit.programs.sampling import split_off
+from autofit.builtin import trainer as trainer_module
+from autofit.process.launch import launcher
+from autofit.samples.sampling import split_off
 
 LORA = {"peft_type": "LORA", "r": 2, "target_modules": "all-linear"}
 

@@ -13,7 +13,7 @@ import pytest
 import tiny_models
 
 import autofit
-from autofit.programs.tasks import TASKS
+from autofit.tasks import TASKS
 
 
 def losses(output):

@@ -5,8 +5,8 @@ from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.hardware.link import NO_P2P_SHARE, parse_link, read_link
 from autofit.hardware.nvml import SWITCH, Gpu
-from autofit.predict.timing import COLLECTIVE_SHARE, NETWORK_BYTES_PER_S, Hardware
 from autofit.setup import Setup
+from autofit.trace.timing import COLLECTIVE_SHARE, NETWORK_BYTES_PER_S, Hardware
 
 
 @pytest.mark.parametrize(

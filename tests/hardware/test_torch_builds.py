@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 import torch
 
-from autofit.backends import cuda
+from autofit.devices import cuda
 from autofit.hardware.torch_builds import PUBLISHED, Build, advice
 
 CUDA_13, CUDA_12_6 = PUBLISHED[:2]

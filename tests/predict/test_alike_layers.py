@@ -23,14 +23,14 @@ SLIDING = DEEP | {"model_type": "gemma2", "sliding_window": 64}
 )
 @apart
 def test_the_figures_are_those_of_every_layer(model, gpus, pins):
+    from autofit.builtin.base import trainable_of
     from autofit.predict.dry_run import dry_run
-    from autofit.predict.replay import predict
-    from autofit.programs.base import program_of
+    from autofit.trace.replay import predict
 
     budget = lab.card("h100", gpus=gpus)
     plan, calls, figures = lab.plan(model, budget, seq_len=512, effective_batch=2 * gpus, **pins), [], []
     for every_layer in (False, True):
-        program = program_of(plan.workload)
+        program = trainable_of(plan.workload)
         load, count = program.load, []
 
         def counting(*arguments, load=load, count=count):

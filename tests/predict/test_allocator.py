@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from autofit.predict.allocator import Block, CachingAllocator, ExpandableAllocator, OutOfMemory
 from autofit.sizes import MIB
+from autofit.trace.allocator import Block, CachingAllocator, ExpandableAllocator, OutOfMemory
 
 ROOT = Path(__file__).parents[2]
 RECORDINGS = ROOT.parent / "shared" / "measurements" / "allocator"

@@ -13,13 +13,13 @@ LLAMA = lab.LLAMA | {"hidden_size": 256, "intermediate_size": 1024}
 
 @apart
 def test_an_earlier_models_embeddings_do_not_change_8_bit_state():
+    from autofit.builtin.base import trainable_of
     from autofit.predict.dry_run import dry_run
-    from autofit.predict.replay import predict
-    from autofit.programs.base import program_of
+    from autofit.trace.replay import predict
 
     def allocated_bytes(model):
         plan = lab.plan(model, budget := lab.card("4090"), optimizer="adamw-8bit")
-        trace = dry_run(program_of(plan.workload), plan.setup, budget)
+        trace = dry_run(trainable_of(plan.workload), plan.setup, budget)
         return predict(trace, plan.setup, budget).figures.phases["save"].allocated_bytes
 
     alone = allocated_bytes(LLAMA)

@@ -9,8 +9,8 @@ from jobs import resolved_job
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.job import Job
+from autofit.models.config import config_at_depth, load_config
 from autofit.predict import coarse, jobs
-from autofit.programs.model_config import config_at_depth, load_config
 from autofit.search.find import Search
 from autofit.search.progress import Progress
 from autofit.setup import Setup, Workload
@@ -35,7 +35,7 @@ def test_every_per_layer_list_is_cut_and_no_other(neo):
 
 
 def test_a_shallow_config_that_could_not_be_saved_is_refused(monkeypatch):
-    monkeypatch.setattr("autofit.programs.model_config._fit_layer_lists", lambda *_: None)
+    monkeypatch.setattr("autofit.models.config._fit_layer_lists", lambda *_: None)
     with pytest.raises(Exception, match="attention_layers"):
         config_at_depth(transformers.GPTNeoConfig(), 24, 2)
 
@@ -54,7 +54,7 @@ def test_a_shortcut_that_fails_is_given_up(monkeypatch, neo, fails):
             raise RuntimeError("it does not run")
         return dry_run(program, setup, *args, **keywords)
 
-    facts = jobs.program_of(neo).describe(Job(model=neo.model, seq_len=16), None).facts
+    facts = jobs.trainable_of(neo).describe(Job(model=neo.model, seq_len=16), None).facts
     arguments, dry_run = (neo, Setup(), BUDGET, facts, [(1, 2), (2, 1)]), coarse.kept_dry_run
     expected = jobs.coarse_estimate(*arguments)
     monkeypatch.setattr(coarse, "kept_dry_run", picky)

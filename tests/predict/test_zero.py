@@ -9,7 +9,7 @@ import strategy_lab as lab
 import torch
 from strategy_lab import apart
 
-from autofit.backends.fake.trace import Place
+from autofit.trace.base import Place
 
 MODEL = lab.LLAMA | {
     "hidden_size": 1024,

@@ -5,11 +5,11 @@ from pathlib import Path
 import model_configs
 import pytest
 
+from autofit.explain import advice
 from autofit.hardware.machine import Gpu, probe
 from autofit.hardware.resolve import resolve
 from autofit.job import Job
 from autofit.result import Candidate
-from autofit.search import advice
 from autofit.search.resolved import ResolvedJob, Session
 from autofit.sizes import GIB
 

@@ -39,7 +39,7 @@ def test_each_change_gives_its_stated_figures(estimate, monkeypatch, seed):
     else:
         flags += ["--batch-size", size, "--precision", chance.choice(("fp32", "bf16"))]
     base = estimate(*flags)
-    monkeypatch.setattr("autofit.search.effects.of_estimate", lambda *_: [])  # The advice's own advice.
+    monkeypatch.setattr("autofit.explain.effects.of_estimate", lambda *_: [])  # The advice's own advice.
     assert len(base["effects"]) > 3
     for effect in base["effects"]:
         assert holds(effect, base, estimate(*flags, *shlex.split(effect["flags"]))), effect

@@ -6,7 +6,7 @@ import model_configs
 import pytest
 
 import autofit
-from autofit.backends.base import BACKENDS
+from autofit.devices.base import DEVICES
 from autofit.predict.predictor import Predictor
 from autofit.sizes import MIB
 
@@ -56,7 +56,7 @@ def test_the_search_survives_the_ram_watchdog(monkeypatch, wordy):
 
 
 def test_the_search_survives_an_out_of_memory_error_inside_a_step(monkeypatch, wordy):
-    monkeypatch.setitem(BACKENDS, "cpu", "faulty_devices:Capped")
+    monkeypatch.setitem(DEVICES, "cpu", "faulty_devices:Capped")
     mislead(monkeypatch, memory=1)
     result = autofit.find(wordy, ram="8GB", seq_len=64, effective_batch=8, **PLAIN)
     assert [(trial.recipe["batch_size"], trial.outcome) for trial in result.trials[:2]] == [
@@ -79,7 +79,7 @@ def test_predictions_that_are_too_high_are_corrected(monkeypatch, wordy):
 
 
 def test_a_winner_that_fails_the_whole_run_gives_way(monkeypatch, tiny_gpt2):
-    monkeypatch.setitem(BACKENDS, "cpu", "faulty_devices:FullFineTuningCannotSave")
+    monkeypatch.setitem(DEVICES, "cpu", "faulty_devices:FullFineTuningCannotSave")
     monkeypatch.setattr("autofit.search.ranking.TIE", 0.999)
     monkeypatch.setattr("autofit.search.ranking.WIDEST_TIE", 0.999)
     result = autofit.find(tiny_gpt2, seq_len=24, effective_batch=1, **PLAIN | {"method": "full,lora"})
@@ -89,7 +89,7 @@ def test_a_winner_that_fails_the_whole_run_gives_way(monkeypatch, tiny_gpt2):
 
 
 def test_the_same_bug_in_every_trial_ends_the_search_with_that_error(monkeypatch, tiny_gpt2, command):
-    monkeypatch.setitem(BACKENDS, "cpu", "faulty_devices:Buggy")
+    monkeypatch.setitem(DEVICES, "cpu", "faulty_devices:Buggy")
     ended = command(tiny_gpt2, "--device", "cpu", "--seq-len", 20)
     assert ended.status == 3
     assert "every trial failed with KeyError" in ended.err

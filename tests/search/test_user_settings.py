@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 from user_files import context, read_files
 
+from autofit.configs import writing
+from autofit.configs.data_source import NO_DATA
+from autofit.configs.files import FRAMEWORKS
 from autofit.errors import BadInput
-from autofit.formats import writing
-from autofit.formats.data_source import NO_DATA
-from autofit.formats.files import FRAMEWORKS
 from autofit.plugin import Option, Strategy
 from autofit.registry import registry
 from autofit.search.space import Space, recipe_of

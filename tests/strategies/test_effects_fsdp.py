@@ -9,9 +9,9 @@ import pytest
 import strategy_lab as lab
 from strategy_lab import apart
 
-from autofit.backends.launch import rank_environment
 from autofit.errors import BadInput
 from autofit.hardware.budget import Budget
+from autofit.process.launch import rank_environment
 
 WIDE = lab.LLAMA | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6}
 

@@ -12,9 +12,9 @@ from autofit.errors import BadInput
 from autofit.facts import ModelFacts
 from autofit.job import make_job
 from autofit.plugin import Context
-from autofit.programs.tasks import TASKS
 from autofit.search.space import Space
 from autofit.setup import OWN_TASK, Builder, Workload
+from autofit.tasks import TASKS
 
 METHODS = ("full", "lora", "qlora", "prompt", "head")
 NO_PROMPT = ("masked-lm", "token-classification", "image-classification", "speech-seq2seq")
@@ -101,7 +101,7 @@ def why_not(method, task):
 def trains_and_reloads(plan):
     import peft
 
-    from autofit.programs.loading import auto_class
+    from autofit.models.loading import auto_class
 
     trainer = plan.trainer()
     changed = changed_by_training(trainer)
@@ -150,7 +150,7 @@ def test_every_method_dry_runs_every_task_in_fp16(task):
 @pytest.mark.parametrize("model", [lab.LLAMA, "masked-lm"], ids=["llama", "bert"])
 @apart
 def test_a_model_without_weights_starts_as_its_constructor_would_start_it(model):
-    from autofit.programs import loading
+    from autofit.models import loading
 
     plan = lab.plan(model)
     run = dataclasses.replace(plan, workload=plan.workload.replace(has_weights=False)).run()

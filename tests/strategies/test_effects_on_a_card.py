@@ -4,9 +4,9 @@ import pytest
 import strategy_lab as lab
 from strategy_lab import apart
 
-from autofit.backends.fake.trace import Place
 from autofit.result import Candidate
 from autofit.sizes import MIB
+from autofit.trace.base import Place
 
 LAYERS, WIDTH = 4, 1024
 WIDE = lab.LLAMA | {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_hidden_layers": LAYERS}

@@ -9,7 +9,7 @@ import pytest
 import torch
 from jobs import resolved_job
 
-from autofit.backends.base import BACKENDS
+from autofit.devices.base import DEVICES
 from autofit.errors import AutofitError
 from autofit.process.deadline import Deadline
 from autofit.registry import registry
@@ -27,7 +27,7 @@ def trial(monkeypatch, tiny_gpt2):
     def run(device=None, time_limit_s=300, own=None, **options):
         case = resolved_job(tiny_gpt2, device="cpu", seq_len=16, **options)
         if device:
-            monkeypatch.setitem(BACKENDS, "cpu", f"faulty_devices:{device}")
+            monkeypatch.setitem(DEVICES, "cpu", f"faulty_devices:{device}")
         recipe = case.space.plain()
         with closing(Runner(case.target, time_limit_s, Deadline())) as runner:
             workload = case.workload.replace(builder=own, task=OWN_TASK) if own else case.workload

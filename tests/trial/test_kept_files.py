@@ -6,8 +6,8 @@ import shutil
 import pytest
 import virtual_card
 
-from autofit.backends.virtual import library
 from autofit.cache import cache_folder
+from autofit.devices.virtual import library
 from autofit.trial import runner
 
 

@@ -11,8 +11,8 @@ import virtual_card
 from jobs import resolved_job
 
 import autofit
-from autofit.backends.base import BACKENDS
-from autofit.backends.virtual import library
+from autofit.devices.base import DEVICES
+from autofit.devices.virtual import library
 from autofit.process.deadline import Deadline
 from autofit.sizes import GIB
 from autofit.trial.virtual import VirtualRunner
@@ -26,7 +26,7 @@ def trial(monkeypatch, tiny_gpt2):
 
     def run(backend, **options):
         job = resolved_job(tiny_gpt2, **VIRTUAL, **options)
-        monkeypatch.setitem(BACKENDS, "virtual", f"faulty_cards:{backend}")
+        monkeypatch.setitem(DEVICES, "virtual", f"faulty_cards:{backend}")
         recipe = job.space.plain()
         with closing(VirtualRunner(job.target, 120, Deadline())) as runner:
             return runner.trial(job.space.blank(recipe), job.workload, job.space.setup(recipe))
@@ -103,7 +103,7 @@ def test_where_it_cannot_run_the_error_says_why_and_predictions_work(command, mo
 
 
 def test_what_is_injected_into_other_environments_needs_only_the_standard_library(repository):
-    modules = "autofit.backends.virtual.install, autofit.process.startup, autofit.programs.phases"
+    modules = "autofit.devices.virtual.install, autofit.hooks.startup, autofit.inject.phases"
     code = f"import sys; sys.path.insert(0, {str(repository)!r}); import {modules}"
     assert subprocess.run([sys.executable, "-S", "-c", code], check=False).returncode == 0
 

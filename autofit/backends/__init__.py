@@ -1,1 +1,0 @@
-"""Where a program runs: the CPU, a card, a virtual card or fake tensors."""

@@ -1,0 +1,243 @@
+"""Settle a job's task and lengths against its model and data, and gather the facts that strategies ask for."""
+
+import inspect
+from dataclasses import fields, replace
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from autofit.builtin.task_choice import choose_task
+from autofit.data.columns import known_names
+from autofit.errors import BadInput, Unsupported, first_line
+from autofit.facts import Description, ModelFacts
+from autofit.inject.batching.loss_structure import NORMALISES, has_batch_norm
+from autofit.job import Job
+from autofit.models import loading, quantization, sharding
+from autofit.models.adapter import Adapter
+from autofit.models.config import config_at_depth, is_rotary, load_config, position_limit
+from autofit.models.language import prompt_of
+from autofit.models.layers import layers_notes, quantised_share, vision_tower
+from autofit.models.pooling import Pooling
+from autofit.setup import Setup, Workload
+from autofit.tasks import Task, get_task
+
+DEFAULT_SEQ_LEN = 1024
+DEFAULT_TARGET_LEN = 128
+# Depths to estimate at, the cheapest first. Even ones, since layers and checkpointing often alternate.
+_DEPTH_PAIRS = ((2, 4), (4, 8), (6, 12))
+
+
+def describe_task(job: Job, workload: Workload, data: Any) -> Description:
+    config = load_config(workload)
+    adapter = Adapter(workload.adapter) if workload.adapter else None
+    table = None
+    if data is not None:
+        from autofit.data.files import open_table
+
+        table = open_table(data, known_names(workload.text_column))
+    task, notes = (get_task(job.task), []) if job.task else choose_task(workload, config, adapter, table)
+    require_library(task)
+    if not task.supports(config):
+        raise BadInput(
+            f"transformers has no {task.name} model of type {config.model_type}; choose another --task"
+        )
+    workload = _with_lengths(job, workload.replace(task=task.name, default_task=not job.task), task, config)
+    if workload.language and not task.has_target:
+        raise BadInput(f"--language is for speech and translation, and this is {task.name}; leave it out")
+    if prompt := prompt_of(workload, config):
+        workload = workload.replace(language=prompt.language)
+    if adapter and task.new_head and (classes := adapter.classes()):
+        workload = workload.replace(overrides={"num_labels": classes, **workload.overrides})
+    if (
+        task.new_head
+        and config.num_labels == 1
+        and not (task.owns(_architecture(config), config) or data is not None)
+    ):
+        # Some configs with no head at all say 1, which would make it a regression.
+        workload = workload.replace(overrides={"num_labels": 2, **workload.overrides})
+    try:
+        workload, said = _with_inputs(job, workload, task, config, table)
+    except Unsupported as error:
+        if task.name != "image-text" or job.task or job.max_pixels or data is not None:
+            raise
+        # Nothing asked for images.
+        text_alone = describe_task(job.replace(task="causal-lm"), workload, None)
+        return text_alone.replace(notes=[f"The task is causal-lm, since {error}.", *text_alone.notes])
+    profile, notes, config = None, notes + said, load_config(workload) if workload.images else config
+    if data is not None:
+        from autofit.samples.sizing import sized_for
+
+        workload, profile, said = sized_for(data, job, workload, table)
+        notes += said
+    limit, _ = position_limit(config) or (None, "")
+    if task.has_length and limit is not None and workload.seq_len > limit:
+        notes.append(
+            f"Warning: {workload.seq_len} tokens are past the {limit} positions that the model was trained for. "
+            "Its rotary positions run at any length, but may need scaling to work well there."
+        )
+    facts, said = _facts(workload, task, adapter)
+    return Description(workload=workload, facts=facts, data=profile, notes=notes + said)
+
+
+def require_library(task: Task) -> None:
+    if task.needs and find_spec(task.needs) is None:
+        raise BadInput(f"--task {task.name} needs {task.needs}; run `pip install {task.needs}`")
+
+
+def _with_inputs(
+    job: Job, workload: Workload, task: Task, config: Any, table: Any
+) -> tuple[Workload, list[str]]:
+    """Settle what a sample has beside its length: images, or negatives."""
+    if job.max_pixels and task.name != "image-text":
+        raise BadInput(
+            f"--max-pixels is for image-text, and this is {task.name}; leave it out, or give --task"
+        )
+    if task.name not in ("image-text", "embedding"):
+        others = [
+            key.removesuffix("_config")
+            for key in ("vision_config", "audio_config")
+            if getattr(config, key, None)
+        ]
+        is_text_alone = others and task.peft_task in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
+        return workload, [
+            f"Sized for text alone: the model's {' and '.join(others)} input is not used."
+        ] * bool(is_text_alone)
+    from autofit.samples.reading import Reading
+
+    # A copy, since reading adds to the table's notes and the data is read again for its lengths.
+    reading = table and Reading(replace(table, notes=[]), workload, config)
+    if task.name == "embedding":
+        negatives = len(reading.roles.inputs) - 2 if reading and not task.is_encoded(table.examples) else 0
+        return workload.replace(negatives=negatives), [Pooling(workload, config).note]
+    from autofit.samples.image_sizing import sized_for_images
+
+    workload, note = sized_for_images(workload, config, job.max_pixels, reading)
+    return workload, [note]
+
+
+def _architecture(config: Any) -> str:
+    return str((config.architectures or [""])[0])
+
+
+def _with_lengths(job: Job, workload: Workload, task: Task, config: Any) -> Workload:
+    if job.target_len and not task.has_target:
+        raise BadInput(f"--target-len is for seq2seq tasks, and this is {task.name}")
+    limit, key = position_limit(config) or (None, "")
+    for flag, length in (("--seq-len", task.has_length and job.seq_len), ("--target-len", job.target_len)):
+        if limit is not None and length and length > limit and not is_rotary(config):
+            raise BadInput(
+                f"{flag} {length} is above {job.model}'s {limit} positions; lower it, or pass --set {key}={length}"
+            )
+    if task.has_length and job.seq_len == 1:
+        raise BadInput("--seq-len 1 leaves nothing to learn from; give 2 or more")
+    # T5's positions are relative, so its n_positions is a usual length and no limit.
+    seq_len = job.seq_len or min(
+        limit or getattr(config, "n_positions", None) or DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN
+    )
+    target_len = job.target_len or min(limit or seq_len, seq_len, DEFAULT_TARGET_LEN)
+    default_input = task.has_length and not job.seq_len and seq_len != limit
+    return workload.replace(
+        seq_len=seq_len,
+        target_len=target_len if task.has_target else None,
+        default_lengths=default_input or (task.has_target and not job.target_len),
+    )
+
+
+def _facts(workload: Workload, task: Task, adapter: Adapter | None) -> tuple[ModelFacts, list[str]]:
+    config = load_config(workload)
+    try:
+        plain = quantization.without(load_config(workload))
+        model = loading.skeleton(workload, Setup(), plain)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise BadInput(
+                f"{workload.model} needs its own code; pass --trust-remote-code to let that run"
+            ) from None
+        raise BadInput(f"{workload.model} does not build from its config: {first_line(error)}") from None
+    text = config.get_text_config()
+    layers = getattr(config if config.is_encoder_decoder else text, "num_hidden_layers", None)
+    flash = getattr(model, "_supports_flash_attn", False)
+    numbers = [value for value in vars(text).values() if type(value) is int and value > 0]
+    facts = common_facts(model)
+    if images := workload.images:
+        numbers += [
+            images.tokens,
+            images.values,
+            workload.seq_len + images.count * (images.tokens + images.tags),
+        ]
+    method, notes = quantization.method(config), layers_notes(model, config)
+    facts = facts.replace(
+        hidden_size=getattr(text, "hidden_size", None),
+        positions=None if is_rotary(config) else (position_limit(config) or (None,))[0],
+        layers=layers,
+        coarse_depths=_coarse_depths(workload, plain, layers, facts.parameters) if layers else (),
+        dimensions=tuple(
+            sorted({*facts.dimensions, *(number for number in numbers if number not in (0, layers))})
+        ),
+        attention_kernels=("eager", *["sdpa"] * bool(model._supports_sdpa), *["flash"] * bool(flash)),
+        model_type=config.model_type,
+        has_layers=bool(sharding.layers(model)),
+        grouped_heads=any(getattr(module, "num_key_value_groups", 1) > 1 for module in model.modules()),
+        only_attends=set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+        and not any(isinstance(module, torch.nn.Conv1d) for module in model.modules()),
+        peft_task=task.peft_task,
+        new_head=task.new_head,
+        has_length=task.has_length,
+        head_modules=tuple(
+            name for name, child in model.named_children() if child is not model.base_model and _count(child)
+        ),
+        task=task.name,
+        vision_tower=vision_tower(model, sees_images=bool(images and images.count)),
+        learning_rates=dict(task.learning_rates),
+        quantised_with=method,
+        quantization_config=quantization.bitsandbytes_settings(config, Setup()),
+        quantisable=quantised_share(model),
+        adapter=adapter and adapter.config,
+    )
+    if adapter is not None:
+        adapter.check_fits(model, workload)
+        notes.append(f"Training goes on from the adapter {adapter.name}, with its own rank and targets.")
+    return facts, notes
+
+
+def _count(model: Any) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def common_facts(model: Any) -> ModelFacts:
+    from transformers import PreTrainedModel, TrainingArguments
+
+    renamed = any(field.name == "activation_checkpointing" for field in fields(TrainingArguments))
+    argument = "activation_checkpointing" if renamed else "gradient_checkpointing"
+    return ModelFacts(
+        parameters=_count(model),
+        largest_tensor=max((parameter.numel() for parameter in model.parameters()), default=0),
+        dimensions=tuple(sorted({size for parameter in model.parameters() for size in parameter.shape})),
+        supports_checkpointing=bool(getattr(model, "supports_gradient_checkpointing", False)),
+        keeps_batch=NORMALISES if has_batch_norm(model) else None,
+        checkpointing_argument=argument,
+        checkpointing_keywords=tuple(
+            inspect.signature(getattr(PreTrainedModel, f"{argument}_enable")).parameters
+        ),
+    )
+
+
+def _coarse_depths(workload: Workload, config: Any, layers: int, parameters: int) -> tuple[int, ...]:
+    """The first pair of depths from which the number of weights extrapolates, as a sign that layers repeat."""
+    for low, high in _DEPTH_PAIRS:
+        if low + high >= layers:
+            break
+        try:
+            near, far = (
+                _count(loading.skeleton(workload, Setup(), config_at_depth(config, layers, depth)))
+                for depth in (low, high)
+            )
+        except Exception:  # The config ties other keys to the depth.
+            continue
+        if (
+            far > near
+            and abs(far + (far - near) * (layers - high) / (high - low) - parameters) <= 0.01 * parameters
+        ):
+            return low, high
+    return ()

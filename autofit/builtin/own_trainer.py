@@ -1,0 +1,148 @@
+"""Holds any Trainer that gets a winner's arguments or its model to the fit, and to the user's own training.
+
+Both carry a `Fit` as plain data, and Trainer's constructor is hooked to read it. Other Trainers are left alone.
+"""
+
+import copy
+import functools
+from typing import Any, NamedTuple
+
+import psutil
+from transformers import Trainer
+
+from autofit.builtin.predictions import COPIES, Shape
+from autofit.errors import BadInput
+from autofit.hooks.upstream import wrap
+from autofit.inject.apply import BATCH_ARGUMENTS
+from autofit.inject.batching.loss_structure import has_batch_norm
+from autofit.inject.batching.micro_batches import MicroBatches
+from autofit.inject.phases import Callback
+from autofit.sizes import format_size
+
+_ATTRIBUTE = "autofit_fit"
+
+
+class Fit(NamedTuple):
+    # The micro-batch and its accumulation: the winner's, and those of the user's own settings if they gave any.
+    batch: tuple[int, int]
+    own_batch: tuple[int, int] | None
+    # Whether the model divides its loss by the labels of the whole step.
+    counts_labels: bool
+    returns_logits: bool
+    # The Shape of a sample's predictions, the samples that the fit counted, and the RAM that it leaves to a rank.
+    shape: tuple[Any, ...] | None
+    kept_predictions: int
+    spare_ram_bytes: int | None
+
+    def put_on(self, carrier: Any) -> Any:
+        """As a dict, since Trainer pickles its arguments into every checkpoint."""
+        _hook()
+        setattr(carrier, _ATTRIBUTE, self._asdict())
+        return carrier
+
+
+class StockTrainer(Trainer):  # type: ignore[misc]
+    """For the user's own settings, whose samples and gradients are those of Trainer itself."""
+
+    @classmethod
+    def of(cls, *_: Any, **parts: Any) -> Any:
+        return cls(**parts)
+
+
+def needs_logits(reader: str) -> BadInput:
+    return BadInput(f"{reader} needs logits, which this recipe never holds; search with loss='standard'")
+
+
+@functools.cache
+def _hook() -> None:
+    wrap("transformers.trainer:Trainer.__init__", _initialise)
+
+
+def _initialise(
+    initialise: Any, trainer: Any, model: Any = None, args: Any = None, *rest: Any, **parts: Any
+) -> None:
+    stored = getattr(args, _ATTRIBUTE, None) or getattr(model, _ATTRIBUTE, None)
+    if stored is None or args is None:
+        initialise(trainer, model, args, *rest, **parts)
+        return
+    fit, batch = Fit(**stored), tuple(getattr(args, name) for name in BATCH_ARGUMENTS)
+    is_trl = any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+    has_own_loss = parts.get("compute_loss_func") or not (
+        is_trl or type(trainer).compute_loss is Trainer.compute_loss
+    )
+    is_alike = batch == fit.own_batch or (
+        fit.counts_labels and not (has_own_loss or args.dataloader_drop_last)
+    )
+    # A batch norm sees the micro-batch however it is weighed, and a search changes that only for a flag.
+    own = None if is_alike or batch != fit.batch or (model and has_batch_norm(model)) else fit.own_batch
+    if own is not None:
+        args = copy.copy(args)
+        vars(args).update(zip(BATCH_ARGUMENTS, own, strict=True))
+    initialise(trainer, model, args, *rest, **parts)
+    if own is not None:
+        trainer.add_callback(MicroBatches(trainer, own, batch[0]))
+    elif not is_alike and trainer.compute_loss_func is None and trainer.label_smoother is None and not is_trl:
+        trainer.model_accepts_loss_kwargs = False  # Trainer then averages the micro-batches.
+    if not fit.returns_logits and hasattr(model, _ATTRIBUTE) and not is_trl:
+        _refuse_readers(trainer)
+    if trainer.compute_metrics is not None and not args.batch_eval_metrics:
+        sets = trainer.eval_dataset
+        for rows in sets.values() if isinstance(sets, dict) else [sets]:
+            _make_room(trainer, fit, rows)
+    trainer.predict = functools.update_wrapper(functools.partial(_predict, trainer, fit), trainer.predict)
+
+
+def _refuse_readers(trainer: Any) -> None:
+    for reader in ("compute_metrics", "compute_loss_func", "label_smoother"):
+        if getattr(trainer, reader) is not None:
+            raise needs_logits(reader)
+    step = trainer.prediction_step
+
+    def checked(model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
+        if not prediction_loss_only and "labels" in inputs:
+            raise needs_logits("predict() on samples with labels")
+        return step(model, inputs, prediction_loss_only, *args, **kwargs)
+
+    trainer.prediction_step = checked
+
+
+def _predict(trainer: Any, fit: Fit, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    _make_room(trainer, fit, test_dataset)
+    return type(trainer).predict(trainer, test_dataset, *args, **kwargs)
+
+
+def _make_room(trainer: Any, fit: Fit, rows: Any) -> None:
+    """Predictions beyond those that the fit counted go to RAM, and are refused where that is too small."""
+    if fit.shape is None or trainer.args.prediction_loss_only or not hasattr(rows, "__len__"):
+        return
+    shape, model = Shape(*fit.shape), trainer.model
+    if hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is None:
+        shape = shape._replace(width=model.config.num_labels)  # The user may have loaded another head.
+    shape = shape.for_rows(rows)
+    if trainer.preprocess_logits_for_metrics is not None:
+        shape = shape._replace(width=2, other_values=0)  # It is taken to leave one int64 for each position.
+    needed = COPIES * len(rows) * shape.nbytes
+    if needed <= COPIES * fit.kept_predictions * Shape(*fit.shape).nbytes:
+        return
+    spare = psutil.virtual_memory().available
+    if needed > (spare := min(spare, spare if fit.spare_ram_bytes is None else fit.spare_ram_bytes)):
+        raise BadInput(
+            f"the predictions for {len(rows):,} samples take {format_size(needed)} of RAM, and the fit leaves "
+            f"{format_size(spare)}; pass preprocess_logits_for_metrics, set batch_eval_metrics, or evaluate on fewer"
+        )
+    if trainer.args.device.type != "cpu":
+        trainer.args.eval_accumulation_steps = 1
+
+
+class RequireMetric(Callback):
+    """Trainer would miss the metric only at its first checkpoint."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        if self.trainer.compute_metrics is None and args.eval_strategy != "no":
+            raise BadInput(
+                f"metric_for_best_model is {args.metric_for_best_model}, and nothing computes it; pass "
+                'compute_metrics to best.trainer(), or set it and greater_is_better to "loss" and false'
+            )

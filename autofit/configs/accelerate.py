@@ -1,0 +1,82 @@
+"""The YAML file that `accelerate config` writes: how many processes run, and how they share the model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from autofit.configs import trainer
+from autofit.configs.values import (
+    Settings,
+    as_given,
+    by_key_name,
+    count,
+    flag,
+    is_on,
+    mapping,
+    one_of,
+    patterns,
+    word,
+)
+
+_HARMLESS = patterns(
+    """compute_environment debug downcast_bf16 enable_cpu_affinity gpu_ids machine_rank main_* rdzv_* same_network
+    tpu_* use_cpu ipex_config mpirun_config deepspeed_* zero3_init_flag"""
+)
+_KINDS = ("no", "false", "multi_gpu", "multi_cpu", "deepspeed", "fsdp")
+
+
+def is_launcher(values: Mapping[str, Any]) -> bool:
+    return bool(values.keys() & {"compute_environment", "distributed_type"})
+
+
+class Launcher:
+    def __init__(self, values: Mapping[str, Any], source: str, unsupported: dict[str, str]) -> None:
+        settings = Settings(unsupported=unsupported)
+        settings.add(by_key_name(values, source), source)
+        # YAML reads a bare NO as false.
+        kind = str(settings.take(as_given, "distributed_type") or "no").lower()
+        if kind not in _KINDS:
+            unsupported["distributed_type"] = f"autofit cannot run {kind.upper()}"
+        self.processes, self.machines = (
+            settings.take(count, key) for key in ("num_processes", "num_machines")
+        )
+        self.precision = settings.take(one_of("no", "false", "fp16", "bf16", "fp8"), "mixed_precision")
+        if self.precision == "fp8":
+            unsupported["mixed_precision"] = "autofit cannot run fp8"
+        fsdp, deepspeed, dynamo = (
+            settings.take(mapping, f"{name}_config") or {} for name in ("fsdp", "deepspeed", "dynamo")
+        )
+        self.arguments = trainer.fsdp(fsdp, version=1) if kind == "fsdp" else {}
+        if is_on(backend := dynamo.get("dynamo_backend")):
+            self.arguments |= {"torch_compile": True, "torch_compile_backend": str(backend).lower()}
+        # The DeepSpeed config that accelerate makes of its keys, or the path of one.
+        self.deepspeed: dict[str, Any] | str | None = None
+        if kind == "deepspeed":
+            settings.add(by_key_name(deepspeed, source), source)
+            self.deepspeed = settings.take(str, "deepspeed_config_file") or _deepspeed(settings)
+        settings.take_matching(_HARMLESS)
+        settings.refuse_the_rest()
+
+    def over(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Trainer takes the launcher's precision only where it has none of its own."""
+        takes_ours = self.precision in ("fp16", "bf16") and not (
+            arguments.get("fp16") or arguments.get("bf16")
+        )
+        return {**arguments, **self.arguments, **({str(self.precision): True} if takes_ours else {})}
+
+
+def _deepspeed(settings: Settings) -> dict[str, Any]:
+    stage = settings.take(as_given, "zero_stage")
+    zero = {
+        "stage": 2 if stage is None else stage,
+        "stage3_gather_16bit_weights_on_model_save": bool(settings.take(flag, "zero3_save_16bit_model")),
+    }
+    for name in ("offload_optimizer", "offload_param"):
+        zero[name] = {
+            "device": settings.take(word, f"{name}_device") or "none",
+            "nvme_path": settings.take(str, f"{name}_nvme_path"),
+        }
+    if settings.take(flag, "zero3_init_flag") is False and str(stage) == "3":
+        settings.unsupported["zero3_init_flag"] = "without it every rank loads the whole model first"
+    return {"zero_optimization": zero} | settings.take_each(
+        dict.fromkeys(["gradient_accumulation_steps", "gradient_clipping"], as_given)
+    )

@@ -1,0 +1,203 @@
+"""The YAML file of `llamafactory-cli train`, as of LLaMA-Factory 0.9.5."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from autofit.configs import model, trainer
+from autofit.configs.data_source import NO_DATA, DataSource
+from autofit.configs.framework import (
+    EXPANDABLE_SEGMENTS,
+    LORA_KEYS,
+    Environment,
+    Framework,
+    lora_keys,
+    trainer_keys,
+)
+from autofit.configs.values import Settings, as_given, count, flag, one_of, patterns, word
+from autofit.setup import Setup
+
+_MARKS = {"finetuning_type", "lora_target", "quantization_bit", "disable_gradient_checkpointing"}
+_STAGES = ("pt", "sft", "rm", "ppo", "dpo", "kto")
+_LORA = dict(
+    zip(
+        LORA_KEYS,
+        ("lora_rank", "lora_alpha", "lora_dropout", "lora_target", "additional_target"),
+        strict=True,
+    )
+)
+# It finds data only through this file.
+_DATASETS = "dataset_info.json"
+_KERNELS = {"disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
+
+
+class LlamaFactory(Framework):
+    name, title = "llamafactory", "LLaMA-Factory"
+    model_keys = ("model_name_or_path",)
+    length_keys = ("cutoff_len",)
+    default_length = 2048
+    alone_with_deepspeed = "env FORCE_TORCHRUN=1 {}"
+    harmless = patterns(
+        """template dataset eval_dataset max_samples val_size eval_on_each_dataset train_on_prompt mask_history
+        streaming buffer_size mix_strategy interleave_probs ignore_pad_token_for_loss tool_format default_system
+        *_thinking tokenized_path data_shared_file_system split_special_tokens rope_scaling low_cpu_mem_usage
+        print_param_status plot_loss disable_shuffling early_stopping_steps *swanlab* loraplus_* pref_*
+        moe_aux_loss_coef freeze_vision_tower freeze_multi_modal_projector"""
+    )
+    replaces: ClassVar[dict[str, tuple[str, ...]]] = {
+        "disable_gradient_checkpointing": ("gradient_checkpointing",)
+    }
+    adapter_key = "adapter_name_or_path"
+    data_files = (_DATASETS,)
+
+    def recognises(self, values: Mapping[str, Any]) -> bool:
+        return (
+            bool(values.keys() & _MARKS)
+            or values.get("stage") in _STAGES
+            or {"template", "dataset"} <= values.keys()
+        )
+
+    def commands(self, values: Mapping[str, Any]) -> tuple[str, str]:
+        return "llamafactory-cli train", "-m llamafactory.launcher"
+
+    def arguments(self, settings: Settings, environment: Environment) -> dict[str, Any]:
+        if settings.take(flag, "do_train") is False:
+            settings.unsupported["do_train"] = "this file does not train"
+        settings.savings += settings.take_matching(patterns("enable_liger_kernel"))
+        given = trainer.take_arguments(settings)
+        disabled, offload = (
+            settings.take(flag, key) for key in ("disable_gradient_checkpointing", "use_unsloth_gc")
+        )
+        keywords = {"use_reentrant": settings.take(flag, "use_reentrant_gc") is not False} | (
+            {"offload": True} if offload else {}
+        )
+        on = not disabled or given.get("gradient_checkpointing", False)
+        return given | trainer.checkpointing(on, keywords | given.get("gradient_checkpointing_kwargs", {}))
+
+    def complete(self, setup: Setup, settings: Settings, environment: Environment) -> Setup:
+        stage = settings.take(one_of(*_STAGES), "stage") or "sft"
+        if stage not in ("sft", "pt"):
+            settings.unsupported["stage"] = (
+                f"{stage} trains on other batches than plain fine-tuning, and may hold more models"
+            )
+        if settings.take(flag, "create_new_adapter") and environment.adapter:
+            settings.unsupported["create_new_adapter"] = "autofit cannot merge the saved adapter first"
+        is_pure = settings.take(flag, "pure_bf16")
+        kernel = _KERNELS.get(settings.take(one_of("auto", *_KERNELS), "flash_attn") or "auto")
+        # It loads the checkpoint's own type, and then makes what trains fp32.
+        loading: dict[str, Any] = {
+            "dtype": environment.stored_dtype,
+            **model.attention(kernel, "flash_attn", settings),
+        }
+        compute_dtype = "bfloat16" if is_pure else setup.mixed_dtype or environment.stored_dtype
+        if quantization := _take_quantization(settings, compute_dtype):
+            loading["quantization_config"] = quantization
+        packing = [settings.take(flag, key) for key in ("packing", "neat_packing")]
+        behaviour: dict[str, Any] = {"pad_to": 8, "packed": any(packing)}
+        if not is_pure and setup.zero.get("stage") != 3:
+            behaviour["trainable_dtype"] = "float32"
+        # Its launcher sets the variable, and runs only for several cards or for DeepSpeed.
+        is_launched = environment.capability and (environment.world_size > 1 or setup.deepspeed is not None)
+        return setup.replace(
+            model=loading,
+            peft=_take_adapter(settings),
+            env=EXPANDABLE_SEGMENTS if is_launched else {},
+            framework=behaviour,
+        )
+
+    def write(self, setup: Setup) -> dict[str, Any]:
+        quantization, checkpointing = setup.model.get("quantization_config", {}), setup.checkpointing
+        lora = {
+            key: ",".join(value) if isinstance(value, list) else value
+            for key, value in lora_keys(setup, _LORA).items()
+        }
+        trains_16_bits = setup.framework.get("trainable_dtype", setup.model.get("dtype")) == "bfloat16"
+        return {
+            "stage": "sft",
+            "do_train": True,
+            "flash_attn": {kernel: name for name, kernel in _KERNELS.items()}.get(
+                setup.model.get("attn_implementation", "")
+            ),
+            "quantization_bit": next(
+                (bits for bits in (4, 8) if quantization.get(f"load_in_{bits}bit")), None
+            ),
+            "finetuning_type": "lora" if setup.peft else "full",
+            **lora,
+            **({"lora_target": "all"} if lora.get("lora_target") == "all-linear" else {}),
+            **trainer_keys(setup),
+            "pure_bf16": (trains_16_bits and setup.peft is None and setup.deepspeed is None) or None,
+            "disable_gradient_checkpointing": checkpointing is None,
+            "use_unsloth_gc": (checkpointing or {}).get("offload"),
+        }
+
+    def data_keys(self, source: DataSource | None, folder: Path) -> dict[str, Any]:
+        """With no `template`, it takes the tokenizer's."""
+        if source is None:
+            return {"dataset": NO_DATA}
+        if Path(source.place).is_dir():
+            raise source.refusal(self.title, "it would read every file of a folder")
+        keys: dict[str, Any] = {"dataset": "data", "dataset_dir": str(folder.absolute())}
+        if source.is_text:
+            return keys | {"stage": "pt", "packing": False}
+        return keys | ({"train_on_prompt": True} if source.scores_all else {})
+
+    def data_texts(self, source: DataSource) -> dict[str, str]:
+        dataset: dict[str, Any] = {"file_name" if source.builder else "hf_hub_url": source.place}
+        if source.subset:
+            dataset["subset"] = source.subset
+        if source.turn_keys:
+            role, content = source.turn_keys
+            user, assistant = ("user", "assistant") if role == "role" else ("human", "gpt")
+            tags = {
+                "role": role,
+                "content": content,
+                "user": user,
+                "assistant": assistant,
+                "system": "system",
+            }
+            dataset |= {
+                "formatting": "sharegpt",
+                "columns": {"messages": source.columns[0]},
+                "tags": {f"{name}_tag": tag for name, tag in tags.items()},
+            }
+        else:
+            parts = {"prompt": source.columns[0]} if source.is_text else source.parts
+            names = {"prompt": "prompt", "query": "context", "response": "reply"}
+            dataset["columns"] = {name: parts.get(part) for name, part in names.items()}
+        return {_DATASETS: json.dumps({"data": dataset}, indent=2) + "\n"}
+
+
+def _take_quantization(settings: Settings, compute_dtype: str) -> dict[str, Any] | None:
+    bits, method = settings.take(count, "quantization_bit"), settings.take(word, "quantization_method")
+    four_bits = {
+        "bnb_4bit_quant_type": settings.take(one_of("nf4", "fp4"), "quantization_type") or "nf4",
+        "bnb_4bit_use_double_quant": settings.take(flag, "double_quantization") is not False,
+        "bnb_4bit_compute_dtype": compute_dtype,
+    }
+    if bits and (bits not in (4, 8) or method not in (None, "bnb", "bitsandbytes")):
+        settings.unsupported["quantization_bit"] = "autofit quantises only to 4 or 8 bits, with bitsandbytes"
+        return None
+    return {f"load_in_{bits}bit": True, **(four_bits if bits == 4 else {})} if bits else None
+
+
+def _take_adapter(settings: Settings) -> dict[str, Any] | None:
+    kind = settings.take(one_of("lora", "oft", "freeze", "full"), "finetuning_type") or "lora"
+    lora = model.take_lora(settings, _LORA | {"use_dora": "use_dora", "use_rslora": "use_rslora"})
+    oft = {
+        "r": settings.take(as_given, "oft_rank") or 0,
+        "oft_block_size": settings.take(as_given, "oft_block_size") or 32,
+        "target_modules": settings.take(model.modules, "oft_target") or "all-linear",
+        "modules_to_save": lora.get("modules_to_save"),
+    }
+    if kind == "freeze":
+        settings.unsupported["finetuning_type"] = "autofit cannot freeze chosen layers"
+    if kind in ("freeze", "full"):
+        return None
+    rank = lora.get("r", 8)
+    config = (
+        oft
+        if kind == "oft"
+        else {"r": rank, "lora_alpha": 2 * rank, "lora_dropout": 0.0, "target_modules": "all-linear"} | lora
+    )
+    return {"peft_type": kind.upper(), "task_type": "CAUSAL_LM", **config}

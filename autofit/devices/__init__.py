@@ -1,0 +1,1 @@
+"""The CPU, a card, a virtual card and fake tensors."""

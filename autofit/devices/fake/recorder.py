@@ -1,0 +1,354 @@
+"""The dispatch mode that answers every operator with fake tensors, and writes the trace."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autofit.devices.fake import unknowns
+from autofit.devices.fake.shapes import META, Output, ShapePlan, each, make_plan, signature
+from autofit.devices.fake.tensors import CARD, HOST, fake_storage, is_known, is_on_card, values_of, view_of
+from autofit.hardware.cards import Card
+from autofit.trace import kernels
+from autofit.trace.base import Place, Span, Trace, Work
+
+aten = torch.ops.aten
+
+# Half of all calls are these. They allocate nothing, so they skip Python altogether.
+_COMMON_VIEWS = (
+    "view _unsafe_view _reshape_alias t transpose.int permute expand slice.Tensor select.int unsqueeze "
+    "squeeze.dim split.Tensor split_with_sizes unbind.int as_strided alias"
+)
+_PHASE_KINDS = {"load": "weights", "optimizer": "optimizer", "save": "saving"}
+_RANDOM_FILLS = (aten.normal_.default, aten.uniform_.default)
+_STATE_MAKERS = (aten.zeros_like.default, aten.zeros.default)
+_PLANS: dict[Any, ShapePlan] = {}
+
+
+@cache
+def _passes_through(op: Any) -> bool:
+    shares_memory = (
+        op.is_view or torch.Tag.inplace_view in op.tags or op.__name__.startswith(("set_.", "unsafe_split"))
+    )
+    return bool(shares_memory or op.namespace == "profiler" or op is aten.is_same_size.default)
+
+
+class FakeRecorder(TorchDispatchMode):
+    def __init__(self, card: Card | None) -> None:
+        """With no card, the run is one on the CPU."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.trace = Trace()
+        self.card, self.on_cuda = card, bool(card)
+        self._card_name = card and card.name
+        self.device = CARD if card else HOST
+        self.stream = self._streams = 0
+        # Tensors whose last dimension is this are counted as logits.
+        self.vocabulary: int | None = None
+        # Given the function that called an operator, the kind of its results, or None for the usual.
+        self.kind_by_caller: Callable[[Any], str | None] | None = None
+        self._records = True
+        self._workspaces: set[bool] = set()
+        self._watched: dict[Any, int] = {}
+        self._sum: tuple[int, int, Any] | None = None
+        # The last operator whose result's shape had to be guessed.
+        self._guessed: Any = None
+        self.begin("load")
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Private torch hook: nothing is compiled here, and the guard doubles the cost of a call."""
+        return False
+
+    @contextmanager
+    def recording(self, hides_views: bool = True) -> Iterator[None]:
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            for view in _COMMON_VIEWS.split() if hides_views else ():
+                for key in ("Python", "PythonTLSSnapshot"):
+                    library.impl(view, torch.library.fallthrough_kernel, key)
+            try:
+                with self, mock.patch.object(torch, "tensor", partial(keeping_the_index, torch.tensor)):
+                    yield
+            except RuntimeError as error:
+                if self._guessed is None or type(error) is not RuntimeError:
+                    raise
+                raise unknowns.NeedsValues(
+                    f"after a guess at the size of {self._guessed}, which depends on values: {error}"
+                ) from error
+            finally:
+                self._watched.clear()
+
+    def new_stream(self) -> int:
+        self._streams += 1
+        return self._streams
+
+    @contextmanager
+    def on_stream(self, stream: int) -> Iterator[None]:
+        before, self.stream = self.stream, stream
+        try:
+            yield
+        finally:
+            self.stream = before
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Tensors that are made meanwhile take no block."""
+        self._records = False
+        try:
+            yield
+        finally:
+            self._records = True
+
+    def begin(self, phase: str, step: int = 0, micro_step: int = 0) -> None:
+        self.span = Span(phase, step, micro_step, len(self.trace.events))
+        self.trace.spans.append(self.span)
+        self._kind = _PHASE_KINDS.get(phase, "activations")
+
+    def label(self, tensors: Iterable[Any], kind: str) -> None:
+        """Say what these tensors are. It holds for their whole life, the past too. A view of a bucket stays one."""
+        for tensor in tensors:
+            if (
+                isinstance(tensor, torch.Tensor)
+                and (block := getattr(tensor.untyped_storage(), "block", None)) is not None
+                and not (self.trace.kinds[block] == "buckets" and tensor.nbytes < self.trace.sizes[block])
+            ):
+                self.trace.kinds[block] = kind
+
+    def reserve(self, size_bytes: int, place: Place, kind: str) -> int:
+        """A block that no tensor stands for."""
+        trace = self.trace
+        if self.stream:
+            trace.streams[len(trace.sizes)] = self.stream
+        trace.events.append(len(trace.sizes))
+        trace.sizes.append(size_bytes)
+        trace.places.append(place)
+        trace.kinds.append(kind)
+        return len(trace.sizes) - 1
+
+    def release(self, block: int) -> None:
+        self.trace.events.append(~block)
+
+    def free_early(self, tensor: torch.Tensor) -> None:
+        """As resizing its storage to nothing does."""
+        storage: Any = tensor.untyped_storage()
+        if (block := self._watched.pop(getattr(storage, "watcher", None), None)) is not None:
+            self.release(block)
+
+    def allocate_again(self, tensor: torch.Tensor) -> None:
+        storage: Any = tensor.untyped_storage()
+        if hasattr(storage, "watcher") and storage.watcher not in self._watched:
+            self._watch(storage, storage.place, self.trace.kinds[storage.block])
+
+    def empty_cache(self) -> None:
+        self.trace.cache_flushes.add(len(self.trace.events))
+
+    def touch(self, sizes: Iterable[int], place: Place, kind: str) -> None:
+        """Blocks that live only for a moment, together."""
+        for block in reversed([self.reserve(size, place, kind) for size in sizes if size]):
+            self.release(block)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            if not op.__name__.startswith(("_foreach", "_fused_adam")):
+                return NotImplemented  # A DTensor comes back with the operators on its shards.
+            # These act on each shard alone, and DTensor takes seconds to find that out for a long list.
+            args = each(args, torch.Tensor, lambda tensor: getattr(tensor, "_local_tensor", tensor))
+        kwargs = kwargs or {}
+        self._sum = None
+        if op is aten.resize_.default:
+            return self._resize(args[0], self._plan(aten.new_empty.default, args[:2], {}, []).result)
+        if _passes_through(op):
+            return op(*args, **kwargs)
+        device = kwargs.get("device")
+        if device == META if device else any(getattr(arg, "is_meta", False) for arg in args[:2]):
+            # A skeleton's initialisation. The meta kernels for it are slow Python.
+            return args[0] if op in _RANDOM_FILLS else op(*args, **kwargs)
+        tensors: list[torch.Tensor] = []
+        try:
+            plan = None if op in unknowns.BY_VALUE else self._plan(op, args, kwargs, tensors)
+        except Exception as error:
+            if not unknowns.needs_values(error):
+                raise
+            plan = None
+        if plan is None:
+            signature((args, tuple(kwargs.values())), tensors)
+        on_card = kwargs["device"].index == 1 if kwargs.get("device") else any(map(is_on_card, tensors))
+        place = Place.DEVICE if on_card else Place.PINNED if kwargs.get("pin_memory") else Place.HOST
+        if place == Place.HOST and kwargs.get("non_blocking") and any(map(is_on_card, tensors)):
+            place = Place.PINNED
+        if plan is None:
+            if op not in unknowns.BY_VALUE and not all(map(is_known, tensors[-1:])):
+                self._guessed = op
+            return self._adopt(unknowns.answer(op, args, kwargs), place, {})
+        for work in plan.work:
+            self._count(op, work, tensors, place)
+        if plan.computable and all(map(is_known, tensors)) and not _resizes(plan, tensors):
+            return self._compute(op, args, kwargs, place)
+        if plan.computable and op in unknowns.FINDS_FAULTS:
+            return self._adopt(torch.zeros(args[0].shape, dtype=torch.bool), place, {})
+        for index in plan.written:
+            tensors[index].untyped_storage().known = False  # type: ignore[attr-defined]
+        kind = self._kind_of(op, plan, tensors)
+        held = [self.reserve(size, place, kind) for size in plan.scratch.before if size]
+        make = partial(self._make, tensors=tensors, place=place, kind=kind)
+        is_dropout = op is aten.native_dropout.default  # Dropout.cu makes the mask first.
+        result = (
+            each(plan.result[::-1], Output, make)[::-1] if is_dropout else each(plan.result, Output, make)
+        )
+        if on_card and plan.work and plan.work[-1].kernel == "matmul":
+            self._take_workspace(op)
+        if plan.scratch.after:
+            self.touch(plan.scratch.after, place, kind)
+        for block in held:
+            self.release(block)
+        if op in unknowns.CHOOSES_INDEXES:
+            return result[0], self._adopt(unknowns.even_indexes(op, args, kwargs, result[1]), place, {})
+        if op is aten.add.Tensor and self.span.phase == "backward":
+            self._note_sum(args[0], result)
+        return result
+
+    def _plan(self, op: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> ShapePlan:
+        key = (op, self._card_name, signature(args, tensors), *kwargs, signature(kwargs.values(), tensors))
+        plan = _PLANS.get(key)
+        if plan is None:
+            plan = _PLANS[key] = make_plan(op, args, kwargs, self.card)
+        return plan
+
+    def _count(self, op: Any, work: Work, tensors: list[torch.Tensor], place: Place) -> None:
+        if op in _STATE_MAKERS and (self.span.phase, self.span.step) == ("optimizer", 0):
+            return  # Later steps find the optimizer's state there.
+        if self.card:
+            if op in (aten.copy_.default, aten._to_copy.default):
+                sides = {_place_of(tensor) for tensor in tensors} | {place}
+                if Place.DEVICE in sides and len(sides) > 1:
+                    kernel = "pinned-copy" if Place.PINNED in sides else "copy"
+                    self.span.work[Work(kernel, work.width, 0, work.moved_bytes[-1:])] += 1
+                    return
+            if place != Place.DEVICE:
+                work = work._replace(kernel="host")
+        self.span.work[work] += 1
+
+    def _take_workspace(self, op: Any) -> None:
+        """cuBLAS keeps one for each thread, and autograd has a thread of its own."""
+        thread = self.span.phase == "backward"
+        if self.card and thread not in self._workspaces and "convolution" not in op.__name__:
+            self._workspaces.add(thread)
+            self.reserve(kernels.blas_workspace_bytes(self.card), Place.DEVICE, "workspace")
+
+    def _kind_of(self, op: Any, plan: ShapePlan, tensors: list[torch.Tensor]) -> str:
+        if self.kind_by_caller is not None and (kind := self.kind_by_caller(sys._getframe(2).f_code)):
+            return kind
+        if self._kind == "activations":
+            if op is aten._to_copy.default and isinstance(tensors[0], torch.nn.Parameter):
+                return "weight_copies"
+            if isinstance(plan.result, Output) and plan.result.shape[-1:] == (self.vocabulary,):
+                return "logits"
+        return self._kind
+
+    def _make(self, output: Output, tensors: list[torch.Tensor], place: Place, kind: str) -> torch.Tensor:
+        if output.alias is not None:
+            tensor = tensors[output.alias]
+            return tensor if tensor.shape == output.shape else self._resize(tensor, output)
+        storage = self._watch(fake_storage(output.size_bytes, place == Place.DEVICE), place, kind)
+        return view_of(storage, output.dtype, place == Place.DEVICE, output.shape, output.stride)
+
+    def _resize(self, tensor: torch.Tensor, output: Output) -> torch.Tensor:
+        storage = tensor.untyped_storage()
+        if output.size_bytes > storage.nbytes():
+            storage = self._watch(
+                fake_storage(output.size_bytes, is_on_card(tensor)), _place_of(tensor), self._kind
+            )
+        return tensor.set_(storage, 0, output.shape, output.stride)
+
+    def _watch(self, storage: Any, place: Place, kind: str) -> Any:
+        storage.place = place
+        if (size_bytes := storage.nbytes()) and self._records:
+            storage.block = self.reserve(size_bytes, place, kind)
+            storage.watcher = weakref.ref(storage, self._died)
+            self._watched[storage.watcher] = storage.block
+        return storage
+
+    def _died(self, watcher: Any) -> None:
+        block = self._watched.pop(watcher, None)
+        if block is None:
+            return
+        if self._sum is not None and self._sum[0] == block and (storage := self._sum[2]()) is not None:
+            self._drop_birth(self._sum[1])
+            storage.block = self._watched[storage.watcher] = block
+            self._sum = None
+        else:
+            self.release(block)
+
+    def _drop_birth(self, block: int) -> None:
+        events = self.trace.events
+        del events[next(index for index in reversed(range(len(events))) if events[index] == block)]
+        self.trace.sizes[block] = 0
+
+    def _note_sum(self, first: torch.Tensor, result: torch.Tensor) -> None:
+        """Autograd adds gradients in place when nothing else holds the first, but not under a dispatch mode.
+
+        So where the first dies straight after such a sum, the result takes over its block.
+        """
+        if (
+            torch.is_grad_enabled()
+            or first._is_view()
+            or sys._getframe(2).f_code.co_name != "_engine_run_backward"
+        ):
+            return
+        old, new = (getattr(tensor.untyped_storage(), "block", None) for tensor in (first, result))
+        if old is not None and new is not None and self.trace.sizes[old] == self.trace.sizes[new]:
+            self._sum = old, new, weakref.ref(result.untyped_storage())
+
+    def _compute(self, op: Any, args: Any, kwargs: Any, place: Place) -> Any:
+        originals: dict[int, torch.Tensor] = {}
+
+        def real(tensor: torch.Tensor) -> torch.Tensor:
+            values = values_of(tensor)
+            originals[id(values)] = tensor
+            return values
+
+        args, kwargs = each((args, unknowns.on_host(kwargs)), torch.Tensor, real)
+        if op is aten.histc.default:  # The CPU's takes no integers.
+            return self._adopt(op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype), place, {})
+        return self._adopt(op(*args, **kwargs), place, originals)
+
+    def _adopt(self, result: Any, place: Place, originals: dict[int, torch.Tensor]) -> Any:
+        """Really computed tensors as fake tensors that hold their values."""
+
+        def adopt(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) in originals:
+                return originals[id(tensor)]
+            values, on_card = tensor.untyped_storage(), place == Place.DEVICE
+            backing = None if tensor.is_meta else values
+            storage = self._watch(fake_storage(values.nbytes(), on_card, backing), place, self._kind)
+            return view_of(
+                storage, tensor.dtype, on_card, tensor.shape, tensor.stride(), int(tensor.storage_offset())
+            )
+
+        return each(result, torch.Tensor, adopt)
+
+
+def keeping_the_index(
+    make: Any, *args: Any, device: Any = None, requires_grad: bool = False, **kwargs: Any
+) -> Any:
+    """torch.tensor drops the index of `cpu:1`."""
+    tensor = make(*args, device=device, **kwargs)
+    return (tensor if device is None else tensor.to(device)).requires_grad_(requires_grad)
+
+
+def _place_of(tensor: torch.Tensor) -> Place:
+    return getattr(tensor.untyped_storage(), "place", Place.HOST)
+
+
+def _resizes(plan: ShapePlan, tensors: list[torch.Tensor]) -> bool:
+    result = plan.result
+    return (
+        isinstance(result, Output)
+        and result.alias is not None
+        and tensors[result.alias].shape != result.shape
+    )

@@ -1,0 +1,108 @@
+"""Answers for operators whose result depends on values that a dry run does not have."""
+
+from typing import Any
+
+import torch
+
+from autofit.devices.fake.shapes import META, each
+from autofit.devices.fake.tensors import HOST, is_known, values_of
+from autofit.sizes import MIB
+
+aten = torch.ops.aten
+
+BY_VALUE = frozenset(
+    op.default
+    for op in (aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_pinned, aten._is_all_true)
+)
+# A small one of these is answered with a known "no", since model code asserts on it.
+FINDS_FAULTS = frozenset({aten.isnan.default, aten.isinf.default})
+CHOOSES_INDEXES = frozenset({aten.topk.default})
+# The most memory that stand-in values may take.
+STAND_IN_LIMIT_BYTES = 64 * MIB
+# Beyond this many, the positions of an unknown mask are counted and not listed.
+_MOST_LISTED = 2**20
+
+
+class NeedsValues(RuntimeError):
+    pass
+
+
+def needs_values(error: Exception) -> bool:
+    """Whether a meta kernel failed for want of data, rather than on wrong shapes."""
+    text = str(error).lower()
+    return isinstance(error, NotImplementedError) or any(
+        words in text for words in ("meta", "data-dependent", "data dependent", "without output_size")
+    )
+
+
+def on_host(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return kwargs | {
+        name: value for name, value in (("device", HOST), ("pin_memory", False)) if name in kwargs
+    }
+
+
+def answer(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The operator's result, with the worst case for memory where values are unknown."""
+    if op is aten.is_pinned.default:
+        return False
+    if op is aten._local_scalar_dense.default and not is_known(args[0]):
+        # A healthy run: norms and losses are finite, and no overflow flag is set.
+        return 1.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0
+    if op in (aten.equal.default, aten.allclose.default) and not (is_known(args[0]) and is_known(args[1])):
+        return False
+    if op is aten._is_all_true.default and not is_known(args[0]):  # The form of torch's own assertions.
+        return torch.tensor(True)
+    if op is aten.index.Tensor and not is_known(args[0]):
+        return _pick(*args)
+    if op is aten.masked_select.default and not is_known(args[0]):
+        repeats = torch.broadcast_shapes(args[0].shape, args[1].shape).numel() // max(args[1].numel(), 1)
+        return torch.empty(_kept(args[1]) * repeats, dtype=args[0].dtype, device=META)
+    if op is aten.nonzero.default and not is_known(args[0]) and args[0].numel() > _MOST_LISTED:
+        return _positions(args[0])
+    return op(*each(args, torch.Tensor, _stand_in), **each(on_host(kwargs), torch.Tensor, _stand_in))
+
+
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    """Its values if known. Else ones, so that a mask keeps everything, or zeros, which index anything."""
+    if is_known(tensor):
+        return values_of(tensor)
+    if tensor.numel() * tensor.element_size() > STAND_IN_LIMIT_BYTES:
+        raise NeedsValues(
+            f"the model's shapes depend on the values of a tensor of shape {tuple(tensor.shape)}"
+        )
+    is_index = not tensor.is_floating_point() and tensor.dtype != torch.bool
+    return torch.full(tensor.shape, 0 if is_index else 1, dtype=tensor.dtype)
+
+
+def _kept(mask: torch.Tensor) -> int:
+    return int(values_of(mask).count_nonzero()) if is_known(mask) else mask.numel()
+
+
+def _positions(mask: torch.Tensor) -> torch.Tensor:
+    return torch.empty(_kept(mask), mask.dim(), dtype=torch.int64, device=META)
+
+
+def _pick(source: torch.Tensor, indexes: list[torch.Tensor | None]) -> torch.Tensor:
+    """Indexing by masks needs their values, but only the source's shape."""
+    numbers: list[torch.Tensor | None] = []
+    for index in indexes:
+        if index is not None and index.dtype == torch.bool:
+            numbers += _positions(index).unbind(1)
+        else:
+            numbers.append(index)
+    meta = each(
+        [source, numbers],
+        torch.Tensor,
+        lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=META),
+    )
+    picked: torch.Tensor = aten.index.Tensor(*meta)
+    return picked
+
+
+def even_indexes(op: Any, args: Any, kwargs: dict[str, Any], indexes: torch.Tensor) -> torch.Tensor:
+    """Indexes for topk that go round all the choices, as a balanced router sends tokens to its experts."""
+    dim = args[2] if len(args) > 2 else -1
+    shape = indexes.movedim(dim, -1).shape
+    return (
+        (torch.arange(indexes.numel()) % max(args[0].shape[dim], 1)).view(shape).movedim(-1, dim).contiguous()
+    )

@@ -1,0 +1,314 @@
+"""Give tensors the values that code branches on, and keep large host tensors from being touched.
+
+A listed operator on the card first runs its CUDA implementation, for its allocations. If all its tensors hold
+values, the CPU kernel then computes the result on the same memory. Ids, positions and masks hold values, and
+so do small float tensors. Every other tensor reads as zeros, on the card and on the host.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+
+# By name, since DeepSpeed replaces these in torch with ones that change the type, while it builds a model.
+from torch import Tensor, arange, empty, full
+from torch import tensor as make_tensor
+
+from autofit.hooks.upstream import lookup
+
+# The C library moves no more than this.
+COPIED_BYTES = 2**20
+MOST_FLOATS = 2**12
+MOST_INDEX_BYTES = 2**28
+# A token that is likely to be an ordinary one, for whatever picks from scores that are not there.
+USUAL_CHOICE = 100
+
+_COMPUTED = """
+    fill_ copy_ arange eq ne lt le gt ge all any sum mean prod cumsum cummax max min amax amin aminmax argmax argmin
+    add add_ sub sub_ mul mul_ div div_ neg abs reciprocal sqrt remainder fmod floor_divide clamp clamp_ clamp_min
+    clamp_max maximum minimum isnan where bitwise_and bitwise_and_ bitwise_or bitwise_or_ bitwise_xor bitwise_not
+    logical_and logical_or logical_not masked_fill_ masked_scatter_ cat index index_select index_add_ index_copy_
+    index_fill_ gather scatter scatter_ scatter_add scatter_add_ _index_put_impl_ flip roll sort topk histc
+    searchsorted bucketize tril tril_ triu triu_ isin multinomial randperm random_
+"""
+_SHAPED_BY_VALUES = (
+    "nonzero _unique _unique2 unique_dim unique_consecutive bincount masked_select repeat_interleave"
+)
+# Their results steer the loss scaler, gradient clipping and logging, so they must be finite.
+_ZEROED = "linalg_vector_norm _foreach_norm nll_loss_forward"
+# What initialisation and offloaded optimizers run on the host, besides the above.
+_HOST_ONLY = """
+    zero_ normal_ uniform_ erfinv_ sqrt_ lerp_ addcmul_ addcdiv_ _fused_adam_ _fused_adamw_ _foreach_add_
+    _foreach_mul_ _foreach_zero_ _foreach_copy_ isposinf isneginf
+"""
+_PICKING = ("argmax", "argmin", "multinomial", "max", "min")
+
+_KEYS = torch._C.DispatchKey
+_CPU, _META = torch._C.DispatchKeySet(_KEYS.CPU), torch.device("meta")
+_storage_at = lookup("torch._C:_construct_storage_from_data_pointer")
+_library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call, unused-ignore]
+
+
+def register() -> None:
+    """BackendSelect is the last stop before every device's kernel, and these operators do not use it."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    groups = (
+        (_COMPUTED, _computed),
+        (_SHAPED_BY_VALUES, _shaped_by_values),
+        (_ZEROED, _zeroed),
+        (_HOST_ONLY, None),
+    )
+    for names, on_card in groups:
+        for name in names.split():
+            packet = getattr(torch.ops.aten, name)
+            for op in (getattr(packet, overload) for overload in packet.overloads()):
+                is_native = torch._C._dispatch_has_kernel(op.name()) and (
+                    op.name() == "aten::copy_"
+                    or has_kernel(op.name(), "CUDA")
+                    or has_kernel(op.name(), "CPU")
+                )
+                if is_native and not has_kernel(op.name(), "BackendSelect"):
+                    _library.impl(op, _kernel(op, on_card), "BackendSelect", with_keyset=True)
+    _library.impl("_local_scalar_dense", _item, "BackendSelect", with_keyset=True)
+
+
+def _kernel(op: Any, on_card: Callable[..., Any] | None) -> Callable[..., Any]:
+    wanted = [index for index, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"]
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        tensors = _tensors((*args, *kwargs.values()))
+        for index in wanted:
+            if index < len(args) and not isinstance(args[index], Tensor):
+                args = (*args[:index], _number(args[index], tensors), *args[index + 1 :])
+        keys = keys.remove(_KEYS.BackendSelect)
+        run, device = partial(op.redispatch, keys), keys.highestPriorityTypeId()
+        if device == _KEYS.CUDA:
+            return on_card(op, run, args, kwargs, tensors) if on_card else run(*args, **kwargs)
+        if device == _KEYS.CPU and any(map(_is_bulk_on_host, tensors)) and on_card is not _shaped_by_values:
+            with suppress(NotImplementedError):  # No meta kernel tells its shapes.
+                return _skipped(op, args, kwargs)
+        return run(*args, **kwargs)
+
+    return kernel
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    found: list[Tensor] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):  # noqa: UP038, RUF100
+            found += _tensors(value)
+    return found
+
+
+def _each(change: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {name: _each(change, item) for name, item in value.items()}
+    return type(value)(_each(change, item) for item in value) if type(value) in (list, tuple) else value
+
+
+def _number(value: Any, tensors: list[Tensor]) -> Any:
+    """Python is handed a wrapped number as a plain one, which the dispatcher does not take back."""
+    return (
+        value if value is None else _scalar(value, torch.result_type(tensors[0], value) if tensors else None)
+    )
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _scalar(value: Any, dtype: torch.dtype | None) -> Tensor:
+    with torch.inference_mode(False):
+        return make_tensor(value, device="cpu", dtype=torch.float64 if isinstance(value, float) else None).to(
+            dtype
+        )
+
+
+# Which tensors hold values.
+
+
+def _is_index(tensor: Tensor) -> bool:
+    """Bytes are quantised weights and optimizer state, and count with the floats."""
+    return tensor.dtype in (torch.int64, torch.int32, torch.bool)
+
+
+def _is_bulk_on_host(tensor: Tensor) -> bool:
+    if _is_index(tensor):
+        return tensor.nbytes > COPIED_BYTES and hasattr(tensor.untyped_storage(), "uniform")
+    return tensor.untyped_storage().nbytes() > COPIED_BYTES
+
+
+def _has_room(tensor: Tensor) -> bool:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.numel() <= MOST_FLOATS and tensor.itemsize > 1
+    return tensor.nbytes <= (MOST_INDEX_BYTES if _is_index(tensor) else COPIED_BYTES)
+
+
+def _holds_values(tensor: Tensor) -> bool:
+    """A large mask that came from tensors with no values is marked with the one value that it has."""
+    return _has_room(tensor) and (
+        tensor.nbytes <= COPIED_BYTES or not hasattr(tensor.untyped_storage(), "uniform")
+    )
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    """The same memory, as a tensor that CPU kernels take."""
+    if not tensor.is_cuda:
+        return tensor
+    storage = tensor.untyped_storage()
+    alias = _storage_at(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    return empty(0, dtype=tensor.dtype, device="cpu").set_(
+        alias, tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+
+
+def _tidied(tensor: Tensor) -> Tensor:
+    """What a kernel should have written may be another tensor's old bytes, and must not look like an overflow."""
+    values = _on_cpu(tensor)
+    if tensor.is_cuda and tensor.is_floating_point() and 0 not in tensor.stride():
+        values.nan_to_num_(0, 0, 0)
+    return values
+
+
+def _uniform(tensor: Tensor) -> Any:
+    if _holds_values(tensor) and tensor.numel():
+        return _tidied(tensor)[(0,) * tensor.dim()].item()
+    return getattr(tensor.untyped_storage(), "uniform", 0)
+
+
+def _fill(tensor: Tensor, value: Any) -> None:
+    if _is_index(tensor) and tensor.nbytes > COPIED_BYTES:
+        tensor.untyped_storage().uniform = value  # type: ignore[attr-defined]
+    elif _has_room(tensor) and not value and tensor.is_contiguous():
+        ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
+    elif _has_room(tensor):
+        torch.ops.aten.fill_.Scalar.redispatch(_CPU, _on_cpu(tensor), value)
+
+
+# What each kind of operator does.
+
+
+def _computed(op: Any, run: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    # torch compiles prod's kernel as it runs, which the virtual driver does not survive. sum has the same shapes.
+    result = (torch.sum if op.overloadpacket is torch.ops.aten.prod else run)(*args, **kwargs)
+    outputs = _tensors([result])
+    if not any(_has_room(output) or _is_index(output) for output in outputs):
+        return result
+    name = op.overloadpacket.__name__
+    if name in ("topk", "sort") and args[0].is_floating_point():
+        _spread(outputs, args[0], kwargs.get("dim", args[2] if name == "topk" and len(args) > 2 else -1))
+    elif name == "multinomial" or not (
+        all(map(_holds_values, tensors[op._schema.is_mutable :])) and all(map(_has_room, outputs))
+    ):
+        _answer_without_values(op, args, kwargs, outputs)
+    else:
+        _compute(op, args, kwargs, outputs)
+    return result
+
+
+def _compute(op: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
+    args, kwargs = _each(_tidied, (args, {**kwargs, "generator": None} if "generator" in kwargs else kwargs))
+    if op.overloadpacket is torch.ops.aten.histc:  # The CPU's takes no integers.
+        args = (args[0].double(), *args[1:])
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            computed = op.redispatch(_CPU, *args, **kwargs)
+    except (RuntimeError, IndexError):  # An index that came out of a kernel which did nothing.
+        return
+    for output, values in zip(outputs, _tensors([computed])):  # noqa: B905
+        if output.data_ptr() != values.data_ptr():
+            torch.ops.aten.copy_.default.redispatch(_CPU, _on_cpu(output), values)
+        if output.nbytes > COPIED_BYTES:
+            vars(output.untyped_storage()).pop("uniform", None)
+
+
+def _answer_without_values(op: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
+    """Floats are zero. A mask or a count is what the operator gives for one element of each input."""
+    name = op.overloadpacket.__name__
+    for position, output in enumerate(outputs):
+        value: Any = 0
+        if name in _PICKING and args[0].is_floating_point() and output.dtype == torch.int64:
+            value = min(USUAL_CHOICE, args[0].shape[-1] - 1)
+        elif _is_index(output):
+            with suppress(RuntimeError, IndexError):
+                small_args, small_kwargs = _each(_one_element, (args, kwargs))
+                value = (
+                    _tensors([op.redispatch(_CPU, *small_args, **small_kwargs)])[position].flatten()[0].item()
+                )
+        _fill(output, value)
+
+
+def _one_element(tensor: Tensor) -> Tensor:
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return full((1,) * tensor.dim(), _uniform(tensor), dtype=dtype, device="cpu")
+
+
+def _spread(outputs: list[Tensor], scores: Tensor, dim: int) -> None:
+    """Indexes that go round all the choices, as a balanced router sends tokens to its experts."""
+    _fill(outputs[0], 0)
+    if outputs[1].nbytes > 16 * COPIED_BYTES or not scores.dim():
+        return _fill(outputs[1], 0)
+    indexes = _on_cpu(outputs[1]).movedim(dim, -1)
+    indexes.copy_((arange(indexes.numel(), device="cpu") % max(scores.shape[dim], 1)).view(indexes.shape))
+    return None
+
+
+def _shaped_by_values(op: Any, run: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    def values(tensor: Tensor) -> Tensor:
+        return (
+            _tidied(tensor)
+            if _holds_values(tensor)
+            else _one_element(tensor).to(tensor.dtype).expand(tensor.shape)
+        )
+
+    out = kwargs.pop("out", None)
+    functional = op if out is None else op.overloadpacket.default
+    result = functional(*_each(values, args), **_each(values, kwargs))
+    if out is not None:
+        return out.resize_(result.shape).copy_(result)
+    return _each(lambda tensor: tensor.contiguous().to(tensors[0].device), result)
+
+
+def _zeroed(op: Any, run: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    result = run(*args, **kwargs)
+    for output in _tensors([result]):
+        _fill(output, 0)
+    return result
+
+
+def _skipped(op: Any, args: Any, kwargs: Any) -> Any:
+    """The result of an operator on large host tensors, which neither reads nor writes them."""
+    if not op._schema.returns:
+        return None
+    if op._schema.is_mutable and len(op._schema.returns) == 1 and "out" not in kwargs:
+        result = args[0]
+    else:
+        shapes = op(*_each(_on_meta, args), **_each(_on_meta, kwargs))
+        result = _each(lambda meta: torch.empty_like(meta, device="cpu"), shapes)
+        if "out" in kwargs:
+            result = kwargs["out"].resize_(shapes.shape)
+    outputs = [output for output in _tensors([result]) if _is_index(output) or not _is_bulk_on_host(output)]
+    _answer_without_values(op, args, kwargs, outputs)
+    for output in outputs:
+        if not (_is_index(output) or _has_room(output)):
+            output.zero_()
+    return result
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+
+
+def _item(keys: Any, tensor: Tensor) -> Any:
+    value = torch.ops.aten._local_scalar_dense.default.redispatch(keys.remove(_KEYS.BackendSelect), tensor)
+    is_stale = tensor.is_cuda and isinstance(value, float) and not math.fabs(value) <= 2**32
+    return 0.0 if is_stale else value

@@ -1,0 +1,1 @@
+"""Change a Trainer's micro-batch, and keep its gradient."""

@@ -1,0 +1,25 @@
+"""Runs as each Python of a command starts."""
+
+from __future__ import annotations
+
+from importlib import import_module
+
+from autofit.hooks.startup import when_imported
+from autofit.inject import apply
+from autofit.inject.plan import Plan
+from autofit.inject.sandbox import files, ranks, services, shells
+from autofit.inject.sandbox.overlay import Overlay
+
+
+def install() -> None:
+    plan = Plan.read()
+    ranks.install(plan)
+    if not plan.is_confined:
+        shells.install(plan)
+    files.install(Overlay(plan.redirects, plan.downloads, plan.folder))
+    services.install(plan)
+    # By name, since these import torch.
+    when_imported("torch", lambda _: import_module("autofit.inject.observe.device").install(plan))
+    when_imported("torch", lambda _: import_module("autofit.inject.observe.loops").install(plan))
+    # After the trial's hooks, so that they see the arguments as they are changed.
+    apply.apply(plan.changes)

@@ -1,0 +1,1 @@
+"""Load a transformers model as a Setup describes it."""

@@ -1,0 +1,77 @@
+"""A saved LoRA adapter that training goes on from."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from autofit.errors import BadInput, first_line
+from autofit.setup import Workload
+from autofit.source import adapter_files
+
+# A saved adapter records where it came from, and that it is frozen.
+_BOOKKEEPING = ("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode")
+# These name a module for PEFT to import.
+_MEGATRON = ("megatron_config", "megatron_core")
+_TASKS = {"SEQ_CLS": "sequence-classification", "TOKEN_CLS": "token-classification"}
+
+
+class Adapter:
+    def __init__(self, name: str) -> None:
+        import peft
+
+        self.name = name
+        values, self._weights = adapter_files(name)
+        known = {field.name for field in dataclasses.fields(peft.LoraConfig)} - {*_BOOKKEEPING, *_MEGATRON}
+        # The PEFT config that makes the same adapter, to be trained.
+        self.config = {key: value for key, value in values.items() if key in known and value is not None}
+        # That of a new head. Any other is told by the base model.
+        self.task = _TASKS.get(values.get("task_type") or "")
+
+    def shapes(self) -> dict[str, list[int]]:
+        import torch
+        from safetensors import safe_open
+
+        try:
+            if self._weights.suffix != ".safetensors":
+                tensors = torch.load(self._weights, "meta", weights_only=True)
+                return {name: list(tensor.shape) for name, tensor in tensors.items()}
+            with safe_open(self._weights, "pt") as file:  # type: ignore[no-untyped-call, unused-ignore]
+                return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        except Exception as error:  # safetensors and pickle raise their own kinds.
+            raise BadInput(f"{self._weights} cannot be read ({first_line(error)}); copy it again") from None
+
+    def classes(self) -> int | None:
+        """The outputs of the head that was saved with it."""
+        heads = ("score.weight", "classifier.weight", "out_proj.weight")
+        return next((shape[0] for name, shape in self.shapes().items() if name.endswith(heads)), None)
+
+    def check_fits(self, skeleton: Any, workload: Workload) -> None:
+        """Refuse an adapter of another model, before any weights are loaded. It changes the skeleton."""
+        import peft
+        import torch
+
+        problem = f"the adapter {self.name} is not one of {workload.model}"
+        try:
+            with torch.device("meta"):
+                model = peft.get_peft_model(skeleton, peft.get_peft_config(dict(self.config)))
+        except (ValueError, TypeError) as error:
+            raise BadInput(f"{problem} ({first_line(error)}); give its own base model") from None
+        wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        for name, shape in self.shapes().items():
+            if name in wanted and shape != list(wanted[name].shape):
+                raise BadInput(
+                    f"{problem}: its {name} has the shape {shape}, not {list(wanted[name].shape)}; give its own base model"
+                )
+
+
+def load_weights(model: Any, name: str) -> None:
+    """Fill a PEFT model's new adapter with the saved one."""
+    folder = Path(adapter_files(name)[1]).parent
+    try:
+        outcome = model.load_adapter(str(folder), "default", is_trainable=True, autocast_adapter_dtype=False)
+    except RuntimeError as error:
+        if "size mismatch" not in str(error):
+            raise
+        raise BadInput(f"the adapter {name} does not fit: {' '.join(str(error).split())[:300]}") from None
+    if missing := outcome.missing_keys:
+        raise BadInput(f"the adapter {name} lacks {len(missing)} weights, such as {min(missing)}")

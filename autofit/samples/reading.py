@@ -1,0 +1,243 @@
+"""The user's data as one task reads it: its columns, its classes and its samples, with notes on what is left out."""
+
+import json
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from autofit.data.columns import ColumnFinder, Roles, known_names
+from autofit.data.files import open_table
+from autofit.data.labels import Classes, find_classes
+from autofit.data.table import Notes, Record, listed, shown
+from autofit.data.totals import with_totals_marked
+from autofit.errors import BadInput
+from autofit.models.language import prompt_tokenizer
+from autofit.models.processor import require_processor
+from autofit.setup import Workload
+from autofit.tasks import get_task, tokens
+from autofit.tasks.encoding import BATCH_CHARS, Encoder, Raw, chars_for, size_of
+
+_BATCH_ROWS = 256
+_MODEL_INPUTS = ("attention_mask", "token_type_ids", "labels", "label")
+
+# A sample, after the place where the user will find it.
+Placed = tuple[str, Raw]
+
+
+class Reading:
+    def __init__(
+        self,
+        data: Any,
+        workload: Workload,
+        config: Any,
+        *,
+        held_out: bool = False,
+        classes: Classes | None = None,
+    ) -> None:
+        """Evaluation data is `held_out`, and takes the `classes` of the training data."""
+        self.workload, self.config, self.task = workload, config, get_task(workload.task)
+        self.table = open_table(data, known_names(workload.text_column), held_out=held_out)
+        self._given_classes = classes
+        # Set it to share one that is already loaded: a large vocabulary takes hundreds of megabytes.
+        self.processor: Any = None
+        # Both of the latest whole pass.
+        self._notes, self.skipped = Notes(), 0
+        # For each row of that pass, whether it gave a sample.
+        self._gives = bytearray()
+        self._splits = Notes()
+
+    @cached_property
+    def roles(self) -> Roles:
+        self.require_length()
+        finder = ColumnFinder(self.table, self.workload.text_column)
+        roles = self.task.roles(finder)
+        self.table.notes.extend(finder.guesses)
+        self._name_unused([*roles.inputs, roles.answer])
+        return roles
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """One that cuts nothing."""
+        processor = self.processor or require_processor(self.workload)
+        prompt_tokenizer(processor, self.workload, self.config)
+        scores_all = self.workload.loss_on != "assistant"
+        return Encoder(
+            processor,
+            self.config,
+            self.table.folder,
+            None,
+            None,
+            scores_all,
+            self.workload.images,
+        )
+
+    @cached_property
+    def classes(self) -> Classes | None:
+        if not self.task.new_head:
+            return None
+        names = self.table.class_names.get(self.roles.answer or "", ())
+        if self._given_classes is not None:
+            return self._given_classes.with_stored_names(names)
+        values = (
+            (place, label)
+            for place, sample in self.samples()
+            for label in (sample.answer if self.task.labels_tokens else [sample.answer])
+        )
+        return find_classes(
+            values,
+            self.config,
+            names,
+            wants_scores=self.wants_scores,
+            given_count=self._given_count,
+            are_tags=self.task.labels_tokens,
+        )
+
+    @property
+    def _has_head(self) -> bool:
+        return any(self.task.owns(name, self.config) for name in self.config.architectures or ())
+
+    @property
+    def _given_count(self) -> int | None:
+        """The number of classes that the user set: not transformers' default of 2, a trained head's or a search's."""
+        overrides, count = self.workload.overrides, int(self.config.num_labels)
+        is_set = "num_labels" in overrides or (count > 2 and not self._has_head)
+        return count if is_set and "label2id" not in overrides else None
+
+    @property
+    def wants_scores(self) -> bool:
+        """Whether whole numbers are scores. Some configs with no head at all say num_labels=1."""
+        config = self.config
+        is_meant = (
+            self._has_head or "num_labels" in self.workload.overrides or config.problem_type == "regression"
+        )
+        return config.num_labels == 1 and is_meant and not self.task.labels_tokens
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.table.notes, *self._notes.sentences(), *self._splits.sentences()]
+
+    def samples(self) -> Iterator[Placed]:
+        roles, encoder, notes, skipped = self.roles, self.encoder, Notes(), 0
+        gives = bytearray()
+        for (place, row), is_total in with_totals_marked(self.table.records()):
+            notes.place = place
+            if is_total:
+                notes.add("Rows of totals are left out")
+            try:
+                sample = None if is_total else self.task.read(row, roles, encoder, notes.add)
+            except BadInput as error:
+                raise _at(place, error) from None
+            gives.append(sample is not None)
+            if sample is None:
+                skipped += notes.last_place == place
+            else:
+                yield place, sample
+        self._notes, self.skipped, self._gives = notes, skipped, gives
+
+    def picked(self, indexes: Container[int]) -> Iterator[Placed]:
+        """Some of the samples that the latest pass gave, by their places in it. Other rows are only parsed."""
+        for index, (place, row) in enumerate(compress(self.table.records(), self._gives)):
+            if index in indexes and (sample := self.task.read(row, self.roles, self.encoder, lambda _: None)):
+                yield place, sample
+
+    def encoded(self, samples: Iterable[Placed]) -> Iterator[Record]:
+        """Each sample as a row, with nothing cut. The caller has clipped them."""
+        for chunk in self._chunks(samples):
+            yield from self._encode(chunk, self.encoder)
+
+    def training_rows(self, samples: Iterable[Placed]) -> Iterator[Record]:
+        """The rows to store, at the workload's lengths. Long plain text gives several, and all else is cut."""
+        task, length, target_len = self.task, self.workload.seq_len, tokens.target_len(self.workload)
+        encoder = replace(self.encoder, seq_len=length, target_len=target_len)
+        chars, self._splits = chars_for(max(length, target_len)), Notes()
+        for chunk in self._chunks(samples):
+            rows = self._encode([(place, task.clipped(sample, chars)) for place, sample in chunk], encoder)
+            for (place, sample), (_, row) in zip(chunk, rows, strict=True):
+                text = task.plain_text(sample)
+                if text is None or (len(text) <= chars and task.input_length(row) < length):
+                    yield place, row
+                    continue
+                self._splits.place = place
+                for index, ids in enumerate(encoder.split(text, closed=task.closes_text)):
+                    if index:
+                        self._splits.add(f"Texts of over {length} tokens are split into several samples")
+                    yield place, {"input_ids": ids}
+
+    def _chunks(self, samples: Iterable[Placed]) -> Iterator[list[Placed]]:
+        chunk: list[Placed] = []
+        size = 0
+        for placed in samples:
+            chunk.append(placed)
+            size += size_of(placed[1]) if self.task.has_length else BATCH_CHARS
+            if size >= BATCH_CHARS or len(chunk) == _BATCH_ROWS:
+                yield chunk
+                chunk, size = [], 0
+        if chunk:
+            yield chunk
+
+    def _encode(self, chunk: list[Placed], encoder: Encoder) -> list[Record]:
+        classes = self.classes
+        try:
+            batch = self.task.encode([self._numbered(sample, classes) for _, sample in chunk], encoder)
+        except BadInput as error:
+            if len(chunk) == 1:
+                raise _at(chunk[0][0], error) from None
+            return [record for placed in chunk for record in self._encode([placed], encoder)]
+        return [
+            (place, {name: value for name, value in zip(batch, values, strict=True) if value is not None})
+            for (place, _), *values in zip(chunk, *batch.values(), strict=True)
+        ]
+
+    def _numbered(self, sample: Raw, classes: Classes | None) -> Raw:
+        if classes is None:
+            return sample
+        if self.task.labels_tokens:
+            return Raw(sample.inputs, [classes.number(tag) for tag in sample.answer])
+        return Raw(sample.inputs, classes.number(sample.answer))
+
+    def ready_rows(self) -> Iterator[Record]:
+        """Of data that came encoded, the model's inputs alone, as arrays."""
+        names = [name for name in (self.task.input_name, *_MODEL_INPUTS) if name in self.table.examples]
+        self._name_unused(names)
+        for place, row in self.table.records():
+            yield place, {name: _numbers(row.get(name), f"{place}: {name}") for name in names}
+
+    def require_length(self) -> None:
+        if self.table.dataset is not None and not hasattr(self.table.dataset, "__len__"):
+            raise BadInput(
+                "a streamed dataset can be neither counted nor encoded here; give one with a length"
+            )
+
+    def no_samples(self) -> BadInput:
+        why = " ".join(self.notes) or "Every input is empty."
+        step = "pass --loss-on all" if "no answer" in why else "check the file and --text-column"
+        return BadInput(f"{self.table.name} has no samples to train on; {step}. {why}")
+
+    def _name_unused(self, used: Iterable[str | None]) -> None:
+        taken = {name for name in used if name}
+        unused = [
+            name
+            for name in self.table.examples
+            if name not in taken and not any(name.startswith(f"{outer}.") for outer in taken)
+        ]
+        if unused:
+            self.table.notes.append(f"Columns left out: {listed(unused)}.")
+
+
+def _at(place: str, error: BadInput) -> BadInput:
+    return BadInput(f"{place}{' ' if str(error).startswith('has no ') else ': '}{error}")
+
+
+def _numbers(value: Any, name: str) -> Any:
+    try:
+        # A CSV cell holds a list or a number as text.
+        array = np.asarray(json.loads(value) if isinstance(value, str) else value)
+    except (ValueError, RecursionError):
+        array = np.asarray(None)
+    if array.dtype.kind not in "biuf":
+        raise BadInput(f"{name} is {shown(value)}; in encoded data it must hold only numbers")
+    return array

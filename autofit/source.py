@@ -1,0 +1,267 @@
+"""Find a model's config and weights, here or on the Hub, without importing torch."""
+
+import errno
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from autofit.configs.documents import read_document
+from autofit.errors import AutofitError, BadInput, first_line
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+@dataclass(frozen=True)
+class Source:
+    # A Hub id or an absolute path.
+    name: str
+    config: dict[str, Any]
+    has_weights: bool
+    # Changes when a local model's files do.
+    stamp: str = ""
+    # The commit of a Hub model.
+    revision: str | None = None
+    # A LoRA adapter to go on from, as a Hub id or an absolute path.
+    adapter: str | None = None
+
+
+def locate(model: str, revision: str | None = None, adapter: str | None = None) -> Source:
+    """An adapter that is given as the model stands for its base model too."""
+    try:
+        source = _locate(model, revision)
+        # transformers writes a config beside an adapter that was added to a model without PEFT's wrapper.
+        is_adapter = not source.has_weights and (Path(source.name) / _ADAPTER_CONFIG).is_file()
+    except BadInput:
+        if not (is_adapter := _is_adapter(model)):
+            raise
+    if is_adapter:
+        if adapter:
+            raise BadInput(f"{model} is an adapter already; give its base model, or leave out --adapter")
+        adapter, values = model, adapter_files(model)[0]
+        try:
+            source = _locate(str(values.get("base_model_name_or_path") or ""), values.get("revision"))
+        except BadInput as error:
+            raise BadInput(
+                f"the base model of the adapter {model} is missing: {error}. Name it, as in `autofit BASE --adapter {shlex.quote(model)}`"
+            ) from None
+    if not adapter:
+        return source
+    values, weights = adapter_files(adapter)
+    name = str(weights.parent) if exists(Path(adapter).expanduser()) else adapter
+    return replace(source, adapter=name, stamp=f"{source.stamp};{file_stamp(weights)};{json.dumps(values)}")
+
+
+def _is_adapter(model: str) -> bool:
+    path = Path(model).expanduser()
+    if exists(path):
+        return path.name == _ADAPTER_CONFIG or (path / _ADAPTER_CONFIG).is_file()
+    return optional_file(model, _ADAPTER_CONFIG) is not None
+
+
+def adapter_files(adapter: str) -> tuple[dict[str, Any], Path]:
+    """A LoRA adapter's config, and the file of its weights."""
+    if (file := optional_file(adapter, _ADAPTER_CONFIG)) is None:
+        raise BadInput(f"{adapter} has no {_ADAPTER_CONFIG}; give the folder that PEFT saved the adapter in")
+    values = read_document(file, "adapter config")
+    if (kind := str(values.setdefault("peft_type", "LORA")).upper()) != "LORA":
+        raise BadInput(f"{adapter} is a {kind} adapter, and only LoRA can be trained further")
+    weights = next(filter(None, (optional_file(adapter, name) for name in _ADAPTER_WEIGHTS)), None)
+    if weights is None:
+        raise BadInput(f"{adapter} has no {_ADAPTER_WEIGHTS[0]}; copy the whole of the adapter's folder")
+    return values, weights
+
+
+def optional_file(model: str, name: str, revision: str | None = None) -> Path | None:
+    """A file of a model's folder or of its repository on the Hub. None where it is not to be had."""
+    path = Path(model).expanduser().absolute()
+    if exists(path):
+        file = (path.parent if path.is_file() else path) / name
+        return file if file.is_file() else None
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        # For a commit, the cache also remembers the files that it does not have.
+        if revision and (cached := try_to_load_from_cache(model, name, revision=revision)) is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        return _download(model, name, revision)
+    except Exception:  # The Hub client, the network and the disk raise their own kinds.
+        return None
+
+
+def _locate(model: str, revision: str | None) -> Source:
+    path = Path(model).expanduser()
+    if not model.strip():
+        raise BadInput("the model's name is empty; give a Hub id, a folder or a config.json")
+    if not exists(path):
+        if model.startswith((".", "/", "~")) or path.suffix == ".json" or model.count("/") > 1:
+            raise BadInput(f"there is no file or folder {model}")
+        with _hub_errors(model, "config.json"):
+            file = _download(model, "config.json", revision)
+        # The cache keeps a commit's files in a folder of its name.
+        commit = file.parent.name if _COMMIT.fullmatch(file.parent.name) else None
+        return Source(model, _read_config(file), has_weights=True, revision=commit)
+    path = path.absolute()
+    if path.name in ("config.json", _ADAPTER_CONFIG):
+        path = path.parent
+    if path.is_file():
+        return Source(str(path), _read_config(path), has_weights=False)
+    if not (path / "config.json").is_file():
+        raise BadInput(f"{model} has no config.json; give the folder of a whole transformers model")
+    files = [file for file in sorted(path.iterdir()) if file.name in _WEIGHT_FILES or file.suffix == ".py"]
+    has_weights = any(file.name in _WEIGHT_FILES for file in files)
+    return Source(str(path), _read_config(path / "config.json"), has_weights, file_stamp(*files))
+
+
+def file_stamp(*paths: Path) -> str:
+    """The time of change also tells a file that was replaced with its old time kept, as by `cp -p`."""
+    stats = {path: path.stat() for path in paths}
+    return ";".join(
+        f"{path}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}" for path, stat in stats.items()
+    )
+
+
+def require_weights(model: str, revision: str | None = None) -> None:
+    """Refuse to train a model whose weights are not to be had now, whatever the search found."""
+    path = Path(model)
+    step = "give a folder that has them, as in autofit.load(EXPORT, FOLDER)"
+    if path.is_absolute() and not exists(path):
+        raise BadInput(f"there is no model at {model}; copy it there, or {step}")
+    # The weights beside a config file of another name are another model's.
+    is_bare_config = path.name != "config.json" and path.is_file()
+    if not is_bare_config and any(optional_file(model, name, revision) for name in _WEIGHT_FILES):
+        return
+    if exists(path):
+        where = "put them in a folder with this file as its config.json" if is_bare_config else "copy them in"
+        raise BadInput(
+            f"{model} has no weights ({_WEIGHT_FILES[0]}), so training would start from random ones; {where}, or {step}"
+        )
+    fetch_weights(model, revision, step)
+
+
+def fetch_weights(
+    model: str,
+    revision: str | None = None,
+    step: str = "pass --random-weights to run trials without them, or --predict to run none",
+) -> None:
+    """Download a Hub model's weights now, so that no trial's time limit has to cover it."""
+    if exists(Path(model)):
+        return
+    failure = None
+    for name in _WEIGHT_FILES:
+        try:
+            path = _download(model, name, revision)
+            if name.endswith(".index.json"):
+                for shard in sorted(set(json.loads(path.read_text("utf-8"))["weight_map"].values())):
+                    name = shard
+                    _download(model, shard, revision)
+            return
+        except Exception as error:  # The Hub client, the network and the disk raise their own kinds.
+            # With no connection, the cache may still hold the weights under one of the other names.
+            if name not in _WEIGHT_FILES or _status(error) != 404:
+                failure = failure or error
+            if name not in _WEIGHT_FILES:
+                break
+    cause = _cause(model, failure) if failure else f"the Hub has none of {', '.join(_WEIGHT_FILES)} for it"
+    raise BadInput(f"the weights of {model} could not be downloaded: {cause}. Or {step}")
+
+
+def exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except (OSError, ValueError):  # Too long for a path, or not a path at all.
+        return False
+
+
+def _download(model: str, name: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(model, name, revision=revision or _revision(model)))
+
+
+def _revision(model: str) -> str | None:
+    """The commit that `main` is at, as transformers asks for it. On any failure the download says why."""
+    from huggingface_hub import HfApi, constants
+
+    try:
+        return HfApi().resolve_revision(model, local_files_only=constants.HF_HUB_OFFLINE)
+    except Exception:
+        return None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    config = read_document(path, "model config")
+    if "model_type" not in config:
+        raise BadInput(f"{path} has no model_type, so it is not the config of a transformers model")
+    return config
+
+
+@contextmanager
+def _hub_errors(model: str, name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except AutofitError:
+        raise
+    except errors.HFValidationError:
+        raise BadInput(f"{model!r} is neither a path that exists nor a Hub id such as gpt2-large") from None
+    except Exception as error:
+        if _status(error) in (401, 403, 404) and not isinstance(_root(error), errors.GatedRepoError):
+            raise BadInput(
+                f"{model} is no folder here, and the Hub has no {name} for it; "
+                "check the spelling, or run `hf auth login` if it is private"
+            ) from None
+        raise BadInput(
+            f"{model} is not in the local cache, and {_cause(model, error)}, or give a folder that holds its config.json"
+        ) from None
+
+
+def _root(error: BaseException) -> BaseException:
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    return (error.__cause__ or error) if isinstance(error, LocalEntryNotFoundError) else error
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status, unless it is that of a missing commit."""
+    from huggingface_hub import errors
+
+    root = _root(error)
+    if isinstance(root, errors.RevisionNotFoundError):
+        return None
+    return root.response.status_code if isinstance(root, errors.HfHubHTTPError) else None
+
+
+def _cause(model: str, error: BaseException) -> str:
+    """Why a download failed, and the next step."""
+    from huggingface_hub import constants, errors
+
+    root, status = _root(error), _status(error)
+    if isinstance(root, errors.GatedRepoError):
+        return f"it is gated; accept its terms at https://huggingface.co/{model}, then run `hf auth login`"
+    if isinstance(root, errors.RevisionNotFoundError):
+        return "the Hub no longer has the commit that the export names; search again"
+    if status == 429:
+        return "the Hub limits the rate of your requests (429); wait a few minutes, or run `hf auth login` for a higher limit"
+    if status in (401, 403):
+        return f"the Hub refuses access ({status}); run `hf auth login` with a token that may read it"
+    if status is not None:
+        return f"the Hub answered with an error ({status}); try again later"
+    if isinstance(root, OSError) and root.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        return f"{constants.HF_HUB_CACHE} cannot be written ({root.strerror}); point HF_HOME to another disk"
+    if constants.HF_HUB_OFFLINE:
+        return "the Hub cannot be reached while HF_HUB_OFFLINE is set; unset it"
+    return f"the Hub cannot be reached, or the connection dropped ({first_line(root)}); connect and try again"

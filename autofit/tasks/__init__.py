@@ -1,0 +1,77 @@
+"""The tasks that autofit can fit. Importing them loads neither torch nor transformers."""
+
+from typing import Any
+
+from autofit.errors import BadInput
+from autofit.tasks.base import Task
+from autofit.tasks.causal_lm import CausalLm
+from autofit.tasks.dpo import Dpo
+from autofit.tasks.embedding import Embedding
+from autofit.tasks.image_classification import ImageClassification
+from autofit.tasks.image_text import ImageText
+from autofit.tasks.masked_lm import MaskedLm
+from autofit.tasks.seq2seq import Seq2Seq
+from autofit.tasks.sequence_classification import SequenceClassification
+from autofit.tasks.speech_seq2seq import SpeechSeq2Seq
+from autofit.tasks.token_classification import TokenClassification
+
+__all__ = ["TASKS", "Task", "get_task", "infer_task", "takes_images"]
+
+TASKS: dict[str, Task] = {
+    task.name: task
+    for task in (
+        CausalLm(),
+        MaskedLm(),
+        SequenceClassification(),
+        TokenClassification(),
+        Seq2Seq(),
+        ImageClassification(),
+        SpeechSeq2Seq(),
+        ImageText(),
+        Dpo(),
+        Embedding(),
+    )
+}
+
+# What a model with no head is trained on: the first of these that it supports. The order matters,
+# since transformers also has a masked BART and a causal BERT.
+_PRETRAINING_TASKS = (
+    "speech-seq2seq",
+    "seq2seq",
+    "masked-lm",
+    "image-text",
+    "causal-lm",
+    "image-classification",
+)
+_HEADLESS_ENDINGS = ("Model", "ForPreTraining")
+_PYTHON_ROUTE = "For any other task, use Python: autofit.find(build, batch=..., loss_fn=...)"
+
+
+def get_task(name: str) -> Task:
+    task = TASKS.get(name.strip().lower().replace("_", "-"))
+    if task is None:
+        raise BadInput(f"--task {name} is not supported; the tasks are {', '.join(TASKS)}. {_PYTHON_ROUTE}")
+    return task
+
+
+def takes_images(config: Any) -> bool:
+    return any(word in key for key in vars(config) for word in ("vision", "visual", "image", "patch", "vq_"))
+
+
+def infer_task(config: Any) -> Task:
+    """The task that a transformers config was saved for."""
+    supported = [task for task in TASKS.values() if task.supports(config)]
+    if not takes_images(config):
+        supported = [task for task in supported if task.name != "image-text"]  # Its list has text models too.
+    pretraining = [TASKS[name] for name in _PRETRAINING_TASKS if TASKS[name] in supported]
+    architecture = next(iter(getattr(config, "architectures", None) or ()), None)
+    if architecture:
+        for task in (*pretraining, *supported):
+            if task.name != "embedding" and task.owns(architecture, config):
+                return task
+    if pretraining and (not architecture or architecture.endswith(_HEADLESS_ENDINGS)):
+        return pretraining[0]
+    name = architecture or f"a model of type {config.model_type}"
+    choices = ", ".join(task.name for task in supported)
+    step = f"Pass --task with one of {choices}" if supported else "No --task applies to this model"
+    raise BadInput(f"{name} is not made for any of the supported tasks. {step}. {_PYTHON_ROUTE}")

@@ -1,0 +1,261 @@
+"""Predict the next token."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autofit.data import columns
+from autofit.data.columns import ColumnFinder, Roles
+from autofit.data.conversations import ROLES, Note, Turn, as_tools, as_turns, has_answer, is_spelled_list
+from autofit.data.limits import spelled_value
+from autofit.data.table import as_text, is_blank, optional, shown
+from autofit.errors import BadInput
+from autofit.setup import Workload
+from autofit.tasks import tokens
+from autofit.tasks.base import Columns, Task
+from autofit.tasks.chat import Span, Tools
+from autofit.tasks.encoding import Encoder, Raw, joined
+from autofit.tasks.tokens import Batch, Row
+
+_NEVER = 2**31 - 1
+
+
+class _Text(NamedTuple):
+    text: str
+    # None where all of it is scored.
+    scored: list[Span] | None
+    # A chat template writes its own special tokens.
+    is_templated: bool = False
+
+
+class CausalLm(Task):
+    """A raw sample's inputs are one text, a prompt and its completion, or a list of turns and its tools."""
+
+    name = "causal-lm"
+    auto_class = "AutoModelForCausalLM"
+    auto_mapping = "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"
+    # Decoders that also take images or audio, trained on text alone.
+    other_auto_classes: Sequence[tuple[str, str]] = (
+        ("AutoModelForImageTextToText", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"),
+        ("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES"),
+    )
+    class_ending = "ForCausalLM"
+    peft_task = "CAUSAL_LM"
+    closes_text = True
+    # False where an image may be the whole question.
+    needs_prompt = True
+
+    def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
+        return {"input_ids": tokens.random_ids(config, workload.seq_len, index)}
+
+    def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
+        # No attention mask: no token attends to padding on its right, so the loss is the same,
+        # and the attention kernel does not depend on whether a batch happens to be padded.
+        ids = [tokens.unpadded(row, "input_ids") for row in rows]
+        labels = [tokens.unpadded(row, "labels", "input_ids") for row in rows]
+        return {
+            "input_ids": tokens.padded(ids, workload.seq_len, tokens.pad_id(config)),
+            "labels": tokens.padded(labels, workload.seq_len, tokens.IGNORED),
+        }
+
+    def roles(self, finder: ColumnFinder) -> Roles:
+        parts = {part: found for part, names in columns.DIALOGUE.items() if (found := finder.every(names))}
+        if finder.chosen:
+            parts = {
+                part: kept
+                for part, found in parts.items()
+                if (kept := tuple(c for c in found if c in finder.chosen))
+            }
+            if (
+                sum(map(len, parts.values())) < len(finder.chosen)
+                or not {"chat", "reply"} & parts.keys()
+                or len(finder.chosen) == 1
+            ):
+                return Roles(finder.chosen)
+        if "prompt" not in parts and "context" in parts:
+            parts["prompt"] = parts.pop("context")
+        if not {"prompt", "reply"} <= parts.keys():
+            if "chat" not in parts:
+                return Roles((finder.input(columns.TEXT),))
+            parts = {part: found for part, found in parts.items() if part not in ("prompt", "history")}
+        return Roles(tuple(column for found in parts.values() for column in found), parts=parts)
+
+    def read(self, row: Row, roles: Roles, encoder: Encoder, note: Note) -> Raw | None:
+        if not roles.parts:
+            sample = super().read(row, roles, encoder, note)
+            if sample is None:
+                return None
+            pieces = [as_turns(value, note) for value in sample.inputs if not is_blank(value)]
+            if not all(pieces):
+                return Raw((joined(sample.inputs),), None)
+            turns = [turn for piece in pieces for turn in piece or ()]
+            return None if self._lacks_prompt(turns, note) else _conversation(turns, (), encoder, note)
+        values = _values(row, roles, note)
+        if isinstance(values.get("chat"), str) and not is_spelled_list(values["chat"]) and len(values) == 1:
+            values = {"text": values["chat"]}
+        if not {"chat", "prompt", "reply"} & values.keys():
+            return Raw((as_text(values["text"]),), None) if "text" in values else self.empty(row, roles, note)
+        turns = _turns(values, note)
+        if self._lacks_prompt(turns, note):
+            return None
+        for part in values.keys() & ({"prompt", "history", "text"} if "chat" in values else {"text"}):
+            note(f"The column {roles.parts[part][0]} is left out where the row has a conversation or a reply")
+        is_plain = [turn["role"] for turn in turns] in (
+            ["user", "assistant"],
+            ["system", "user", "assistant"],
+        )
+        is_plain = is_plain and isinstance(values.get("reply"), str) and not {"chat", "tools"} & values.keys()
+        if is_plain and not encoder.template.exists:
+            return Raw((joined([turn["content"] for turn in turns[:-1]]), turns[-1]["content"]), None)
+        return _conversation(turns, as_tools(values.get("tools")), encoder, note)
+
+    def _lacks_prompt(self, turns: list[Turn], note: Note) -> bool:
+        asked = [turn["content"] for turn in turns if turn["role"] == "user"]
+        if self.needs_prompt and asked and all(map(is_blank, asked)):
+            note("Rows with an empty prompt are left out")
+            return True
+        return False
+
+    def plain_text(self, sample: Raw) -> str | None:
+        return sample.inputs[0] if len(sample.inputs) == 1 else None
+
+    def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
+        texts = [_text(sample, encoder) for sample in samples]
+        if len({text.is_templated for text in texts}) > 1:
+            singles = [self.encode([sample], encoder) for sample in samples]
+            return {name: [single[name][0] for single in singles] for name in singles[0]}
+        is_templated, end = texts[0].is_templated, encoder.tokenizer.eos_token_id
+        wants_offsets = getattr(encoder.tokenizer, "is_fast", False) and any(
+            text.scored is not None for text in texts
+        )
+        options = {"add_special_tokens": not is_templated}
+        encoded = encoder.inputs(
+            [text.text for text in texts], return_offsets_mapping=wants_offsets, **options
+        )
+        rows: Columns = {"input_ids": [], "labels": []}
+        for index, (text, ids) in enumerate(zip(texts, encoded["input_ids"], strict=True)):
+            labels = None
+            if text.scored is not None:
+                offsets = encoded["offset_mapping"][index] if wants_offsets else None
+                labels = np.where(_is_scored(text, len(ids), offsets, encoder), ids, tokens.IGNORED).tolist()
+            # Other text is closed, so that the model learns to stop.
+            if not is_templated and end is not None:
+                if ids[-1:] != [end] and len(ids) != encoder.seq_len:
+                    ids, labels = [*ids, end], labels and [*labels, end]
+                elif labels and ids[-1] == end and len(ids) != encoder.seq_len:
+                    labels[-1] = end
+            rows["input_ids"].append(ids)
+            rows["labels"].append(labels)
+        return rows
+
+    def first_scored(self, row: Row) -> int:
+        if "labels" not in row:
+            return 0
+        scored = np.flatnonzero(tokens.unpadded(row, "labels")[1:] != tokens.IGNORED)
+        return int(scored[0]) + 1 if len(scored) else _NEVER
+
+
+def _values(row: Row, roles: Roles, note: Note) -> dict[str, Any]:
+    """The value of each part that this row has. Rows may name a part differently."""
+    values = {}
+    for part, names in roles.parts.items():
+        filled = [(name, value) for name in names if not is_blank(value := optional(row, name))]
+        if part == "context" and len(filled) > 1:
+            values[part] = "\n\n".join(_context(value) for _, value in filled)
+        elif filled:
+            values[part] = filled[0][1]
+            for name, _ in filled[1:]:
+                note(f"The column {name} is left out where the row has {filled[0][0]} too")
+    return values
+
+
+def _context(value: Any) -> str:
+    return "\n\n".join(map(_context, value)) if isinstance(value, list) else as_text(value)
+
+
+def _turns(values: dict[str, Any], note: Note) -> list[Turn]:
+    context = _context(values.get("context"))
+    if "chat" in values:
+        turns = as_turns(values["chat"], note)
+        if turns is None:
+            raise BadInput(
+                f"{shown(values['chat'])} is not a list of turns; to train on it as text, name it with --text-column"
+            )
+        if turns[-1]["role"] == "assistant" and "reply" in values:
+            note("The reply is left out where the conversation already ends with one")
+            values = {part: value for part, value in values.items() if part != "reply"}
+        first = next((turn for turn in turns if turn["role"] == "user"), None)
+        if context and first:
+            first["content"] = f"{context}\n\n{first['content']}"
+    elif (turns := as_turns(values.get("prompt"), note)) is not None:
+        turns = [{**turn, "weight": 0} for turn in turns]
+        turns[-1]["content"] = "\n\n".join(filter(None, [turns[-1]["content"], context]))
+    else:
+        prompt = "\n\n".join(filter(None, [as_text(values.get("prompt")), context]))
+        turns = [*_history(values.get("history"), note), {"role": "user", "content": prompt}]
+    if "reply" in values:
+        turns += as_turns(values["reply"], note) or [
+            {"role": "assistant", "content": as_text(values["reply"])}
+        ]
+    if system := as_text(values.get("system")):
+        if turns[0]["role"] == "system":
+            system = "\n\n".join(dict.fromkeys([system, turns.pop(0)["content"]]))
+        turns.insert(0, {"role": "system", "content": system})
+    return turns
+
+
+def _history(value: Any, note: Note) -> list[Turn]:
+    """Earlier turns, or the pairs of question and answer that LLaMA-Factory has."""
+    pairs = (spelled_value(value) if isinstance(value, str) else value) or []
+    if pairs and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        pairs = [
+            {"role": role, "content": text}
+            for pair in pairs
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+    return as_turns(pairs, note) or []
+
+
+def _conversation(turns: list[Turn], tools: Tools, encoder: Encoder, note: Note) -> Raw | None:
+    for turn in turns:
+        if turn["role"] not in ROLES and not encoder.template.knows_role(turn["role"]):
+            raise BadInput(f"the role {shown(turn['role'])} is none of {', '.join(ROLES)}; correct it")
+    if not encoder.scores_all and not any(map(has_answer, turns)):
+        note("Rows with no answer are left out")
+        return None
+    if (
+        turns[-1]["role"] == "assistant"
+        and not (turns[-1]["content"] or "tool_calls" in turns[-1])
+        and turns[:-1]
+    ):
+        note("An empty last answer is left out")
+        turns = turns[:-1]
+    return Raw(encoder.template.adapted(turns, tools, note), None)
+
+
+def _text(sample: Raw, encoder: Encoder) -> _Text:
+    if isinstance(sample.inputs[0], list):
+        turns, tools = sample.inputs
+        text = encoder.template.render(turns, tools)
+        scored = None if encoder.scores_all else encoder.template.answers(text, turns, tools)
+        return _Text(text, scored, encoder.template.exists)
+    text = joined(sample.inputs)
+    is_whole = encoder.scores_all or len(sample.inputs) == 1
+    return _Text(text, None if is_whole else [(len(text) - len(sample.inputs[-1]), len(text))])
+
+
+def _is_scored(text: _Text, length: int, offsets: Sequence[Span] | None, encoder: Encoder) -> Any:
+    scored = np.zeros(length, dtype=bool)
+    starts, ends = np.array(offsets or [], dtype=np.int64).reshape(-1, 2).T
+    for start, end in text.scored or ():
+        if offsets is not None:
+            # Some tokenizers trim the offsets of a token of spaces to nothing.
+            scored |= (starts < end) & ((ends > start) | ((starts == ends) & (starts > start)))
+        else:
+            parts = [text.text[:start], text.text[:end]]
+            first, last = map(
+                len, encoder.inputs(parts, add_special_tokens=not text.is_templated)["input_ids"]
+            )
+            scored[first:last] = True
+    return scored

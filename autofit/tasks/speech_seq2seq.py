@@ -1,0 +1,108 @@
+"""Write down speech, with models that take a spectrogram of fixed size, as Whisper does."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from autofit.data import columns, media
+from autofit.data.columns import ColumnFinder, Roles
+from autofit.errors import BadInput
+from autofit.setup import Workload
+from autofit.tasks import tokens
+from autofit.tasks.base import Columns, Task
+from autofit.tasks.encoding import Encoder, Raw
+from autofit.tasks.tokens import Batch, Row
+
+# Clips that were cut to the model's window often run a little over.
+_SPARE_SECONDS = 0.5
+
+
+class SpeechSeq2Seq(Task):
+    name = "speech-seq2seq"
+    auto_class = "AutoModelForSpeechSeq2Seq"
+    auto_mapping = "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES"
+    class_ending = "ForSpeechSeq2Seq"
+    has_target = True
+    has_length = False
+    input_name = "input_features"
+    processor_class = "AutoProcessor"
+    finishes_on_read = True
+
+    def supports(self, config: Any) -> bool:
+        has_fixed_input = hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions")
+        return has_fixed_input and super().supports(config)
+
+    def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
+        return {
+            "input_features": np.random.default_rng(index).random(_spectrogram_shape(config), np.float32),
+            "labels": tokens.random_ids(config, _target_len(config, workload), index),
+        }
+
+    def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
+        import torch
+
+        bins, frames = _spectrogram_shape(config)
+        features = np.zeros((len(rows), bins, frames), dtype=np.float32)
+        for block, row in zip(features, rows, strict=True):
+            clip = np.asarray(tokens.required(row, "input_features"), np.float32)
+            if clip.shape[:-1] not in ((bins,), (1, bins)):
+                raise BadInput(
+                    f"input_features has the shape {clip.shape}, but the model takes {(bins, frames)}; "
+                    "encode the audio with this model's processor"
+                )
+            block[:, : clip.shape[-1]] = clip.reshape(bins, -1)[:, :frames]
+        labels = [_without_start(tokens.required(row, "labels", "label"), config) for row in rows]
+        return {
+            "input_features": torch.from_numpy(features),
+            "labels": tokens.padded(labels, _target_len(config, workload), tokens.IGNORED),
+        }
+
+    def target_length(self, row: Row, config: Any) -> int:
+        return super().target_length(
+            {"labels": _without_start(tokens.required(row, "labels", "label"), config)}, config
+        )
+
+    def roles(self, finder: ColumnFinder) -> Roles:
+        # --text-column is the transcript here, as the only text that there is.
+        if len(finder.chosen) == 1:
+            return Roles((finder.input(columns.AUDIO, finder.chosen),), finder.chosen[0])
+        return finder.input_and_answer(columns.AUDIO, columns.TRANSCRIPT)
+
+    def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
+        extractor = encoder.processor.feature_extractor
+        clips = [
+            media.store_audio(sample.inputs[0], encoder.folder, extractor.sampling_rate) for sample in samples
+        ]
+        # Cutting the audio would teach the model to write down words that it did not hear.
+        if (seconds := max(map(media.audio_seconds, clips))) > extractor.chunk_length + _SPARE_SECONDS:
+            raise BadInput(
+                f"the clip lasts {seconds:.1f} s, but the model hears {extractor.chunk_length} s; "
+                "split the clip and its transcript, or remove it"
+            )
+        whole = replace(encoder, target_len=None).targets([sample.answer for sample in samples])
+        return {"input_features": clips, "labels": whole}
+
+    def finish(self, stored: Columns, encoder: Encoder) -> Columns:
+        if "input_features" not in stored:
+            return stored
+        extractor = encoder.processor.feature_extractor
+        rate = extractor.sampling_rate
+        clips = [media.load_audio(clip, rate, extractor.chunk_length) for clip in stored["input_features"]]
+        return {**stored, "input_features": list(extractor(clips, sampling_rate=rate)["input_features"])}
+
+
+def _spectrogram_shape(config: Any) -> tuple[int, int]:
+    # The encoder's convolutions halve the frames.
+    return config.num_mel_bins, 2 * config.max_source_positions
+
+
+def _target_len(config: Any, workload: Workload) -> int:
+    return min(workload.target_len or config.max_target_positions, int(config.max_target_positions))
+
+
+def _without_start(labels: Any, config: Any) -> tokens.Ids:
+    """The tokenizer writes the start token, and the model puts it in front again."""
+    ids = tokens.as_ids(labels)
+    return ids[1:] if len(ids) > 1 and ids[0] == config.decoder_start_token_id else ids

@@ -1,0 +1,194 @@
+"""Play a trace through the allocators, and read off the peaks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from autofit.hardware.budget import Budget
+from autofit.result import Figures, Moment, Prediction, Usage
+from autofit.setup import Setup
+from autofit.trace.allocator import Block, CachingAllocator, ExpandableAllocator, OutOfMemory
+from autofit.trace.base import FIRST_RANK, TRAINING_PHASES, Place, Trace
+from autofit.trace.timing import RETRY_S, Hardware, step_seconds
+
+ALWAYS_SHOWN = ("weights", "gradients", "optimizer", "activations", "logits")
+TIMELINE_POINTS = 160
+
+
+@dataclass
+class LiveBytes:
+    """Live bytes by kind, and what they were at their peak."""
+
+    kinds: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    total: int = 0
+    peak: int = 0
+    at_peak: dict[str, int] = field(default_factory=dict)
+    peak_phase: str = "load"
+    phase_peaks: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+
+    def add(self, kind: str, size: int, phase: str) -> None:
+        self.kinds[kind] += size
+        self.total += size
+        if self.total > self.phase_peaks[phase]:
+            self.phase_peaks[phase] = self.total
+            if self.total > self.peak:
+                self.peak, self.at_peak, self.peak_phase = self.total, dict(self.kinds), phase
+
+
+class Replay:
+    def __init__(self, trace: Trace, allocator: CachingAllocator, ranks: int = 1) -> None:
+        self.trace, self.allocator, self.ranks = trace, allocator, ranks
+        self.device, self.host = LiveBytes(), LiveBytes()
+        self.reserved_peaks: dict[str, int] = defaultdict(int)
+        self._blocks: dict[int, Block] = {}
+        self._spare_pinned: Counter[int] = Counter()
+        for kind, size in trace.fixed_ram.items():
+            self.host.add(kind, size, "load")
+
+    def play(self, index: int, only: Container[int] | None = None) -> None:
+        trace, allocator, phase = self.trace, self.allocator, self.trace.spans[index].phase
+        for meter in (self.device, self.host):
+            meter.add("weights", 0, phase)
+        reserved = allocator.reserved_bytes
+        for position in trace.extent(index):
+            if position in trace.cache_flushes:
+                allocator.empty_cache()
+            event = trace.events[position]
+            number = max(event, ~event)
+            if only is not None and number not in only:
+                continue
+            if trace.places[number] != Place.DEVICE:
+                self._on_host(number, event >= 0, phase)
+            elif event >= 0:
+                block = self._blocks[number] = allocator.allocate(
+                    trace.sizes[number], trace.streams.get(number, 0)
+                )
+                self.device.add(trace.kinds[number], block.size, phase)
+                reserved = max(reserved, allocator.reserved_bytes)
+            else:
+                block = self._blocks.pop(number)
+                self.device.add(trace.kinds[number], -block.size, phase)
+                allocator.free(block)
+        self.reserved_peaks[phase] = max(self.reserved_peaks[phase], reserved)
+
+    def _on_host(self, number: int, born: bool, phase: str) -> None:
+        size, kind = self.trace.sizes[number], self.trace.kinds[number]
+        copies = host_copies(kind, self.ranks)
+        if self.trace.places[number] == Place.PINNED:
+            # CachingHostAllocator.h: blocks are rounded up to a power of two, and never given back.
+            rounded = 1 << (size - 1).bit_length()
+            if not born:
+                self._spare_pinned[rounded] += 1
+            elif self._spare_pinned[rounded]:
+                self._spare_pinned[rounded] -= 1
+            else:
+                self.host.add("pinning", rounded * copies, phase)
+            self.host.kinds["pinning"] += -size * copies if born else size * copies
+            self.host.kinds[kind] += size * copies if born else -size * copies
+            if self.host.total == self.host.peak:
+                self.host.at_peak = dict(self.host.kinds)
+        else:
+            self.host.add(kind, size * copies if born else -size * copies, phase)
+
+
+def host_copies(kind: str, ranks: int) -> int:
+    """Every rank of a machine has its own host tensors, but only the first saves."""
+    return 1 if kind in ("saving", FIRST_RANK) else ranks
+
+
+def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
+    context = budget.context_bytes(setup)
+    limit = budget.vram_limit_bytes
+    if setup.framework and limit is not None and budget.card is not None:
+        limit = (
+            budget.card.memory_bytes
+        )  # A framework sets no cap, so its cache grows until the card is full.
+    try:
+        replay, retries = _play_all(trace, setup, budget, None if limit is None else limit - (context or 0))
+    except OutOfMemory:
+        # What it takes on a card that is large enough.
+        replay, retries = _play_all(trace, setup, budget, None)
+    seconds = step_seconds(trace, Hardware.of(budget, setup), setup.grad_accum)[0] + retries * RETRY_S
+    meter = replay.host if context is None else replay.device
+    # On a CPU the tensors are in RAM, beside the libraries and the other ranks' tensors.
+    fixed, share = (trace.fixed_ram, budget.gpus) if context is None else ({}, 1)
+
+    def usage(phases: list[str]) -> Usage:
+        return Usage(
+            vram_bytes=None
+            if context is None
+            else context + max(replay.reserved_peaks[phase] for phase in phases),
+            allocated_bytes=(max(meter.phase_peaks[phase] for phase in phases) - sum(fixed.values()))
+            // share,
+            ram_bytes=max(replay.host.phase_peaks[phase] for phase in phases),
+        )
+
+    names = list(replay.reserved_peaks)
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        groups["training" if name in TRAINING_PHASES else name].append(name)
+    breakdown = {kind: size // share for kind, size in meter.at_peak.items() if size and kind not in fixed}
+    whole, moments = usage(names), timeline(trace, on_card=context is not None)
+    figures = Figures(
+        vram_bytes=whole.vram_bytes,
+        ram_bytes=whole.ram_bytes,
+        allocated_bytes=sum(breakdown.values()),
+        reserved_bytes=None if context is None else max(replay.reserved_peaks.values()),
+        context_bytes=context,
+        samples_per_s=setup.batch_size * setup.grad_accum * budget.world_size / float(seconds),
+        allocator_retries=retries,
+        state_bytes=max(
+            sum(moment.breakdown.get(kind, 0) for kind in ALWAYS_SHOWN[:3]) for moment in moments
+        ),
+        peak_phase=meter.peak_phase,
+        phases={group: usage(phases) for group, phases in groups.items()},
+        breakdown=dict.fromkeys(ALWAYS_SHOWN, 0) | breakdown,
+        ram_breakdown={kind: size for kind, size in replay.host.at_peak.items() if size},
+    )
+    return Prediction(figures=figures, timeline=moments)
+
+
+def _play_all(trace: Trace, setup: Setup, budget: Budget, cap_bytes: int | None) -> tuple[Replay, int]:
+    """Play it all, and then the last step again: training goes on in the cache that evaluation left."""
+    expandable = "expandable_segments:True" in setup.env.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    replay = Replay(
+        trace, ExpandableAllocator(cap_bytes) if expandable else CachingAllocator(cap_bytes), budget.gpus
+    )
+    step, retries = trace.last_step(), 0
+    events = {trace.events[position] for index in step for position in trace.extent(index)}
+    # A few small blocks, such as the batches, outlive a step. They stay where they are.
+    repeated = {event for event in events if event >= 0 and ~event in events}
+    for index, only in [
+        *((index, None) for index in range(len(trace.spans))),
+        *((index, repeated) for index in step if budget.on_gpu),
+    ]:
+        before = replay.allocator.retries
+        retries = 0 if index == step[0] else retries
+        replay.play(index, only)
+        retries += (replay.allocator.retries - before) * (index in step)
+    return replay, retries
+
+
+def timeline(trace: Trace, on_card: bool) -> list[Moment]:
+    """The last step at even intervals, each shown by its fullest moment."""
+    step = trace.last_step()
+    start, end = trace.extent(step[0]).start, trace.extent(step[-1]).stop
+    stride = max((end - start) // TIMELINE_POINTS, 1)
+    live: dict[str, int] = defaultdict(int)
+    fullest: dict[int, tuple[int, str, dict[str, int]]] = {}
+    total = 0
+    for index in range(step[-1] + 1):
+        for position in trace.extent(index):
+            event = trace.events[position]
+            number = max(event, ~event)
+            if (trace.places[number] == Place.DEVICE) == on_card:
+                size = trace.sizes[number] if event >= 0 else -trace.sizes[number]
+                live[trace.kinds[number]] += size
+                total += size
+                slot = (position - start) // stride
+                if position >= start and (slot not in fullest or total > fullest[slot][0]):
+                    fullest[slot] = total, trace.spans[index].phase, dict(live)
+    return [
+        Moment(phase=phase, breakdown={kind: size for kind, size in kinds.items() if size})
+        for _, phase, kinds in fullest.values()
+    ]

@@ -1,0 +1,77 @@
+"""From one recorded step of a user's command to its memory and its time at another batch, or with other options.
+
+These figures choose what to run next and give advice. Whatever is said to fit has had a run of its own.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from autofit.trace.base import TRAINING_PHASES, Trace, Work
+from autofit.trace.replay import ALWAYS_SHOWN
+from autofit.trace.timing import Floats, Hardware, span_seconds
+
+# The recorder leaves the amounts that grow with the batch even.
+_GROWING = 2
+
+
+class Step:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.kinds = list(dict.fromkeys([*ALWAYS_SHOWN, *trace.kinds]))
+        events = np.array(trace.events, dtype=int)
+        blocks = np.maximum(events, ~events)
+        change = np.where(events >= 0, 1.0, -1.0) * np.array(trace.sizes)[blocks]
+        kinds = np.array([self.kinds.index(kind) for kind in trace.kinds])[blocks]
+        # Live bytes of each kind after each event.
+        self._live = np.array([np.cumsum(change * (kinds == row)) for row in range(len(self.kinds))])
+        self._spans = np.repeat(
+            range(len(trace.spans)), [len(trace.extent(index)) for index in range(len(trace.spans))]
+        )
+        self._later = np.array([span.micro_step > 0 and span.phase != "optimizer" for span in trace.spans])
+
+    def peak(self, factors: Mapping[str, float], accumulates: bool) -> tuple[dict[str, int], str]:
+        """The breakdown at the fullest moment and that moment's phase, with each kind scaled by its factor."""
+        live = self._scaled(self._live, factors)
+        if accumulates and not self._later.any():  # Later micro-steps start with all gradients there.
+            gradients = live[self.kinds.index("gradients")]
+            gradients[:] = gradients.max()
+        moment = int(np.argmax(live.sum(axis=0) * (accumulates | ~self._later[self._spans])))
+        phase = self.trace.spans[self._spans[moment]].phase
+        return self._named(live[:, moment]), phase if phase in TRAINING_PHASES else TRAINING_PHASES[0]
+
+    def resting(self, factors: Mapping[str, float]) -> dict[str, int]:
+        """What lives between two steps."""
+        return self._named(self._scaled(self._live[:, [self.trace.spans[1].start - 1]], factors)[:, 0])
+
+    @property
+    def state_bytes(self) -> int:
+        return int(self._live[:3].sum(axis=0).max())
+
+    def _scaled(self, live: Floats, factors: Mapping[str, float]) -> Floats:
+        scaled: Floats = live * np.array([factors.get(kind, 1.0) for kind in self.kinds])[:, None]
+        return scaled
+
+    def _named(self, sizes: Floats) -> dict[str, int]:
+        return {
+            kind: int(size)
+            for kind, size in zip(self.kinds, sizes, strict=True)
+            if size or kind in ALWAYS_SHOWN
+        }
+
+    def seconds(self, hardware: Hardware, batch_factors: Floats, grad_accums: Floats) -> Floats:
+        """One optimizer step at each of these batches."""
+        first, last, optimizer = (np.zeros_like(batch_factors) for _ in range(3))
+        for span, is_later in zip(self.trace.spans, self._later, strict=True):
+            if span.phase == "optimizer":
+                optimizer += span_seconds(span.work, hardware, None, batch_factors)
+            else:
+                part = last if is_later else first
+                part += span_seconds(span.work, hardware, _GROWING, batch_factors)
+        # Only the last micro-step exchanges gradients.
+        return optimizer + first * (grad_accums - 1) + (last if self._later.any() else first)
+
+
+def work_seconds(work: Counter[Work], hardware: Hardware) -> float:
+    return float(span_seconds(work, hardware, None, np.ones(1))[0])

@@ -1,0 +1,151 @@
+"""Step time from a trace's operations and the hardware's peak rates."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autofit.hardware.budget import Budget
+from autofit.setup import Setup
+from autofit.trace.base import Trace, Work
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    """The share of its peak that a class of kernels reaches, and what each call costs besides."""
+
+    half_matmul: float
+    fp32_matmul: float
+    # The most 16-bit arithmetic that each byte of bandwidth feeds. It holds back cards like the T4 and L4.
+    flops_per_byte: float
+    # The two 16-bit attention kernels, as shares of what a 16-bit product reaches.
+    flash: float
+    attention: float
+    fp32_attention: float
+    memory: float
+    # The least time that a kernel takes on the device, and the time that the host takes to issue one.
+    kernel_s: float
+    launch_s: float
+
+
+# By GPU generation. benchmarks/fit_timing.py fits them to published runs; docs/accuracy.md has the fit.
+EFFICIENCY = {
+    "volta": Efficiency(0.665, 0.8, 120, 0.5, 0.3, 0.4, 0.692, 6.85e-6, 16.4e-6),
+    "turing": Efficiency(0.949, 0.635, 76.3, 0.5, 0.325, 0.261, 0.66, 10.1e-6, 15e-6),
+    "ampere": Efficiency(0.81, 0.734, 200, 0.7, 0.35, 0.4, 0.68, 7.82e-6, 12.8e-6),
+}
+# A CPU's figures only have to order the first trials, which then correct them.
+CPU_EFFICIENCY = Efficiency(1, 1, math.inf, 0.6, 0.6, 0.6, 1, 15e-6, 0)
+CPU_CORE_FLOPS = 60e9
+CPU_CORE_BYTES_PER_S = 4e9
+# Assumed: the host of a GPU, an NVMe drive, a 100 Gbit/s network, and what a transfer gets of its link.
+HOST_BYTES_PER_S = 25e9
+NVME_BYTES_PER_S = 2e9
+NETWORK_BYTES_PER_S = 12.5e9
+PINNED_SHARE, PAGEABLE_SHARE, COLLECTIVE_SHARE = 0.75, 0.35, 0.7
+COLLECTIVE_LATENCY_S = 30e-6
+# Assumed: releasing the allocator's cache waits for the card, and the memory has to be mapped again.
+RETRY_S = 0.05
+
+
+def generation(capability: tuple[int, int]) -> str:
+    return "ampere" if capability >= (8, 0) else "turing" if capability >= (7, 5) else "volta"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    efficiency: Efficiency
+    half_flops: float
+    fp32_flops: float
+    tf32_flops: float | None
+    memory_bytes_per_s: float
+    # For work that the device waits for, by kernel.
+    transfer_bytes_per_s: dict[str, float]
+
+    @classmethod
+    def of(cls, budget: Budget, setup: Setup) -> "Hardware":
+        card, ranks = budget.card, budget.world_size
+        bus = COLLECTIVE_SHARE * (CPU_CORE_BYTES_PER_S if card is None else card.link_gbs * 1e9)
+        if link := budget.link:
+            bus = link.gbs * 1e9 * (1 if link.measured else COLLECTIVE_SHARE)
+        if budget.nodes > 1:
+            bus = min(bus, COLLECTIVE_SHARE * NETWORK_BYTES_PER_S)
+        # In a ring, each rank sends all but its own share.
+        ring = bus * ranks / max(ranks - 1, 1)
+        transfers = {"all_gather": ring, "all_reduce": ring / 2, "nvme": NVME_BYTES_PER_S}
+        if card is None:
+            cores = max(budget.cores / budget.gpus, 1)
+            flops = cores * CPU_CORE_FLOPS
+            half = flops * (2 if budget.cpu_bf16 else 0.1)
+            return cls(CPU_EFFICIENCY, half, flops, None, cores * CPU_CORE_BYTES_PER_S, transfers)
+        transfers |= {
+            "host": HOST_BYTES_PER_S / budget.gpus,
+            "copy": card.pcie_gbs * 1e9 * PAGEABLE_SHARE,
+            "pinned-copy": card.pcie_gbs * 1e9 * PINNED_SHARE,
+        }
+        efficiency = EFFICIENCY[generation(card.capability)]
+        # Without tensor cores, 16-bit products run on the fp32 units.
+        scale = efficiency.fp32_matmul / efficiency.half_matmul if card.capability < (7, 0) else 1
+        tf32 = card.tf32_tflops * 1e12 if setup.training.get("tf32") and card.capability >= (8, 0) else None
+        half = card.half_tflops * 1e12 * scale
+        return cls(efficiency, half, card.fp32_tflops * 1e12, tf32, card.bandwidth_gbs * 1e9, transfers)
+
+    def flops(self, work: Work) -> float:
+        efficiency = self.efficiency
+        fed = self.memory_bytes_per_s * efficiency.flops_per_byte
+        half: float = np.minimum(self.half_flops * efficiency.half_matmul, fed)
+        if work.kernel != "matmul":
+            if work.width > 2:
+                return self.fp32_flops * efficiency.fp32_attention
+            return half * (efficiency.flash if work.kernel == "flash" else efficiency.attention)
+        if work.width <= 2:
+            return half
+        if self.tf32_flops is None:
+            return self.fp32_flops * efficiency.fp32_matmul
+        return half * self.tf32_flops / self.half_flops
+
+
+def span_seconds(works: Counter[Work], hardware: Hardware, unit: int | None, factors: Floats) -> Floats:
+    """The span's time at several batch sizes. Amounts that are multiples of `unit` scale by `factors`."""
+
+    def scaled(amounts: tuple[int, ...]) -> Floats:
+        scaling = sum(amount for amount in amounts if amount % unit == 0) if unit else 0
+        return sum(amounts) - scaling + scaling * factors
+
+    efficiency = hardware.efficiency
+    busy, waiting, launches = np.zeros_like(factors), np.zeros_like(factors), 0
+    for work, count in works.items():
+        if rate := hardware.transfer_bytes_per_s.get(work.kernel):
+            collective = work.kernel.startswith("all_")
+            moved = sum(work.moved_bytes) if collective else scaled(work.moved_bytes)
+            waiting += count * (moved / rate + COLLECTIVE_LATENCY_S * collective)
+            continue
+        seconds = scaled(work.moved_bytes) / (hardware.memory_bytes_per_s * efficiency.memory)
+        if work.flops:
+            seconds = np.maximum(seconds, scaled((work.flops,)) / hardware.flops(work))
+        busy += count * (seconds + efficiency.kernel_s)
+        launches += count
+    # The host issues kernels while the device runs earlier ones, so the slower of the two sets the pace.
+    pace: Floats = np.maximum(busy, launches * efficiency.launch_s)
+    return pace + waiting
+
+
+def step_seconds(
+    trace: Trace,
+    hardware: Hardware,
+    grad_accum: int | Floats,
+    unit: int | None = None,
+    factors: Floats | None = None,
+) -> Floats:
+    """One optimizer step. The first traced micro-step stands for all but the last."""
+    factors = np.ones(1) if factors is None else factors
+    spans = [trace.spans[index] for index in trace.last_step()]
+    total = np.zeros_like(factors)
+    for span in spans:
+        seconds = span_seconds(span.work, hardware, None if span.phase == "optimizer" else unit, factors)
+        total += seconds * (grad_accum - 1 if span.micro_step < spans[-1].micro_step else 1)
+    return total
