@@ -49,6 +49,36 @@ class Card(Frozen):
         """Whether several of it are always joined by NVLink, as SXM cards are."""
         return self.link_gbs > self.pcie_gbs or self.link_gbs == self.nvlink_gbs
 
+    @property
+    def has_tensor_cores(self) -> bool:
+        """From Volta on. DeepSpeed takes fp16 on an older card only when told to (cuda_accelerator.py)."""
+        return self.capability >= (7, 0)
+
+    @property
+    def runs_triton(self) -> bool:
+        """As torch.utils._triton.has_triton asks of a card. Triton also needs Linux."""
+        return self.capability >= (7, 0)
+
+    @property
+    def has_bf16(self) -> bool:
+        """In hardware. torch.cuda.is_bf16_supported says yes for older cards too, where it is emulated and slow."""
+        return self.capability >= (8, 0)
+
+    @property
+    def has_tf32(self) -> bool:
+        """As transformers' is_torch_tf32_available."""
+        return self.capability >= (8, 0)
+
+    @property
+    def has_flash_attention(self) -> bool:
+        """FlashAttention 2, and torch's own flash kernel (sdp_utils.cpp)."""
+        return self.capability >= (8, 0)
+
+    @property
+    def has_fp8(self) -> bool:
+        """On an older card, transformers dequantises fp8 weights unasked (quantizer_finegrained_fp8.py)."""
+        return self.capability >= (8, 9)
+
 
 # Above the table's largest card, the share of the box that counts. A B200 has 178.3 of 192 GB, a B300 267.7 of 288.
 USABLE_SHARE = 0.928
