@@ -16,6 +16,7 @@ from typing import Any
 import platformdirs
 
 from autofit.registry import registry
+from autofit.setup import Plain
 from autofit.sizes import MIB
 
 LIBRARIES = ("torch", "transformers", "accelerate", "peft", "deepspeed", "bitsandbytes")
@@ -87,6 +88,8 @@ def key_of(*parts: Any) -> str:
     """A name for these values under the installed software."""
 
     def plain(value: Any) -> Any:
+        if isinstance(value, Plain):
+            return value.to_dict()
         return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
 
     return _digest(json.dumps([_software(), parts], sort_keys=True, default=plain))

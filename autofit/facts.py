@@ -1,14 +1,13 @@
-"""What is known about a model and its data before any recipe is tried."""
+"""What strategies know about a model."""
 
-from itertools import pairwise
+from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import field_serializer
-
-from autofit.setup import Frozen, Workload
+from autofit.setup import Plain
 
 
-class ModelFacts(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts(Plain):
     # Zero where the model could not be built without real memory.
     parameters: int = 0
     largest_tensor: int = 0
@@ -39,10 +38,10 @@ class ModelFacts(Frozen):
     # The modules that encode images; for text alone, all those beside the language model.
     vision_tower: tuple[str, ...] = ()
     # By method, where the task needs others than fine-tuning does.
-    learning_rates: dict[str, float] = {}
+    learning_rates: dict[str, float] = field(default_factory=dict)
     # The method that the checkpoint is quantised with, and its BitsAndBytesConfig where that is bitsandbytes.
     quantised_with: str | None = None
-    quantization_config: dict[str, Any] = {}
+    quantization_config: dict[str, Any] = field(default_factory=dict)
     # The share of the weights that bitsandbytes would quantise.
     quantisable: float = 1.0
     # The PEFT config of the adapter that training goes on from.
@@ -51,7 +50,7 @@ class ModelFacts(Frozen):
     checkpointing_argument: str = "gradient_checkpointing"
     checkpointing_keywords: tuple[str, ...] = ()
     # Strategy name to the reason why its `probe` refused this model.
-    refusals: dict[str, str] = {}
+    refusals: dict[str, str] = field(default_factory=dict)
     # Why its samples affect each other, so that accumulation cannot stand in for a part of the batch.
     keeps_batch: str | None = None
     # Why the model cannot be dry-run, if so.
@@ -67,67 +66,3 @@ class ModelFacts(Frozen):
             if self.quantization_config
             else None
         )
-
-
-class DataProfile(Frozen):
-    """What a pass over the user's data found."""
-
-    samples: int
-    # Tokens in the longest input before any cut; 0 for images and speech.
-    longest: int
-    # Tokens in the longest target before any cut; None for a task without targets.
-    longest_target: int | None = None
-    # Of data that came encoded, the longest input as it is stored, padding included. A user's own collator keeps that.
-    longest_stored: int = 0
-    # Samples that the input length or the target length cuts.
-    cut: int = 0
-    # Rows that have other values but an empty input, or no answer within the length. They are not among the samples.
-    skipped: int = 0
-    # Plain texts that are longer than the length, and became several of the samples.
-    split: int = 0
-    # The column that the input comes from; None for data that is already encoded.
-    column: str | None = None
-    # The classes that a head needs for this data: 1 for scores, None for a task without classes.
-    labels: int | None = None
-    # The name of each class by its number. Empty where the data has only numbers.
-    label_names: tuple[str, ...] = ()
-    # Tokens in an input before any cut, at each percentile from 0 to 100. Empty for images and speech.
-    percentiles: tuple[int, ...] = ()
-    # Tokens in all the inputs, and in all the targets, after the cut.
-    tokens: int = 0
-    target_tokens: int = 0
-    # Whether some lengths were estimated from the text's size, as they are for large data.
-    estimated: bool = False
-    # One sample decoded, in pieces, each with whether the loss counts it.
-    example: tuple[tuple[str, bool], ...] = ()
-    # Where the data was, if it was files on the machine that searched.
-    path: str | None = None
-
-    @field_serializer("example")
-    def _without_example(self, example: object) -> tuple[()]:
-        """Only the terminal shows it, since exports and reports are passed round."""
-        return ()
-
-    def padded_tokens(self, batch_size: int, seq_len: int) -> float:
-        """The mean length of a random batch, which is that of its longest sample after the cut."""
-        lengths = [min(length, seq_len) for length in self.percentiles]
-        means = [(low + high) / 2 for low, high in pairwise(lengths)]
-        # The last hundredth may hold one outlier or many. The sum of all tokens tells which.
-        rest = self.tokens / self.samples * len(means) - sum(means[:-1])
-        means[-1] = min(max(rest, lengths[-2]), lengths[-1])
-        below = [(at / len(means)) ** batch_size for at in range(len(lengths))]
-        return sum(mean * (high - low) for mean, (low, high) in zip(means, pairwise(below), strict=True))
-
-
-class Description(Frozen):
-    """A job's model and data, looked at."""
-
-    workload: Workload
-    facts: ModelFacts
-    data: DataProfile | None = None
-    notes: list[str] = []
-
-    @field_serializer("data")
-    def _with_example(self, data: DataProfile | None) -> dict[str, Any] | None:
-        """A description is made in another process than the one that prints it."""
-        return None if data is None else {**data.model_dump(), "example": data.example}

@@ -11,7 +11,7 @@ import yaml
 from pydantic import BeforeValidator, Field, ValidationError
 
 from autofit.errors import BadInput
-from autofit.setup import Frozen
+from autofit.frozen import Frozen
 from autofit.sizes import parse_share, parse_size
 
 DEFAULT_EFFECTIVE_BATCH = 32

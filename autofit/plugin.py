@@ -1,17 +1,27 @@
-"""What a strategy is made of. Built-in and third-party strategies use this same public module."""
+"""What a strategy is made of. Built-in and third-party strategies use this same public module.
+
+A strategy is loaded in a user's command too, so this imports only the standard library.
+"""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autofit.errors import BadInput
-from autofit.facts import DataProfile, ModelFacts
-from autofit.hardware.budget import Budget
-from autofit.job import Job
-from autofit.result import Candidate
+from autofit.facts import ModelFacts
 from autofit.setup import Setup, Value
+
+if TYPE_CHECKING:
+    from autofit.description import DataProfile
+    from autofit.hardware.budget import Budget
+    from autofit.job import Job
+    from autofit.result import Candidate
+else:
+    Candidate = Any  # Strategies import it for their annotations, and the real one needs pydantic.
 
 __all__ = ["BadInput", "Candidate", "Context", "Option", "Recipe", "Setup", "Strategy", "Value", "When"]
 
@@ -52,6 +62,8 @@ class Option:
     # A user's command has no dry run, so these say which options are worth a run of it.
     leaves: Mapping[str, float] = field(default_factory=dict)
     slowdown: float = 1
+    # Whether what it takes off the card goes to RAM.
+    moves_to_ram: bool = False
 
 
 @dataclass(frozen=True)

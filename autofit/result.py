@@ -6,9 +6,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from autofit.facts import DataProfile
+from autofit.description import DataProfile
+from autofit.frozen import Frozen
 from autofit.hardware.budget import Budget
-from autofit.setup import Frozen, Setup, Value, Workload
+from autofit.setup import Setup, Value, Workload
 from autofit.sizes import format_size
 
 SCHEMA = 1

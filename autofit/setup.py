@@ -1,44 +1,62 @@
-"""A recipe spelled in the ecosystem's own terms. The dry run, the trial and the export all read it."""
+"""A recipe spelled in the ecosystem's own terms. The dry run, the trial and the export all read it.
 
+So does a user's command, whose environment has only the standard library of Python 3.10 or later for certain.
+"""
+
+from __future__ import annotations
+
+import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+if TYPE_CHECKING:
+    from typing import Self
 
 Value = str | int | float
 # The task of a model that the user builds.
 OWN_TASK = "own"
 # That of a user's command, or of a function that returns a Trainer.
 COMMAND_TASK = "command"
+BATCH_ARGUMENTS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+# transformers 5 renamed the first to the second. An export from either side of that works on the other.
+CHECKPOINTING = ("gradient_checkpointing", "activation_checkpointing")
 
 # On a card, from_pretrained would swap in kernels from the Hub, which no dry run has seen. And for a model with
 # only .bin weights it would start a thread that asks the Hub to convert them.
 LOADING_ENV = {"USE_HUB_KERNELS": "0", "DISABLE_SAFETENSORS_CONVERSION": "1"}
 
 
-class Frozen(BaseModel):
-    """An immutable value that round-trips through JSON."""
-
-    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
+@dataclass(frozen=True)
+class Plain:
+    """An immutable value that a user's command can hold too. As a field of a `Frozen` it is checked when read."""
 
     def replace(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+        return dataclasses.replace(self, **changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that are stored, for `json.dumps`."""
+        names = [one.name for one in dataclasses.fields(self) if not one.metadata.get("exclude")]
+        values = {name: getattr(self, name) for name in names}
+        return {
+            name: value.to_dict() if isinstance(value, Plain) else value for name, value in values.items()
+        }
 
 
-class Setup(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Setup(Plain):
     """Plain data: everything that decides how much memory a training run takes."""
 
     # Keywords of from_pretrained: dtype (by name), attn_implementation, quantization_config (a dict).
-    model: dict[str, Any] = {}
+    model: dict[str, Any] = field(default_factory=dict)
     # A PEFT config, with its peft_type.
     peft: dict[str, Any] | None = None
     # Keywords of TrainingArguments, less `deepspeed` and `output_dir`.
-    training: dict[str, Any] = {}
+    training: dict[str, Any] = field(default_factory=dict)
     deepspeed: dict[str, Any] | None = None
-    env: dict[str, str] = {}
+    env: dict[str, str] = field(default_factory=dict)
     # Strategy name to value, for what no config can say: each strategy's `prepare` gets the loaded model.
-    hooks: dict[str, Value] = {}
+    hooks: dict[str, Value] = field(default_factory=dict)
     # False where the model no longer returns its logits, so that nothing can be computed from them.
     returns_logits: bool = True
     # True where a row holds several samples, so that no time goes to padding.
@@ -48,13 +66,13 @@ class Setup(Frozen):
     # In a user's own settings: True where the model divides its loss by the labels of the whole step.
     counts_labels: bool = False
     # Where TRL, Axolotl or LLaMA-Factory loads, pads or scores otherwise than Trainer: models/frameworks.py.
-    framework: dict[str, Any] = {}
+    framework: dict[str, Any] = field(default_factory=dict)
 
-    def merge(self, **parts: Mapping[str, Any]) -> "Setup":
+    def merge(self, **parts: Mapping[str, Any]) -> Setup:
         """A copy with these keys merged, at any depth, into the named parts."""
         return self.replace(**{name: merged(getattr(self, name) or {}, part) for name, part in parts.items()})
 
-    def patched(self, old: "Setup", new: "Setup") -> "Setup":
+    def patched(self, old: Setup, new: Setup) -> Setup:
         """A copy with the changes that lead from `old` to `new`."""
         return self.replace(**_patched(vars(self), vars(old), vars(new)))
 
@@ -91,7 +109,7 @@ class Setup(Frozen):
     @property
     def checkpointing(self) -> dict[str, Any] | None:
         """The checkpointing keywords, under whichever name transformers has for them. None when off."""
-        for name in ("activation_checkpointing", "gradient_checkpointing"):
+        for name in reversed(CHECKPOINTING):
             if self.training.get(name):
                 return dict(self.training.get(f"{name}_kwargs") or {})
         return None
@@ -99,7 +117,7 @@ class Setup(Frozen):
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
     """Each value that differs, at any depth, by its path of keys. None for one that is gone."""
-    found: dict[tuple[str, ...], Any] = {}
+    found: dict[tuple[str, ...], Any] = field(default_factory=dict)
     for key in {**old, **new}:
         if isinstance(old.get(key), Mapping) and isinstance(new.get(key), Mapping):
             found |= {(key, *path): value for path, value in differences(old[key], new[key]).items()}
@@ -137,7 +155,8 @@ class Builder:
     identity: str = ""
 
 
-class Images(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Images(Plain):
     """The images of the sample that takes the most memory."""
 
     # A larger image is scaled down to this.
@@ -152,7 +171,8 @@ class Images(Frozen):
     tags: int = 0
 
 
-class Workload(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Workload(Plain):
     """What is trained, apart from how."""
 
     # A Hub id, an absolute path to a folder or a config file, or the name of the user's builder.
@@ -161,7 +181,7 @@ class Workload(Frozen):
     # The most tokens in a sample's input, and in its target for sequence-to-sequence tasks.
     seq_len: int
     target_len: int | None = None
-    overrides: dict[str, Any] = {}
+    overrides: dict[str, Any] = field(default_factory=dict)
     text_column: str | None = None
     # True where the lengths are autofit's defaults, which the user did not choose and the model does not require.
     default_lengths: bool = False
@@ -184,5 +204,5 @@ class Workload(Frozen):
     command: tuple[str, ...] = ()
     folder: str = ""
     # Neither of these is stored: whoever opens an export gives them again.
-    trust_remote_code: bool = Field(default=False, exclude=True)
-    builder: Builder | None = Field(default=None, exclude=True)
+    trust_remote_code: bool = field(default=False, metadata={"exclude": True})
+    builder: Builder | None = field(default=None, metadata={"exclude": True})

@@ -17,7 +17,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autofit.facts import Description
+from autofit.description import Description
 from autofit.hardware.budget import Budget
 from autofit.job import assignments, make_job
 from autofit.plugin import Context

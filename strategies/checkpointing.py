@@ -55,6 +55,7 @@ class Checkpointing(Strategy):
                 label="checkpoints in RAM",
                 leaves={"activations": one_layer},
                 slowdown=1.5,
+                moves_to_ram=True,
             ),
         ]
 

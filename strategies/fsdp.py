@@ -33,6 +33,7 @@ class Fsdp(Strategy):
                 unavailable=reason or in_ram,
                 by_hand=by_hand,
                 label="FSDP in RAM",
+                moves_to_ram=True,
             ),
         ]
 

@@ -19,6 +19,7 @@ class Offload(Strategy):
                 label="optimizer in RAM",
                 leaves={"optimizer": 0, "gradients": 0},
                 slowdown=2,
+                moves_to_ram=True,
             ),
             Option(
                 "all",
@@ -26,6 +27,7 @@ class Offload(Strategy):
                 label="weights+optimizer in RAM",
                 leaves={"optimizer": 0, "gradients": 0, "weights": 0.1},
                 slowdown=3,
+                moves_to_ram=True,
             ),
             Option("nvme", When.ON_REQUEST, "wears a drive, and needs libaio", 5, label="optimizer on NVMe"),
         ]

@@ -21,7 +21,7 @@ import pytest
 import tiny_models
 
 from autofit.builtin.base import trainable_of
-from autofit.facts import Description
+from autofit.description import Description
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.job import make_job

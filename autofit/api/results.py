@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from autofit.api import own_command
+from autofit.api import running
 from autofit.api.exporting import Destination
 from autofit.builtin.base import require_builder, trainable_of
 from autofit.builtin.handover import Handover
@@ -145,7 +145,7 @@ class Best(_View):
         For a function that returns a Trainer, it is that Trainer with the winner applied.
         """
         if self._workload.task == COMMAND_TASK:
-            return own_command.trainer(self._result, keywords)
+            return running.trainer(self._result, keywords)
         run = self._run
         if "model" not in keywords:
             self._require_weights()

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from autofit.description import Description
 from autofit.devices.base import Device
 from autofit.errors import BadInput
-from autofit.facts import Description
 from autofit.job import Job
 from autofit.setup import OWN_TASK, Setup, Workload
 

@@ -9,8 +9,9 @@ import torch
 
 from autofit.builtin.task_choice import choose_task
 from autofit.data.columns import known_names
+from autofit.description import Description
 from autofit.errors import BadInput, Unsupported, first_line
-from autofit.facts import Description, ModelFacts
+from autofit.facts import ModelFacts
 from autofit.inject.batching.loss_structure import NORMALISES, has_batch_norm
 from autofit.job import Job
 from autofit.models import loading, quantization, sharding

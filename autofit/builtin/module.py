@@ -10,10 +10,11 @@ from torch.utils.data import default_collate
 from autofit.builtin.base import Batch, Trainable
 from autofit.builtin.describe import DEFAULT_SEQ_LEN, common_facts
 from autofit.builtin.trainer import WeightedTrainer
+from autofit.description import Description
 from autofit.devices.base import Device
 from autofit.devices.fake.device import Fake
 from autofit.errors import BadInput, first_line
-from autofit.facts import Description, ModelFacts
+from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.inject.batching.formula import length_of
 from autofit.inject.batching.loss_structure import CannotSplit, Loss, has_batch_norm, loss_of

@@ -13,10 +13,10 @@ from transformers import Trainer
 from autofit.builtin.predictions import COPIES, Shape
 from autofit.errors import BadInput
 from autofit.hooks.upstream import wrap
-from autofit.inject.apply import BATCH_ARGUMENTS
 from autofit.inject.batching.loss_structure import has_batch_norm
 from autofit.inject.batching.micro_batches import MicroBatches
 from autofit.inject.phases import Callback
+from autofit.setup import BATCH_ARGUMENTS
 from autofit.sizes import format_size
 
 _ATTRIBUTE = "autofit_fit"

@@ -13,8 +13,8 @@ from autofit.builtin import describe
 from autofit.builtin.base import Batch, Trainable
 from autofit.builtin.task_choice import require_same_task
 from autofit.data.labels import Classes
+from autofit.description import Description
 from autofit.devices.base import Device
-from autofit.facts import Description
 from autofit.job import Job
 from autofit.models import adapter, language, loading
 from autofit.models.config import load_config

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.console import Console
 
-from autofit.api import calls, checking, own_command
+from autofit.api import calls, checking, running
 from autofit.api.calls import Call
 from autofit.api.exporting import Destination
 from autofit.errors import INTERRUPTED, AutofitError, NothingFits, Unsupported
@@ -107,7 +107,7 @@ def run(folder: str, arguments: list[str], command: list[str] | None) -> int:
     def say(text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
-    return own_command.run(Path(folder).expanduser(), arguments, command or (), say)
+    return running.run(Path(folder).expanduser(), arguments, command or (), say)
 
 
 def sweep(model: str | None, options: dict[str, Any]) -> int:

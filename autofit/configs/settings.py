@@ -11,7 +11,8 @@ from autofit.configs.files import ConfigFile, Files, sections, value_at
 from autofit.configs.framework import Environment
 from autofit.configs.values import Settings, by_key_name, checked, count, flag, is_on, mapping
 from autofit.errors import BadInput
-from autofit.setup import Frozen, Setup
+from autofit.frozen import Frozen
+from autofit.setup import Setup
 
 _SECTION_NAMES = {
     **dict.fromkeys(["lora", "lora_config", "peft"], "peft_config"),

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from autofit.builtin.base import Trainable
+from autofit.description import DataProfile
 from autofit.errors import BadInput
-from autofit.facts import DataProfile
 from autofit.result import SearchResult
 from autofit.setup import OWN_TASK, Workload
 

@@ -2,11 +2,12 @@
 
 from typing import Literal
 
+from autofit.frozen import Frozen
 from autofit.hardware.cards import Card
 from autofit.hardware.link import Link
 from autofit.hardware.nccl import nccl_bytes
 from autofit.ranks import Ranks
-from autofit.setup import Frozen, Setup
+from autofit.setup import Setup
 from autofit.sizes import format_size
 
 

@@ -9,8 +9,8 @@ from importlib.resources import files
 from typing import Any
 
 from autofit.errors import BadInput
+from autofit.frozen import Frozen
 from autofit.hardware.machine import Gpu
-from autofit.setup import Frozen
 from autofit.sizes import GIB, MIB
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from autofit.errors import BadInput
+from autofit.frozen import Frozen
 from autofit.hardware.cards import Card
 from autofit.hardware.nvml import SWITCH, Gpu
-from autofit.setup import Frozen
 
 # One direction of sixteen lanes, by generation: the signalling rate less its encoding.
 PCIE_X16_GBS = {1: 4.0, 2: 8.0, 3: 15.8, 4: 31.5, 5: 63.0, 6: 121.0}

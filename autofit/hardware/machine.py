@@ -11,9 +11,9 @@ from typing import Literal
 
 import psutil
 
+from autofit.frozen import Frozen
 from autofit.hardware.nvml import Gpu as Gpu
 from autofit.hardware.nvml import read_driver
-from autofit.setup import Frozen
 
 System = Literal["linux", "wsl", "windows", "macos"]
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import psutil
 import pynvml
 
-from autofit.setup import Frozen
+from autofit.frozen import Frozen
 from autofit.sizes import format_size
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 
 from autofit.hooks.startup import when_imported
-from autofit.inject import apply
+from autofit.inject import intercept
 from autofit.inject.plan import Plan
 from autofit.inject.sandbox import files, ranks, services, shells
 from autofit.inject.sandbox.overlay import Overlay
@@ -22,4 +22,4 @@ def install() -> None:
     when_imported("torch", lambda _: import_module("autofit.inject.observe.device").install(plan))
     when_imported("torch", lambda _: import_module("autofit.inject.observe.loops").install(plan))
     # After the trial's hooks, so that they see the arguments as they are changed.
-    apply.apply(plan.changes)
+    intercept.install(intercept.Changes.from_json(plan.changes))

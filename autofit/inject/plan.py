@@ -36,10 +36,10 @@ class Plan:
     downloads: list[str]
     # Whether the kernel refuses the writes that pass the redirects.
     is_confined: bool
-    # For inject/apply.py.
-    changes: dict[str, Any]
+    # For inject/intercept.py: its Changes, as JSON.
+    changes: str
     # Strategies whose `probe` is asked about the model: name to file and class.
-    probes: dict[str, list[str]]
+    probes: dict[str, str]
 
     @classmethod
     def read(cls) -> Plan:

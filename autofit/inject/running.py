@@ -1,4 +1,4 @@
-"""Runs as each Python of a command starts under `autofit run`. It needs only the standard library and Python 3.9."""
+"""Runs as each Python of a command starts under `autofit run`."""
 
 from __future__ import annotations
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from autofit.cache import key_of, recall, remember
+from autofit.description import Description
 from autofit.devices.libraries import DEEPSPEED
 from autofit.errors import AutofitError, BadInput, Unsupported
-from autofit.facts import Description, ModelFacts
+from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.models.config import check_limits

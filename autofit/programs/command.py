@@ -1,20 +1,12 @@
-"""A user's own command as a program, and a Setup's changes to it in the form that intercept.py applies."""
+"""A user's own command as a program."""
 
-import inspect
-import json
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from autofit.errors import AutofitError
-from autofit.hardware.budget import Budget
-from autofit.hooks import startup
-from autofit.inject import apply
 from autofit.job import short_name
-from autofit.registry import registry
 from autofit.secrets import without_secrets
-from autofit.setup import COMMAND_TASK, Builder, Setup, Workload
+from autofit.setup import COMMAND_TASK, Builder, Workload
 
 _LONGEST_TITLE = 60
 
@@ -48,32 +40,3 @@ def export_name(command: Sequence[str]) -> str:
     command = without_secrets(command)
     files = [word for word in command if word.endswith((".py", ".yaml", ".yml", ".sh"))]
     return short_name(Path(files[-1]).stem if files else Path(command[0]).name)
-
-
-def source_of(name: str) -> list[str]:
-    """A strategy's file and class, by which another environment loads it."""
-    if name not in registry().strategies:
-        raise AutofitError(f"this recipe uses the strategy {name!r}; install the package that provides it")
-    kind = type(registry().strategies[name])
-    return [inspect.getfile(kind), kind.__name__]
-
-
-def for_intercept(changes: Setup, own: Setup | None, budget: Budget | None = None) -> dict[str, Any]:
-    """`own` has the values that the changes replace. With a budget, the allocator is held to it."""
-    return {
-        **changes.model_dump(mode="json", include={"model", "peft", "training", "deepspeed"}),
-        "own": (own or Setup()).model_dump(mode="json", include={"model", "training"}),
-        "gpus": budget and budget.gpus,
-        "hooks": [[*source_of(name), value] for name, value in changes.hooks.items()],
-        "cap_bytes": budget and budget.vram_bytes,
-        "context_bytes": budget and budget.context_bytes(changes),
-    }
-
-
-def environment(changes: Setup, own: Setup | None, budget: Budget) -> dict[str, str]:
-    """The variables that make a command train with these changes."""
-    return {
-        **changes.env,
-        **startup.environment("autofit.inject.apply:install"),
-        apply.VARIABLE: json.dumps(for_intercept(changes, own, budget)),
-    }

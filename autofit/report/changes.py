@@ -2,9 +2,8 @@
 
 import shlex
 
-from autofit.inject.apply import BATCH_ARGUMENTS
 from autofit.result import SearchResult
-from autofit.setup import Setup
+from autofit.setup import BATCH_ARGUMENTS, Setup
 
 
 def diff(result: SearchResult) -> list[str]:

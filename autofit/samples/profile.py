@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from autofit.data.labels import MOST_CLASSES
 from autofit.data.table import Record
+from autofit.description import DataProfile
 from autofit.errors import BadInput
-from autofit.facts import DataProfile
 from autofit.samples.reading import Placed, Reading
 from autofit.setup import Workload
 from autofit.tasks import tokens

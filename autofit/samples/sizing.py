@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from autofit.data.labels import Classes
+from autofit.description import DataProfile
 from autofit.errors import BadInput
-from autofit.facts import DataProfile
 from autofit.job import Job
 from autofit.models.config import load_config, position_limit
 from autofit.samples.profile import Lengths, Measurement

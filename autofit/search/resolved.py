@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autofit.facts import Description
+from autofit.description import Description
 from autofit.hardware.budget import Budget
 from autofit.hardware.machine import Machine
 from autofit.hardware.resolve import Target, resolve

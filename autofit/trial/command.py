@@ -24,16 +24,16 @@ from autofit.hardware.nccl import nccl_bytes
 from autofit.hardware.nvml import read_use
 from autofit.hardware.resolve import Target
 from autofit.hooks import lookout, startup, variables
+from autofit.inject.intercept import Changes
 from autofit.inject.plan import PLAN_FILE, VARIABLE, Plan
 from autofit.inject.sandbox.shells import why_unsafe
-from autofit.plugin import Strategy
 from autofit.process import tree
 from autofit.process.deadline import Deadline
 from autofit.process.fork_server import ForkServer
 from autofit.process.launch import launcher
 from autofit.process.payload import pack
-from autofit.programs.command import for_intercept, source_of, stored
-from autofit.registry import registry
+from autofit.programs.command import stored
+from autofit.registry import probing, sources_of
 from autofit.secrets import hide_secrets, without_secrets
 from autofit.setup import Setup, Workload, merged
 from autofit.trace.base import Trace, Work
@@ -159,12 +159,8 @@ class CommandRunner:
             redirects=sandbox.redirects,
             downloads=sandbox.downloads,
             is_confined=sandbox.is_confined,
-            changes=for_intercept(changes, known.setup),
-            probes={
-                name: source_of(name)
-                for name, one in registry().strategies.items()
-                if type(one).probe is not Strategy.probe and not known.trainer
-            },
+            changes=Changes.of(changes, known.setup).to_json(),
+            probes={} if known.trainer else sources_of(probing()),
         )
         watched = budget.replace(ram_bytes=None) if target.virtual else budget
         watch = _Watch(self._server, folder, watched, self.time_limit_s, ranks)

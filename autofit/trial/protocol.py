@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from autofit.frozen import Frozen
 from autofit.hardware.budget import Budget
-from autofit.setup import Frozen, Setup, Workload
+from autofit.setup import Setup, Workload
 
 REQUEST_FILE = "request"
 LOG_FILE = "log.txt"

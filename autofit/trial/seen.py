@@ -3,7 +3,8 @@
 from typing import Literal
 
 from autofit.facts import ModelFacts
-from autofit.setup import Frozen, Setup
+from autofit.frozen import Frozen
+from autofit.setup import Setup
 
 
 class Seen(Frozen):

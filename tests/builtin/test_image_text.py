@@ -89,10 +89,8 @@ def test_no_batch_of_the_data_is_larger_than_the_worst_batch(tmp_path):
         {"images": [], "messages": chat("the", "fish")},
     ]
     data = write(tmp_path, rows)
-    assert settle(model, data=data).plan.workload.images.model_dump(include={"count", "tokens"}) == {
-        "count": 2,
-        "tokens": 250,
-    }
+    images = settle(model, data=data).plan.workload.images
+    assert (images.count, images.tokens) == (2, 250)
     run = settle(model, data=data, max_pixels="32x64", seq_len=None, batch_size=3).plan.run()
     assert run.program.workload.images.tokens <= 36
     larger = settle(model, data=data, max_pixels="256x256").plan.workload.images

@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 
-from autofit.api import own_command
+from autofit.api import running
 from autofit.api.results import Result
 from autofit.errors import AutofitError
 from autofit.hardware.budget import Budget
@@ -71,7 +71,7 @@ export PYTHONPATH=$PWD
 
 @on_linux
 def test_the_hooks_load_however_python_is_started(command, capfd):
-    Path("hooked.py").write_text("import sys; print('autofit.inject.apply' in sys.modules)")
+    Path("hooked.py").write_text("import sys; print('autofit.inject.intercept' in sys.modules)")
     Path("broken").mkdir()
     Path("broken/sitecustomize.py").write_text("raise RuntimeError('no licence')")
     assert trial("sh", "-c", WAYS_TO_LOSE_THE_HOOKS).log_end.split() == ["True"] * 5
@@ -211,7 +211,7 @@ def test_run_shows_as_many_cards_as_the_trial_had(command, capfd, monkeypatch):
         Gpu(uuid=f"GPU-{free}", name="Tesla T4", capability=(7, 5), total_bytes=15 * 2**30, free_bytes=free)
         for free in (1, 3, 2)
     ]
-    monkeypatch.setattr(own_command, "probe", lambda: probe().replace(gpus=tuple(gpus)))
+    monkeypatch.setattr(running, "probe", lambda: probe().replace(gpus=tuple(gpus)))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     script = "import os; name = 'CUDA_VISIBLE_DEVICES'; print(os.getenv(name)); os.environ[name] = '0,2'; print(os.getenv(name))"
     budget = Budget(card=find_card("t4"), gpu=find_card("t4").name, vram_bytes=2**30)

@@ -9,8 +9,8 @@ import transformers
 from tiny_models import VOCABULARY
 
 from autofit.builtin.base import trainable_of
+from autofit.description import DataProfile
 from autofit.errors import BadInput
-from autofit.facts import DataProfile
 from autofit.models.processor import load_processor
 from autofit.samples.dataset import prepare
 from autofit.samples.profile import Measurement

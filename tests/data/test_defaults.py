@@ -13,9 +13,10 @@ from tiny_models import VOCABULARY
 from autofit.builtin.base import trainable_of
 from autofit.builtin.task_choice import choose_task
 from autofit.data.files import open_table
+from autofit.description import Description
 from autofit.devices.cpu import Cpu
 from autofit.errors import BadInput
-from autofit.facts import Description, ModelFacts
+from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.job import Job, make_job
 from autofit.models.config import load_config

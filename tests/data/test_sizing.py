@@ -139,7 +139,7 @@ def test_evaluation_and_later_training_keep_the_stored_classes(tmp_path):
         return [{"text": "cat", "label": label} for label in labels]
 
     workload = sized(model, rows(2, 3, 4, 5), task)[0]
-    config = load_config(Workload.model_validate(json.loads(workload.model_dump_json())))
+    config = load_config(Workload(**json.loads(json.dumps(workload.to_dict()))))
     training = prepare(rows(2, 3), workload, config)
     assert [row["labels"] for row in training] == [0, 1]
     assert [

@@ -54,7 +54,7 @@ def test_compiling_goes_to_the_virtual_gpu_or_gets_no_verdict(deep, monkeypatch)
 def test_the_time_to_compile_counts_against_a_short_job(deep, rows, winner):
     from dataclasses import replace
 
-    from autofit.facts import DataProfile
+    from autofit.description import DataProfile
 
     job = resolved_job(deep, **PLAIN)
     job = replace(job, description=job.description.replace(data=DataProfile(samples=rows, longest=64)))

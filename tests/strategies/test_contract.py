@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 import subprocess
 import sys
 
@@ -137,7 +138,7 @@ def test_apply_is_pure_and_gives_plain_data(name, hardware):
             results = [strategy.apply(value, recipe, setup, context) for _ in range(2)]
             assert results[0] == results[1]
             assert (recipe, setup) == before
-            assert Setup.model_validate_json(setup.model_dump_json()) == setup
+            assert Setup(**json.loads(json.dumps(setup.to_dict()))) == setup
             assert all(type(STRATEGIES[hook]).prepare is not Strategy.prepare for hook in setup.hooks)
 
 
@@ -146,15 +147,13 @@ def test_apply_is_pure_and_gives_plain_data(name, hardware):
 def test_each_available_option_is_in_a_recipe_with_a_setup_of_its_own(name, hardware):
     space = Space(contexts(hardware)[0])
     available = [option for option in STRATEGIES[name].options(space.context) if option.unavailable is None]
-    assert len({space.setup(recipe).model_dump_json() for recipe in recipes_with(space, name)}) == len(
-        available
-    )
+    assert len({repr(space.setup(recipe)) for recipe in recipes_with(space, name)}) == len(available)
 
 
 def setups(space):
     """One for each option of each strategy, without repeats."""
     recipes = [recipe for name in STRATEGIES for recipe in recipes_with(space, name)]
-    return {space.setup(recipe).model_dump_json(): (recipe, space.setup(recipe)) for recipe in recipes}
+    return {repr(space.setup(recipe)): (recipe, space.setup(recipe)) for recipe in recipes}
 
 
 @every_budget

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from autofit.hooks.startup import when_imported
 from autofit.hooks.upstream import wrap
+from autofit.inject.facts import describe_model
 from autofit.inject.observe.batches import WorstBatches
 from autofit.inject.observe.observer import Observer
 from autofit.inject.observe.recorder import plain_tensors
@@ -40,19 +41,6 @@ def install(plan: Plan) -> None:
     when_imported(
         "vllm.entrypoints.llm", lambda _: wrap("vllm.entrypoints.llm:LLM.__init__", loop.refuse_vllm)
     )
-
-
-def describe_model(model: Any) -> dict[str, Any]:
-    weights = list(model.parameters())
-    # A 4-bit weight packs two numbers in a byte, and ZeRO-3 leaves an empty one in the model.
-    counts = [
-        getattr(getattr(weight, "quant_state", None), "shape", weight.shape).numel()
-        or getattr(weight, "ds_numel", 0)
-        for weight in weights
-    ]
-    if any(getattr(weight, "_is_flat_param", False) for weight in weights):
-        return {}  # FSDP1 shows only this rank's share, in flat blocks.
-    return {"parameters": sum(counts), "largest_tensor": max(counts, default=0)}
 
 
 class Loop:
@@ -175,7 +163,7 @@ class Loop:
         arguments = {"per_device_train_batch_size": self._rows, "gradient_accumulation_steps": self.passes}
         self.plan.tell(setup={"training": arguments}, world_size=world_size)
         if self.observer.model is not None and not self.observer.applied:
-            self.plan.tell(model=describe_model(self.observer.model))
+            self.plan.tell(model=describe_model(self.observer.model).to_dict())
         if self.batches.rows is None and len(self._shapes) > 1:
             self.plan.tell(
                 unjudged="its batches differ in size and come from no DataLoader, so the largest is not known; "

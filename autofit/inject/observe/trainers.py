@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,13 +13,13 @@ from typing import Any
 import torch
 import transformers
 
-from autofit.errors import AutofitError, first_line
+from autofit.errors import AutofitError
 from autofit.hooks.upstream import wrap
-from autofit.inject import apply
+from autofit.inject import facts
 from autofit.inject.batching.loss_structure import has_batch_norm
 from autofit.inject.observe.batches import WorstBatches
 from autofit.inject.observe.generation import Generation, without_vllm
-from autofit.inject.observe.loops import EVALUATION_BATCHES, describe_model
+from autofit.inject.observe.loops import EVALUATION_BATCHES
 from autofit.inject.observe.observer import Observer
 from autofit.inject.observe.passes import Passes
 from autofit.inject.observe.recorder import plain_tensors
@@ -29,10 +28,6 @@ from autofit.inject.plan import Plan
 
 # fp16's loss scale may have to halve many times before a step is applied.
 MOST_STEPS = 64
-_REPORTED = (
-    "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps fp16 "
-    "bf16 tf32 optim use_liger_kernel torch_compile"
-)
 # Axolotl's callbacks that take more memory long after the steps of a trial.
 _ACTING_LATER = {
     "LISACallback": "LISA trains other layers later, and the optimizer's state grows with each",
@@ -85,10 +80,7 @@ class Trial(Callback):
         self.trainer, self.observer, self.batches, self.plan = trainer, observer, batches, observer.plan
         arguments = trainer.args
         self.generation = Generation(trainer, observer)
-        self._training = {name: getattr(arguments, name, None) for name in _REPORTED.split()}
         self.passes = Passes(trainer, observer, shortens=not self.generation.is_in_training)
-        self._training["per_device_train_batch_size"] = self.passes.size
-        self._training["gradient_accumulation_steps"] = self.passes.grad_accum
         self._reads_logits = bool(
             trainer.compute_metrics
             or getattr(trainer, "compute_loss_func", None)
@@ -160,7 +152,7 @@ class Trial(Callback):
         if observer.has_trace:
             self.plan.tell(reads_logits=self._reads_logits or not self._takes_loss)
             self.passes.report_loss()
-            self.plan.end(refusals=self._refusals())
+            self.plan.end(refusals=facts.live_refusals(self.trainer, self.plan.probes))
         if state.global_step >= MOST_STEPS:
             self.plan.stop(unjudged=f"only {observer.applied} of its first {MOST_STEPS} steps were applied")
         # The last plain step then runs in the allocator's cache as evaluation and saving left it.
@@ -183,16 +175,11 @@ class Trial(Callback):
 
     def _facts(self) -> dict[str, Any]:
         trainer, arguments = self.trainer, self.trainer.args
-        modules = list(trainer.model.modules())
-        model: Any = next(
-            (module for module in modules if isinstance(module, transformers.PreTrainedModel)), None
-        )
         plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
-        facts = describe_model(trainer.model) | ({} if model is None else _describe_pretrained(model))
         return {
             "trainer": type(trainer).__name__,
-            "setup": self._setup(model, modules, plugin and plugin.deepspeed_config),
-            "model": facts | {"from_transformers": model is not None},
+            "setup": facts.setup_of(trainer, self.passes.size, self.passes.grad_accum).to_dict(),
+            "model": facts.describe_model(trainer.model).to_dict(),
             "world_size": arguments.world_size * max(arguments.n_gpu, 1),
             "samples": len(trainer.train_dataset) if hasattr(trainer.train_dataset, "__len__") else None,
             "has_batch_norm": has_batch_norm(trainer.model),
@@ -209,83 +196,3 @@ class Trial(Callback):
             "evaluation_multiple": getattr(arguments, "num_generations_eval", None)
             or getattr(arguments, "num_generations", 1),
         }
-
-    def _setup(self, model: Any, modules: list[Any], deepspeed: Any) -> dict[str, Any]:
-        """The run as it is, in the fields of a Setup."""
-        trainer, arguments = self.trainer, self.trainer.args
-        training = {
-            name: getattr(value, "value", value)
-            for name, value in self._training.items()
-            if value is not None
-        }
-        name = apply.checkpointing_argument()
-        training[name] = any(
-            getattr(module, flag, None) is True for module in modules for flag in apply.CHECKPOINTING
-        )
-        if training[name]:
-            keywords = getattr(arguments, f"{name}_kwargs", None) or {}
-            training[f"{name}_kwargs"] = {
-                key: value for key, value in keywords.items() if isinstance(value, int)
-            }
-        if trainer.is_fsdp_enabled:
-            version = getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1)
-            training |= {"fsdp": True, "fsdp_config": {"version": version}}
-        if self.generation.is_in_training and vars(arguments).get("autofit_names_steps"):
-            training["steps_per_generation"] = arguments.steps_per_generation
-        loading: dict[str, Any] = {}
-        if model is not None:
-            dtypes = [
-                weight.dtype
-                for weight in sorted(model.parameters(), key=torch.numel)
-                if weight.is_floating_point()
-            ]
-            loading = {
-                "dtype": str(dtypes[-1]).removeprefix("torch."),
-                "attn_implementation": model.config._attn_implementation,
-            }
-            for bits in (4, 8):
-                if getattr(model, f"is_loaded_in_{bits}bit", False):
-                    loading["quantization_config"] = {f"load_in_{bits}bit": True}
-        adapter = next(iter(getattr(trainer.model, "peft_config", {}).values()), None)
-        allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF")
-        return {
-            "model": loading,
-            "training": training,
-            "peft": adapter and {"peft_type": getattr(adapter.peft_type, "value", adapter.peft_type)},
-            "deepspeed": deepspeed,
-            "env": {"PYTORCH_CUDA_ALLOC_CONF": allocator} if allocator else {},
-        }
-
-    def _refusals(self) -> dict[str, str]:
-        """Each strategy's reason why it cannot work on this model. The trial is over, so a probe may do harm."""
-        found = {}
-        model: Any = next(
-            (one for one in self.trainer.model.modules() if isinstance(one, transformers.PreTrainedModel)),
-            None,
-        )
-        tokens = torch.ones(1, 8, dtype=torch.long, device=self.trainer.args.device)
-        for name, (file, kind) in self.plan.probes.items():
-            try:
-                with torch.no_grad(), self.trainer.accelerator.autocast():
-                    reason = apply.strategy(file, kind).probe(model, {"input_ids": tokens, "labels": tokens})
-            except Exception as error:
-                reason = f"it does not work on this model ({first_line(error)})"
-            if reason is not None:
-                found[name] = reason
-        return found
-
-
-def _describe_pretrained(model: Any) -> dict[str, Any]:
-    config, name = model.config, apply.checkpointing_argument()
-    with suppress(AttributeError):
-        config = config.get_text_config()
-    flash = getattr(model, "_supports_flash_attn", False) or getattr(model, "_supports_flash_attn_2", False)
-    return {
-        "hidden_size": getattr(config, "hidden_size", None),
-        "layers": getattr(config, "num_hidden_layers", None),
-        "supports_checkpointing": bool(model.supports_gradient_checkpointing),
-        "attention_kernels": ["eager", *["sdpa"] * bool(model._supports_sdpa), *["flash"] * bool(flash)],
-        "peft_task": "CAUSAL_LM" if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")) else None,
-        "checkpointing_argument": name,
-        "checkpointing_keywords": list(inspect.signature(getattr(model, f"{name}_enable")).parameters),
-    }

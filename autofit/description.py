@@ -1,0 +1,74 @@
+"""What is known about a job's model and its data before any recipe is tried."""
+
+from itertools import pairwise
+from typing import Any
+
+from pydantic import field_serializer
+
+from autofit.facts import ModelFacts
+from autofit.frozen import Frozen
+from autofit.setup import Workload
+
+
+class DataProfile(Frozen):
+    """What a pass over the user's data found."""
+
+    samples: int
+    # Tokens in the longest input before any cut; 0 for images and speech.
+    longest: int
+    # Tokens in the longest target before any cut; None for a task without targets.
+    longest_target: int | None = None
+    # Of data that came encoded, the longest input as it is stored, padding included. A user's own collator keeps that.
+    longest_stored: int = 0
+    # Samples that the input length or the target length cuts.
+    cut: int = 0
+    # Rows that have other values but an empty input, or no answer within the length. They are not among the samples.
+    skipped: int = 0
+    # Plain texts that are longer than the length, and became several of the samples.
+    split: int = 0
+    # The column that the input comes from; None for data that is already encoded.
+    column: str | None = None
+    # The classes that a head needs for this data: 1 for scores, None for a task without classes.
+    labels: int | None = None
+    # The name of each class by its number. Empty where the data has only numbers.
+    label_names: tuple[str, ...] = ()
+    # Tokens in an input before any cut, at each percentile from 0 to 100. Empty for images and speech.
+    percentiles: tuple[int, ...] = ()
+    # Tokens in all the inputs, and in all the targets, after the cut.
+    tokens: int = 0
+    target_tokens: int = 0
+    # Whether some lengths were estimated from the text's size, as they are for large data.
+    estimated: bool = False
+    # One sample decoded, in pieces, each with whether the loss counts it.
+    example: tuple[tuple[str, bool], ...] = ()
+    # Where the data was, if it was files on the machine that searched.
+    path: str | None = None
+
+    @field_serializer("example")
+    def _without_example(self, example: object) -> tuple[()]:
+        """Only the terminal shows it, since exports and reports are passed round."""
+        return ()
+
+    def padded_tokens(self, batch_size: int, seq_len: int) -> float:
+        """The mean length of a random batch, which is that of its longest sample after the cut."""
+        lengths = [min(length, seq_len) for length in self.percentiles]
+        means = [(low + high) / 2 for low, high in pairwise(lengths)]
+        # The last hundredth may hold one outlier or many. The sum of all tokens tells which.
+        rest = self.tokens / self.samples * len(means) - sum(means[:-1])
+        means[-1] = min(max(rest, lengths[-2]), lengths[-1])
+        below = [(at / len(means)) ** batch_size for at in range(len(lengths))]
+        return sum(mean * (high - low) for mean, (low, high) in zip(means, pairwise(below), strict=True))
+
+
+class Description(Frozen):
+    """A job's model and data, looked at."""
+
+    workload: Workload
+    facts: ModelFacts
+    data: DataProfile | None = None
+    notes: list[str] = []
+
+    @field_serializer("data")
+    def _with_example(self, data: DataProfile | None) -> dict[str, Any] | None:
+        """A description is made in another process than the one that prints it."""
+        return None if data is None else {**data.model_dump(), "example": data.example}
