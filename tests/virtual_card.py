@@ -18,7 +18,10 @@ from autofit.process.pool import Failure
 
 
 def require():
+    """Every test that needs the virtual GPU comes through here. .ci/run sets the variable, so none skips in CI."""
     if reason := card.why_unavailable():
+        if os.environ.get("REQUIRE_VIRTUAL_GPU"):
+            pytest.fail(reason, pytrace=False)
         pytest.skip(reason)
 
 
