@@ -1,6 +1,6 @@
-"""Score the dry run against training runs that other people measured on GPUs.
+"""The dry run against training runs that other people measured on GPUs.
 
-python benchmarks/accuracy.py ../shared/measurements/runs.jsonl --models ../shared [--predict] [--virtual]
+python benchmarks/accuracy.py DATA/measurements/runs.jsonl --models DATA [--predict] [--virtual]
 """
 
 import argparse
@@ -8,26 +8,75 @@ import gc
 import itertools
 import json
 import os
-import re
-import sys
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import NamedTuple
 
 os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")
 
-import numpy as np
-
-Row = dict[str, Any]
-# A row, and what was predicted for it.
-Pair = tuple[Row, Row]
+import needs
+from checks import Check, at_least, at_most, conclude
+from scores import (
+    Pair,
+    Row,
+    errors,
+    lines_of,
+    measured,
+    of_quality,
+    own_stdout,
+    percentiles,
+    rankings,
+    row_parser,
+    spread,
+)
 
 FIGURES = ("allocated_bytes", "reserved_bytes", "tokens_per_s")
-# Speeds closer than this are a tie.
-TIE = 1.12
 WORST_SHOWN = 8
+
+
+class Limits(NamedTuple):
+    # By figure and quality: the median error, and the 90th percentile.
+    errors: dict[tuple[str, str], tuple[float, float]]
+    missed_ooms: int
+    false_ooms: int
+    # The share of pairs whose speeds are in the right order.
+    ranked: float
+
+
+# A little above the figures in docs/accuracy.md. They have no noise, but move with the libraries' versions.
+ONE_GPU = Limits(
+    {
+        ("allocated_bytes", "A"): (0.001, 0.015),
+        ("allocated_bytes", "B"): (0.03, 0.18),
+        ("reserved_bytes", "A"): (0.02, 0.06),
+        ("reserved_bytes", "B"): (0.002, 0.01),
+        ("tokens_per_s", "A"): (0.07, 0.19),
+        ("tokens_per_s", "B"): (0.09, 0.23),
+    },
+    missed_ooms=2,
+    false_ooms=0,
+    ranked=0.985,
+)
+SHARDED = Limits(
+    {
+        ("allocated_bytes", "A"): (0.001, 0.11),
+        ("allocated_bytes", "B"): (0.01, 0.10),
+        ("reserved_bytes", "A"): (0.001, 0.03),
+        ("reserved_bytes", "B"): (0.01, 0.18),
+        ("tokens_per_s", "A"): (0.08, 0.23),
+    },
+    missed_ooms=1,
+    false_ooms=2,
+    ranked=0.9,
+)
+# For the DDP and ZeRO runs on A6000s.
+VIRTUAL = Limits(
+    {("allocated_bytes", "A"): (0.001, 0.001), ("reserved_bytes", "A"): (0.001, 0.005)},
+    missed_ooms=1,
+    false_ooms=0,
+    ranked=0.9,
+)
 
 
 def predict_row(row: Row, models: Path, cache: Path | None = None, virtual: bool = False) -> Row:
@@ -54,11 +103,11 @@ def predict_row(row: Row, models: Path, cache: Path | None = None, virtual: bool
 
 
 def predictions(options: argparse.Namespace) -> Iterator[Pair]:
-    for line in filter(str.strip, options.runs.read_text(encoding="utf-8").splitlines()):
+    for line in lines_of(options.runs):
         row: Row = {}
         try:
             row = dict(json.loads(line))
-            if not re.search(options.only, str(row.get("run"))):
+            if not options.only.search(str(row.get("run"))):
                 continue
             predicted = predict_row(row, options.models, options.cache, options.virtual)
         except Exception as error:
@@ -67,48 +116,12 @@ def predictions(options: argparse.Namespace) -> Iterator[Pair]:
         yield row, {"run": row.get("run"), **predicted}
 
 
-def measured(row: Row, figure: str) -> Any:
-    return (row.get("measured") or {}).get(figure)
-
-
-def errors(pairs: list[Pair], figure: str) -> list[tuple[float, str]]:
-    """Signed relative errors, the worst first. A row that gave no prediction counts as 100% under."""
-    found = [
-        (predicted.get(figure, 0) / measured(row, figure) - 1, predicted["run"])
-        for row, predicted in pairs
-        if measured(row, figure)
-    ]
-    return sorted(found, key=lambda error: -abs(error[0]))
-
-
-def spread(found: list[tuple[float, str]]) -> str:
-    if not found:
-        return ""
-    median, high = np.percentile([abs(error) for error, _ in found], [50, 90])
-    return f"{len(found):3} {median:7.2%} {high:7.2%}"
-
-
-def rankings(pairs: list[Pair]) -> list[tuple[bool, str]]:
-    """For each two runs of a group that are no tie: whether they are predicted in the right order."""
-    timed = [pair for pair in pairs if pair[0].get("group") and measured(pair[0], "tokens_per_s")]
-    timed.sort(key=lambda pair: measured(pair[0], "tokens_per_s"))
-    return [
-        (quick.get("tokens_per_s", 0) > slow.get("tokens_per_s", np.inf), f"{quick['run']} > {slow['run']}")
-        for (slow_row, slow), (quick_row, quick) in itertools.combinations(timed, 2)
-        if slow_row["group"] == quick_row["group"]
-        and measured(quick_row, "tokens_per_s") > TIE * measured(slow_row, "tokens_per_s")
-    ]
-
-
 def grouped(pairs: list[Pair], label: Callable[[Row], str]) -> list[tuple[str, list[Pair]]]:
     names = sorted({label(row) for row, _ in pairs})
     return [(name, [pair for pair in pairs if label(pair[0]) == name]) for name in names]
 
 
 def report(pairs: list[Pair]) -> Iterator[str]:
-    unscored = Counter(line["error"] for _, line in pairs if line.get("error", "").startswith("Unsupported"))
-    pairs = [pair for pair in pairs if pair[1].get("error") not in unscored]
-    yield from (f"{count} rows are {reason.partition(' ')[2]}" for reason, count in unscored.items())
     yield f"{'rows, median error, 90th percentile':36}" + "".join(f"{name:>22}" for name in FIGURES)
     for label in (
         lambda row: f"quality {row.get('quality')}",
@@ -133,28 +146,49 @@ def report(pairs: list[Pair]) -> Iterator[str]:
         yield f"\nranking: {right} of {len(ranked)} pairs in the right order ({right / len(ranked):.1%})"
         yield from (f"  missed: {text}" for is_right, text in ranked if not is_right)
     for figure, quality in itertools.product(FIGURES, "AB"):
-        if worst := errors([pair for pair in pairs if pair[0].get("quality") == quality], figure):
+        if worst := errors(of_quality(pairs, quality), figure):
             yield f"\nworst {figure}, quality {quality}"
             yield from (f"  {error:+7.1%}  {name}" for error, name in worst[:WORST_SHOWN])
     yield from (f"no prediction: {line['run']}: {line['error']}" for _, line in pairs if "error" in line)
 
 
-def row_parser(description: str) -> argparse.ArgumentParser:
-    """The arguments of every benchmark that reads published runs."""
-    parser = argparse.ArgumentParser(description=description.splitlines()[0])
-    parser.add_argument("runs", type=Path, help="published runs, one JSON object a line")
-    parser.add_argument("--models", type=Path, required=True, help="what model_config is relative to")
-    parser.add_argument("--only", default="", help="a regular expression, searched for in each run's name")
-    parser.add_argument("--cache", type=Path, help="a folder to keep traces in; empty it when code changes")
-    return parser
+def checks(pairs: list[Pair], limits: Limits) -> Iterator[Check]:
+    for (figure, quality), (most_median, most_high) in limits.errors.items():
+        if found := errors(of_quality(pairs, quality), figure):
+            median, high = percentiles(found)
+            yield at_most(f"{figure}, quality {quality}, median error", median, most_median, ".2%")
+            yield at_most(f"{figure}, quality {quality}, 90th percentile", high, most_high, ".2%")
+    calls = Counter(
+        (bool(measured(row, "oom")), bool(predicted.get("oom")))
+        for row, predicted in pairs
+        if row.get("measured")
+    )
+    if calls:
+        yield at_most(
+            "runs that ran out of memory and are not called so", calls[True, False], limits.missed_ooms
+        )
+        yield at_most(
+            "runs that finished and are called out of memory", calls[False, True], limits.false_ooms
+        )
+        yield at_most("rows with no prediction", sum("error" in predicted for _, predicted in pairs), 0)
+    if ranked := [is_right for is_right, _ in rankings(pairs)]:
+        yield at_least("pairs of speeds in the right order", sum(ranked) / len(ranked), limits.ranked, ".1%")
 
 
-def own_stdout() -> TextIO:
-    """Standard output for this script alone. Whatever a library prints goes to standard error."""
-    warnings.simplefilter("ignore")
-    output = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    return output
+def scored(options: argparse.Namespace) -> Iterator[Check]:
+    is_sharded = options.runs.stem == "sharded"
+    if options.virtual or is_sharded:
+        needs.virtual_gpu()
+    with own_stdout():
+        pairs = list(predictions(options))
+    unscored = Counter(
+        line["error"] for _, line in pairs if line.get("error", "").startswith("Unsupported: unscored")
+    )
+    for reason, count in unscored.items():
+        print(f"{count} rows are {reason.partition(' ')[2]}")
+    pairs = [pair for pair in pairs if pair[1].get("error") not in unscored]
+    print(*report(pairs), "", sep="\n")
+    yield from checks(pairs, VIRTUAL if options.virtual else SHARDED if is_sharded else ONE_GPU)
 
 
 def main() -> None:
@@ -162,11 +196,11 @@ def main() -> None:
     parser.add_argument("--predict", action="store_true", help="print one JSON line a row, and no scores")
     parser.add_argument("--virtual", action="store_true", help="take memory from the virtual GPU")
     options = parser.parse_args()
-    if not options.runs.is_file():
-        sys.exit(f"{options.runs} is not a file")
-    output, pairs = own_stdout(), predictions(options)
-    for line in (json.dumps(predicted) for _, predicted in pairs) if options.predict else report(list(pairs)):
-        print(line, file=output)
+    if not options.predict:
+        conclude(scored(options))
+    with own_stdout() as output:
+        for _, predicted in predictions(options):
+            print(json.dumps(predicted), file=output)
 
 
 if __name__ == "__main__":

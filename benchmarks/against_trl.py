@@ -7,8 +7,12 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import needs
+from checks import Check, at_least, at_most, conclude
 
 import autofit
 
@@ -17,7 +21,7 @@ THINGS = ["apples", "books", "coins", "lamps", "tickets", "stamps", "plates", "k
 
 
 def dialogue(draw: random.Random) -> dict[str, Any]:
-    turns = [{"role": "system", "content": "Be brief."}] * (draw.random() < 0.8)
+    turns = [{"role": "system", "content": "Be brief."}] if draw.random() < 0.8 else []
     for _ in range(draw.randint(1, 2)):
         first, second, thing = draw.randint(2, 50), draw.randint(2, 50), draw.choice(THINGS)
         turns.append({"role": "user", "content": f"I have {first} {thing} and get {second}. How many?"})
@@ -62,10 +66,11 @@ def with_trl(model: str, folder: Path, adapter: Any) -> Any:
     )
 
 
-def main() -> None:
+def main() -> Iterator[Check]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default=needs.SMALL_MODEL)
     model, draw = parser.parse_args().model, random.Random(0)
+    needs.hub_model(model)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         train, held_out = folder / "train.json", folder / "eval.json"
@@ -80,9 +85,12 @@ def main() -> None:
         }
         job = {"data": train, "device": "cpu", "predict": True, "seq_len": LENGTH, "effective_batch": BATCH}
         best = autofit.find(model, out=folder / "export", **job, **recipe).best
-        ours, theirs = scored(best.trainer(train_dataset=train)), with_trl(model, folder, best.peft_config)
-        same = sum(one == other for one, other in zip(ours, scored(theirs), strict=True))
-        print(f"{same} of {len(ours)} samples have the same tokens and labels.", flush=True)
+        ours, trl_trainer = (
+            scored(best.trainer(train_dataset=train)),
+            with_trl(model, folder, best.peft_config),
+        )
+        same = sum(one == other for one, other in zip(ours, scored(trl_trainer), strict=True))
+        yield at_least("samples with the same tokens and labels", same, len(ours))
         flags = [
             "--data",
             train,
@@ -99,13 +107,11 @@ def main() -> None:
         output = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, check=True).stdout
         print(output.partition("{")[0])
         loss = float(re.findall(r"^eval_loss: (\S+)", output, re.MULTILINE)[-1])
-        theirs.train()
-        reference = theirs.evaluate()["eval_loss"]
-    print(
-        f"Evaluation loss after {STEPS} steps: {loss:.4f}, and {reference:.4f} with TRL ({loss / reference - 1:+.2%})."
-    )
-    sys.exit(same < len(ours) or abs(loss / reference - 1) > 0.02)
+        trl_trainer.train()
+        reference = trl_trainer.evaluate()["eval_loss"]
+    print(f"Evaluation loss after {STEPS} steps: {loss:.4f}, and {reference:.4f} with TRL.")
+    yield at_most("the evaluation losses differ by", abs(loss / reference - 1), 0.005, ".2%")
 
 
 if __name__ == "__main__":
-    main()
+    conclude(main())

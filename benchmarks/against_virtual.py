@@ -1,80 +1,107 @@
-"""Compare the dry run with the virtual GPU, on seeded cases.
+"""The dry run against the virtual GPU, on seeded cases.
 
-python benchmarks/against_virtual.py [--count 200] [--seed 0] [--only REGEX] [--keep FILE]
+python benchmarks/against_virtual.py [--count 200] [--seed 0] [--only REGEX]
 """
 
-import argparse
-import re
+import json
 import statistics
-import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import fixed_cases
-from cases import Case, draw, resolver, virtual_gpu
+import needs
+from cases import Case, draw
+from checks import Check, at_least, at_most, conclude, parser_for
+from processes import shared_helpers
 
-from autofit.errors import BadInput
+import autofit
 
-ALLOCATED_WITHIN, ON_SHARE, RESERVED_BELOW = 0.01, 0.95, 0.03
+# For these the dry run assumes cuDNN, while the virtual GPU runs torch's own convolutions.
+CONVOLUTIONAL_TASKS = ("image-classification", "speech-seq2seq")
+# A search's default. A prediction that is lower by more than this could call a run that does not fit a fit.
+HEADROOM = 0.05
 
 
-def _spread(errors: tuple[float, ...]) -> str:
-    return f"median {statistics.median(map(abs, errors)):.2%}, from {min(errors):+.1%} to {max(errors):+.1%}"
+class Errors(NamedTuple):
+    """The dry run's peaks over the virtual GPU's, less one."""
+
+    case: Case
+    allocated: float
+    reserved: float
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "--count", type=int, default=200, help="cases to draw; those that cannot be built are left out"
-    )
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", default="", help="a regular expression, searched for in each case's name")
-    parser.add_argument(
-        "--keep", type=Path, help="a file that keeps the virtual GPU's figures between runs of one seed"
-    )
-    options = parser.parse_args()
-    compared: list[tuple[Case, float, float]] = []
-    failures = 0
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        resolver(Path(folder)) as resolve,
-        virtual_gpu(options.keep) as run,
-    ):
-        for case in (*fixed_cases.CASES, *draw(options.count, options.seed)):
-            if not re.search(options.only, case["name"]):
-                continue
-            try:
-                resolved = resolve(case)
-                (predicted,) = resolved.predict([resolved.space.plain()])
-            except BadInput:
-                continue
-            title = f"{case['name']:16} {resolved.budget.gpus} × {resolved.budget.gpu}, {predicted.label}"
-            virtual = run(case, resolved, predicted)
-            if "failure" in virtual or not predicted.allocated_bytes:
-                failures += predicted.fits != ("failure" not in virtual)
-                print(
-                    f"{'':16}{title}: dry run: {predicted.reason or 'fits'}; virtual: {virtual.get('failure', 'fits')}",
-                    flush=True,
-                )
-                continue
-            errors = (
-                predicted.allocated_bytes / virtual["allocated"] - 1,
-                predicted.reserved_bytes / virtual["reserved"] - 1,
-            )
-            compared.append((case, *errors))
-            print(f"{errors[0]:+7.2%} {errors[1]:+7.2%} {title}", flush=True)
+def compare(case: Case, folder: Path) -> Errors | str:
+    """Where there are not two figures, what happened instead."""
+    (model := folder / case.name).mkdir()
+    (model / "config.json").write_text(json.dumps(case.config))
+    options = dict(case.options)
+    # A sweep of one point is an estimate without the dry runs that explain it.
+    point = {"effective_batch": [options.pop("effective_batch")]}
+    try:
+        table = autofit.sweep(model, point, device="virtual", **options)
+    except autofit.BadInput as error:
+        print(f"{'':16}{case.name:16} refused: {error}", flush=True)
+        return "refused"
+    (virtual,), budget = table.points, table.budget
+    predicted, title = virtual.predicted, f"{case.name:16} {budget.gpus} × {budget.gpu}, {virtual.label}"
+    has_prediction = bool(predicted and predicted.allocated_bytes)
+    if has_prediction and virtual.fits:
+        allocated = predicted.allocated_bytes / virtual.allocated_bytes - 1
+        reserved = predicted.reserved_bytes / virtual.reserved_bytes - 1
+        print(f"{allocated:+7.2%} {reserved:+7.2%} {title}", flush=True)
+        return Errors(case, allocated, reserved)
+    dry_run_fits = has_prediction and predicted.vram_bytes <= budget.vram_limit_bytes
+    outcome = "neither fits" if dry_run_fits == virtual.fits else "one fits"
+    print(f"{'':16}{title}: {outcome}; on the virtual GPU: {virtual.reason or 'it fits'}", flush=True)
+    return outcome
+
+
+def checks(compared: list[Errors]) -> Iterator[Check]:
     cases, allocated, reserved = zip(*compared, strict=True)
-    close = sum(abs(error) <= ALLOCATED_WITHIN for error in allocated)
-    low = sum(error < -RESERVED_BELOW for error in reserved)
-    print(
-        f"{len(cases)} cases of {len({case['config']['model_type'] for case in cases})} architectures; in {failures} more only one side ran"
-    )
-    print(
-        f"allocated: {close} ({close / len(cases):.1%}) within {ALLOCATED_WITHIN:.0%}, {_spread(allocated)}"
-    )
-    print(f"reserved: {low} more than {RESERVED_BELOW:.0%} below, {_spread(reserved)}")
-    return int(close < ON_SHARE * len(cases) or low > 0 or failures > 0)
+    print(f"{len(cases)} cases of {len({case.config['model_type'] for case in cases})} architectures")
+    for name, errors in (("allocated", allocated), ("reserved", reserved)):
+        print(
+            f"{name}: median {statistics.median(map(abs, errors)):.2%}, from {min(errors):+.1%} to {max(errors):+.1%}"
+        )
+    close = statistics.mean(abs(error) <= 0.01 for error in allocated)
+    yield at_least("allocated bytes, cases within 1%", close, 0.95, ".1%")
+    yield at_most("allocated bytes, the worst error", max(map(abs, allocated)), 0.02, ".1%")
+    close = statistics.mean(error >= -0.03 for error in reserved)
+    yield at_least("reserved bytes, cases at most 3% too low", close, 0.95, ".1%")
+    yield at_most("reserved bytes, the most too high", max(reserved), 0.2, ".1%")
+    for kind, has_convolutions, limit in (("without", False, HEADROOM), ("with", True, 0.1)):
+        errors = [
+            one.reserved
+            for one in compared
+            if (one.case.options.get("task") in CONVOLUTIONAL_TASKS) == has_convolutions
+        ]
+        if errors:
+            yield at_least(
+                f"reserved bytes, the most too low {kind} convolutions", min(errors), -limit, ".1%"
+            )
+
+
+def main() -> Iterator[Check]:
+    parser = parser_for(__doc__)
+    parser.add_argument("--count", type=int, default=200, help="cases to draw, beside the fixed ones")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    needs.virtual_gpu()
+    cases = [
+        case
+        for case in (*fixed_cases.CASES, *draw(options.count, options.seed))
+        if options.only.search(case.name)
+    ]
+    with tempfile.TemporaryDirectory() as folder, shared_helpers():
+        outcomes = [compare(case, Path(folder)) for case in cases]
+    if compared := [outcome for outcome in outcomes if isinstance(outcome, Errors)]:
+        yield from checks(compared)
+    if cases:
+        yield at_most("cases that fit on one side only", outcomes.count("one fits"), 0)
+        yield at_least("cases with both figures", len(compared) / len(cases), 0.95, ".1%")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    conclude(main())

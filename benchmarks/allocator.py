@@ -1,14 +1,15 @@
 """Replay recordings of PyTorch's CUDA allocator through the replica, and compare every address.
 
-python benchmarks/allocator.py ../shared/measurements/allocator/*.json.gz
+python benchmarks/allocator.py DATA/measurements/allocator/*.json.gz
 """
 
-import argparse
 import gzip
 import json
-import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from checks import Check, at_least, at_most, conclude, parser_for
 
 from autofit.trace.allocator import Block, CachingAllocator
 
@@ -18,10 +19,6 @@ class Score(NamedTuple):
     reproduced: int
     reserved_bytes: int
     recorded_reserved_bytes: int
-
-    @property
-    def is_exact(self) -> bool:
-        return self.reproduced == self.allocations and self.reserved_bytes == self.recorded_reserved_bytes
 
 
 def restore(allocator: CachingAllocator, segment: dict[str, Any]) -> dict[int, Block]:
@@ -57,17 +54,25 @@ def replay(path: Path) -> Score:
     return Score(sum(event[0] == "alloc" for event in events), reproduced, allocator.reserved_bytes, recorded)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def checks(path: Path) -> Iterator[Check]:
+    score = replay(path)
+    yield at_least(f"{path.name}: addresses reproduced", score.reproduced, max(score.allocations, 1), ",")
+    yield at_most(
+        f"{path.name}: reserved bytes off by",
+        abs(score.reserved_bytes - score.recorded_reserved_bytes),
+        0,
+        ",",
+    )
+
+
+def main() -> Iterator[Check]:
+    parser = parser_for(__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    scores = {path.name: replay(path) for path in parser.parse_args().files}
-    for name, score in scores.items():
-        print(
-            f"{name}: {score.reproduced} of {score.allocations} addresses reproduced; "
-            f"{score.reserved_bytes} bytes reserved, {score.recorded_reserved_bytes} recorded"
-        )
-    return int(not all(score.is_exact for score in scores.values()))
+    options = parser.parse_args()
+    for path in options.files:
+        if options.only.search(path.name):
+            yield from checks(path)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    conclude(main())

@@ -1,19 +1,20 @@
 """Other estimators beside the dry run, on the published runs that each can answer.
 
-    python benchmarks/alternatives.py ../shared/measurements/runs.jsonl --models ../shared
+    python benchmarks/alternatives.py DATA/measurements/runs.jsonl --models DATA
 
 Each is compared with peak allocated bytes. One that is not installed is skipped.
 """
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from accuracy import Pair, Row, errors, measured, own_stdout, predict_row, row_parser, spread
-from published import PublishedRun, read_rows
+from accuracy import predict_row
+from checks import Check, Skipped, at_most, conclude
+from published import PublishedRun
+from scores import Pair, Row, chosen_rows, errors, measured, own_stdout, percentiles, row_parser, spread
 
 from autofit.models import loading
 from autofit.setup import Setup
@@ -107,29 +108,35 @@ ESTIMATORS: dict[str, tuple[str, Callable[[PublishedRun], float | None]]] = {
 }
 
 
-def main() -> None:
-    options, output = row_parser(__doc__).parse_args(), own_stdout()
-    rows = [row for row in read_rows(options.runs) if measured(row, "allocated_bytes")]
-    rows = [row for row in rows if row.get("quality") != "C" and re.search(options.only, row["run"])]
-    print(f"{'rows, median error, 90th percentile':40}{'the estimator':>22}{'autofit':>22}", file=output)
+def main() -> Iterator[Check | Skipped]:
+    options = row_parser(__doc__).parse_args()
+    rows = [
+        row for row in chosen_rows(options) if measured(row, "allocated_bytes") and row.get("quality") != "C"
+    ]
+    print(f"{'rows, median error, 90th percentile':40}{'the estimator':>22}{'autofit':>22}", flush=True)
     for module, (package, estimate) in ESTIMATORS.items():
         if find_spec(module) is None:
-            print(f"{package}: skipped, since it is not installed (pip install {package})", file=output)
+            yield Skipped(f"{package} is not installed (pip install {package})")
             continue
-        theirs: list[Pair] = []
+        other: list[Pair] = []
         ours: list[Pair] = []
-        for row in rows:
-            if (answer := estimate(PublishedRun(row, options.models))) is not None:
-                theirs.append((row, {"run": row["run"], "allocated_bytes": answer}))
-                ours.append((row, {"run": row["run"], **predict_row(row, options.models, options.cache)}))
+        with own_stdout():
+            for row in rows:
+                if (answer := estimate(PublishedRun(row, options.models))) is not None:
+                    other.append((row, {"run": row["run"], "allocated_bytes": answer}))
+                    ours.append((row, {"run": row["run"], **predict_row(row, options.models, options.cache)}))
         for source in [None, *sorted({str(row.get("source_name")) for row, _ in ours})]:
             sides = (
                 [pair for pair in side if source in (None, str(pair[0].get("source_name")))]
-                for side in (theirs, ours)
+                for side in (other, ours)
             )
             columns = "".join(f"{spread(errors(side, 'allocated_bytes')):>22}" for side in sides)
-            print(f"{f'  {source}' if source else package:40}{columns}", file=output)
+            print(f"{f'  {source}' if source else package:40}{columns}", flush=True)
+        if ours:
+            own, others = (percentiles(errors(side, "allocated_bytes")) for side in (ours, other))
+            yield at_most(f"autofit's median error, held to that of {package}", own[0], others[0], ".2%")
+            yield at_most(f"autofit's 90th percentile, held to that of {package}", own[1], others[1], ".2%")
 
 
 if __name__ == "__main__":
-    main()
+    conclude(main())

@@ -1,25 +1,14 @@
-"""Seeded jobs of one recipe each, over many architectures, tasks, strategies, cards and numbers of ranks."""
+"""Jobs of one recipe each, over many architectures, tasks, strategies, cards and numbers of ranks."""
 
-import json
 import random
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from autofit.hardware.machine import probe
-from autofit.job import make_job
-from autofit.predict.predictor import Predictor
-from autofit.process.deadline import Deadline
-from autofit.result import Candidate
-from autofit.search.resolved import ResolvedJob, Session
-from autofit.setup import Workload
-from autofit.source import locate
-from autofit.trial.runner import Runner
-from autofit.trial.virtual import VirtualRunner
 
-Case = dict[str, Any]
+class Case(NamedTuple):
+    name: str
+    config: dict[str, Any]
+    options: dict[str, Any]
+
 
 # Wide enough that a percent is many megabytes, and shallow enough to run in seconds.
 _BODY = {"hidden_size": 1024, "num_hidden_layers": 3, "num_attention_heads": 8, "intermediate_size": 2816}
@@ -66,7 +55,7 @@ def draw(count: int, seed: int = 0) -> list[Case]:
     for number in range(count):
         task, kind = models[number % len(models)]
         config = {"model_type": kind, **ARCHITECTURES[task][kind]}
-        cases.append({"name": f"{number}-{kind}", "config": config, "options": _options(task, chance)})
+        cases.append(Case(f"{number}-{kind}", config, _options(task, chance)))
     return cases
 
 
@@ -78,8 +67,10 @@ def _options(task: str, chance: random.Random) -> dict[str, Any]:
     has_bf16, is_causal = card not in ("t4", "v100"), task == "causal-lm"
     method = pick(full=10, lora=5, qlora=4, head=1, prompt=is_causal)
     zero = chance.choice((0, 0, 0, 0, 1, 2, 2, 3, 3)) if method in ("full", "lora") else 0
-    precision = pick(fp32=2, fp16=1 if has_bf16 else 5, bf16=5 * has_bf16, pure_bf16=has_bf16 and not zero)
-    offload = pick(none=4, optimizer=3, all=2 * (zero == 3), nvme=zero == 3) if zero else "none"
+    precision = pick(
+        fp32=2, fp16=1 if has_bf16 else 5, bf16=5 if has_bf16 else 0, pure_bf16=has_bf16 and not zero
+    )
+    offload = pick(none=4, optimizer=3, all=2 if zero == 3 else 0, nvme=zero == 3) if zero else "none"
     size = chance.choice((1, 2, 3, 4, 8))
     pin = {
         "method": method,
@@ -108,51 +99,3 @@ def _options(task: str, chance: random.Random) -> dict[str, Any]:
         "effective_batch": size * ranks * chance.choice((1, 2, 4)),
         "pin": pin,
     }
-
-
-@contextmanager
-def resolver(folder: Path) -> Iterator[Any]:
-    """A function from a case to its job. All share one process for their dry runs."""
-    machine = probe()
-    with closing(Predictor(None, Deadline())) as predictor:
-
-        def resolve(case: Case, **options: Any) -> ResolvedJob:
-            (model := folder / case["name"]).mkdir(exist_ok=True)
-            (model / "config.json").write_text(json.dumps(case["config"]))
-            source = predictor.source = locate(str(model))
-            workload = Workload(model=source.name, task="", seq_len=0, has_weights=False)
-            job = make_job(source.name, case["options"] | options)
-            return ResolvedJob.of(Session(predictor, machine, workload), job)
-
-        yield resolve
-
-
-def figures_of(candidate: Any) -> dict[str, int]:
-    phases = {name: usage.allocated_bytes for name, usage in candidate.phases.items()}
-    return {"allocated": candidate.allocated_bytes, "reserved": candidate.reserved_bytes, **phases}
-
-
-@contextmanager
-def virtual_gpu(kept: Path | None) -> Iterator[Any]:
-    """A function that runs a case on the virtual GPU. `kept` is a file of earlier runs, which are not repeated."""
-    known = json.loads(kept.read_text()) if kept and kept.exists() else {}
-    runners: list[Runner] = []
-
-    def run(case: Case, resolved: ResolvedJob, predicted: Candidate) -> dict[str, Any]:
-        if case["name"] not in known:
-            runners[:] = runners or [VirtualRunner(replace(resolved.target, virtual=True), 300, Deadline())]
-            runners[0].budget = resolved.budget
-            blank, setup = resolved.space.blank(predicted.recipe), resolved.space.setup(predicted.recipe)
-            trial = runners[0].trial(blank, resolved.workload, setup, predicted)
-            if not (trial.fits or trial.outcome == "gpu_oom"):
-                return {"failure": f"{trial.reason} ({trial.log})"}
-            known[case["name"]] = figures_of(trial) if trial.fits else {"failure": "out of memory"}
-            if kept:
-                kept.write_text(json.dumps(known))
-        return dict(known[case["name"]])
-
-    try:
-        yield run
-    finally:
-        for runner in runners:
-            runner.close()

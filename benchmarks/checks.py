@@ -15,7 +15,10 @@ SKIPPED = 77
 
 
 class Skipped(Exception):
-    """The benchmark cannot run here, for this reason."""
+    """Raised where a benchmark cannot run here, and yielded where one of its cases cannot."""
+
+    def __str__(self) -> str:
+        return f"skipped: {self.args[0]}"
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,10 @@ def at_least(name: str, figure: float, limit: float, spec: str = "g") -> Check:
     return Check(name, format(figure, spec), f"at least {limit:{spec}}", bool(figure >= limit))
 
 
+def holds(name: str, is_true: bool) -> Check:
+    return Check(name, "yes" if is_true else "no", "must hold", is_true)
+
+
 def parser_for(description: str) -> argparse.ArgumentParser:
     """With `--only`, which is parsed to a pattern: a case runs if `options.only.search(name)`."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
@@ -47,17 +54,19 @@ def parser_for(description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def conclude(checks: Iterable[Check]) -> NoReturn:
-    """Print each check as it comes, and exit with 0 if all passed. A run that checked nothing has failed."""
-    passed = []
+def conclude(checks: Iterable[Check | Skipped]) -> NoReturn:
+    """Print each check as it comes, and exit with 0 if all passed. To check nothing, for no reason, is to fail."""
+    ended: list[Check | Skipped] = []
     try:
         for check in checks:
             print(check, flush=True)
-            passed.append(check.passed)
-    except Skipped as reason:
-        print(f"skipped: {reason}")
-        if all(passed):
-            sys.exit(SKIPPED)
-    if not passed:
+            ended.append(check)
+    except Skipped as skipped:
+        print(skipped)
+        ended.append(skipped)
+    if not ended:
         sys.exit("nothing was checked; does --only match a case?")
+    passed = [check.passed for check in ended if isinstance(check, Check)]
+    if not passed:
+        sys.exit(SKIPPED)
     sys.exit(0 if all(passed) else 1)

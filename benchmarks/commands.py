@@ -1,6 +1,6 @@
-"""Runs users' unmodified commands under `autofit estimate --` and `autofit --`, on virtual RTX 4090s.
+"""Users' unmodified commands under `autofit estimate --` and `autofit --`, on virtual RTX 4090s.
 
-    python benchmarks/commands.py ENVIRONMENTS [estimate search curve] [--only NAME...]
+    python benchmarks/commands.py ENVIRONMENTS [estimate search curve] [--only REGEX]
 
 estimate: each command's verdict, and the time that it took over the command's own time to its third step.
 search:   commands that run out of memory are searched. `autofit run` then trains to the end, under a meter of its own.
@@ -9,75 +9,43 @@ curve:    on the CPU, a TRL script's losses alone and under `autofit run` with a
 ENVIRONMENTS is the folder of frameworks.py. It downloads one tokenizer and two small models.
 """
 
-import argparse
 import json
-import os
 import random
 import re
-import subprocess
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import frameworks
 import large_models
-import psutil
+import needs
+import on_card
 import yaml
-from frameworks import environment
+from checks import Check, Skipped, at_most, conclude, holds, parser_for
+from meter import metered
 
-from autofit.devices.virtual import card
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
-from autofit.hooks import loopback, startup
-from autofit.process import tree
 from autofit.sizes import format_size
 
-SCRIPTS = Path(__file__).with_name("scripts").absolute()
 AUTOFIT = [sys.executable, "-m", "autofit"]
-CARD, SMALL = "4090", "HuggingFaceTB/SmolLM2-135M-Instruct"
+CARD = "4090"
+PARTS = ("estimate", "search", "curve")
+# The most CPU time that each may take, as a ratio to the command's own time to its third step.
+MOST_COST = {"estimate": 3, "search": 6}
 LLAMA = large_models.CONFIGS["Llama-3.2-1B"] | {
     "torch_dtype": "bfloat16",
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-# Each process of a metered command runs this. It knows nothing of how autofit watches a trial.
-METER = """
-import atexit, os, sys
-from autofit.hooks.startup import when_imported
-
-def install():
-    when_imported("torch", watch)
-
-def watch(torch):
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-    steps, peak = [], [0]
-    def report():
-        if steps:
-            peak[0] = max(peak[0], torch.cuda.max_memory_reserved())
-            print("meter", len(steps), peak[0], flush=True)
-    def stepped(*_):
-        steps.append(1)
-        report()
-    register_optimizer_step_post_hook(stepped)
-    atexit.register(report)
-"""
 
 
 def prepare(folder: Path) -> None:
     """A model's config, and data of mixed lengths whose longest sample comes last."""
-    from transformers import AutoTokenizer
-
-    AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder / "model")
-    config = json.loads((folder / "model/tokenizer_config.json").read_text())
-    config.pop("extra_special_tokens", None)  # transformers 4 reads it otherwise.
-    (folder / "model/tokenizer_config.json").write_text(
-        json.dumps(config | {"tokenizer_class": "GPT2Tokenizer"})
-    )
+    needs.hub_tokenizer(folder / "model")
     (folder / "model/config.json").write_text(json.dumps(LLAMA))
-    (folder / "step_meter.py").write_text(METER)
     chance = random.Random(0)
     lengths = [*(chance.randint(50, 600) for _ in range(63)), 1100]
 
@@ -129,7 +97,7 @@ def prepare(folder: Path) -> None:
 
 
 def script(name: str, *arguments: str) -> list[str]:
-    return ["python", str(SCRIPTS / name), *(arguments or ("model", "data", "out"))]
+    return ["python", str(on_card.SCRIPTS / name), *(arguments or ("model", "data", "out"))]
 
 
 def trl(kind: str, *settings: str) -> list[str]:
@@ -137,196 +105,141 @@ def trl(kind: str, *settings: str) -> list[str]:
     return script("trl_script.py", kind, "model", "data", "out", *common, *settings)
 
 
-# Name, environment (None for this one), cards and command. The first five run out of memory as they are.
-CASES = [
-    ("trl-sft", None, 1, trl("sft", "per_device_train_batch_size=16")),
-    ("trl-dpo", None, 1, trl("dpo", "per_device_train_batch_size=8")),
-    (
-        "trl-grpo",
-        None,
-        1,
-        trl("grpo", "per_device_train_batch_size=24", "max_completion_length=64", "max_steps=4"),
+class Case(NamedTuple):
+    command: list[str]
+    # The name in frameworks.py, or None for this environment.
+    environment: str | None = None
+    gpus: int = 1
+    # Whether it runs out of memory as it is, and is then searched.
+    is_searched: bool = False
+    # Whether it runs alone on the virtual B200, which gives its own time.
+    is_timed: bool = True
+
+
+_GRPO = trl("grpo", "per_device_train_batch_size=24", "max_completion_length=64", "max_steps=4")
+_TORCHRUN = ["python", "-m", "torch.distributed.run", "--nproc-per-node=8"]
+_EMBEDDINGS = script("embeddings.py", "sentence-transformers/all-MiniLM-L6-v2", "data", "out")
+CASES = {
+    "trl-sft": Case(trl("sft", "per_device_train_batch_size=16"), is_searched=True),
+    "trl-dpo": Case(trl("dpo", "per_device_train_batch_size=8"), is_searched=True),
+    "trl-grpo": Case(_GRPO, is_searched=True),
+    "axolotl": Case(
+        ["axolotl", "train", "axolotl.yaml", "--launcher", "python"], "axolotl", is_searched=True
     ),
-    ("axolotl", "axolotl", 1, ["axolotl", "train", "axolotl.yaml", "--launcher", "python"]),
-    ("llamafactory", "llamafactory", 1, ["llamafactory-cli", "train", "llamafactory.yaml"]),
-    (
-        "sentence-transformers",
-        "sentence-transformers",
-        1,
-        script("embeddings.py", "sentence-transformers/all-MiniLM-L6-v2", "data", "out"),
+    "llamafactory": Case(
+        ["llamafactory-cli", "train", "llamafactory.yaml"], "llamafactory", is_searched=True
     ),
-    ("transformers4", "transformers4", 1, script("trainer_script.py")),
-    ("cuda12", "cuda12", 1, script("trainer_script.py")),
-    ("plain-loop", None, 1, script("plain_loop.py")),
-    ("lightning", "lightning", 1, script("lightning_module.py")),
-    (
-        "fsdp2",
-        None,
-        8,
-        ["python", "-m", "torch.distributed.run", "--nproc-per-node=8", *script("plain_loop.py")[1:]],
-    ),
-    ("unsloth", "unsloth", 1, script("unsloth_script.py")),
-]
+    "sentence-transformers": Case(_EMBEDDINGS, "sentence-transformers"),
+    "transformers4": Case(script("trainer_script.py"), "transformers4"),
+    "cuda12": Case(script("trainer_script.py"), "cuda12"),
+    "plain-loop": Case(script("plain_loop.py")),
+    "lightning": Case(script("lightning_module.py"), "lightning"),
+    "fsdp2": Case([*_TORCHRUN, *script("plain_loop.py")[1:]], gpus=8),
+    "unsloth": Case(script("unsloth_script.py"), "unsloth", is_timed=False),
+}
 
 
-def variables(environments: Path, name: str | None) -> dict[str, str]:
-    programs = Path(sys.executable).parent if name is None else environment(environments, name)
-    return os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "AXOLOTL_DO_NOT_TRACK": "1"}
-
-
-class Stopwatch(threading.Thread):
-    """Wall time, and the CPU time of a process with its descendants, which other work here does not change."""
-
-    def __init__(self, process: subprocess.Popen) -> None:
-        super().__init__(daemon=True)
-        self.root, self.begun, self.spent = psutil.Process(process.pid), time.monotonic(), {}
-        self.start()
-
-    def run(self) -> None:
-        while self.root.is_running():
-            self.read()
-            time.sleep(1)
-
-    def read(self) -> tuple[float, float]:
-        with suppress(psutil.Error):
-            for one in (self.root, *self.root.children(recursive=True)):
-                self.spent[one.pid] = sum(one.cpu_times()[:2])
-        return time.monotonic() - self.begun, sum(list(self.spent.values()))
-
-
-def autofit(
-    folder: Path, env: dict[str, str], name: str, *arguments: str
-) -> tuple[dict, tuple[float, float]]:
-    words, pipe = [*AUTOFIT, name, "--json", "--trial-timeout", "1h", *arguments], subprocess.PIPE
-    with subprocess.Popen(words, cwd=folder, env=env, stdout=pipe, stderr=pipe, text=True) as process:
-        watch = Stopwatch(process)
-        out, errors = process.communicate()
-    if not out:
-        raise RuntimeError(errors)
-    return json.loads(out), watch.read()
-
-
-def metered(folder: Path, env: dict[str, str], command: list[str], gpus: int, name: str, steps: int | None):
-    """Its steps, its reserved peak and its times on a virtual card, to its end or to that many steps."""
-    with tempfile.TemporaryDirectory() as scratch:
-        budget = Budget(card=find_card(name, None), gpus=gpus)
-        env = env | card.startup_environment() | card.card_environment(budget, Path(scratch))
-        env |= startup.environment("step_meter:install", "autofit.hooks.loopback:install", base=env)
-        env |= {loopback.VARIABLE: f"{gpus} {scratch}", "OMP_NUM_THREADS": "1", "HF_DATASETS_CACHE": scratch}
-        env |= {"USE_HUB_KERNELS": "0", "PYTHONPATH": f"{env['PYTHONPATH']}{os.pathsep}{folder}"}
-        taken, peak, lines = 0, 0, []
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with subprocess.Popen(command, cwd=folder, env=env, text=True, **pipes) as process:
-            watch = Stopwatch(process)
-            for line in process.stdout:
-                lines.append(line)
-                if found := re.search(r"meter (\d+) (\d+)", line):
-                    taken, peak = int(found[1]), max(peak, int(found[2]))
-                if taken == steps:
-                    seconds = watch.read()
-                    tree.kill(tree.family(process.pid))
-                    return taken, peak, seconds
-    if process.returncode:
-        raise RuntimeError(f"status {process.returncode} after {taken} steps: {''.join(lines[-12:])}")
-    return taken, peak, watch.read()
+def autofit(folder: Path, env: dict[str, str], verb: str, *arguments: str) -> tuple[dict[str, Any], float]:
+    """Its JSON, and its CPU time."""
+    run = metered([*AUTOFIT, verb, "--json", "--trial-timeout", "1h", *arguments], env, folder, poll_s=0.2)
+    if not run.output:
+        raise ChildProcessError(run.errors)
+    return json.loads(run.output), run.cpu_s
 
 
 def listing(folder: Path) -> dict[Path, int]:
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if "__pycache__" not in path.parts}
 
 
-def measure(
-    folder: Path, env: dict[str, str], gpus: int, command: list[str], parts: set[str]
-) -> Iterator[str]:
-    costs = {}
+def measure(name: str, case: Case, folder: Path, env: dict[str, str], parts: list[str]) -> Iterator[Check]:
+    costs, flags = {}, ["--gpu", CARD, "--gpus", str(case.gpus)]
     if "estimate" in parts:
         before = listing(folder)
-        budget = ["--gpu", CARD, "--gpus", str(gpus)]
-        result, costs["estimate"] = autofit(folder, env, "estimate", *budget, "--", *command)
-        files = "no file changed" if listing(folder) == before else "FILES CHANGED"
-        yield f"estimate: {result['outcome']} at {format_size(result['vram_bytes'])}, {files}"
-    if "search" in parts:
-        result, costs["search"] = autofit(
-            folder, env, "find", "--gpu", CARD, "--out", "fitted", "--", *command
-        )
+        result, costs["estimate"] = autofit(folder, env, "estimate", *flags, "--", *case.command)
+        print(f"{name}: {result['outcome']} at {format_size(result['vram_bytes'] or 0)}")
+        verdicts = ("gpu_oom",) if case.is_searched else ("fits", "gpu_oom")
+        yield holds(f"{name}: the verdict is {' or '.join(verdicts)}", result["outcome"] in verdicts)
+        yield holds(f"{name}: the estimate changed no file", listing(folder) == before)
+    if "search" in parts and case.is_searched:
+        result, costs["search"] = autofit(folder, env, "find", *flags, "--out", "fitted", "--", *case.command)
         for trial in result["trials"]:
             size = format_size(trial["vram_bytes"] or 0)
-            yield f"search: {trial['label']}, batch {trial['recipe']['batch_size']}: {trial['outcome']} at {size}"
+            print(
+                f"{name}: {trial['label']}, batch {trial['recipe']['batch_size']}: {trial['outcome']} at {size}"
+            )
         if not (best := result["best"]):
-            raise RuntimeError(" ".join(result["advice"]))
-        steps, reserved, _ = metered(folder, env, [*AUTOFIT, "run", "fitted"], gpus, CARD, None)
-        error = (reserved + best["context_bytes"]) / best["vram_bytes"] - 1
-        yield f"run: all {steps} steps took {error:+.1%} of the stated {format_size(best['vram_bytes'])}"
-    # On a card that is large enough for it to reach its third step.
-    own_s, own_cpu_s = metered(folder, env, command, gpus, "B200", 3)[2]
-    for name, (wall_s, cpu_s) in costs.items():
-        yield f"{name} cost: {cpu_s / own_cpu_s:.2f} × its own {own_cpu_s:.0f} s of CPU, {wall_s / own_s:.2f} × by the clock"
-
-
-def curve(folder: Path, env: dict[str, str]) -> str:
-    settings = [
-        "per_device_train_batch_size=4",
-        "max_steps=6",
-        "max_length=64",
-        "use_cpu=True",
-        "bf16=False",
-        "learning_rate=1e-3",
-    ]
-    command = script("trl_script.py", "sft", SMALL, "data", "out", *settings)
-    result, _ = autofit(
-        folder,
-        env,
-        "find",
-        "--device",
-        "cpu",
-        "--batch-size",
-        "1",
-        "--max-trials",
-        "2",
-        "--out",
-        "fitted",
-        "--",
-        *command,
-    )
-    if not result.get("best"):
-        return str(result)
-    alone, fitted = (
-        json.loads(
-            re.search(
-                r"losses (.*)",
-                subprocess.run(words, cwd=folder, env=env, capture_output=True, text=True, check=True).stdout,
-            )[1]
+            raise ChildProcessError(" ".join(result["advice"]))
+        run = on_card.train(
+            [*AUTOFIT, "run", "fitted"], folder, env, Budget(card=find_card(CARD), gpus=case.gpus)
         )
-        for words in (command, [*AUTOFIT, "run", "fitted"])
+        error = (run.reserved_bytes + best["context_bytes"]) / best["vram_bytes"] - 1
+        print(
+            f"{name}: all {run.steps} steps took {error:+.1%} of the stated {format_size(best['vram_bytes'])}"
+        )
+        yield at_most(f"{name}: the run differs from the stated figure by", abs(error), 0.02, ".1%")
+    if costs and case.is_timed:
+        # On a card that is large enough for it to reach its third step.
+        own = on_card.train(
+            case.command, folder, env, Budget(card=find_card("B200"), gpus=case.gpus), steps=3
+        )
+        for part, cpu_s in costs.items():
+            yield at_most(
+                f"{name}: cost of the {part}, over its own {own.cpu_s:.0f} s",
+                cpu_s / own.cpu_s,
+                MOST_COST[part],
+                ".2f",
+            )
+
+
+def curve(folder: Path, env: dict[str, str]) -> Iterator[Check]:
+    settings = (
+        "per_device_train_batch_size=4 max_steps=6 max_length=64 use_cpu=True bf16=False learning_rate=1e-3"
+    )
+    command = script("trl_script.py", "sft", needs.SMALL_MODEL, "data", "out", *settings.split())
+    flags = ["--device", "cpu", "--batch-size", "1", "--max-trials", "2", "--out", "fitted"]
+    result, _ = autofit(folder, env, "find", *flags, "--", *command)
+    if not result.get("best"):
+        raise ChildProcessError(str(result))
+
+    def losses(words: list[str]) -> list[float]:
+        run = metered(words, env, folder, poll_s=0.2)
+        if not (found := re.search(r"losses (.*)", run.output)):
+            raise ChildProcessError(run.errors)
+        return json.loads(found[1])
+
+    alone, fitted = losses(command), losses([*AUTOFIT, "run", "fitted"])
+    print(
+        f"curve: {len(alone)} losses from {alone[0]:.3f} to {alone[-1]:.3f}, with {result['setup']['training']}"
     )
     worst = max(abs(new / old - 1) for old, new in zip(alone, fitted, strict=True))
-    return (
-        f"{len(alone)} losses from {alone[0]:.3f} to {alone[-1]:.3f}; "
-        f"with {result['setup']['training']} they differ by at most {worst:.1e}"
-    )
+    yield at_most("curve: the losses differ by", worst, 1e-5, ".1e")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def main() -> Iterator[Check | Skipped]:
+    parser = parser_for(__doc__)
     parser.add_argument("environments", type=Path)
-    parser.add_argument("parts", nargs="*", default=["estimate", "search", "curve"])
-    parser.add_argument("--only", nargs="+", default=[case[0] for case in CASES])
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        prepare(folder := Path(name))
-        for position, (case, home, gpus, command) in enumerate(CASES):
-            parts = set(arguments.parts) & {"estimate", *["search"] * (position < 5)}
-            if parts and case in arguments.only:
-                try:
-                    for line in measure(
-                        folder, variables(arguments.environments, home), gpus, command, parts
-                    ):
-                        print(case, line, flush=True)
-                except RuntimeError as error:
-                    print(case, "failed:", error, flush=True)
-        if "curve" in arguments.parts:
-            print("curve:", curve(folder, variables(arguments.environments, None) | {"OMP_NUM_THREADS": "1"}))
+    parser.add_argument("parts", nargs="*", default=PARTS)
+    options = parser.parse_intermixed_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"{unknown.pop()} is not one of {', '.join(PARTS)}")
+    needs.virtual_gpu()
+    with tempfile.TemporaryDirectory() as temporary:
+        prepare(folder := Path(temporary))
+        for name in filter(options.only.search, [*CASES, "curve"]):
+            try:
+                if case := CASES.get(name):
+                    env = frameworks.variables(options.environments, case.environment)
+                    yield from measure(name, case, folder, env, options.parts)
+                elif "curve" in options.parts:
+                    yield from curve(
+                        folder, frameworks.variables(options.environments, None) | {"OMP_NUM_THREADS": "1"}
+                    )
+            except Skipped as skipped:
+                yield skipped
+            except ChildProcessError as error:
+                print(error)
+                yield holds(f"{name}: it runs", False)
 
 
 if __name__ == "__main__":
-    main()
+    conclude(main())

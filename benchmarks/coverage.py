@@ -1,25 +1,23 @@
 """Dry-run the default config of every image-text, causal-lm, masked-lm and seq2seq architecture in transformers.
 
-python benchmarks/coverage.py [--only PATTERN] [--seq-len 128] [--layers N] [--limit-s 120] [--models FOLDER]
+python benchmarks/coverage.py [--only REGEX] [--seq-len 128] [--layers N] [--limit-s 120] [--models FOLDER]
 
 Each that gives an estimate also gets the search's coarse estimate, from its whole config.
-With --models, each model in that folder gets an estimate and a whole search instead.
+With --models, each model in that folder gets a whole search by dry runs instead.
 """
 
 import argparse
 import gc
-import multiprocessing
 import os
 import re
 import resource
-import sys
 import tempfile
 import time
 import traceback
 import warnings
 from collections import Counter
-from contextlib import closing, redirect_stdout
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -29,25 +27,21 @@ os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1", HF_HUB_OFFLINE=
 import peft  # noqa: F401  Imported once here, rather than in every child.
 import torch
 import transformers
+from checks import Check, at_least, at_most, conclude, parser_for
+from processes import in_a_fork, shared_helpers
 from transformers.models.auto import modeling_auto
 
+import autofit
 from autofit.builtin.base import trainable_of
-from autofit.errors import AutofitError, Unsupported, first_line
+from autofit.errors import Unsupported, first_line
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
-from autofit.hardware.machine import probe
-from autofit.job import Job, make_job
+from autofit.job import Job
 from autofit.models.config import config_at_depth, load_config, position_limit
 from autofit.predict import coarse, jobs
-from autofit.predict.predictor import Predictor
-from autofit.process.deadline import Deadline
-from autofit.programs import image_sizing, loading, trainer  # noqa: F401
-from autofit.search.find import Search
-from autofit.search.progress import Progress
-from autofit.search.resolved import ResolvedJob, Session
+from autofit.samples import image_sizing  # noqa: F401
 from autofit.setup import Setup, Workload
 from autofit.sizes import GIB, format_size
-from autofit.source import locate
 from autofit.tasks import get_task, takes_images
 
 ARCHITECTURES = {
@@ -56,7 +50,6 @@ ARCHITECTURES = {
     "masked-lm": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
 }
-TARGET_SHARE = 0.95
 _REFUSALS = ("BadInput: transformers has no",)
 MAX_PIXELS = 224 * 224
 LONGEST_OWN_LENGTH = 4096
@@ -73,7 +66,6 @@ class Outcome(NamedTuple):
     # unbuilt where transformers itself cannot build the default config.
     status: str
     detail: str
-    ram_bytes: int = 0
     # Where the coarse estimate comes from: shallow models; the full depth, since its layers do not repeat;
     # the full depth as a fallback, since a shallow model failed; one sample, since a larger batch failed; or failed.
     coarse: str = ""
@@ -208,80 +200,48 @@ def coarse_source(task: str, model_type: str, job: Job, verbose: bool) -> tuple[
     return "shallow" if facts.coarse_depths else "full depth", ""
 
 
-def _child(pipe: Connection, task: str, model_type: str, options: argparse.Namespace, folder: str) -> None:
+def _with_capped_memory(function: Callable[..., Any], *args: Any) -> Any:
     resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE_BYTES, ADDRESS_SPACE_BYTES))
-    with redirect_stdout(None):  # Trainer prints its metrics.
-        outcome, job = attempt(task, model_type, options.seq_len, options.layers, folder, options.verbose)
-        if job is not None:
-            pipe.send(outcome._replace(coarse="failed"))  # It stands if the rest hangs or dies.
-            source, error = coarse_source(task, model_type, job, options.verbose)
-            outcome = outcome._replace(coarse=source, detail=outcome.detail + error)
-    pipe.send(outcome._replace(ram_bytes=1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+    return function(*args)
 
 
-def in_child(task: str, model_type: str, options: argparse.Namespace) -> Outcome:
-    context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe(duplex=False)
+def outcome_of(task: str, model_type: str, options: argparse.Namespace) -> Outcome:
+    def run(function: Callable[..., Any], *args: Any) -> Any:
+        arguments = task, model_type, *args, options.verbose
+        return in_a_fork(_with_capped_memory, function, *arguments, limit_s=options.limit_s)
+
     with tempfile.TemporaryDirectory() as folder:
-        child = context.Process(target=_child, args=(theirs, task, model_type, options, folder))
-        child.start()
-        theirs.close()
-        outcome = None
         try:
-            while ours.poll(options.limit_s):
-                outcome = ours.recv()
-            return outcome or Outcome("failed", f"the dry run took more than {options.limit_s:g} s")
-        except EOFError:
-            child.join()
-            return outcome or Outcome("failed", f"the process died with code {child.exitcode}")
-        finally:
-            child.kill()
-            child.join()
+            outcome, job = run(attempt, options.seq_len, options.layers, folder)
+        except ChildProcessError as error:
+            return Outcome("failed", str(error))
+        if job is None:
+            return outcome
+        try:
+            source, detail = run(coarse_source, job)
+        except ChildProcessError as error:
+            source, detail = "failed", f"; {error}"
+    return Outcome(outcome.status, outcome.detail + detail, source)
 
 
-def search_models(options: argparse.Namespace) -> int:
-    """One helper process does the dry runs of all the models."""
-    estimated = searched = 0
-    with closing(Predictor(None, Deadline())) as predictor:
-        for config in sorted(options.models.glob("*/config.json")):
-            if not re.search(options.only, config.parent.name):
-                continue
-            start, model = time.monotonic(), str(config.parent)
-            predictor.source = locate(model)
-            session = Session(
-                predictor, probe(), Workload(model=model, task="", seq_len=0, has_weights=False)
-            )
+def search_models(options: argparse.Namespace) -> Iterator[Check]:
+    folders = (file.parent for file in sorted(options.models.glob("*/config.json")))
+    models, failures = [folder for folder in folders if options.only.search(folder.name)], 0
+    with shared_helpers():
+        for model in models:
+            start = time.monotonic()
             try:
-                job = make_job(model, {"seq_len": options.seq_len, **SEARCH_OPTIONS})
-                resolved = ResolvedJob.of(session, job)
-                (plain,) = resolved.predict([resolved.space.plain()])
-                if plain.outcome == "unsupported":
-                    raise Unsupported(plain.reason)
-                estimated += 1
-                best = Search(resolved, None, Progress()).run().best
-                searched += best is not None
-                depths = resolved.description.facts.coarse_depths or "full"
-                answer = f"{best.label if best else 'nothing fits'}; depths {depths}"
-            except AutofitError as error:
-                answer = first_line(error)
-            print(f"{config.parent.name:32} {time.monotonic() - start:5.1f} s  {answer}", flush=True)
-    print(f"\n{estimated} give an estimate, and the search finds a winner for {searched} of them")
-    return int(searched < estimated)
+                answer = autofit.find(
+                    model, predict=True, seq_len=options.seq_len, **SEARCH_OPTIONS
+                ).best.label
+            except autofit.AutofitError as error:
+                answer, failures = first_line(error), failures + 1
+            print(f"{model.name:32} {time.monotonic() - start:5.1f} s  {answer}", flush=True)
+    if models:
+        yield at_most(f"of {len(models)} models, those with no winner", failures, 0)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", default="", help="a regular expression, searched for in task/model_type")
-    parser.add_argument("--seq-len", type=int, default=128)
-    parser.add_argument(
-        "--layers", type=int, help="cut each model to this depth, which is several times quicker"
-    )
-    parser.add_argument("--limit-s", type=float, default=120, help="for each architecture")
-    parser.add_argument("--verbose", action="store_true", help="show the tracebacks of failures")
-    parser.add_argument("--models", type=Path, help="a folder of models, each with its config.json")
-    options = parser.parse_args()
-    if options.models:
-        return search_models(options)
+def estimate_architectures(options: argparse.Namespace) -> Iterator[Check]:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
@@ -293,13 +253,15 @@ def main() -> int:
     counts: dict[str, Counter[str]] = {task: Counter() for task in ARCHITECTURES}
     sources: Counter[str] = Counter()
     for task, names in ARCHITECTURES.items():
-        for name in (name for name in names if re.search(options.only, f"{task}/{name}")):
+        for name in (name for name in names if options.only.search(f"{task}/{name}")):
             start = time.monotonic()
-            status, detail, ram_bytes, source = in_child(task, name, options)
+            status, detail, source = outcome_of(task, name, options)
             counts[task][status] += 1
             sources[source] += 1
-            cost = f"{time.monotonic() - start:5.1f} s {ram_bytes / GIB:4.1f} GiB RAM"
-            print(f"{task + '/' + name:42} {status:8} {source:10} {cost}  {detail}", flush=True)
+            print(
+                f"{task + '/' + name:42} {status:8} {source:10} {time.monotonic() - start:5.1f} s  {detail}",
+                flush=True,
+            )
     counts["all"] = total = sum(counts.values(), Counter())
     print(f"\ntransformers {transformers.__version__}, {options.seq_len} tokens, fp32, batch size 1")
     for task, count in counts.items():
@@ -308,15 +270,28 @@ def main() -> int:
             print(
                 f"{task:10} {share} give an estimate, {count['text']} for text alone; {count['unbuilt']} more do not build"
             )
-    estimated = total["estimate"] + total["text"]
     print(
-        f"{estimated - sources['failed']} of those {estimated} can be searched: {sources['shallow']} by shallow models, "
-        f"{sources['full depth']} at full depth, {sources['fallback']} at full depth after a shallow model failed, "
+        f"Coarse estimates: {sources['shallow']} by shallow models, {sources['full depth']} at full depth, "
+        f"{sources['fallback']} at full depth after a shallow model failed, "
         f"and {sources['one sample']} with one sample after a larger batch failed"
     )
-    too_few = total["failed"] > (1 - TARGET_SHARE) * (total.total() - total["unbuilt"])
-    return int(too_few or sources["failed"] > 0)
+    if built := total.total() - total["unbuilt"]:
+        yield at_least("architectures that give an estimate", 1 - total["failed"] / built, 0.95, ".1%")
+        yield at_most("those of them that cannot be searched", sources["failed"], 0)
+
+
+def main() -> Iterator[Check]:
+    parser = parser_for(__doc__)
+    parser.add_argument("--seq-len", type=int, default=128)
+    parser.add_argument(
+        "--layers", type=int, help="cut each model to this depth, which is several times quicker"
+    )
+    parser.add_argument("--limit-s", type=float, default=120, help="for each architecture")
+    parser.add_argument("--verbose", action="store_true", help="show the tracebacks of failures")
+    parser.add_argument("--models", type=Path, help="a folder of models, each with its config.json")
+    options = parser.parse_args()
+    return search_models(options) if options.models else estimate_architectures(options)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    conclude(main())

@@ -1,21 +1,18 @@
-"""Compare the dry run, under the CPU's rules, with real Trainer runs: the peak bytes of live tensors.
-
-python benchmarks/cpu_rules.py [WORD ...]      only the cases whose line has one of these words
+"""The dry run, under the CPU's rules, against real Trainer runs: the peak bytes of live tensors.
 
 Each run loads, takes two optimizer steps, evaluates and saves. The profiler's memory events give its peak.
 """
 
-import argparse
-import multiprocessing
 import os
 import statistics
-import sys
 import tempfile
-import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from checks import Check, at_most, conclude, parser_for
+from processes import in_a_fork
 
 from autofit.description import Description
 from autofit.hardware.budget import Budget
@@ -25,7 +22,6 @@ from autofit.process.server import import_all
 from autofit.search.space import Space
 from autofit.setup import Setup, Workload
 
-TARGET = 0.01
 SEQ_LEN, BATCH_SIZE, ACCUMULATION = 64, 2, 2
 ENV = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
 
@@ -122,24 +118,6 @@ def real_peak(workload: Workload, setup: Setup, folder: Path) -> int:
     return int(max(accumulate(event.nbytes() for event in events)))
 
 
-def in_a_fork(function: Callable[..., Any], *args: Any) -> Any:
-    """DeepSpeed and accelerate keep global state, so no two runs share a process."""
-    ours, theirs = multiprocessing.Pipe()
-
-    def serve() -> None:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        warnings.simplefilter("ignore")
-        theirs.send(function(*args))
-
-    process = multiprocessing.get_context("fork").Process(target=serve)
-    process.start()
-    theirs.close()
-    try:
-        return ours.recv()
-    finally:
-        process.join()
-
-
 def compare(case: str) -> Peaks:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -149,26 +127,25 @@ def compare(case: str) -> Peaks:
         )
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*")
-    words = parser.parse_args().words
+def main() -> Iterator[Check]:
+    only = parser_for(__doc__).parse_args().only
     os.environ.update(ENV)
     models = [f"transformers.models.{name}.modeling_{name}" for name in MODELS]
     import_all(["deepspeed", "bitsandbytes", "peft", "transformers.trainer", "autofit.predict.jobs", *models])
     errors = []
     print(f"{'case':60} {'real bytes':>11} {'predicted':>11} {'error':>7}")
     for case in CASES:
-        if not words or any(word in case for word in words):
+        if only.search(case):
             peaks = compare(case)
             errors.append(abs(peaks.error))
             print(
                 f"{case:60} {peaks.real_bytes:11,} {peaks.predicted_bytes:11,} {peaks.error:+7.2%}",
                 flush=True,
             )
-    print(f"{len(errors)} cases: median error {statistics.median(errors):.3%}, worst {max(errors):.3%}")
-    return int(max(errors) > TARGET)
+    if errors:
+        yield at_most(f"median error of {len(errors)} cases", statistics.median(errors), 0.0005, ".3%")
+        yield at_most("the worst error", max(errors), 0.005, ".3%")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    conclude(main())

@@ -5,13 +5,14 @@ Only the model, the tokenizer and the data are replaced, with the keys that name
 
 import json
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
-import commands
+import frameworks
+import needs
 import yaml
+from meter import metered
 
 TEXT = "the cat sat on a warm red door " * 12
 TURNS = [{"role": "user", "content": TEXT}, {"role": "assistant", "content": TEXT}]
@@ -54,27 +55,23 @@ def estimate(
     reason: str, file: Path, source: Path, config: dict[str, Any], folder: Path, environments: Path
 ) -> dict[str, Any] | str:
     """The candidate as JSON, or the end of the error."""
-    from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer
+    from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
     values = yaml.safe_load(file.read_text())
     if values.keys() & {"use_ray", "ray_num_workers"}:
         return "not run, since Ray listens beyond loopback"
     if any("moe" in key or "expert" in key for key in values):
         config = config | {"model_type": "qwen3_moe", "num_experts": 8, "moe_intermediate_size": 128}
-    tokenizer = AutoTokenizer.from_pretrained(commands.SMALL)
-    tokenizer.save_pretrained(folder / "model")
     kind = AutoModelForCausalLM._model_mapping[CONFIG_MAPPING[config["model_type"]]]
-    more = {"vocab_size": len(tokenizer), "architectures": [kind.__name__], "num_hidden_layers": 4}
+    more = {
+        "vocab_size": needs.hub_tokenizer(folder / "model"),
+        "architectures": [kind.__name__],
+        "num_hidden_layers": 4,
+    }
     (folder / "model/config.json").write_text(json.dumps(config | more))
     copy = folder / file.name
     copy.write_text(yaml.safe_dump(adapted(values, source, folder, kind._no_split_modules[0])))
     words = shlex.split(reason.split("`")[-2].replace(str(file), str(copy)))
-    env = commands.variables(environments, "axolotl" if "base_model" in values else "llamafactory")
-    ended = subprocess.run(
-        [sys.executable, "-m", *words[:2], "--json", *words[2:]],
-        cwd=folder,
-        env=env,
-        capture_output=True,
-        text=True,
-    )
-    return json.loads(ended.stdout) if ended.stdout else ended.stderr
+    env = frameworks.variables(environments, "axolotl" if "base_model" in values else "llamafactory")
+    ended = metered([sys.executable, "-m", *words[:2], "--json", *words[2:]], env, folder, poll_s=0.2)
+    return json.loads(ended.output) if ended.output else ended.errors

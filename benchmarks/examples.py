@@ -7,18 +7,21 @@ model in place of its own, since most of theirs are gated and the settings decid
 With --commands, an example that gets none from its file is run by its framework, on the virtual card.
 """
 
-import argparse
 import json
 import random
 import re
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import example_commands
+import frameworks
+import needs
 import yaml
+from checks import Check, at_least, at_most, conclude, parser_for
+from processes import shared_helpers
 
 import autofit
 
@@ -105,23 +108,33 @@ def examples(source: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
             yield file, values
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def main() -> Iterator[Check]:
+    parser = parser_for(__doc__)
     parser.add_argument("sources", nargs="+", type=Path)
     parser.add_argument("--commands", type=Path, metavar="ENVIRONMENTS", help="the folder of frameworks.py")
-    parser.add_argument("--only", default="", metavar="PATTERN", help="a regular expression for their paths")
     parser.add_argument("--sample", type=int, metavar="COUNT", help="only so many, drawn with a fixed seed")
     arguments = parser.parse_args()
+    if arguments.commands:
+        needs.virtual_gpu()
+        needs.hub_model(needs.SMALL_MODEL)
+        for framework in ("axolotl", "llamafactory"):
+            frameworks.variables(arguments.commands, framework)
     found = [(source.absolute(), *one) for source in arguments.sources for one in examples(source.absolute())]
-    counts: Counter[tuple[str, str]] = Counter()
-    for source, file, values in random.Random(0).sample(found, len(found))[: arguments.sample]:
-        if re.search(arguments.only, name := f"{source.name}/{file.relative_to(source / 'examples')}"):
-            outcome, detail = judge(file, values, source, arguments.commands)
-            print(f"{name}: {outcome}: {detail}", flush=True)
-            counts[source.name, outcome] += 1
-    for name in sorted({name for name, _ in counts}):
-        print(f"{name}:", ", ".join(f"{counts[name, outcome]} {outcome}" for outcome in OUTCOMES))
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    with shared_helpers():
+        for source, file, values in random.Random(0).sample(found, len(found))[: arguments.sample]:
+            if arguments.only.search(name := f"{source.name}/{file.relative_to(source / 'examples')}"):
+                outcome, detail = judge(file, values, source, arguments.commands)
+                print(f"{name}: {outcome}: {detail}", flush=True)
+                counts[source.name][outcome] += 1
+    for name, count in sorted(counts.items()):
+        print(f"{name}:", ", ".join(f"{count[outcome]} {outcome}" for outcome in OUTCOMES))
+    if total := sum(counts.values(), Counter()):
+        yield at_most("examples that were misread", total["misread"], 0)
+        yield at_most("examples on which autofit crashed", total["crashed"], 0)
+        share = (total["verdict"] + total["verdict by command"]) / total.total()
+        yield at_least("examples with a verdict", share, 0.45 if arguments.commands else 0.33, ".0%")
 
 
 if __name__ == "__main__":
-    main()
+    conclude(main())

@@ -1,21 +1,38 @@
 """Fit the constants of autofit.trace.timing.EFFICIENCY to published speeds.
 
-    python benchmarks/fit_timing.py ../shared/measurements/runs.jsonl --models ../shared
+    python benchmarks/fit_timing.py DATA/measurements/runs.jsonl --models DATA
 
 It minimises a robust loss on the logarithm of the step time. A prior holds each constant near a plausible
 value, since the runs cover a few cards and the constants serve all the cards of a generation.
 """
 
-import re
+import os
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass, fields, replace
+from pathlib import Path
+
+os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")
 
 import numpy as np
-from accuracy import Pair, Row, errors, measured, own_stdout, rankings, row_parser, spread
-from published import PublishedRun, read_rows
+from checks import Check, at_least, at_most, conclude
+from published import PublishedRun
+from scores import (
+    Pair,
+    Row,
+    chosen_rows,
+    errors,
+    measured,
+    of_quality,
+    own_stdout,
+    percentiles,
+    rankings,
+    row_parser,
+    spread,
+)
 
 from autofit.trace.base import Trace
-from autofit.trace.timing import Efficiency, Floats, Hardware, generation, step_seconds
+from autofit.trace.timing import EFFICIENCY, Efficiency, Floats, Hardware, generation, step_seconds
 
 PRIORS = {
     "volta": Efficiency(0.7, 0.8, 120, 0.5, 0.3, 0.4, 0.75, 4e-6, 15e-6),
@@ -80,35 +97,44 @@ def summary(title: str, pairs: list[Pair]) -> str:
     ranked = [is_right for is_right, _ in rankings(pairs)]
     lines = [f"\n{title}: rows, median error, 90th percentile"]
     for quality in QUALITY_WEIGHTS:
-        some = [pair for pair in pairs if pair[0].get("quality") == quality]
-        lines.append(f"  quality {quality} {spread(errors(some, 'tokens_per_s'))}")
+        lines.append(f"  quality {quality} {spread(errors(of_quality(pairs, quality), 'tokens_per_s'))}")
     return "\n".join([*lines, f"  ranking   {sum(ranked)} of {len(ranked)}"])
 
 
-def main() -> None:
-    options, output = row_parser(__doc__).parse_args(), own_stdout()
-    timed = []
-    for row in read_rows(options.runs):
-        if measured(row, "tokens_per_s") and row.get("gpu") and re.search(options.only, row["run"]):
-            run = PublishedRun(row, options.models)
-            hardware, name = Hardware.of(run.budget, run.setup), generation(run.budget.card.capability)
-            spans = run.trace(options.cache).spans
-            timed.append(Timed(row, Trace(spans=spans), hardware, name, run.setup.grad_accum))
-    print("#", ", ".join(field.name for field in fields(Efficiency)), file=output)
-    fitted, held_out = [], []
+def timed_run(row: Row, models: Path, cache: Path | None) -> Timed:
+    run = PublishedRun(row, models)
+    hardware, name = Hardware.of(run.budget, run.setup), generation(run.budget.card.capability)
+    return Timed(row, Trace(spans=run.trace(cache).spans), hardware, name, run.setup.grad_accum)
+
+
+def main() -> Iterator[Check]:
+    options = row_parser(__doc__).parse_args()
+    rows = [row for row in chosen_rows(options) if measured(row, "tokens_per_s") and row.get("gpu")]
+    with own_stdout():
+        timed = [timed_run(row, options.models, options.cache) for row in rows]
+    print("#", ", ".join(field.name for field in fields(Efficiency)))
+    fitted, held_out, drift = [], [], 0.0
     for name, prior in PRIORS.items():
         runs = [run for run in timed if run.generation == name]
         constants = fit(runs, prior)
         values = ", ".join(f"{value:.3g}" for value in np.exp(constants))
-        print(f'"{name}": Efficiency({values}),  # {len(runs)} runs', file=output)
+        print(f'"{name}": Efficiency({values}),  # {len(runs)} runs')
+        drift = max(drift, abs(np.exp(constants) / astuple(EFFICIENCY[name]) - 1).max())
         fitted += [run.scored(constants) for run in runs]
         for model in {run.row["model_config"] for run in runs}:
             constants = fit([run for run in runs if run.row["model_config"] != model], prior)
             held_out += [run.scored(constants) for run in runs if run.row["model_config"] == model]
-    print(
-        summary("fitted to all runs", fitted), summary("each model left out", held_out), sep="\n", file=output
-    )
+    print(summary("fitted to all runs", fitted), summary("each model left out", held_out), "", sep="\n")
+    yield at_most("the fit's largest difference from a constant in the code", drift, 0.08, ".1%")
+    if found := errors(of_quality(held_out, "A"), "tokens_per_s"):
+        median, high = percentiles(found)
+        yield at_most("each model left out, quality A, median error", median, 0.08, ".1%")
+        yield at_most("each model left out, quality A, 90th percentile", high, 0.27, ".1%")
+    if ranked := [is_right for is_right, _ in rankings(held_out)]:
+        yield at_least(
+            "each model left out, pairs in the right order", sum(ranked) / len(ranked), 0.96, ".1%"
+        )
 
 
 if __name__ == "__main__":
-    main()
+    conclude(main())

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from cases import Case
+
 _TEXT = {"hidden_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 8, "intermediate_size": 2816}
 _TEXT |= {
     "num_key_value_heads": 2,
@@ -54,7 +56,4 @@ _CASES = {
     "repeat-kv": (LLAMA, {"gpu": "t4", "precision": "fp16", "pin": {"repeat_kv": "on"}, **_LORA}),
 }
 _SHARED = {"gpu": "a100", "precision": "bf16", "seq_len": 512, "batch_size": 4, "effective_batch": 16}
-CASES = [
-    {"name": name, "config": config, "options": _SHARED | options}
-    for name, (config, options) in _CASES.items()
-]
+CASES = [Case(name, config, _SHARED | options) for name, (config, options) in _CASES.items()]

@@ -12,6 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from checks import Skipped
+
 # Axolotl pins this torch, and the others take it too so that it is downloaded once.
 TORCH = "torch==2.13.0"
 REQUIREMENTS = {
@@ -27,17 +29,27 @@ REQUIREMENTS = {
 }
 
 
-def environment(folder: Path, name: str) -> Path:
-    """The `bin` folder of a framework's environment, which is made if it is not there."""
-    home = folder.absolute() / name
-    if not (home / "ready").exists():
-        uv = shutil.which("uv") or sys.exit("uv is not installed; run `pip install uv`")
-        subprocess.run([uv, "venv", "-q", "--allow-existing", "--python", sys.executable, home], check=True)
-        pinned = [] if REQUIREMENTS[name][0].startswith("torch==") else [TORCH]
-        install = [uv, "pip", "install", "-q", "--compile-bytecode", *pinned, *REQUIREMENTS[name]]
-        subprocess.run(install, env=os.environ | {"VIRTUAL_ENV": str(home)}, check=True)
-        (home / "ready").touch()
-    return home / "bin"
+def variables(folder: Path, name: str | None) -> dict[str, str]:
+    """What a command needs to run in a framework's environment, or with None in this one."""
+    programs = Path(sys.executable).parent
+    if name is not None:
+        if not (folder / name / "ready").exists():
+            raise Skipped(f"{name} has no environment; run `python benchmarks/frameworks.py {folder} {name}`")
+        programs = folder.absolute() / name / "bin"
+    return {
+        "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
+        "AXOLOTL_DO_NOT_TRACK": "1",
+        "DO_NOT_TRACK": "1",
+    }
+
+
+def make(home: Path, requirements: list[str]) -> None:
+    uv = shutil.which("uv") or sys.exit("uv is not installed; run `pip install uv`")
+    subprocess.run([uv, "venv", "-q", "--allow-existing", "--python", sys.executable, home], check=True)
+    pinned = [] if requirements[0].startswith("torch==") else [TORCH]
+    install = [uv, "pip", "install", "-q", "--compile-bytecode", *pinned, *requirements]
+    subprocess.run(install, env=os.environ | {"VIRTUAL_ENV": str(home)}, check=True)
+    (home / "ready").touch()
 
 
 def main() -> None:
@@ -48,7 +60,9 @@ def main() -> None:
     if unknown := set(arguments.names) - set(REQUIREMENTS):
         parser.error(f"{unknown.pop()} is not one of {', '.join(REQUIREMENTS)}")
     for name in arguments.names:
-        print(name, environment(arguments.folder, name), flush=True)
+        if not ((home := arguments.folder.absolute() / name) / "ready").exists():
+            make(home, REQUIREMENTS[name])
+        print(name, home, flush=True)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import Any
 import published_fsdp
 import torch
 import transformers.trainer
+from scores import Row
 from torch.nn import functional
 from transformers import Trainer
 
@@ -14,7 +15,6 @@ from autofit.builtin.assembly import Assembly
 from autofit.builtin.worst_case import Schedule, trainer_of
 from autofit.models.sharding import layers
 
-Row = dict[str, Any]
 # The first step allocates the optimizer's state, and a second micro-step finds gradients already there.
 STEPS = MICRO_STEPS = 2
 

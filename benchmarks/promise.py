@@ -11,22 +11,23 @@ import random
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import needs
 import numpy as np
 import real_data
+from checks import Check, at_least, at_most, conclude
 from meter import metered
+from on_card import card_variables
+from processes import shared_helpers
 
 import autofit
-from autofit.devices.virtual import card
-from autofit.predict import predictor
-from autofit.process.fork_server import ForkServer
-from autofit.trial import runner
+from autofit.sizes import MIB
 
-MIB = 2**20
 BATCH = 8
 CARD = "4090"
 # card.c's Holder.
@@ -121,41 +122,24 @@ class Bench:
         with tempfile.TemporaryDirectory() as temporary:
             ledger = Path(temporary, "ledger-0")
             if result.budget.on_gpu:
-                env = card.startup_environment() | card.card_environment(result.budget, Path(temporary))
+                env = card_variables(result.budget, Path(temporary))
 
-            def read_ledger() -> None:
+            def read_ledger() -> bool:
                 if ledger.exists():
                     vram[0] = max(
                         vram[0], int(np.fromfile(ledger, LEDGER)["bytes"].sum(axis=0).max(initial=0))
                     )
+                return False
 
-            run = metered(command, env, self.folder, each_poll=read_ledger)
-        if "OutOfMemoryError" in run.output:
+            run = metered(command, env, self.folder, until=read_ledger)
+        if "OutOfMemoryError" in run.output + run.errors:
             return float("inf")
         if run.status != 0:
-            sys.exit(f"the export did not train:\n{run.output}")
+            sys.exit(f"the export did not train:\n{run.output}{run.errors}")
         return round((vram[0] if result.budget.on_gpu else run.ram_bytes) / MIB, 1)
 
 
-def share_servers() -> dict[str, ForkServer]:
-    """Importing torch takes longer than most searches here, so they share their helper processes."""
-    servers: dict[str, ForkServer] = {}
-
-    class Lasting(ForkServer):
-        def close(self) -> None:
-            pass
-
-    def lasting(env: dict[str, str], preload: list[str], deadline: Any) -> ForkServer:
-        key = repr((env, preload))
-        if key not in servers:
-            servers[key] = Lasting(env, preload, deadline)
-        return servers[key]
-
-    predictor.ForkServer = runner.ForkServer = lasting
-    return servers
-
-
-def main() -> None:
+def main() -> Iterator[Check]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--exports", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
@@ -165,9 +149,11 @@ def main() -> None:
     )
     args = parser.parse_args()
     rows = [json.loads(line) for line in args.keep.open()] if args.keep and args.keep.exists() else []
-    with tempfile.TemporaryDirectory() as temporary:
+    if args.device != "cpu":
+        needs.virtual_gpu()
+    with tempfile.TemporaryDirectory() as temporary, shared_helpers():
         os.environ["AUTOFIT_CACHE"] = str(Path(temporary, "cache"))
-        bench, servers = Bench(Path(temporary)), share_servers()
+        bench = Bench(Path(temporary))
         for case in cases(args.seed):
             if sum("peak_mib" in row for row in rows) >= args.exports:
                 break
@@ -185,8 +171,6 @@ def main() -> None:
                 if args.keep:
                     with args.keep.open("a") as file:
                         print(json.dumps(row), file=file)
-        for server in servers.values():
-            ForkServer.close(server)
     shares = [
         max(row["peak_mib"], row.get("tenfold_mib", 0)) / row["budget_mib"]
         for row in rows
@@ -195,13 +179,13 @@ def main() -> None:
     for row in rows:
         if "tenfold_mib" in row:
             print(f"Ten times the {row['shape']}: {row['peak_mib']} MB became {row['tenfold_mib']} MB.")
-    over = sum(share > 1 for share in shares)
-    print(
-        f"{over} of {len(shares)} exports exceeded their budget; the fullest took {max(shares):.1%}."
-        f" {len(rows) - len(shares)} jobs found nothing."
-    )
-    sys.exit(over > 0)
+    print(f"{len(rows) - len(shares)} jobs found nothing that fits.")
+    yield at_least("exports that trained", len(shares), args.exports)
+    if shares:
+        yield at_most("the fullest export's share of its budget", max(shares), 1, ".1%")
+        # A meter that saw nothing would pass every export.
+        yield at_least("the emptiest export's share of its budget", min(shares), 0.25, ".1%")
 
 
 if __name__ == "__main__":
-    main()
+    conclude(main())

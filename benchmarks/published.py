@@ -13,6 +13,7 @@ import published_fsdp
 import torch
 from loops import plain_loop, trainer_loop
 from published_libraries import Version, repeated_keys, transformers_4
+from scores import Row
 
 from autofit.builtin.assembly import Assembly
 from autofit.builtin.task import TrainableTask
@@ -29,8 +30,6 @@ from autofit.process import launch
 from autofit.setup import Setup, Workload
 from autofit.tasks import get_task
 from autofit.trace.base import Trace
-
-Row = dict[str, Any]
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 OPTIMIZERS = {"adam_8bit": "adamw_bnb_8bit", "adamw_hf": "adamw_torch", "none": "adamw_torch"}
@@ -55,10 +54,6 @@ DEFAULTS: Row = {
     "sharding": "none",
     "extra": {},
 }
-
-
-def read_rows(path: Path) -> list[Row]:
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines() if line.strip()]
 
 
 def filled(row: Row) -> Row:

@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
+from scores import Row
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from autofit.models.sharding import layers
-
-Row = dict[str, Any]
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 

@@ -8,7 +8,8 @@ import time
 from functools import cache
 from pathlib import Path
 
-from published import PublishedRun, Row
+from published import PublishedRun
+from scores import Row
 
 from autofit.devices.libraries import DEEPSPEED
 from autofit.devices.virtual import card

@@ -3,18 +3,19 @@
 python benchmarks/speed.py [--repeats 3] [--only REGEX] [--show]
 """
 
-import argparse
 import random
-import re
 import shutil
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import large_models
+import needs
 import real_data
+from checks import Check, at_least, at_most, conclude, parser_for
 from meter import Metered, metered
 
 FLOOR = "import torch, peft; from transformers import Trainer"
@@ -43,9 +44,9 @@ print(tracker.get_tracker_snapshot("peak"))
 
 class Row(NamedTuple):
     command: list[object]
-    # The most that it may take, as a ratio to the row named in `base`.
-    target: float | None
-    base: str = "floor"
+    # The most that it may take, as a ratio to the import time: about 1.3 times its figure on the slower machine
+    # of docs/benchmarks.md.
+    limit: float | None
     # Whether it starts from an empty cache, or from that of the row before.
     is_cold: bool = True
 
@@ -61,51 +62,61 @@ def rows_in(folder: Path) -> dict[str, Row]:
     grid = ["--vary", "batch-size=1,2,3,4,6,8,12,16,24,32", "--vary", "seq-len=64,128,256,512,1024"]
     return {
         "floor": Row([*python, FLOOR], None),
-        "gpt2-large": Row(search, 3),
-        "gpt2-large again": Row(search, 0.25, is_cold=False),
-        "70B, 8 A100s": Row(eight, 5),
-        "70B, a T4": Row([*find, large, "--gpu", "t4", "--ram", "24GB"], 5),
-        "30B experts": Row([*find, experts, "--gpu", "A100-80GB"], 5),
-        "8B, chat rows": Row([*find, medium, "--gpu", "4090", "--data", chat], 5),
+        "gpt2-large": Row(search, 3.6),
+        "gpt2-large again": Row(search, 0.35, is_cold=False),
+        "70B, 8 A100s": Row(eight, 13),
+        "70B, a T4": Row([*find, large, "--gpu", "t4", "--ram", "24GB"], 16),
+        "30B experts": Row([*find, experts, "--gpu", "A100-80GB"], 9),
+        "8B, chat rows": Row([*find, medium, "--gpu", "4090", "--data", chat], 9),
         "8B LoRA: search": Row([*find, medium, "--gpu", "4090", "--method", "lora", "--out", "lora"], None),
-        "8B LoRA: verify": Row([*verify, "lora"], 5, is_cold=False),
+        "8B LoRA: verify": Row([*verify, "lora"], 5.5, is_cold=False),
         "70B ZeRO-3: search": Row([*eight, "--zero", 3, "--method", "lora", "--out", "zero"], None),
-        "70B ZeRO-3: verify": Row([*verify, "zero"], 15, is_cold=False),
-        "estimate": Row([*autofit, "estimate", small, "--vram", "11GB"], None),
-        "MemTracker": Row([*python, MEMTRACKER, small], None, "estimate"),
-        "50-point sweep": Row([*autofit, "sweep", small, "--vram", "11GB", *grid], None),
+        "70B ZeRO-3: verify": Row([*verify, "zero"], 33, is_cold=False),
+        "estimate": Row([*autofit, "estimate", small, "--vram", "11GB"], 2.3),
+        "MemTracker": Row([*python, MEMTRACKER, small], None),
+        "50-point sweep": Row([*autofit, "sweep", small, "--vram", "11GB", *grid], 5.6),
         "--help": Row([*autofit, "--help"], 0.1),
         "import autofit": Row([*python, "import autofit"], 0.1),
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main() -> Iterator[Check]:
+    parser = parser_for(__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", default="", help="a regular expression, searched for in each row's name")
     parser.add_argument("--show", action="store_true", help="print each command's output")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder, cache = Path(temporary), Path(temporary, "cache")
-        rows = {name: row for name, row in rows_in(folder).items() if re.search(f"floor|{args.only}", name)}
+        rows = {
+            name: row for name, row in rows_in(folder).items() if name == "floor" or args.only.search(name)
+        }
+        if any("virtual" in row.command for row in rows.values()):
+            needs.virtual_gpu()
         runs: dict[str, list[Metered]] = {name: [] for name in rows}
         for _ in range(args.repeats):  # In turns, so that a busy minute hits all alike.
             for name, row in rows.items():
                 if row.is_cold:
                     shutil.rmtree(cache, ignore_errors=True)
                 run = metered(row.command, {"AUTOFIT_CACHE": str(cache)}, folder, poll_s=0.1)
-                if run.status not in (0, 1) or "Traceback" in run.output:
-                    sys.exit(f"{name} failed:\n{run.output}")
+                if run.status not in (0, 1) or "Traceback" in run.errors:
+                    sys.exit(f"{name} failed:\n{run.output}{run.errors}")
                 if args.show:
-                    print(f"{name}, {run.seconds:.1f} s:\n{run.output}", flush=True)
+                    print(f"{name}, {run.seconds:.1f} s:\n{run.output}{run.errors}", flush=True)
                 runs[name].append(run)
     seconds = {name: statistics.median(run.seconds for run in runs[name]) for name in rows}
-    for name, (_, target, base, _) in rows.items():
-        base = base if base in rows else "floor"
-        ratio, ram = seconds[name] / seconds[base], max(run.ram_bytes for run in runs[name]) / 2**30
-        verdict = "" if target is None else f"target {target}: {'met' if ratio <= target else 'MISSED'}"
-        print(f"{name:<20}{seconds[name]:7.2f} s {ratio:6.2f} × {base:<9}{ram:5.2f} GB  {verdict}")
+    for name in rows:
+        ram = max(run.ram_bytes for run in runs[name]) / 2**30
+        print(
+            f"{name:<20}{seconds[name]:7.2f} s {seconds[name] / seconds['floor']:6.2f} × the floor {ram:5.2f} GB"
+        )
+    for name, row in rows.items():
+        if row.limit is not None:
+            yield at_most(f"{name}, over the import time", seconds[name] / seconds["floor"], row.limit, ".2f")
+    if {"MemTracker", "estimate"} <= rows.keys():
+        yield at_least(
+            "MemTracker's time over an estimate's", seconds["MemTracker"] / seconds["estimate"], 3, ".2f"
+        )
 
 
 if __name__ == "__main__":
-    main()
+    conclude(main())

@@ -2,6 +2,7 @@ import io
 import os
 import sys
 from contextlib import redirect_stderr, redirect_stdout
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -101,6 +102,13 @@ def command(monkeypatch, tmp_path):
     monkeypatch.delenv("AUTOFIT_DEBUG", raising=False)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     return run
+
+
+@pytest.fixture
+def benchmark_module(monkeypatch, repository):
+    """Imports a module of benchmarks/, where the scripts import each other by their bare names."""
+    monkeypatch.syspath_prepend(repository / "benchmarks")
+    return import_module
 
 
 @pytest.fixture(scope="session")

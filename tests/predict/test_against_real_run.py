@@ -1,12 +1,12 @@
 """Under the CPU's rules, a dry run's peak is a real Trainer run's."""
 
-import runpy
+import sys
 from pathlib import Path
 
 import pytest
 from strategy_lab import apart
 
-BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "cpu_rules.py"
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
 @pytest.mark.parametrize(
@@ -14,5 +14,8 @@ BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "cpu_rules.py"
 )
 @apart
 def test_the_peak_is_within_one_percent(case):
-    real_bytes, predicted_bytes = tuple(runpy.run_path(str(BENCHMARK))["compare"](case))
+    sys.path.insert(0, str(BENCHMARKS))
+    from cpu_rules import compare
+
+    real_bytes, predicted_bytes = compare(case)
     assert predicted_bytes == pytest.approx(real_bytes, rel=0.01)

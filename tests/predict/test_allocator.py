@@ -1,7 +1,6 @@
 """The replica of the caching allocator: built cases, invariants, and recordings of the real one."""
 
 import random
-import runpy
 from itertools import pairwise
 from pathlib import Path
 
@@ -116,8 +115,6 @@ def test_random_requests_keep_the_invariants(kind, seed):
 @pytest.mark.parametrize(
     "name", ["tiny-from-empty", "cs336-medium-train-ctx128", "cs336-medium-train-ctx1024"]
 )
-def test_every_recorded_address_is_reproduced(name):
-    score = runpy.run_path(str(ROOT / "benchmarks" / "allocator.py"))["replay"](
-        RECORDINGS / f"{name}.json.gz"
-    )
-    assert score.allocations and score.is_exact
+def test_every_recorded_address_is_reproduced(name, benchmark_module):
+    checks = benchmark_module("allocator").checks(RECORDINGS / f"{name}.json.gz")
+    assert [check.passed for check in checks] == [True, True]

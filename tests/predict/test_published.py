@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -17,11 +16,11 @@ TINY_ROW = {"run": "tiny", "model_config": "model", "gpu": "A100 80GB", "batch_s
 
 
 @pytest.fixture
-def accuracy(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    for name, value in (("DS_ACCELERATOR", "cpu"), ("TORCHDYNAMO_DISABLE", "1")):
-        monkeypatch.setenv(name, value)  # The script sets them, and this has them put back.
-    return import_module("accuracy")
+def accuracy(benchmark_module, monkeypatch):
+    # The script sets these only as it is first imported.
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    return benchmark_module("accuracy")
 
 
 @pytest.fixture
@@ -38,6 +37,7 @@ def save(config, folder):
     (folder / "model" / "config.json").write_text(json.dumps(config))
 
 
+@pytest.mark.slow
 def test_qlora_of_smollm2_135m_on_a_t4(predict):
     """github.com/Anassbzdd/fitcheck, data/measurements/t4-sweep-2026-09-15.json."""
     config = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
@@ -60,6 +60,7 @@ def test_qlora_of_smollm2_135m_on_a_t4(predict):
     assert predicted["tokens_per_s"] == pytest.approx(1111, rel=0.25)
 
 
+@pytest.mark.slow
 def test_full_training_of_mistral_7b_on_an_a100(predict):
     """github.com/foundation-model-stack/fms-acceleration, scripts/benchmarks/refs/a100_80gb.csv."""
     predicted = predict(
@@ -116,6 +117,23 @@ def test_a_tie_is_not_ranked_and_a_missing_prediction_counts_against(accuracy):
     assert accuracy.errors(pairs, "tokens_per_s")[0] == (-1, "c")
 
 
+@pytest.mark.parametrize(
+    ("predicted", "failed"),
+    [
+        ({"allocated_bytes": 1000}, []),
+        (
+            {"allocated_bytes": 1020},
+            ["allocated_bytes, quality A, median error", "allocated_bytes, quality A, 90th percentile"],
+        ),
+        ({"allocated_bytes": 1000, "oom": True}, ["runs that finished and are called out of memory"]),
+    ],
+)
+def test_a_worse_prediction_fails_its_check(accuracy, predicted, failed):
+    pairs = [({"quality": "A", "measured": {"allocated_bytes": 1000}}, {"run": "a", **predicted})]
+    assert [check.name for check in accuracy.checks(pairs, accuracy.ONE_GPU) if not check.passed] == failed
+
+
+@pytest.mark.slow
 def test_predict_prints_one_json_line_a_row_and_goes_on_after_a_bad_one(tmp_path):
     save({"model_type": "gpt2", "n_layer": 1}, tmp_path)
     rows = [TINY_ROW | {"run": "lost", "model_config": None}, TINY_ROW, TINY_ROW | {"gpu_bytes": 900 * MIB}]

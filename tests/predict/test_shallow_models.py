@@ -2,17 +2,16 @@
 
 import json
 
+import numpy as np
 import pytest
 import transformers
-from jobs import resolved_job
 
+import autofit
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.job import Job
 from autofit.models.config import config_at_depth, load_config
 from autofit.predict import coarse, jobs
-from autofit.search.find import Search
-from autofit.search.progress import Progress
 from autofit.setup import Setup, Workload
 
 NEO = {"model_type": "gpt_neo", "hidden_size": 512, "num_heads": 2, "num_layers": 8, "vocab_size": 64}
@@ -40,11 +39,14 @@ def test_a_shallow_config_that_could_not_be_saved_is_refused(monkeypatch):
         config_at_depth(transformers.GPTNeoConfig(), 24, 2)
 
 
+def facts_of(workload):
+    return jobs.trainable_of(workload).describe(Job(model=workload.model, seq_len=16), None).facts
+
+
 def test_a_model_with_a_per_layer_list_is_searched_by_shallow_models(neo):
+    assert facts_of(neo).coarse_depths == (2, 4)
     pins = {"method": "full", "precision": "fp32", "effective_batch": 2}
-    resolved = resolved_job(neo.model, gpu="t4", seq_len=16, **pins)
-    assert resolved.description.facts.coarse_depths == (2, 4)
-    assert Search(resolved, None, Progress()).run().best.fits
+    assert autofit.find(neo.model, gpu="t4", seq_len=16, predict=True, **pins).best.fits
 
 
 @pytest.mark.parametrize("fails", ["shallow", "batch"])
@@ -54,12 +56,15 @@ def test_a_shortcut_that_fails_is_given_up(monkeypatch, neo, fails):
             raise RuntimeError("it does not run")
         return dry_run(program, setup, *args, **keywords)
 
-    facts = jobs.trainable_of(neo).describe(Job(model=neo.model, seq_len=16), None).facts
-    arguments, dry_run = (neo, Setup(), BUDGET, facts, [(1, 2), (2, 1)]), coarse.kept_dry_run
-    expected = jobs.coarse_estimate(*arguments)
+    batch = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
+    setup = Setup(training={**batch, "gradient_accumulation_steps": 2})
+    exact, dry_run = jobs.exact(neo, setup, BUDGET)["figures"], coarse.kept_dry_run
     monkeypatch.setattr(coarse, "kept_dry_run", picky)
-    *memory, seconds = jobs.coarse_estimate(*arguments)
-    assert [row[0] for row in memory] == pytest.approx([row[0] for row in expected[:-1]], rel=0.01)
+    *memory, seconds = jobs.coarse_estimate(neo, setup, BUDGET, facts_of(neo), [(1, 2), (2, 1)])
+    vram_bytes, ram_bytes = np.array(memory)[:, 0].reshape(2, -1).max(axis=1)
+    assert vram_bytes - exact["context_bytes"] == pytest.approx(exact["allocated_bytes"], rel=0.03)
+    assert ram_bytes == pytest.approx(exact["ram_bytes"], rel=0.03)
+    assert 2 / seconds[0] == pytest.approx(exact["samples_per_s"], rel=0.1)
     assert (seconds[1] < seconds[0]) == (fails == "shallow")
 
 
