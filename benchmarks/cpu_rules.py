@@ -97,7 +97,7 @@ def real_peak(workload: Workload, setup: Setup, folder: Path) -> int:
 
     from autofit.builtin.assembly import Assembly
     from autofit.builtin.base import trainable_of
-    from autofit.builtin.worst_case import Schedule, trainer_of
+    from autofit.builtin.worst_case import for_steps, trainer_of
     from autofit.devices.cpu import Cpu
 
     if setup.deepspeed is not None:
@@ -105,14 +105,13 @@ def real_peak(workload: Workload, setup: Setup, folder: Path) -> int:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
     run = Assembly(trainable_of(workload), setup, Cpu(Budget()))
-    schedule = Schedule(lambda state: state.global_step == 2, saves=True)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         keywords: dict[str, Any] = {
             "most_micro_steps": None,
             "evaluation_batches": 1,
             "processing_class": None,
         }
-        trainer_of(run, str(folder), [schedule], lambda *_: None, **keywords).train()
+        trainer_of(run, str(folder), [], lambda *_: None, **keywords, **for_steps(2, saves=True)).train()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return int(max(accumulate(event.nbytes() for event in events)))

@@ -12,7 +12,7 @@ from torch.nn import functional
 from transformers import Trainer
 
 from autofit.builtin.assembly import Assembly
-from autofit.builtin.worst_case import Schedule, trainer_of
+from autofit.builtin.worst_case import for_steps, trainer_of
 from autofit.models.sharding import layers
 
 # The first step allocates the optimizer's state, and a second micro-step finds gradients already there.
@@ -21,10 +21,10 @@ STEPS = MICRO_STEPS = 2
 
 def trainer_loop(run: Assembly, row: Row) -> None:
     """None of these runs evaluated or saved while it measured."""
-    schedule = Schedule(lambda state: state.global_step == STEPS, saves=False)
+    steps = for_steps(STEPS, saves=False)
     with tempfile.TemporaryDirectory() as output:
         trainer = trainer_of(
-            run, output, [schedule], run.device.mark, most_micro_steps=MICRO_STEPS, evaluation_batches=1
+            run, output, [], run.device.mark, most_micro_steps=MICRO_STEPS, evaluation_batches=1, **steps
         )
         if row["optimizer"] == "adamw_hf":  # It went through the tensors one by one.
             for group in trainer.create_optimizer().param_groups:

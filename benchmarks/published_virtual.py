@@ -67,4 +67,4 @@ def train(folder: str) -> None:
     row, models = json.loads(Path(folder, "row").read_text())
     run = PublishedRun(row, Path(models))
     run.train(device := Virtual(run.budget, run.budget.vram_bytes))
-    Path(folder, f"peaks-{os.environ.get('RANK', 0)}").write_text(json.dumps(vars(device.read())))
+    Path(folder, f"peaks-{os.environ.get('RANK', 0)}").write_text(json.dumps(vars(device.meter.read())))

@@ -31,6 +31,8 @@ from autofit.search.progress import Progress
 from autofit.search.resolved import ResolvedJob, Session
 from autofit.setup import Workload
 from autofit.source import locate
+from autofit.trial.launchers import ForkLauncher
+from autofit.trial.run import Trial
 from autofit.trial.runner import Runner
 
 MODELS = ("bert-mlm", "t5", "gpt2")
@@ -89,10 +91,12 @@ def compare(model: Path, job: dict[str, Any]) -> None:
         resolved = ResolvedJob.of(session, make_job(str(model), job))
     space, plain = resolved.space, resolved.space.plain()
     start = time.perf_counter()
-    with closing(Runner(resolved.target, 300, Deadline())) as runner:
+    with closing(Runner(ForkLauncher(resolved.target, Deadline()), 300)) as runner:
 
         def trial(recipe: Recipe) -> Candidate:
-            return runner.trial(space.blank(recipe), resolved.workload, space.setup(recipe))
+            return runner.trial(
+                Trial(space.blank(recipe), resolved.workload, space.setup(recipe), resolved.target)
+            ).candidate
 
         usual = {
             key: [value for value, choice in space.offered[key].items() if choice.option.when <= 1]

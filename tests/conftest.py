@@ -49,6 +49,8 @@ def shared_servers():
             return reply
 
     def lasting(env, preload, deadline):
+        if not preload:  # That of a command imports nothing.
+            return ForkServer(env, preload, deadline)
         key = repr((env, preload))
         if key not in servers or not servers[key].folder.exists():
             servers[key] = Lasting(env, preload, deadline)
@@ -56,7 +58,7 @@ def shared_servers():
         return servers[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("autofit.predict.predictor", "autofit.trial.runner"):
+        for module in ("autofit.predict.predictor", "autofit.trial.launchers"):
             patch.setattr(f"{module}.ForkServer", lasting)
         yield
     for server in servers.values():
@@ -75,7 +77,7 @@ def own_environment():
 @pytest.fixture
 def forked_whole_run(monkeypatch):
     """A new interpreter takes ten seconds to import torch, and matters only where its RAM does."""
-    monkeypatch.setattr("autofit.trial.runner.Runner.fresh_modes", ())
+    monkeypatch.setattr("autofit.trial.launchers.ForkLauncher.fresh_modes", ())
 
 
 @pytest.fixture(scope="session")

@@ -48,7 +48,7 @@ class Capped(Cpu):
 
 
 class _InStep(Cpu):
-    def synchronize(self):
+    def mark(self, *_):
         self.fail()
 
 

@@ -24,12 +24,6 @@ from autofit.sizes import GIB
 pytestmark = pytest.mark.filterwarnings("ignore:This recipe may not fit here")
 
 
-def kinds(not_yet=None):
-    """`not_yet` says why a user's own Trainer does not keep this part of the promise."""
-    missing = [pytest.mark.xfail(reason=not_yet, strict=True, raises=AssertionError)] if not_yet else []
-    return [pytest.param(kind, marks=missing if kind in ("function", "command") else []) for kind in KINDS]
-
-
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -58,11 +52,11 @@ def searched(tmp_path_factory):
         return found[kind]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("autofit.trial.runner.Runner.fresh_modes", ())
+        patch.setattr("autofit.trial.launchers.ForkLauncher.fresh_modes", ())
         yield search
 
 
-@pytest.mark.parametrize("kind", kinds())
+@pytest.mark.parametrize("kind", KINDS)
 def test_what_fits_fits_when_the_user_runs_it(kind, tmp_path, monkeypatch, forked_whole_run):
     virtual_card.require()
     monkeypatch.chdir(tmp_path)
@@ -83,7 +77,7 @@ def test_what_fits_fits_when_the_user_runs_it(kind, tmp_path, monkeypatch, forke
     assert max(trained["passes"]) == best.recipe["batch_size"]
 
 
-@pytest.mark.parametrize("kind", kinds("a command's loss is not checked for NaN"))
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_run_that_cannot_learn_does_not_fit(kind, tmp_path, monkeypatch, forked_whole_run):
     monkeypatch.chdir(tmp_path)
     four_programs.save_model("model", 64, broken=True)
@@ -93,18 +87,18 @@ def test_a_run_that_cannot_learn_does_not_fit(kind, tmp_path, monkeypatch, forke
         _ = result.best
 
 
-@pytest.mark.parametrize("kind", kinds("a command's winner has only an ordinary trial"))
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_winner_was_checked_through_to_resuming(kind, searched):
     best = searched(kind).result.best
     assert best.verified and {"load", "training", "save", "resume"} <= best.phases.keys()
 
 
-@pytest.mark.parametrize("kind", kinds())
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_search_changes_no_file(kind, searched):
     assert searched(kind).changed == set()
 
 
-@pytest.mark.parametrize("kind", kinds())
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_winner_runs_as_it_was_checked_and_is_the_same_training(kind, searched):
     found = searched(kind)
     assert found.result.best.recipe["batch_size"] == 2

@@ -30,8 +30,9 @@ from autofit.search.resolved import ResolvedJob, Session
 from autofit.search.user_settings import Start
 from autofit.setup import OWN_TASK, Builder, Value, Workload
 from autofit.source import locate
+from autofit.trial.launchers import ForkLauncher
+from autofit.trial.run import Trial
 from autofit.trial.runner import Runner
-from autofit.trial.virtual import runner_for
 
 # Options that are not part of the Job, because they are objects or concern the output.
 _APART = (
@@ -202,7 +203,7 @@ def _opened(call: Call, progress: Progress) -> Iterator[tuple[Session, Deadline,
 
 
 def _start_trials(job: Job, target: Target, deadline: Deadline, stack: ExitStack) -> Runner:
-    runner = runner_for(target, job.trial_timeout_s, deadline)
+    runner = Runner(ForkLauncher(target, deadline), job.trial_timeout_s)
     stack.callback(runner.close)
     return runner
 
@@ -309,7 +310,9 @@ def single_recipe(session: Session, job: Job, *, runs_trials: bool = False) -> R
 def _tried(runner: Runner, resolved: ResolvedJob, workload: Workload, predicted: Candidate) -> Candidate:
     blank, setup = resolved.space.blank(predicted.recipe), resolved.space.setup(predicted.recipe)
     figures = predicted if predicted.breakdown else finalists.expected_of(resolved, predicted.recipe)
-    return resolved.with_rates(runner.trial(blank, workload, setup, figures))
+    return resolved.with_rates(
+        runner.trial(Trial(blank, workload, setup, resolved.target, figures)).candidate
+    )
 
 
 def estimate(call: Call, progress: Progress) -> EstimateResult:
@@ -342,7 +345,6 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
         candidate = dry = resolved.judged(recipe, prediction)
         if runner is not None:
             progress.status("Running it on the virtual GPU")
-            runner.budget = resolved.budget
             candidate = _tried(runner, resolved, resolved.workload, candidate)
         elif isinstance(prediction, Failure) and not (prediction.is_unsupported or start.files):
             raise AutofitError(f"{job.model} cannot be estimated: {candidate.reason}")

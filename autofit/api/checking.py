@@ -23,8 +23,10 @@ from autofit.search import finalists
 from autofit.search.progress import Progress
 from autofit.setup import COMMAND_TASK, Builder, Setup, Workload
 from autofit.source import Source, exists, locate
-from autofit.trial.nodes import NodeRunner
-from autofit.trial.virtual import runner_for
+from autofit.trial.launchers import ForkLauncher
+from autofit.trial.nodes import NodeLauncher
+from autofit.trial.run import Trial
+from autofit.trial.runner import Runner
 
 
 def reopened(result: SearchResult, builder: Builder | None, trust_remote_code: bool) -> Workload:
@@ -68,8 +70,8 @@ def verify(
         workload = workload.replace(has_weights=source.has_weights)
     if not (target.virtual or (workload.has_weights and not options.random_weights)):
         notes.append("It ran on random weights.")
-    limits = target, options.trial_timeout_s, Deadline()
-    with closing(NodeRunner(node, *limits) if node else runner_for(*limits)) as runner:
+    launcher = NodeLauncher(node, target, Deadline()) if node else ForkLauncher(target, Deadline())
+    with closing(Runner(launcher, options.trial_timeout_s)) as runner:
         progress.status("Dry-running")
         predicted = None if node and node.index else _predicted(source, workload, setup, target.budget)
         if reason := runner.why_unusable():
@@ -78,7 +80,8 @@ def verify(
         recipe = {**best.recipe, "batch_size": setup.batch_size, "grad_accum": setup.grad_accum}
         blank = Candidate(recipe=recipe, label=best.label, gives_up=best.gives_up, cost=best.cost)
         progress.status("Running the export: train, evaluate, save, resume")
-        candidate = runner.whole_run(blank, workload, setup, predicted, folder.absolute(), data)
+        trial = Trial(blank, workload, setup, target, predicted, data=data)
+        candidate = runner.whole_run(trial, folder.absolute()).candidate
     if best.tokens_per_s and best.samples_per_s and candidate.samples_per_s:
         candidate = candidate.replace(
             tokens_per_s=best.tokens_per_s / best.samples_per_s * candidate.samples_per_s

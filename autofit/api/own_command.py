@@ -16,7 +16,8 @@ from autofit.result import EstimateResult, SearchResult
 from autofit.search.command import CommandSearch
 from autofit.search.progress import Progress
 from autofit.setup import Builder, Workload
-from autofit.trial.command import CommandRunner
+from autofit.trial.launchers import CommandLauncher
+from autofit.trial.runner import Runner
 
 # What the command decides for itself.
 _NOT_FOR_COMMANDS = (
@@ -56,9 +57,9 @@ def _opened(job: Job, workload: Workload, progress: Progress) -> Iterator[Comman
         raise BadInput(
             "a command is judged by running it; leave out --predict, or name a virtual card with --gpu"
         )
-    with closing(CommandRunner(workload, job.trial_timeout_s, Deadline(job.timeout_s))) as runner:
+    with closing(Runner(CommandLauncher(workload, Deadline(job.timeout_s)), job.trial_timeout_s)) as runner:
         try:
-            yield CommandSearch(job, probe(), runner, progress)
+            yield CommandSearch(job, probe(), program.stored(workload), runner, progress)
         except OutOfTime:
             raise AutofitError(f"--timeout {job.timeout_s:g}s ran out before there was any result") from None
 
@@ -93,5 +94,5 @@ def verify(
             raise AutofitError(
                 f"this export is for {fitted.describe()}, which is not here; verify it there, or add --device virtual"
             )
-        checked = search.estimate(result.setup, result.own_setup)
-    return checked.replace(whole_run=True, verified=checked.fits and checked.evidence == "measured")
+        search.checks = True
+        return search.estimate(result.setup, result.own_setup)

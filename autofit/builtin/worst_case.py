@@ -1,47 +1,38 @@
-"""Train a Assembly on its worst batches, through evaluation and saving. Dry runs and trials both do this."""
+"""Train an Assembly on its worst batches, through evaluation and saving. Dry runs and trials both do this."""
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from autofit.builtin.assembly import Assembly
 from autofit.builtin.predictions import Pile, Shape
-from autofit.devices.fake.shapes import each
+from autofit.devices.base import Device
+from autofit.inject.observe.driver import UNDISTURBED
 from autofit.inject.phases import Callback, Phases
 from autofit.models import frameworks
+from autofit.nested import map_nested, tensors_in
 from autofit.setup import merged
 
 Mark = Callable[[str, int, int], None]
 
-# fp16's loss scale may have to halve many times before a step is applied.
-MOST_STEPS = 48
 # A prime, so that its multiples reach every sample.
 _STRIDE = 104_729
 # The datasets are ranges of numbers. That of evaluation starts here.
 _EVALUATION_START = 2**40
-# What is not part of the fit, and would get in the way if the user's arguments set it.
-_UNDISTURBED = {
-    "report_to": [],
-    "push_to_hub": False,
-    "disable_tqdm": True,
+# The run's data and its ending are autofit's own, whatever the user's arguments say.
+_OWN_RUN = {
     "eval_strategy": "no",
-    "eval_on_start": False,
     "save_strategy": "no",
-    "load_best_model_at_end": False,
-    "metric_for_best_model": None,
-    "logging_strategy": "steps",
-    "logging_steps": 1,
-    "logging_nan_inf_filter": False,
+    "logging_strategy": "no",
     "lr_scheduler_type": "constant",
     "lr_scheduler_kwargs": None,
     "warmup_steps": 0,
-    "auto_find_batch_size": False,
     "train_sampling_strategy": "sequential",
     "ignore_data_skip": True,
-    "max_steps": 2 * MOST_STEPS,
     "save_only_model": False,
     "enable_jit_checkpoint": False,
     "ddp_backend": None,
@@ -56,20 +47,10 @@ _NO_WORKERS = {
 }
 
 
-class Schedule(Callback):
-    """Trains until `has_enough()`. It may then evaluate and save, as a long run does now and then, and go on."""
-
-    def __init__(self, has_enough: Callable[[Any], bool], *, saves: bool, steps_after: int = 0) -> None:
-        self.has_enough, self.saves, self.steps_after = has_enough, saves, steps_after
-        self._last_step: int | None = None
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._last_step is None and self.has_enough(state):
-            self._last_step = state.global_step + self.steps_after
-            control.should_evaluate = control.should_save = self.saves
-        control.should_training_stop = (
-            state.global_step == self._last_step or state.global_step >= args.max_steps
-        )
+def for_steps(steps: int, *, saves: bool) -> dict[str, Any]:
+    """The keywords of a run with no Driver. It takes these steps, and may then evaluate and save."""
+    ending = {"eval_strategy": "steps", "eval_steps": steps, "eval_delay": 0, "save_strategy": "steps"}
+    return {"max_steps": steps, "save_steps": steps, **(ending if saves else {})}
 
 
 def trainer_of(
@@ -87,7 +68,7 @@ def trainer_of(
 
     With the user's `samples`, the first step trains on them and evaluation starts with them, the largest first.
     """
-    setup, ranks = assembly.setup, assembly.device.budget.world_size
+    setup, ranks = assembly.setup, assembly.device.budget.ranks.data_parallel
     accumulation = min(setup.grad_accum, most_micro_steps or setup.grad_accum)
     evaluation_size = setup.training.get("per_device_eval_batch_size", 8)
     worst = cache(lambda size: frameworks.worst_batch(assembly.trainable.worst_batch(size), setup))
@@ -101,17 +82,18 @@ def trainer_of(
             batch = assembly.trainable.collate(_picked(samples, rows, position if is_real else 0), None)
             if is_real:
                 return batch
-        return each(dict(worst(len(rows))), torch.Tensor, torch.clone)
+        return map_nested(torch.Tensor, torch.clone, dict(worst(len(rows))))
 
     data = {
-        "train_dataset": range(setup.batch_size * ranks * accumulation * 2 * MOST_STEPS),
+        "train_dataset": range(setup.batch_size * ranks * accumulation * UNDISTURBED["max_steps"]),
         "eval_dataset": range(
             _EVALUATION_START, _EVALUATION_START + evaluation_size * ranks * evaluation_batches
         ),
         "data_collator": collate,
     }
     given: dict[str, Any] = {
-        **_UNDISTURBED,
+        **copy.deepcopy(UNDISTURBED),
+        **_OWN_RUN,
         "gradient_accumulation_steps": accumulation,
         "output_dir": output,
     }
@@ -123,7 +105,11 @@ def trainer_of(
         callbacks=list(callbacks),
         **(given | data | keywords),
     )
-    trainer.add_callback(_Start(assembly, trainer, setup.grad_accum - accumulation, worst, mark))
+    trainer.add_callback(
+        _Start(
+            assembly.device, trainer, setup.grad_accum - accumulation, partial(worst, setup.batch_size), mark
+        )
+    )
     trainer.add_callback(Phases(trainer, mark))
     if setup.kept_predictions and (shape := Shape.of(assembly.trainable)):
         trainer.add_callback(Pile(shape, setup.kept_predictions, assembly.device))
@@ -149,28 +135,20 @@ def _picked(samples: Any, rows: Sequence[int], position: int) -> list[Any]:
     return [samples[row * _STRIDE % len(samples)] for row in rows]
 
 
+@dataclass
 class _Start(Callback):
-    def __init__(
-        self, assembly: Assembly, trainer: Any, skipped: int, worst: Callable[[int], Any], mark: Mark
-    ) -> None:
-        self.assembly, self.trainer, self.skipped, self.worst, self.mark = (
-            assembly,
-            trainer,
-            skipped,
-            worst,
-            mark,
-        )
+    device: Device
+    trainer: Any
+    skipped_micro_steps: int
+    worst_batch: Callable[[], Any]
+    mark: Mark
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.assembly.device.watch(self.trainer.model_wrapped, self.trainer.optimizer)
+        self.device.watch(self.trainer.model_wrapped, self.trainer.optimizer)
         self.mark("forward", 0, 0)  # The first batches are fetched before the first step begins.
         # Trainer fetches all of a step's micro-batches before it starts, so those that are skipped count too.
-        sizes: list[int] = [self.trainer.cached_bytes(self.worst(self.assembly.setup.batch_size))]
-        each(
-            dict(self.worst(self.assembly.setup.batch_size)),
-            torch.Tensor,
-            lambda tensor: sizes.append(tensor.nbytes),
-        )
+        batch = self.worst_batch()
+        size_bytes = self.trainer.cached_bytes(batch) + sum(tensor.nbytes for tensor in tensors_in(batch))
         self._waiting = torch.empty(
-            self.skipped * sum(sizes), dtype=torch.uint8, device=self.assembly.device.name
+            self.skipped_micro_steps * size_bytes, dtype=torch.uint8, device=self.device.name
         )

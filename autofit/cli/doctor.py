@@ -19,6 +19,7 @@ from autofit.report.live import showing_progress
 from autofit.report.text import emit, indented, line, table_of
 from autofit.result import SCHEMA
 from autofit.sizes import format_size
+from autofit.trial.launchers import ForkLauncher
 from autofit.trial.runner import Runner
 
 # A model that takes every technique, so that only the machine can be the reason for a refusal.
@@ -41,7 +42,7 @@ def examine(as_data: bool) -> None:
     ]
     with (
         showing_progress() as progress,
-        closing(Runner(target, 60, Deadline())) as runner,
+        closing(Runner(ForkLauncher(target, Deadline()), 60)) as runner,
     ):
         progress.status("Importing the libraries")
         broken = runner.broken_modules(

@@ -1,7 +1,6 @@
 """Where a program runs. The CPU, a card, a virtual card and fake tensors all have this interface."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Any
 
 from autofit.hardware.budget import Budget
@@ -20,16 +19,6 @@ CPU_ENV = {"THP_MEM_ALLOC_ENABLE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 MMAP_THRESHOLD_BYTES = 128 * 1024
 # Assumed, on the safe side: the driver's and the CUDA libraries' RAM.
 CUDA_HOST_BYTES = 2**30
-
-
-@dataclass(frozen=True)
-class Peaks:
-    """A device's peaks since the last reading. None where it has no such figure."""
-
-    allocated_bytes: int | None = None
-    reserved_bytes: int | None = None
-    context_bytes: int | None = None
-    retries: int = 0
 
 
 class Device(ABC):
@@ -61,9 +50,3 @@ class Device(ABC):
 
     def watch(self, model: Any, optimizer: Any) -> None:  # noqa: B027
         """Called before the first step, with the model as the training loop calls it."""
-
-    def synchronize(self) -> None:  # noqa: B027
-        """Wait until the device has finished its work."""
-
-    def read(self) -> Peaks:
-        return Peaks()

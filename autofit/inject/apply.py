@@ -19,12 +19,3 @@ def wrap_loading(wrapper: Any, stack: ExitStack | None = None) -> None:
 
 def checkpointing_argument() -> str:
     return CHECKPOINTING[CHECKPOINTING[1] in lookup("transformers:TrainingArguments").__dataclass_fields__]
-
-
-def cap(limit_bytes: int | None, context_bytes: int) -> None:
-    """Hold the allocator of this process's card to the limit less the context."""
-    import torch
-
-    total_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-    fraction = 1.0 if limit_bytes is None else (limit_bytes - context_bytes) / total_bytes
-    torch.cuda.set_per_process_memory_fraction(min(max(fraction, 1e-6), 1.0))

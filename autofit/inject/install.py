@@ -9,6 +9,7 @@ from autofit.inject import intercept
 from autofit.inject.plan import Plan
 from autofit.inject.sandbox import files, ranks, services, shells
 from autofit.inject.sandbox.overlay import Overlay
+from autofit.inject.sandbox.reads import Reads
 
 
 def install() -> None:
@@ -16,10 +17,10 @@ def install() -> None:
     ranks.install(plan)
     if not plan.is_confined:
         shells.install(plan)
-    files.install(Overlay(plan.redirects, plan.downloads, plan.folder))
+    files.install(Overlay(plan, Reads(plan).note))
     services.install(plan)
     # By name, since these import torch.
     when_imported("torch", lambda _: import_module("autofit.inject.observe.device").install(plan))
     when_imported("torch", lambda _: import_module("autofit.inject.observe.loops").install(plan))
     # After the trial's hooks, so that they see the arguments as they are changed.
-    intercept.install(intercept.Changes.from_json(plan.changes))
+    intercept.install(plan.changes)

@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autofit import registry
+from autofit.devices.meter import cap
 from autofit.hooks.loopback import only_loopback
 from autofit.hooks.startup import when_imported
 from autofit.hooks.upstream import lookup, wrap
 from autofit.inject import loss_only
-from autofit.inject.apply import cap, wrap_loading
+from autofit.inject.apply import wrap_loading
 from autofit.setup import BATCH_ARGUMENTS, CHECKPOINTING, Plain, Setup
 
 if TYPE_CHECKING:

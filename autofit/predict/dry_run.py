@@ -2,11 +2,10 @@
 
 import tempfile
 from collections.abc import Callable
-from typing import Any
 
 from autofit.builtin.assembly import Assembly
 from autofit.builtin.base import Trainable
-from autofit.builtin.worst_case import Schedule, trainer_of
+from autofit.builtin.worst_case import for_steps, trainer_of
 from autofit.devices.fake.device import Fake
 from autofit.hardware.budget import Budget
 from autofit.predict import overheads
@@ -27,12 +26,9 @@ def dry_run(
     steps: int = STEPS,
 ) -> Trace:
     def train(device: Fake) -> None:
-        schedule = Schedule(lambda state: state.global_step == steps, saves=True)
-        keywords: dict[str, Any] = {"most_micro_steps": 2, "evaluation_batches": 1, "logging_strategy": "no"}
+        keywords = {"most_micro_steps": 2, "evaluation_batches": 1, **for_steps(steps, saves=True)}
         with tempfile.TemporaryDirectory() as output:
-            trainer_of(
-                Assembly(trainable, setup, device), output, [schedule], device.mark, **keywords
-            ).train()
+            trainer_of(Assembly(trainable, setup, device), output, [], device.mark, **keywords).train()
 
     trace = traced(train, budget, rank, every_layer=every_layer)
     trace.fixed_ram = overheads.fixed_ram(setup, budget)

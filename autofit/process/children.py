@@ -8,7 +8,7 @@ import pkgutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from multiprocessing.process import BaseProcess
@@ -45,8 +45,10 @@ def fork(function: str, argument: str, env: dict[str, str], log: str) -> int:
 
 
 def execute(
-    command: list[str], env: dict[str, str], log: str, confine: Callable[[], None] = lambda: None
+    command: list[str], env: Mapping[str, str | None], log: str, confine: Callable[[], None] = lambda: None
 ) -> int:
+    """A variable that is None is unset."""
+
     def prepare() -> None:
         die_with_parent()
         confine()
@@ -56,7 +58,7 @@ def execute(
             command,
             stdout=file,
             stderr=file,
-            env={**os.environ, **env},
+            env={name: value for name, value in {**os.environ, **env}.items() if value is not None},
             preexec_fn=prepare if sys.platform == "linux" else None,
         )
     _STARTED[process.pid] = process

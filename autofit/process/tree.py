@@ -7,6 +7,8 @@ from contextlib import suppress
 
 import psutil
 
+from autofit.process.status import status_bytes
+
 _PR_SET_CHILD_SUBREAPER = 36
 # A process may start another between being listed and being killed.
 _MOST_SWEEPS = 20
@@ -72,12 +74,3 @@ def resident_bytes(processes: list[psutil.Process], *, count_mapped: bool) -> in
         with suppress(psutil.Error):
             total += process.memory_info().rss - (0 if count_mapped else status_bytes(process.pid, "RssFile"))
     return total
-
-
-def status_bytes(pid: int, field: str) -> int:
-    """A figure from Linux's /proc/PID/status; 0 elsewhere."""
-    with suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:  # noqa: PTH123
-        for line in file:
-            if line.startswith(field.encode() + b":"):
-                return int(line.split()[1]) * 1024
-    return 0

@@ -16,27 +16,34 @@ from autofit.search.command_space import CommandSpace, Proposal, Trial, scaled
 from autofit.search.progress import Progress
 from autofit.search.ranking import TIE, rank
 from autofit.search.space import ACCUM, BATCH, METHOD, identity
-from autofit.setup import Setup
+from autofit.setup import Setup, Workload
 from autofit.sizes import GIB, format_size
 from autofit.trace.replay import timeline
 from autofit.trace.scaling import Step
-from autofit.trial.command import CommandRunner, Run
-from autofit.trial.command_figures import candidate_of, failure
-from autofit.trial.seen import Seen
+from autofit.trial import run as runs
+from autofit.trial.run import Observations, Run
+from autofit.trial.runner import Runner
 
 MOST_RUNS = 6
 # Before a recipe has fitted, one that is predicted to miss by no more than this still gets a run.
 NEAR_MISS = 1.15
 
 
+def _named(candidate: Candidate, blank: Candidate) -> Candidate:
+    return candidate.replace(recipe=blank.recipe, label=blank.label, gives_up=blank.gives_up, cost=blank.cost)
+
+
 class CommandSearch:
-    def __init__(self, job: Job, machine: Machine, runner: CommandRunner, progress: Progress) -> None:
+    def __init__(
+        self, job: Job, machine: Machine, workload: Workload, runner: Runner, progress: Progress
+    ) -> None:
+        self.workload = workload
         self.job, self.machine, self.runner, self.progress = job, machine, runner, progress
         self.trials: list[Trial] = []
         self.space: CommandSpace | None = None
-        self.runs = 0
+        self.runs, self.checks = 0, False
         # What an export knows of the command, until a run has shown it.
-        self._stored = Seen()
+        self._stored = Observations()
         self._resolve()
 
     def _resolve(self) -> None:
@@ -51,13 +58,15 @@ class CommandSearch:
         where = "a virtual GPU" if target.virtual else "the GPU" if self.budget.on_gpu else "the CPU"
         self.progress.status(f"Running {what} on {where}")
         self.runs += 1
-        return self.runner.run(target, changes, self.trials[0].run.seen if self.trials else self._stored)
+        known = self.trials[0].run.observations if self.trials else self._stored
+        run = self.runner.whole_run if self.checks else self.runner.trial
+        return run(runs.Trial(Candidate(recipe={}), self.workload, changes, target, known=known))
 
     def start(self, changes: Setup | None = None) -> Trial:
         """Run the command as it is, or with an export's changes."""
         changes = changes or Setup()
         run = self._run(self.target, changes, "the command")
-        if launches := run.seen.launches:
+        if launches := run.observations.launches:
             flags = f"--gpus {launches[0]}" + f" --nodes {launches[1]}" * (launches[1] > 1)
             if self.budget.world_size > 1:
                 raise BadInput(
@@ -67,18 +76,12 @@ class CommandSearch:
             self._resolve()
             self.runs -= 1
             return self.start(changes)
-        if error := failure(run):
+        if error := run.error:
             raise error
-        if (
-            self.target.virtual
-            and run.seen.zero_stage in (1, 2)
-            and len(run.record.events) < min(self.budget.gpus, 2)
-        ):
-            self.runs += 1
-            run = self.runner.run(self.target, changes, run.seen)
         first = self._first(changes, run)
         if (
-            run.record.ending.outcome == "gpu_oom"
+            run.candidate.outcome == "gpu_oom"
+            and run.trace is None
             and not self.target.virtual
             and self.machine.system == "linux"
         ):
@@ -95,31 +98,31 @@ class CommandSearch:
         return first
 
     def _first(self, changes: Setup, run: Run) -> Trial:
-        own = run.seen.setup
+        own = run.observations.setup
         recipe: dict[str, Any] = {BATCH: own.batch_size, ACCUM: own.grad_accum}
         blank = Candidate(recipe=recipe, label="its own settings")
-        if run.seen.trainer:
-            self.space = CommandSpace(self.job, self.budget, run.seen)
+        if run.observations.trainer:
+            self.space = CommandSpace(self.job, self.budget, run.observations)
             blank = self.space.blank({**self.space.own, **recipe})
         return self._judged(blank, changes, run)
 
     def _judged(self, blank: Candidate, changes: Setup, run: Run) -> Trial:
         step = Step(run.trace) if run.trace else None
-        if run.seen.lacks_hub_kernels:
+        if run.observations.lacks_hub_kernels:
             changes = changes.merge(env={"USE_HUB_KERNELS": "0"})
-        self.trials.append(Trial(changes, run, step, candidate_of(blank, run, step)))
+        self.trials.append(Trial(changes, run, step, _named(run.candidate, blank)))
         return self.trials[-1]
 
     def _try(self, recipe: Recipe, evaluation: Mapping[str, Any]) -> Trial:
         assert self.space is not None
         blank, changes = self.space.blank(recipe), self.space.changes(recipe, evaluation)
         run = self._run(self.target, changes, f"{blank.label}, batch {recipe[BATCH]}×{recipe[ACCUM]}")
-        self.space.learn(int(recipe[BATCH]), run.seen)
+        self.space.learn(int(recipe[BATCH]), run.observations)
         return self._judged(blank, changes, run)
 
     def _searchable(self) -> CommandSpace:
         if self.space is None:
-            why = self.trials[0].candidate.reason if not self.trials[0].run.seen.steps else None
+            why = self.trials[0].candidate.reason if not self.trials[0].run.observations.steps else None
             raise Unsupported(
                 f"the command did not come to train ({why}), so there is nothing to change"
                 if why
@@ -130,7 +133,7 @@ class CommandSearch:
 
     def estimate(self, changes: Setup | None = None, own: Setup | None = None) -> EstimateResult:
         """With an export's changes, and the settings that they replace."""
-        self._stored = Seen(setup=own or Setup())
+        self._stored = Observations(setup=own or Setup())
         for key, words in self.job.pins.items():
             if len(words) > 1:
                 raise BadInput(f"{as_flag(key, ','.join(words))} names several recipes; give one value")
@@ -141,7 +144,7 @@ class CommandSearch:
             size, grad_accum = min(space.batches, key=lambda batch: abs(batch[0] - int(space.own[BATCH])))
             if (recipe := {**recipe, BATCH: size, ACCUM: grad_accum}) != trial.candidate.recipe:
                 trial = self._try(recipe, {})
-                if error := failure(trial.run):
+                if error := trial.run.error:
                     raise error
         effects = self._effects(trial)
         return EstimateResult(
@@ -166,13 +169,19 @@ class CommandSearch:
                 )
         except (KeyboardInterrupt, OutOfTime) as reason:
             stopped = "timeout" if isinstance(reason, OutOfTime) else "interrupted"
+        while not stopped and (best := self._best(space)) and not best.candidate.whole_run:
+            self.checks, index = True, self.trials.index(best)
+            whole = self._run(self.target, best.run.setup, "the winner's whole run")
+            self.trials[index] = replace(best, run=whole, candidate=_named(whole.candidate, best.candidate))
         best = self._best(space)
         shown = best or min(
             self.trials, key=lambda trial: load_ratio(trial.candidate, self.budget) if trial.step else 2**62
         )
         effects, candidates = self._effects(shown), [trial.candidate for trial in self.trials]
         allowed = [one for one in candidates if not one.fits or self._is_allowed(space, one)]
-        needs_run = best and best.candidate.recipe[BATCH] != space.own[BATCH] and best.run.seen.needs_run
+        needs_run = (
+            best and best.candidate.recipe[BATCH] != space.own[BATCH] and best.run.observations.needs_run
+        )
         return SearchResult(
             **self._document(shown),
             best=best.candidate if best else None,
@@ -208,7 +217,9 @@ class CommandSearch:
         """Every recipe at every batch that the runs so far have not settled."""
         start = dict(space.own)
         for trial in self.trials:  # What a strategy suggests against running out stays for all later runs.
-            for remedy in space.space.remedies(trial.candidate) if trial.run.seen.vllm_bytes is None else ():
+            for remedy in (
+                space.space.remedies(trial.candidate) if trial.run.observations.vllm_bytes is None else ()
+            ):
                 changed = {
                     key: value for key, value in remedy.items() if value != trial.candidate.recipe[key]
                 }
@@ -221,7 +232,7 @@ class CommandSearch:
             }
             for trial in self.trials
             if trial.candidate.outcome in ("crashed", "timeout", "unsupported")
-            and not trial.run.seen.keeps_batch
+            and not trial.run.observations.keeps_batch
         ]
         found = []
         for recipe in space.recipes(start):
@@ -347,8 +358,8 @@ class CommandSearch:
 
     def _document(self, trial: Trial) -> dict[str, Any]:
         seen, notes = (
-            trial.run.seen,
-            [*self.target.notes, *(event.text for event in trial.run.record.of_kind("note"))],
+            trial.run.observations,
+            [*self.target.notes, *trial.run.notes],
         )
         if seen.lacks_hub_kernels:
             notes.append(
@@ -369,7 +380,7 @@ class CommandSearch:
             )
         return {
             "budget": self.budget,
-            "workload": self.runner.workload.replace(seq_len=seen.longest or seen.tokens),
+            "workload": self.workload.replace(seq_len=seen.longest or seen.tokens),
             "parameters": seen.model.parameters,
             "notes": list(dict.fromkeys(notes)),
         }

@@ -19,8 +19,7 @@ from autofit.setup import Setup, differences
 from autofit.trace.base import BATCH_KINDS
 from autofit.trace.scaling import Step
 from autofit.trace.timing import Hardware
-from autofit.trial.command import Run
-from autofit.trial.seen import Seen
+from autofit.trial.run import Observations, Run
 
 EVALUATION_BATCH = "per_device_eval_batch_size"
 # The allocator's cache beyond the live tensors, where no run with the same settings has shown it. Assumed.
@@ -45,7 +44,7 @@ class Proposal:
 
 
 class CommandSpace:
-    def __init__(self, job: Job, budget: Budget, seen: Seen) -> None:
+    def __init__(self, job: Job, budget: Budget, seen: Observations) -> None:
         self.job, self.budget, self.seen = job, budget, seen
         own, facts = seen.setup, seen.model.replace(refusals=seen.refusals)
         self.total = own.batch_size * own.grad_accum * seen.world_size
@@ -72,7 +71,7 @@ class CommandSpace:
         self._refused: dict[int, str] = {}
         self._all_batches = space.batches()
 
-    def learn(self, size: int, seen: Seen) -> None:
+    def learn(self, size: int, seen: Observations) -> None:
         """From a run at another micro-batch."""
         if seen.loss and self.seen.loss and (seen.loss == "sum") != (self.seen.loss == "sum"):
             self._refused[size] = "its loss is divided by a number that may or may not be the batch size"
@@ -258,7 +257,7 @@ def scaled(
     trial: Trial, blank: Candidate, factors: Mapping[str, float], slowdown: float, budget: Budget
 ) -> Proposal:
     """A trial's figures at the blank's batch, with each kind of memory scaled by its factor."""
-    step, base, seen = trial.step, trial.candidate, trial.run.seen
+    step, base, seen = trial.step, trial.candidate, trial.run.observations
     assert step is not None
     old, size, grad_accum = seen.setup, int(blank.recipe[BATCH]), int(blank.recipe[ACCUM])
     growth = size / old.batch_size
@@ -318,7 +317,7 @@ def scaled(
             0
             if not seen.generations_per_step
             else max(whole_s - before, 0)
-            if trial.run.target.virtual
+            if base.ran_on == "virtual-gpu"
             else seen.generation_s * seen.generations_per_step
         )
         speed = samples / ((whole_s - generating_s) * slowdown * after / before + generating_s)
@@ -332,16 +331,17 @@ def scaled(
 def _fitted_evaluation(run: Run, taken_bytes: int, room_bytes: float) -> tuple[int, dict[str, int]]:
     """What evaluation takes with the fewest changes that let it fit, and those changes."""
     changes: dict[str, int] = {}
-    piled_bytes = sum(event.allocated_bytes or 0 for event in run.record.events[0] if event.kind == "pile")
+    piled_bytes = run.observations.piled_bytes
     if taken_bytes > room_bytes and piled_bytes > taken_bytes / 4:
         changes["eval_accumulation_steps"], taken_bytes = 1, max(taken_bytes - piled_bytes, taken_bytes // 8)
-    size = run.seen.setup.training.get(EVALUATION_BATCH, 1)
+    size = run.observations.setup.training.get(EVALUATION_BATCH, 1)
     sizes = [size]
-    if not run.seen.compares_samples:  # Or the evaluation's loss would depend on its batch.
+    if not run.observations.compares_samples:  # Or the evaluation's loss would depend on its batch.
         sizes += [
             one
             for one in range(size - 1, 0, -1)
-            if size % one == 0 and one * run.seen.world_size % run.seen.evaluation_multiple == 0
+            if size % one == 0
+            and one * run.observations.world_size % run.observations.evaluation_multiple == 0
         ]
     fitting = next((one for one in sizes if taken_bytes * one / size <= room_bytes), sizes[-1])
     return taken_bytes * fitting // size, changes | ({EVALUATION_BATCH: fitting} if fitting != size else {})

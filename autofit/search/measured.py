@@ -15,6 +15,7 @@ from autofit.search.ranking import rank
 from autofit.search.resolved import ResolvedJob
 from autofit.search.study import Study
 from autofit.source import file_stamp
+from autofit.trial.run import Trial
 from autofit.trial.runner import Runner
 
 # This many trials that all die of the same error end the search.
@@ -134,11 +135,10 @@ class MeasuredSearch:
         blank = space.blank(predicted.recipe if predicted else recipe)
         setup = space.setup(blank.recipe)
         self.progress.status(f"Trial {len(self.trials) + 1}: {blank.label}, batch {setup.batch_size}")
-        samples = setup.batch_size * setup.grad_accum * self.resolved.budget.world_size
         figures = predicted or finalists.expected_of(self.resolved, recipe)
         return self._with_all_ram(
-            lambda: self.runner.trial(
-                blank, self.workload, setup, figures, lambda seconds: is_hopeless(samples / seconds[-1])
+            lambda: (
+                self.runner.trial(Trial(blank, self.workload, setup, self.resolved.target, figures)).candidate
             )
         )
 
@@ -151,11 +151,8 @@ class MeasuredSearch:
         ).items():
             (folder / name).write_text(text, "utf-8")
         trial = next(trial for trial in self.trials if is_among(recipe, [trial]))
-        return self._with_all_ram(
-            lambda: self.runner.whole_run(
-                blank, self.workload, setup, trial.predicted, folder, resolved.session.data
-            )
-        )
+        run = Trial(blank, self.workload, setup, resolved.target, trial.predicted, data=resolved.session.data)
+        return self._with_all_ram(lambda: self.runner.whole_run(run, folder).candidate)
 
     def _with_all_ram(self, run: Callable[[], Candidate]) -> Candidate:
         """A run that ends for want of RAM below its budget is repeated, with the RAM that dry runs have held."""

@@ -1,24 +1,18 @@
-"""The process that trains. Started with the folder that holds its request; every rank runs this."""
+"""The process in which autofit's own Trainer trains. Every rank runs this."""
 
 import faulthandler
-import os
 import pkgutil
-import sys
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from autofit.builtin.assembly import Assembly
 from autofit.builtin.base import Trainable, trainable_of
 from autofit.export.folder import read_export
-from autofit.hooks.upstream import lookup
+from autofit.inject.events import Finished, ReadsData
+from autofit.inject.plan import Plan
 from autofit.process.payload import unpack
 from autofit.setup import Setup
-from autofit.trial.observer import Meter, Observer
-from autofit.trial.protocol import REQUEST_FILE, Event, Request
 
-EVALUATION_BATCHES = 3
 # Reading takes the same memory for any number, and the run before has read them all.
 _RESUME_SAMPLES = 2048
 
@@ -27,81 +21,62 @@ class DoesNotLoad(RuntimeError):
     pass
 
 
-def main(folder: str) -> None:
+def main(_: str = "") -> None:
     faulthandler.enable()
-    with Path(folder, f"events-{os.environ.get('RANK', 0)}").open(
-        "a", buffering=1, encoding="utf-8"
-    ) as events:
-
-        def emit(event: Event) -> None:
-            events.write(event.model_dump_json(exclude_defaults=True) + "\n")
-
-        try:
-            _run(unpack(Path(folder, REQUEST_FILE).read_bytes()), emit)
-        except Exception as error:
-            text = traceback.format_exc()
-            print(text, file=sys.stderr, flush=True)
-            classes = tuple(kind.__name__ for kind in type(error).__mro__)
-            emit(Event(kind="error", classes=classes, text=str(error), traceback=text))
-            sys.exit(1)
-        emit(Event(kind="done"))
+    plan = Plan.read()
+    try:
+        _run(plan)
+    except Exception as error:
+        traceback.print_exc()
+        plan.report_error(error)
+        plan.end(Finished("crashed"))
+    plan.end()
 
 
-def _run(request: Request, emit: Callable[[Event], None]) -> None:
-    setup = request.setup if request.export is None else read_export(request.export).setup
+def _run(plan: Plan) -> None:
+    trial, device_class = unpack((plan.folder / "trial").read_bytes())
+    setup = trial.setup if plan.export is None else read_export(plan.export).setup
     assert setup is not None
-    trainable, mode, budget = trainable_of(request.workload), request.mode, request.budget
-    checkpoints = sorted(Path(request.output).glob("checkpoint-*"))
-    if mode == "reload":
-        return _check_loads(trainable, setup, checkpoints[-1])
+    trainable, budget = trainable_of(trial.workload), trial.target.budget
+    if plan.mode == "reload":
+        return _check_loads(trainable, setup, plan.checkpoint or plan.output)
     if setup.zero.get("offload_optimizer", {}).get("nvme_path"):
-        swap = {"offload_optimizer": {"nvme_path": str(Path(request.output, "nvme"))}}
+        swap = {"offload_optimizer": {"nvme_path": str(plan.output / "nvme")}}
         setup = setup.merge(deepspeed={"zero_optimization": swap})
-    device = pkgutil.resolve_name(request.device)(budget, budget.vram_limit_bytes)
+    device = pkgutil.resolve_name(device_class)(budget, plan.limit_bytes)
     if budget.nodes > 1 and device.computes:  # Each machine resumes from a scratch folder of its own.
         setup = setup.merge(training={"save_on_each_node": True})
-    run, meter = (
-        Assembly(trainable, setup, device),
-        Meter(device, emit, "resume" if mode == "resume" else "load"),
-    )
-    _ = run.entered
-    from autofit.builtin.worst_case import Schedule, trainer_of
+    assembly = Assembly(trainable, setup, device)
+    _ = assembly.entered  # It sets variables that the libraries read as they are imported.
+    from autofit.builtin.worst_case import trainer_of
+    from autofit.inject.observe.driver import Driver
+    from autofit.inject.observe.observer import EVALUATION_BATCHES, Observer
 
-    samples = None
-    if request.data is not None:
-        emit(Event(kind="reading"))
-        samples = trainable.dataset(request.data, most=_RESUME_SAMPLES if mode == "resume" else None)
-        emit(Event(kind="read"))
-    # Only a real device is timed. On a virtual one saving costs nothing, so every trial includes it.
-    is_timed = mode == "time" and device.computes
-    observer = Observer(meter, setup.grad_accum, None if is_timed else 1 if mode == "resume" else 2)
-    saves = not is_timed and mode != "resume"
-    # The step after saving runs in the allocator's cache as evaluation left it.
-    schedule = Schedule(
-        lambda _: observer.has_enough(), saves=saves, steps_after=int(saves and budget.on_gpu)
-    )
-    trainer = observer.trainer = trainer_of(
-        run,
-        request.output,
-        [observer, schedule],
-        meter.mark,
-        most_micro_steps=None if device.computes and not is_timed else 2,
-        evaluation_batches=EVALUATION_BATCHES if device.computes else 1,
-        samples=samples,
-    )
+    samples, observer = None, Observer(plan)
+    if trial.data is not None and plan.mode != "time":
+        plan.report(ReadsData(has_ended=False))
+        samples = trainable.dataset(trial.data, most=_RESUME_SAMPLES if plan.mode == "resume" else None)
+        plan.report(ReadsData(has_ended=True))
+
+    def mark(phase: str, step: int, micro_step: int) -> None:
+        observer.mark(phase, step, micro_step)
+        device.mark(phase, step, micro_step)
+
+    # On a virtual card saving costs nothing, so every trial includes it, and more micro-steps show nothing.
+    driver = Driver(observer, setup.grad_accum, saves=plan.mode == "train" or not device.computes)
     try:
-        trainer.train(resume_from_checkpoint=str(checkpoints[-1]) if mode == "resume" else None)
-    finally:
-        with suppress(RuntimeError):  # After an error the card may no longer answer.
-            meter.read()
-    if trainer.args.torch_compile:
-        emit(
-            Event(
-                kind="compiled",
-                seconds=lookup("torch._dynamo.utils:calculate_time_spent")()["total_wall_time"],
-            )
+        driver.trainer = trainer_of(
+            assembly,
+            str(plan.output),
+            [driver],
+            mark,
+            most_micro_steps=None if device.computes and plan.mode != "time" else 2,
+            evaluation_batches=EVALUATION_BATCHES if device.computes else 1,
+            samples=samples,
         )
-    trainer.accelerator.wait_for_everyone()
+        driver.train(driver.trainer.train)
+    finally:
+        observer.read_after_error()
     return None
 
 
@@ -120,4 +95,4 @@ def _check_loads(trainable: Trainable, setup: Setup, checkpoint: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

@@ -2,11 +2,10 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import psutil
 
@@ -18,8 +17,6 @@ from autofit.hardware.resolve import Target
 from autofit.process import tree
 from autofit.sizes import format_size
 from autofit.trial.watch import Record
-
-T = TypeVar("T")
 
 # Often enough to meet a process that starts CUDA, and seldom enough to leave a trial's timing alone.
 POLL_S = 0.5
@@ -61,19 +58,15 @@ class Contention:
         self._server_pid = server_pid
         self._free_bytes, self._resident = free_ram_bytes(), self._others(_resident_bytes)
 
-    def undisturbed(
-        self, target: Target, run: Callable[[], T], records: Callable[[T], Iterable[Record]], repeats: int = 1
-    ) -> T:
+    def undisturbed(self, target: Target, run: Callable[[], Record], repeats: int = 1) -> Record:
         """The result of `run`. It is repeated if another process made it fail and has gone, and else Busy is raised."""
         uuids = [] if target.virtual else [gpu.uuid for gpu in target.gpus if not gpu.unified_memory]
         cpu_s = self._others(_cpu_seconds)
         with self._sampling(uuids) as samples:
-            result = run()
-        failed = [record for record in records(result) if _has_failed(record, target.budget)]
-        if not failed:
-            return result
+            record, budget = run(), target.budget
+        if not _has_failed(record, budget):
+            return record
         samples.append(self._settled(uuids, samples[0]))
-        record, budget = failed[0], target.budget
         if target.virtual or budget.ram_bytes is None:  # Then a trial is held to what is free.
             budget = budget.replace(ram_bytes=self._free_bytes)
         if budget.vram_bytes is None and target.gpus:
@@ -84,9 +77,9 @@ class Contention:
             or self._slowed(record, samples, cpu_s)
         )
         if cause is None:
-            return result
+            return record
         if repeats and not _short_of_vram(record, samples[-1:], budget):
-            return self.undisturbed(target, run, records, repeats - 1)
+            return self.undisturbed(target, run, repeats - 1)
         raise Busy(
             f"{cause}, so the trial has no verdict; end that process or wait for it, and run autofit again"
         )
@@ -182,7 +175,7 @@ def _has_failed(record: Record, budget: Budget) -> bool:
     """In a way that a lack of memory or of time can cause. A full card also makes libraries crash."""
     limit = budget.vram_limit_bytes
     is_over = limit is not None and any(
-        (peak.reserved_bytes or 0) + (peak.context_bytes or 0) > limit for peak in record.of_kind("peak")
+        (peak.reserved_bytes or 0) + (peak.context_bytes or 0) > limit for peak in record.peaks()
     )
     return is_over or record.ending.outcome in ("gpu_oom", "host_oom", "timeout", "crashed")
 
@@ -200,7 +193,7 @@ def _short_of_vram(record: Record, samples: Sequence[Sample], budget: Budget) ->
         )
     # Without NVML's figure for it, a trial takes what others add to the card for its own context.
     taken = (known[0].vram_bytes or 0) - room
-    context = max((peak.context_bytes or 0 for peak in record.of_kind("peak")), default=0)
+    context = max((peak.context_bytes or 0 for peak in record.peaks()), default=0)
     if limit * TOLERANCE < taken < 2 * (context - budget.card.context_bytes):
         return f"{names} took {format_size(taken)} of VRAM during a trial, which was counted as the trial's"
     return None

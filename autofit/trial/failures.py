@@ -5,8 +5,8 @@ import signal
 from dataclasses import dataclass
 
 from autofit.errors import AutofitError, BadInput
+from autofit.inject.events import Raised
 from autofit.result import Outcome
-from autofit.trial.protocol import Event
 
 # As torch and the CUDA libraries word it. They count only in a RuntimeError, which is what those raise.
 _CARD_IS_FULL = {
@@ -43,13 +43,11 @@ class Ending:
     reason: str | None = None
 
 
-def from_error(error: Event, folder: str) -> Ending:
+def from_error(error: Raised, folder: str) -> Ending:
     """Raises where no other recipe would fare better."""
     text, from_library = error.text, bool({"RuntimeError", "OSError"} & set(error.classes))
     if "BadInput" in error.classes:
         raise BadInput(text)
-    if "Diverged" in error.classes:
-        return Ending("diverged", text)
     if re.search(r"/dev/shm|shared memory|</torch_\d", text) and re.search(
         r"No space left|[Bb]us error|insufficient", text
     ):

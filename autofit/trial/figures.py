@@ -2,81 +2,172 @@
 
 import statistics
 
-from autofit.hardware.budget import Budget
-from autofit.result import Candidate, Figures, Usage, highest, judge
-from autofit.setup import Setup
-from autofit.trial.protocol import Mode
+import numpy as np
+
+from autofit.devices.base import CUDA_HOST_BYTES
+from autofit.inject.events import Timed
+from autofit.inject.plan import TRACED
+from autofit.ranks import Ranks
+from autofit.result import Candidate, Figures, Usage, highest
+from autofit.trace.scaling import Step, work_seconds
+from autofit.trace.timing import RETRY_S, Hardware
+from autofit.trial.run import Trial
+from autofit.trial.verdict import verdict
 from autofit.trial.watch import Record
 
-
-def with_prediction(measured: Candidate, predicted: Figures | None) -> Candidate:
-    """No run can tell what its memory holds, so the breakdown is always the dry run's."""
-    if predicted is None:
-        return measured
-    figures = Figures(**{name: getattr(predicted, name) for name in Figures.model_fields})
-    return measured.replace(
-        predicted=figures, breakdown=figures.breakdown, ram_breakdown=figures.ram_breakdown
-    )
+# What a phase other than training holds beyond the state.
+_OWN_KIND = {"load": "loading", "save": "saving"}
 
 
-def measured(blank: Candidate, records: dict[Mode, Record], setup: Setup, budget: Budget) -> Candidate:
-    ending = list(records.values())[-1].ending
-    trained = {mode: record for mode, record in records.items() if mode != "reload"}
-    phases: dict[str, Usage] = {}
-    for mode, record in trained.items():
-        # In the order of the readings, since the watchdog may have slept through a short phase.
-        names = dict.fromkeys([*(peak.phase for peak in record.of_kind("peak")), *record.ram_bytes])
-        if mode == "resume":
-            phases["resume"] = _usage(record, list(names), budget)
-        else:
-            phases |= {name: _usage(record, [name], budget) for name in names}
-    peaks = [peak for record in trained.values() for peak in record.of_kind("peak")]
-    whole = Usage.highest(list(phases.values()))
-    outcome, reason = judge(whole, budget) if ending.outcome == "fits" else (ending.outcome, ending.reason)
-    first = next(iter(trained.values()))
-    seconds, speed, noise = first.step_seconds, None, 0.0
-    if seconds:
-        middle = statistics.median(seconds)
-        speed = setup.batch_size * setup.grad_accum * budget.world_size / middle
-        noise = statistics.median(abs(step - middle) for step in seconds) / middle
+def candidate_of(trial: Trial, records: list[Record]) -> Candidate:
+    """The first record is of training. A second is of resuming, and a third, of reloading, has no figures."""
+    first, target, phases = records[0], trial.target, _phases(trial, records[0])
+    if len(records) > 1:
+        phases["resume"] = Usage.highest(list(_phases(trial, records[1]).values()))
+    peaks = [peak for record in records[:2] for peak in record.peaks()]
     # The first step's retries only clear what loading left behind.
-    retries = [peak.retries for peak in first.events[0] if peak.kind == "peak" and peak.phase == "training"]
-    return blank.replace(
-        **vars(whole),
-        evidence="measured",
-        ran_on="gpu" if budget.on_gpu else "cpu",
-        fullest_rank=max(
-            first.events,
-            key=lambda rank: highest([event.allocated_bytes for event in first.events[rank]]) or 0,
-        ),
-        outcome=outcome,
-        reason=reason,
+    retries = [peak.retries for peak in first.peaks(min(first.events)) if peak.phase == "training"]
+    candidate = trial.blank.replace(
+        **vars(Usage.highest(list(phases.values()))),
+        evidence="predicted" if target.virtual else "measured",
+        ran_on="virtual-gpu" if target.virtual else "gpu" if target.budget.on_gpu else "cpu",
+        fullest_rank=first.fullest_rank,
         reserved_bytes=highest([peak.reserved_bytes for peak in peaks]),
-        context_bytes=highest([peak.context_bytes for peak in peaks]),
-        samples_per_s=speed,
-        timing_noise=noise,
-        compile_s=max((event.seconds for event in first.of_kind("compiled")), default=None),
-        pruned=first.pruned,
+        context_bytes=highest([peak.context_bytes for peak in peaks]) or _expected_context(trial, first),
+        compile_s=first.observations.compile_s,
         allocator_retries=retries[-1] - retries[0] if retries else 0,
         phases=phases,
-        peak_phase=max(phases, key=lambda name: phases[name].vram_bytes or phases[name].ram_bytes or 0),
+        peak_phase=max(
+            phases, key=lambda name: phases[name].vram_bytes or phases[name].ram_bytes or 0, default=None
+        ),
+        log=records[-1].log,
+    )
+    step = Step(first.trace) if first.trace else None
+    candidate = _with_speed(candidate, trial, first, step)
+    if trial.predicted is not None:
+        candidate = _with_prediction(candidate, trial.predicted)
+    elif step is not None:
+        candidate = _with_breakdown(candidate, trial, first, step)
+    outcome, reason = verdict(trial, records, candidate)
+    return candidate.replace(outcome=outcome, reason=reason)
+
+
+def _expected_context(trial: Trial, record: Record) -> int | None:
+    """A virtual card that grows has no context of its own, since NCCL's share depends on what the command does."""
+    return trial.target.budget.context_bytes(record.observations.setup) if trial.target.virtual else None
+
+
+def _phases(trial: Trial, record: Record) -> dict[str, Usage]:
+    """VRAM on the fullest card, and RAM over all ranks."""
+    phases, expected_bytes = {}, _expected_context(trial, record) or 0
+    # In the order of the readings, since the watchdog may have slept through a short phase.
+    for phase in dict.fromkeys([*(peak.phase for peak in record.peaks()), *record.ram_bytes]):
+        on_card = [peak for peak in record.peaks() if peak.phase == phase and peak.reserved_bytes is not None]
+        phases[phase] = Usage(
+            vram_bytes=highest(
+                [(one.reserved_bytes or 0) + (one.context_bytes or expected_bytes) for one in on_card]
+            ),
+            allocated_bytes=highest([peak.allocated_bytes for peak in on_card]),
+            ram_bytes=_ram_bytes(trial, record, phase),
+        )
+    phases.pop(TRACED, None)
+    return phases
+
+
+def _ram_bytes(trial: Trial, record: Record, phase: str) -> int:
+    budget, seen, ram_bytes = trial.target.budget, record.observations, record.ram_bytes.get(phase, 0)
+    by_rank = [[peak for peak in record.peaks(rank) if peak.phase == phase] for rank in record.events]
+    resident = [max(peak.resident_bytes for peak in peaks) for peaks in by_rank if peaks]
+    if not budget.on_gpu:  # The kernel's high-water marks miss nothing between two polls.
+        ram_bytes = max(ram_bytes, sum(resident))
+    elif trial.target.virtual and resident:
+        # Add the ranks that did not run, the driver, and the host tensors that take no RAM here.
+        untouched_bytes = max(peak.untouched_bytes for peaks in by_rank for peak in peaks)
+        steady_bytes = max(
+            (peak.untouched_bytes for peak in record.peaks() if peak.phase == "training"), default=0
+        )
+        copies = 1 if phase == "save" or (phase == "load" and seen.loads_on_one_rank) else budget.gpus
+        ram_bytes = (
+            max(ram_bytes, *resident)
+            + max(budget.gpus - len(record.events), 0) * max(resident)
+            + budget.gpus * CUDA_HOST_BYTES
+            + copies * untouched_bytes
+            + (budget.gpus - copies) * min(steady_bytes, untouched_bytes)
+        )
+    return ram_bytes + seen.piled_ram_bytes * budget.gpus if phase == "evaluation" else ram_bytes
+
+
+def _with_speed(candidate: Candidate, trial: Trial, record: Record, step: Step | None) -> Candidate:
+    seen, noise, timed = record.observations, 0.0, record.of(Timed, min(record.events))
+    if timed:
+        seconds, generation_s = statistics.median(one.seconds for one in timed), seen.generation_s
+        noise = statistics.median(abs(one.seconds - seconds) for one in timed) / seconds
+    elif trial.target.virtual and step is not None:
+        hardware = Hardware.of(trial.target.budget, seen.setup)
+        seconds = float(step.seconds(hardware, np.ones(1), np.array([seen.setup.grad_accum]))[0])
+        # A card that grows releases its cache at each new peak, so only one retry counts.
+        seconds += min(candidate.allocator_retries, 1) * RETRY_S
+        generation_s = work_seconds(record.generation, hardware)
+    else:
+        return candidate
+    samples = Ranks(seen.world_size).effective_batch(seen.setup.batch_size, seen.setup.grad_accum)
+    speed = samples / (seconds + generation_s * seen.generations_per_step)
+    epoch_s = seen.samples / speed if seen.samples and not seen.generations_per_step else None
+    return candidate.replace(samples_per_s=speed, timing_noise=noise, epoch_s=epoch_s)
+
+
+def _with_prediction(candidate: Candidate, predicted: Figures) -> Candidate:
+    """The dry run tells what the memory holds. On a virtual card it also tells the RAM and the speed."""
+    figures = Figures(**{name: getattr(predicted, name) for name in Figures.model_fields})
+    candidate = candidate.replace(
+        predicted=figures, breakdown=figures.breakdown, ram_breakdown=figures.ram_breakdown
+    )
+    if candidate.evidence == "measured":
+        return candidate
+    phases = {
+        name: usage.replace(ram_bytes=figures.phases.get(name, Usage()).ram_bytes)
+        for name, usage in candidate.phases.items()
+    }
+    return candidate.replace(phases=phases, ram_bytes=figures.ram_bytes, samples_per_s=figures.samples_per_s)
+
+
+def _with_breakdown(candidate: Candidate, trial: Trial, record: Record, step: Step) -> Candidate:
+    """The traced step tells the kinds, and the other steps the total."""
+    budget, seen = trial.target.budget, record.observations
+    breakdown, moment = step.peak({}, seen.setup.grad_accum > 1)
+    if budget.on_gpu:
+        in_ram = {"tensors": max(peak.untouched_bytes for peak in record.peaks())}
+        phase = max(candidate.phases, key=lambda name: candidate.phases[name].allocated_bytes or 0)
+        if phase not in ("training", "resume"):
+            breakdown, moment = step.resting({}), phase
+        if phase == "load":
+            breakdown = dict.fromkeys(breakdown, 0) | {"weights": breakdown["weights"]}
+        elif seen.vllm_bytes:
+            breakdown |= {
+                "vllm": seen.vllm_bytes,
+                "other": max(breakdown.get("other", 0) - seen.vllm_bytes, 0),
+            }
+        rest = "workspace" if phase == "training" else _OWN_KIND.get(phase, phase)
+        breakdown = _adding_up(breakdown, candidate.allocated_bytes or 0, rest)
+        candidate = candidate.replace(peak_phase=moment)
+    else:
+        in_ram = {kind: size * budget.gpus for kind, size in breakdown.items()}
+    in_ram = {kind: size for kind, size in in_ram.items() if size}
+    return candidate.replace(
+        breakdown=breakdown,
+        ram_breakdown=_adding_up(in_ram, candidate.ram_bytes or 0, "libraries and data"),
+        allocated_bytes=sum(breakdown.values()),
+        state_bytes=step.state_bytes,
     )
 
 
-def _usage(record: Record, phases: list[str], budget: Budget) -> Usage:
-    """VRAM on the fullest card, and RAM over all ranks."""
-    by_rank = [
-        [event for event in events if event.kind == "peak" and event.phase in phases]
-        for events in record.events.values()
-    ]
-    peaks = [peak for events in by_rank for peak in events]
-    ram_bytes = max(record.ram_bytes.get(phase, 0) for phase in phases)
-    if not budget.on_gpu:  # The kernel's high-water marks miss nothing between two polls.
-        ram_bytes = max(
-            ram_bytes, sum(max((peak.resident_bytes for peak in events), default=0) for events in by_rank)
-        )
-    vram = [
-        peak.reserved_bytes + (peak.context_bytes or 0) for peak in peaks if peak.reserved_bytes is not None
-    ]
-    allocated = highest([peak.allocated_bytes for peak in peaks])
-    return Usage(vram_bytes=max(vram, default=None), allocated_bytes=allocated, ram_bytes=ram_bytes)
+def _adding_up(parts: dict[str, int], total_bytes: int, rest: str) -> dict[str, int]:
+    """What is missing becomes `rest`. What is too much was a copy that only the recording made."""
+    missing = total_bytes - sum(parts.values())
+    if missing >= 0:
+        return {**parts, rest: parts.get(rest, 0) + missing}
+    parts = dict(parts)
+    for kind in sorted(parts, key=lambda kind: (kind in ("weights", "optimizer"), -parts[kind])):
+        taken = min(parts[kind], -missing)
+        parts[kind], missing = parts[kind] - taken, missing + taken
+    return parts

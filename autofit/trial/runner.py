@@ -1,227 +1,154 @@
-"""The caller's side of trials on a real device: start one, watch it, and return a Candidate."""
+"""The caller's side of trials, for every kind of program: start one, watch it, and return a Run."""
 
 import shutil
-import sys
 import tempfile
-import uuid
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from autofit.cache import cache_folder, write_whole
-from autofit.devices.base import CPU_ENV, DEVICES
-from autofit.devices.deepspeed_support import needed_ops
-from autofit.devices.libraries import DEEPSPEED
 from autofit.errors import AutofitError
-from autofit.hardware.resolve import Target
-from autofit.process.deadline import Deadline
-from autofit.process.fork_server import ForkServer
-from autofit.process.launch import launcher
-from autofit.process.payload import pack
-from autofit.process.pool import Failure
-from autofit.result import Candidate, Figures
-from autofit.setup import LOADING_ENV, OWN_TASK, Setup, Workload
-from autofit.sizes import MIB
-from autofit.source import fetch_weights
+from autofit.hardware.nvml import read_use
+from autofit.inject.events import Note, Observations
+from autofit.inject.plan import Mode, Plan
+from autofit.setup import Workload
 from autofit.trial.contention import Contention
-from autofit.trial.figures import measured, with_prediction
-from autofit.trial.protocol import LOG_FILE, REQUEST_FILE, Mode, Request
-from autofit.trial.watch import Record, Watch
+from autofit.trial.figures import candidate_of
+from autofit.trial.launchers import Launcher
+from autofit.trial.run import Run, Trial
+from autofit.trial.verdict import why_no_training
+from autofit.trial.watch import Record
 
-# bitsandbytes is not among them: its import initialises CUDA, which does not survive a fork.
-_PRELOAD = [
-    "torch",
-    DEEPSPEED,
-    "peft",
-    "autofit.builtin.trainer",
-    "autofit.builtin.task",
-    "autofit.builtin.worst_case",
-    "autofit.trial.child",
-]
 # The whole-run check takes full optimizer steps, where a trial takes two micro-steps.
 CHECK_TIME_FACTOR = 4
-# More logs than one search can leave, and of each more lines than anyone reads.
-KEPT_LOGS, KEPT_LOG_BYTES = 50, 2 * MIB
-ShouldPrune = Callable[[list[float]], bool]
 
 
 class Runner:
-    """Real runs on this machine's device, one at a time."""
+    """Runs of one program, one at a time."""
 
-    whole_run_modes: tuple[Mode, ...] = ("train", "resume", "reload")
-    # These start a new interpreter, as train.py does. The others are forked.
-    fresh_modes: tuple[Mode, ...] = ("train",)
-    # How often a run is repeated after another process has made it fail.
-    repeats = 1
-
-    def __init__(self, target: Target, time_limit_s: float, deadline: Deadline) -> None:
-        self.target, self.budget, self.time_limit_s = target, target.budget, time_limit_s
-        self.device = DEVICES["virtual" if target.virtual else self.budget.device]
-        env = {**LOADING_ENV, "PYTORCH_NVML_BASED_CUDA_CHECK": "1", **self._environment()}
-        self._server = ForkServer(env, _PRELOAD, deadline)
-        self._contention = Contention(self._server.pid)
-        self._compiled: dict[tuple[str, ...], str | None] = {(): None}
-
-    def _environment(self) -> dict[str, str]:
-        env = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in self.target.gpus)}
-        return env if self.budget.on_gpu else {**env, "DS_ACCELERATOR": "cpu", **CPU_ENV}
+    def __init__(self, launcher: Launcher, time_limit_s: float) -> None:
+        self.launcher, self.time_limit_s = launcher, time_limit_s
+        self._contention = Contention(launcher.server.pid)
+        # The last run's checkpoints, and the trial of a command that wrote them.
+        self._output = self.scratch()
+        self._last: tuple[Trial, Record] | None = None
 
     def close(self) -> None:
-        self._server.close()
+        shutil.rmtree(self._output, ignore_errors=True)
+        self.launcher.server.close()
 
     def scratch(self) -> Path:
         """A folder that is removed with this runner, even if the caller is killed."""
-        return Path(tempfile.mkdtemp(dir=self._server.folder))
+        return Path(tempfile.mkdtemp(dir=self.launcher.server.folder))
 
     def why_unusable(self) -> str | None:
-        return self._ask("autofit.devices.cuda:why_unusable") if self.budget.on_gpu else None
+        return self.launcher.why_unusable()
 
     def broken_modules(self, modules: Sequence[str]) -> dict[str, str]:
-        """A library can import for a dry run, with the GPU hidden, and fail with it in sight."""
-        answer = self._call_in_child("autofit.devices.libraries:broken", list(modules), self.budget.device)
-        return {} if isinstance(answer, Failure) else dict(answer)
+        return self.launcher.broken_modules(modules)
 
     def with_weights(self, workload: Workload, random_weights: bool, say: Callable[[str], None]) -> Workload:
-        """The workload as trials load it. Its weights are downloaded now, outside any trial's time limit."""
-        if random_weights:
-            return workload.replace(has_weights=False)
-        if workload.has_weights and workload.task != OWN_TASK:
-            say("Fetching the weights")
-            fetch_weights(workload.model, workload.revision)
-        return workload
+        return self.launcher.with_weights(workload, random_weights, say)
 
-    def trial(
-        self,
-        blank: Candidate,
-        workload: Workload,
-        setup: Setup,
-        predicted: Figures | None = None,
-        should_prune: ShouldPrune = lambda _: False,
-    ) -> Candidate:
-        return self._run(blank, workload, setup, predicted, ["time"], None, should_prune)
+    def trial(self, trial: Trial) -> Run:
+        record = self._first_start(trial, "time")
+        self._last = trial, record
+        return self._run_of(trial, [record])
 
-    def whole_run(
-        self,
-        blank: Candidate,
-        workload: Workload,
-        setup: Setup,
-        predicted: Figures | None,
-        export: Path,
-        data: Any = None,
-    ) -> Candidate:
-        """Run an export's files: load, train, evaluate and save; then resume; then load what was saved."""
-        candidate = self._run(
-            blank, workload, setup, predicted, self.whole_run_modes, export, lambda _: False, data
+    def whole_run(self, trial: Trial, export: Path | None = None) -> Run:
+        """Train, evaluate and save; then resume in a new process; then load what was saved."""
+        records = [self._trial_to_resume(trial) or self._first_start(trial, "train", export)]
+        self._last, seen, note = None, records[0].observations, None
+        modes: list[Mode] = ["resume"]
+        if trial.is_command and not seen.resumes:
+            why = "Its Trainer saves no optimizer state" if seen.trainer else "It has a loop of its own"
+            modes, note = [], f"{why}, so resuming was not checked."
+        elif not (trial.is_command or trial.target.virtual):  # A virtual card's checkpoints hold no weights.
+            modes.append("reload")
+        for mode in modes:
+            if records[-1].ending.outcome == "fits":
+                records.append(self._start(replace(trial, known=_known(trial, seen)), mode, export))
+        has_ended = records[-1].ending.outcome == "fits"
+        if len(records) > 1 and records[-1].ending.outcome == "crashed" and _keeps_its_checkpoints(trial):
+            note = (
+                f"It could not resume from its own checkpoint, whatever the recipe: {records.pop().last_line}"
+            )
+        run = self._run_of(trial, records)
+        verified = has_ended and run.candidate.fits and run.candidate.evidence == "measured"
+        notes = (*run.notes, note) if note and run.candidate.fits else run.notes
+        return replace(run, candidate=run.candidate.replace(whole_run=True, verified=verified), notes=notes)
+
+    def _trial_to_resume(self, trial: Trial) -> Record | None:
+        """A command's trial has evaluated and saved, so resuming from it leaves only a full step to take."""
+        if self._last is None or not trial.is_command:
+            return None
+        last, record = self._last
+        took_full_steps = not record.observations.trainer or record.observations.setup.grad_accum == 1
+        is_same = (last.workload, last.setup, last.target) == (trial.workload, trial.setup, trial.target)
+        return record if is_same and (record.observations.resumes or took_full_steps) else None
+
+    def _first_start(self, trial: Trial, mode: Mode, export: Path | None = None) -> Record:
+        self._last = None
+        shutil.rmtree(self._output, ignore_errors=True)
+        record = self._start(trial, mode, export)
+        # Only a run shows that a command uses ZeRO, under which a second virtual rank has to run.
+        informed = replace(trial, known=_known(trial, record.observations))
+        if self.launcher.ranks(informed, mode) != self.launcher.ranks(trial, mode):
+            return self._first_start(informed, mode, export)
+        return record
+
+    def _start(self, trial: Trial, mode: Mode, export: Path | None) -> Record:
+        time_limit_s = self.time_limit_s * (1 if mode == "time" else CHECK_TIME_FACTOR)
+
+        def follow() -> Record:
+            folder = None
+            try:
+                self._output.mkdir(exist_ok=True)
+                plan = self._plan(trial, mode, folder := self.scratch(), export)
+                return self.launcher.follow(trial, plan, time_limit_s)
+            except OSError as error:
+                problem = f"cannot write to {self._output.parent}: {error.strerror}"
+                raise AutofitError(f"{problem}; point TMPDIR to another disk") from None
+            finally:
+                if folder is not None:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+        return self._contention.undisturbed(trial.target, follow, self.launcher.repeats)
+
+    def _plan(self, trial: Trial, mode: Mode, folder: Path, export: Path | None) -> Plan:
+        target, budget = trial.target, trial.target.budget
+        cards = () if target.virtual else target.gpus
+        free_now = [use.free_bytes for use in read_use([gpu.uuid for gpu in cards])]
+        free_bytes = free_now or [gpu.free_bytes for gpu in cards]
+        return Plan(
+            mode=mode,
+            folder=folder,
+            output=self._output,
+            device="virtual" if target.virtual else budget.device,
+            split=budget.ranks,
+            ranks=self.launcher.ranks(trial, mode),
+            records=(trial.records or trial.is_command) and mode in ("time", "train"),
+            limit_bytes=budget.vram_limit_bytes,
+            context_bytes=budget.context_bytes(trial.expected_setup),
+            used_bytes={
+                gpu.uuid: gpu.total_bytes - free for gpu, free in zip(cards, free_bytes, strict=True)
+            },
+            export=export,
         )
-        return candidate.replace(whole_run=True, verified=candidate.fits and candidate.evidence == "measured")
 
-    def _run(
-        self,
-        blank: Candidate,
-        workload: Workload,
-        setup: Setup,
-        predicted: Figures | None,
-        modes: Sequence[Mode],
-        export: Path | None,
-        should_prune: ShouldPrune,
-        data: Any = None,
-    ) -> Candidate:
-        if reason := self._compile(setup):
-            ran_on = "gpu" if self.budget.on_gpu else "cpu"
-            return blank.replace(evidence="measured", ran_on=ran_on, outcome="unsupported", reason=reason)
-        request = Request(modes[0], workload, setup, self.budget, self.device, "", export, data)
-        records, log = self._contention.undisturbed(
-            replace(self.target, budget=self.budget),
-            lambda: self._follow(request, modes, predicted, should_prune),
-            lambda followed: followed[0].values(),
-            self.repeats,
-        )
-        return self._judged(blank.replace(log=log), records, setup, predicted)
-
-    def _follow(
-        self, request: Request, modes: Sequence[Mode], predicted: Figures | None, should_prune: ShouldPrune
-    ) -> tuple[dict[Mode, Record], str | None]:
-        """Each mode's record up to the first that fails, and where its log is kept."""
-        output, records, log = self.scratch(), {}, None
-        try:
-            for mode in modes:
-                (folder := output / mode).mkdir()
-                request = replace(request, mode=mode, output=str(output))
-                (folder / REQUEST_FILE).write_bytes(pack(request))
-                watch, pids = self._start(request, folder, predicted)
-                watch.record.phase = "resume" if mode == "resume" else "load"
-                record = records[mode] = watch.follow(pids, should_prune)
-                if record.ending.outcome != "fits":
-                    log = (
-                        keep_log(folder / LOG_FILE)
-                        if record.ending.outcome in ("crashed", "timeout")
-                        else None
-                    )
-                    break
-        except OSError as error:
-            raise AutofitError(
-                f"cannot write to {output}: {error.strerror}; point TMPDIR to another disk"
-            ) from None
-        finally:
-            shutil.rmtree(output, ignore_errors=True)
-        return records, log
-
-    def _judged(
-        self, blank: Candidate, records: dict[Mode, Record], setup: Setup, predicted: Figures | None
-    ) -> Candidate:
-        return with_prediction(measured(blank, records, setup, self.budget), predicted)
-
-    def _compile(self, setup: Setup) -> str | None:
-        ops = tuple(needed_ops(setup))
-        if ops not in self._compiled:
-            self._compiled[ops] = self._ask("autofit.devices.deepspeed_support:compile_ops", setup)
-        return self._compiled[ops]
-
-    def _start(self, request: Request, folder: Path, predicted: Figures | None) -> tuple[Watch, list[int]]:
-        log, budget, module = str(folder / LOG_FILE), self.budget, ["-m", "autofit.trial.child", str(folder)]
-        if request.mode == "reload":  # Not part of training, so held only to what is free.
-            budget = budget.replace(gpus=1, ram_bytes=None)
-        time_limit_s = self.time_limit_s * (1 if request.mode == "time" else CHECK_TIME_FACTOR)
-        watch = Watch(self._server, folder, budget, time_limit_s, range(budget.gpus))
-        if budget.gpus > 1:
-            command, env = launcher(budget.gpus, folder)
-            env |= {"PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": str(max(budget.cores // budget.gpus, 1))}
-        elif request.mode in self.fresh_modes:
-            command, env = [sys.executable, "-P"], {}
-        else:
-            return watch, [self._fork(folder, {})]
-        env |= _own_cache(folder)
-        return watch, [self._server.call("autofit.process.children:execute", [*command, *module], env, log)]
-
-    def _fork(self, folder: Path, env: dict[str, str]) -> int:
-        arguments = "autofit.trial.child:main", str(folder), env | _own_cache(folder), str(folder / LOG_FILE)
-        return int(self._server.call("autofit.process.children:fork", *arguments))
-
-    def _call_in_child(self, function: str, *args: Any) -> Any:
-        return self._server.call("autofit.process.pool:run_once", pack((function, args)))
-
-    def _ask(self, function: str, *args: Any) -> str | None:
-        """A reason, or None, from a function that runs in a child of its own."""
-        answer = self._call_in_child(function, *args)
-        return answer.reason if isinstance(answer, Failure) else None if answer is None else str(answer)
+    def _run_of(self, trial: Trial, records: list[Record]) -> Run:
+        first = records[0]
+        notes = dict.fromkeys(note.text for record in records for note in record.of(Note))
+        candidate = self.launcher.over_all_machines(candidate_of(trial, records))
+        error = why_no_training(first) if trial.is_command else None
+        return Run(candidate, trial.setup, first.observations, first.trace, tuple(notes), error, first.inputs)
 
 
-def _own_cache(folder: Path) -> dict[str, str]:
-    """A trial's encoded samples go beside its checkpoints, so that it needs room on one disk only."""
-    return {"AUTOFIT_CACHE": str(folder / "cache")}
+def _known(trial: Trial, seen: Observations) -> Observations:
+    return trial.known.replace(zero_stage=seen.zero_stage)
 
 
-def keep_log(log: Path) -> str | None:
-    """Where the end of a log is now kept; None if the cache is full. The oldest logs make room for it."""
-    folder = cache_folder("logs", room_bytes=0)
-    with suppress(OSError), log.open("rb") as file:
-        file.seek(max(log.stat().st_size - KEPT_LOG_BYTES, 0))
-        logs = sorted(folder.glob("trial-*.txt"), key=lambda path: -path.stat().st_mtime_ns)
-        for old in logs[KEPT_LOGS - 1 :]:
-            old.unlink(missing_ok=True)
-        kept = folder / f"trial-{uuid.uuid4().hex[:8]}.txt"
-        write_whole(kept, file.read())
-        return str(kept)
-    return None
+def _keeps_its_checkpoints(trial: Trial) -> bool:
+    """Whether a command's checkpoints are as they would be with no changes, so that no other recipe would resume."""
+    setup = trial.setup
+    changes_state = setup.model or setup.peft or setup.deepspeed or setup.hooks or setup.fsdp is not None
+    return trial.is_command and not changes_state and "optim" not in setup.training

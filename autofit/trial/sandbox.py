@@ -45,7 +45,11 @@ class Sandbox:
         self.variables["TMPDIR"] = str(search_folder)
         self._writable = ["/dev", "/proc", "/sys", str(search_folder), str(own)]
         self._caches = downloads.open_caches()
-        self.downloads = [f"{cache.root}{os.sep}{entry}" for cache in self._caches for entry in cache.entries]
+        self.downloads = tuple(
+            f"{cache.root}{os.sep}{entry}" for cache in self._caches for entry in cache.entries
+        )
+        # Nothing in these is an input of the command.
+        self.scratch = [*self._writable, *(str(cache.staging) for cache in self._caches)]
         self.redirects = {
             **dict.fromkeys(["", "/dev/shm"], str(folder / "files")),
             **dict.fromkeys(self._writable, ""),
@@ -54,14 +58,12 @@ class Sandbox:
             **{str(cache.root): cache.copies for cache in self._caches},
         }
 
-    def execute(self, command: Sequence[str], env: dict[str, str], log: str) -> int:
+    def execute(self, command: Sequence[str], env: dict[str, str | None], log: str) -> int:
         """Inside the ForkServer, which also closes the sandbox if the caller is killed."""
         children.AT_END[:] = [self.close]
         if not self.is_confined:
             return children.execute(list(command), env, log)
-        writable = [*self._writable, *(str(cache.staging) for cache in self._caches)]
-        if self._on_card:
-            writable += _files_of_the_driver()
+        writable = [*self.scratch, *_files_of_the_driver()] if self._on_card else self.scratch
         growing = [str(cache.root) for cache in self._caches if not Path.cwd().is_relative_to(cache.root)]
         return children.execute(list(command), env, log, partial(confine, writable, growing))
 

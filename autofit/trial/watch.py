@@ -1,150 +1,220 @@
-"""Follow one running trial: read its events, hold it to the RAM budget and the time limit."""
+"""Follow one start of a trial: read its events, and hold it to the RAM budget and the time limit."""
 
+import json
+import pickle
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cache
+from typing import Any, TypeVar, get_args
 
 import psutil
+from pydantic import TypeAdapter
 
-from autofit.hardware.budget import Budget
+from autofit.devices.meter import Peak
+from autofit.errors import AutofitError
 from autofit.hardware.machine import cgroup_oom_kills, free_ram_bytes
+from autofit.hooks.lookout import Lookout
+from autofit.inject.events import Entered, Event, Finished, Observations, Raised, ReadsData
+from autofit.inject.plan import TRACED, Plan
 from autofit.process import tree
 from autofit.process.fork_server import ForkServer
+from autofit.process.status import status_bytes
+from autofit.secrets import hide_secrets
 from autofit.sizes import format_size
+from autofit.trace.base import Trace, Work
 from autofit.trial import failures, log
 from autofit.trial.failures import Ending
-from autofit.trial.protocol import LOG_FILE, Event
+from autofit.trial.inputs import Inputs
+from autofit.trial.run import Trial
 
+E = TypeVar("E", bound=Event)
+
+# At this pace the watchdog lets a process tree overshoot its limit by 5 to 25 MB.
 POLL_S = 0.02
 # Listing a process's children reads all of /proc, which is slow beside reading their memory.
 POLLS_PER_LISTING = 10
 # When one rank fails the others soon do too, and the first to report may not be the cause.
 GRACE_S = 0.5
+# A trial hangs if for this long it prints and writes nothing, and uses less than this share of one core.
+IDLE_S, IDLE_SHARE = 120.0, 0.01
+# Each Python of a command that has the hooks holds this file open.
+HOOKED_FILE = "hooked"
 
 
 @dataclass
 class Record:
-    """All that was seen of a trial."""
+    """All that was seen of one start."""
 
-    events: dict[int, list[Event]] = field(default_factory=lambda: defaultdict(list))
+    # By rank, the one that speaks for all first.
+    events: dict[int, list[Event]]
     # The watchdog's own peaks, by phase.
     ram_bytes: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     phase: str = "load"
     ending: Ending = field(default_factory=lambda: Ending("fits"))
-    pruned: bool = False
+    observations: Observations = field(default_factory=Observations)
+    trace: Trace | None = None
+    # The work of one generation, on a virtual card.
+    generation: Counter[Work] = field(default_factory=Counter)
+    # The last lines of its log, and where all of it is kept if it failed.
+    log_end: str = ""
+    log: str | None = None
+    # For a command: whether any Python of it loaded the hooks, and what it read.
+    had_hooks: bool = True
+    inputs: Inputs | None = None
 
-    def of_kind(self, kind: str) -> list[Event]:
-        return [event for events in self.events.values() for event in events if event.kind == kind]
+    def of(self, kind: type[E], rank: int | None = None) -> list[E]:
+        lists = self.events.values() if rank is None else [self.events[rank]]
+        return [event for events in lists for event in events if isinstance(event, kind)]
+
+    def peaks(self, rank: int | None = None) -> list[Peak]:
+        return [peak for peak in self.of(Peak, rank) if peak.phase != TRACED]
 
     @property
-    def step_seconds(self) -> list[float]:
-        return [event.seconds for event in self.events[0] if event.kind == "step"]
+    def fullest_rank(self) -> int:
+        sizes = {rank: [peak.allocated_bytes or 0 for peak in self.peaks(rank)] for rank in self.events}
+        return max(sizes, key=lambda rank: max(sizes[rank], default=0), default=0)
+
+    @property
+    def last_line(self) -> str | None:
+        return self.log_end.rpartition("\n")[2] or self.ending.reason
 
 
 class Watch:
-    poll_s = POLL_S
-
     def __init__(
-        self, server: ForkServer, folder: Path, budget: Budget, time_limit_s: float, ranks: Sequence[int]
+        self, server: ForkServer, trial: Trial, plan: Plan, time_limit_s: float, command: Sequence[str] = ()
     ) -> None:
-        """`ranks` are those that run."""
-        self.ranks = ranks
-        self.server, self.folder, self.budget, self.time_limit_s = server, folder, budget, time_limit_s
-        self.record = Record()
-        self._offsets: dict[Path, int] = defaultdict(int)
+        """`command` has the secrets that are to be hidden."""
+        self.server, self.trial, self.plan, self.time_limit_s = server, trial, plan, time_limit_s
+        self.record, self._command = Record({rank: [] for rank in plan.ranks}), command
+        if not trial.is_command:
+            data_parallel = trial.target.budget.ranks.data_parallel
+            self.record.observations = Observations(setup=trial.setup, world_size=data_parallel)
+        self._lookout = Lookout(plan.folder / HOOKED_FILE)
+        self._offsets = dict.fromkeys(plan.ranks, 0)
         self._oom_kills = cgroup_oom_kills()
-        self._free_bytes = free_ram_bytes()
+        self._active = (0.0, 0.0, -1)
+        # A trial never gets more than is free. A virtual card's RAM is only counted, and reloading is no training.
+        self._limit_bytes = free_ram_bytes()
+        if (
+            (budget_bytes := trial.target.budget.ram_limit_bytes)
+            and plan.device != "virtual"
+            and plan.mode != "reload"
+        ):
+            self._limit_bytes = min(budget_bytes, self._limit_bytes + status_bytes(server.pid, "RssAnon"))
 
-    def follow(self, pids: Sequence[int], should_prune: Callable[[list[float]], bool]) -> Record:
+    def follow(self, pids: Sequence[int]) -> Record:
         """Returns when the trial has ended, and nothing of it is left."""
-        record, start, seen = self.record, time.monotonic(), set[psutil.Process]()
-        # A trial never gets more than is free, whatever the budget says.
-        limit = min(
-            self.budget.ram_limit_bytes or self._free_bytes,
-            self._free_bytes + tree.status_bytes(self.server.pid, "RssAnon"),
-        )
-        polls, steps, status = 0, 0, None
-        seen.update(process for pid in pids for process in tree.family(pid)[:1])
         try:
-            while True:
-                if polls % POLLS_PER_LISTING == 0:
-                    status = self.server.call("autofit.process.children:exit_status", *pids)
-                    listed = self.members(pids) if status is None else []
-                    # Until a new child has started its own program it shows its parent's memory again.
-                    family = [process for process in listed if process in seen or process.pid in pids]
-                    seen |= set(listed)
-                polls += 1
-                # On a CPU the mapped weights are the model itself, read at every step.
-                used = tree.resident_bytes(family, count_mapped=not self.budget.on_gpu)
-                self._read_events()
-                log.shorten(self.folder / LOG_FILE)
-                record.ram_bytes[record.phase] = max(record.ram_bytes[record.phase], used)
-                if record.of_kind("error"):
-                    return self._end(self._first_cause())
-                if len(record.of_kind("done")) == len(self.ranks) or (status == 0 and record.of_kind("done")):
-                    return record
-                if status is not None:
-                    return self._end(self._from_exit(status))
-                if used > limit:
-                    reason = f"the watchdog stopped it at {format_size(limit)} of RAM, in {record.phase}"
-                    return self._end(Ending("host_oom", reason))
-                if len(record.of_kind("reading")) > len(record.of_kind("read")):
-                    start = time.monotonic()  # Large data takes as long as it takes.
-                if stuck := self.why_stuck(family, time.monotonic() - start):
-                    return self._end(Ending("timeout", stuck))
-                if len(record.step_seconds) > steps:
-                    steps = len(record.step_seconds)
-                    if should_prune(record.step_seconds):
-                        record.pruned = True
-                        return record
-                time.sleep(self.poll_s)
+            self.record.ending = self._ending(pids)
         finally:
-            tree.kill([*seen, *(self.members(pids) if status is None else [])])
-            log.shorten(self.folder / LOG_FILE)
-
-    def members(self, pids: Sequence[int]) -> list[psutil.Process]:
-        return [process for pid in pids for process in tree.family(pid)]
-
-    def why_stuck(self, family: list[psutil.Process], elapsed_s: float) -> str | None:
-        if elapsed_s <= self.time_limit_s:
-            return None
-        return f"still in {self.record.phase} after {self.time_limit_s:g} s: it hangs, or needs a longer --trial-timeout"
-
-    def _end(self, ending: Ending) -> Record:
-        self.record.ending = ending
+            tree.kill_below(self.server.pid)  # It has adopted what the trial disowned.
+        self._collect()
         return self.record
 
-    def _from_exit(self, status: int) -> Ending:
-        text = (self.folder / LOG_FILE).read_text(errors="replace")
-        return failures.from_exit(status, text, cgroup_oom_kills() > self._oom_kills)
+    def _ending(self, pids: Sequence[int]) -> Ending:
+        record, start, listed = self.record, time.monotonic(), list[psutil.Process]()
+        while True:
+            status = self.server.call("autofit.process.children:exit_status", *pids)
+            # Until a new child has started its own program it shows its parent's memory again.
+            before, listed = set(listed), tree.below(self.server.pid)
+            family = [process for process in listed if process in before or process.pid in pids]
+            for _ in range(POLLS_PER_LISTING):
+                # On a CPU the mapped weights are the model itself, read at every step.
+                used_bytes = tree.resident_bytes(family, count_mapped=self.plan.device == "cpu")
+                self._read_events()
+                log.shorten(self.plan.log)
+                record.ram_bytes[record.phase] = max(record.ram_bytes[record.phase], used_bytes)
+                finished = record.of(Finished)
+                if any(one.outcome != "fits" for one in finished):
+                    return self._first_cause(None)
+                if len(finished) >= min([len(self.plan.ranks), *(one.processes for one in finished)]):
+                    return Ending("fits")
+                if status is not None:
+                    return Ending("fits") if status == 0 and finished else self._first_cause(status)
+                if used_bytes > self._limit_bytes:
+                    limit = format_size(self._limit_bytes)
+                    return Ending("host_oom", f"the watchdog stopped it at {limit} of RAM, in {record.phase}")
+                time.sleep(POLL_S)
+            if sum(-1 if one.has_ended else 1 for one in record.of(ReadsData)):
+                start = time.monotonic()
+            if stuck := self._why_stuck(family, time.monotonic() - start):
+                return Ending("timeout", stuck)
 
-    def _first_cause(self) -> Ending:
-        if len(self.ranks) > 1:
+    def _why_stuck(self, family: list[psutil.Process], elapsed_s: float) -> str | None:
+        if self.trial.is_command and (reason := self._lookout.why_unhooked(family)):
+            raise AutofitError(f"the command was stopped, since it would train unwatched: {reason}")
+        if elapsed_s > self.time_limit_s:
+            return f"still in {self.record.phase} after {self.time_limit_s:g} s: it hangs, or needs a longer --trial-timeout"
+        busy_s, written_bytes = 0.0, self.plan.log.stat().st_size if self.plan.log.exists() else 0
+        for process in family:
+            with suppress(psutil.Error):
+                busy_s += sum(process.cpu_times()[:2])
+                if hasattr(process, "io_counters"):  # A slow download shows only in what it writes.
+                    written_bytes += process.io_counters().write_bytes
+        since, was_busy_s, had_bytes = self._active
+        may_wait_for_a_machine = self.plan.split.nodes > 1 and self.plan.device != "virtual"
+        if written_bytes != had_bytes or abs(busy_s - was_busy_s) > IDLE_S * IDLE_SHARE:
+            self._active = time.monotonic(), busy_s, written_bytes
+        elif time.monotonic() - since > IDLE_S and not may_wait_for_a_machine:
+            return f"it hangs: for {IDLE_S:g} s it has printed and computed nothing"
+        return None
+
+    def _first_cause(self, status: int | None) -> Ending:
+        """`status` is None where a rank has ended the trial. A crash may follow from any other ending."""
+        has_peers = len(self.plan.ranks) > 1
+        if has_peers and status is None:
             time.sleep(GRACE_S)
             self._read_events()
-        errors = self.record.of_kind("error")
-        endings = [failures.from_error(error, str(self.server.folder.parent)) for error in errors]
-        causes = [ending for ending in endings if ending.outcome != "crashed"]
-        if not causes and len(errors) < len(self.ranks):
-            # Its peer may have been killed, which only the launcher's log tells.
-            time.sleep(2 * GRACE_S)
-            peer = self._from_exit(1)
-            causes = [peer] if peer.outcome != "crashed" else []
-        return (causes or endings)[0]
+        finished, scratch = self.record.of(Finished), str(self.server.folder.parent)
+        endings = [failures.from_error(error, scratch) for error in self.record.of(Raised)]
+        endings += [Ending(one.outcome, one.reason) for one in finished if one.outcome != "fits"]
+        if status is not None:
+            endings.insert(0, self._from_exit(status))
+        elif has_peers and all(one.outcome == "crashed" for one in endings):
+            time.sleep(2 * GRACE_S)  # A peer may have been killed, which only the launcher's log tells.
+            endings.append(self._from_exit(1))
+        return min(endings, key=lambda ending: ending.outcome == "crashed")
+
+    def _from_exit(self, status: int) -> Ending:
+        text = self.plan.log.read_text(errors="replace")
+        return failures.from_exit(status, text, cgroup_oom_kills() > self._oom_kills)
 
     def _read_events(self) -> None:
-        for rank in self.ranks:
-            path = self.folder / f"events-{rank}"
-            if not path.exists():
-                continue
-            with path.open("rb") as file:
-                file.seek(self._offsets[path])
+        for rank, events in self.record.events.items():
+            with suppress(FileNotFoundError), (self.plan.folder / f"events-{rank}").open("rb") as file:
+                file.seek(self._offsets[rank])
                 whole, newline, _ = file.read().rpartition(b"\n")
-            self._offsets[path] += len(whole) + len(newline)
-            for line in whole.splitlines():
-                event = Event.model_validate_json(line)
-                self.record.events[rank].append(event)
-                if rank == self.ranks[0] and event.kind == "phase":
-                    self.record.phase = event.phase
+                self._offsets[rank] += len(whole) + len(newline)
+                for kind, fields in map(json.loads, whole.splitlines()):
+                    events.append(event := _adapter(kind).validate_python(fields))
+                    if rank == self.plan.ranks[0] and isinstance(event, Entered):
+                        self.record.phase = event.phase
+
+    def _collect(self) -> None:
+        record, folder, unset = self.record, self.plan.folder, vars(Observations())
+        seen = record.observations
+        for event in (one for rank in reversed(record.events) for one in record.of(Observations, rank)):
+            seen = seen.replace(
+                **{name: value for name, value in vars(event).items() if value != unset[name]}
+            )
+        if seen.attention:
+            seen = seen.replace(setup=seen.setup.merge(model={"attn_implementation": seen.attention}))
+        record.observations = seen.replace(asks=seen.asks and hide_secrets(seen.asks, self._command))
+        for name in ("trace", "generation"):
+            with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
+                setattr(record, name, pickle.loads((folder / f"{name}-{record.fullest_rank}").read_bytes()))
+        outcome, reason = record.ending.outcome, record.ending.reason
+        if record.phase == TRACED and record.trace is None and outcome != "unsupported":
+            outcome, reason = "fits", None  # Only the recording is lost.
+        record.ending = Ending(outcome, reason and hide_secrets(reason, self._command))
+        text = hide_secrets(log.text_of(self.plan.log), self._command)
+        record.log = log.keep(text) if outcome in ("crashed", "timeout") and text else None
+        record.log_end, record.had_hooks = log.end_of(text), (folder / HOOKED_FILE).exists()
+
+
+@cache
+def _adapter(kind: str) -> TypeAdapter[Any]:
+    return TypeAdapter(next(one for one in get_args(Event) if one.__name__ == kind))

@@ -16,9 +16,11 @@ def told(monkeypatch):
     for name in ("_index_sampler", "__iter__"):
         monkeypatch.setattr(DataLoader, name, vars(DataLoader)[name])
     facts = {}
-    module.WorstBatches(
-        SimpleNamespace(tell=facts.update, note=lambda text: facts.update(note=text))
-    ).applies = lambda: True
+
+    def report(event):
+        facts.update({name: value for name, value in vars(event).items() if value})
+
+    module.WorstBatches(SimpleNamespace(report=report)).applies = lambda: True
     return facts
 
 

@@ -4,20 +4,15 @@ import os
 import random
 import shutil
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
+from command_trials import opened, record_of
 
 from autofit.errors import Unsupported
-from autofit.hardware.budget import Budget
-from autofit.hardware.resolve import Target
 from autofit.inject.sandbox.confine import landlock_version
 from autofit.inject.sandbox.shells import why_unsafe
-from autofit.process.deadline import Deadline
-from autofit.programs.command import command_workload
-from autofit.setup import Setup
-from autofit.trial import command as trials
+from autofit.trial import watch
 
 HUB, TORCH = "home/.cache/huggingface/hub", "home/.cache/torch/hub"
 FOLDERS = [
@@ -61,7 +56,7 @@ def world(tmp_path, monkeypatch):
         if name.endswith(("_CACHE", "_HOME")) and name != "AUTOFIT_CACHE":
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(trials._Watch, "poll_s", 0.005)
+    monkeypatch.setattr(watch, "POLL_S", 0.001)
     monkeypatch.chdir(tmp_path / "work/project")
     return tmp_path
 
@@ -81,11 +76,10 @@ def outputs(*scripts):
     """A trial of each."""
     file = Path(os.environ["AUTOFIT_CACHE"], "scripts", "script.py")
     file.parent.mkdir(exist_ok=True)
-    workload = command_workload([sys.executable, str(file)])
-    with closing(trials.CommandRunner(workload, 60, Deadline())) as runner:
+    with opened(sys.executable, file) as (runner, trial):
         for script in scripts:
             file.write_text(f"import os, shutil, contextlib\n{script}")
-            yield runner.run(Target(Budget()), Setup()).log_end
+            yield runner._first_start(trial, "time").log_end
 
 
 def random_script(world, seed):
@@ -178,11 +172,8 @@ def test_without_landlock_a_trial_ends_before_a_shell_changes_files(world, monke
     assert state(world) == before
     Path("run.sh").write_text("sh clean.sh\npython train.py")
     Path("clean.sh").write_text("echo > kept")
-    with (
-        closing(trials.CommandRunner(command_workload(["sh", "run.sh"]), 60, Deadline())) as runner,
-        pytest.raises(Unsupported, match="would change files"),
-    ):
-        runner.run(Target(Budget()), Setup())
+    with pytest.raises(Unsupported, match="would change files"):
+        record_of("sh", "run.sh")
     assert (
         why_unsafe(["sh", "-c", "nvidia-smi >>/dev/null 2>&1; python train_rm.py --cp 2 --task=rm"]) is None
     )

@@ -4,25 +4,20 @@ import ast
 import os
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from command_trials import record_of
 
-from autofit.hardware.budget import Budget
-from autofit.hardware.resolve import Target
 from autofit.inject.sandbox.confine import landlock_version
-from autofit.process.deadline import Deadline
-from autofit.programs.command import command_workload
-from autofit.setup import Setup
-from autofit.trial import command as trials
+from autofit.trial import log as logs
+from autofit.trial import watch
 
 
 def output_of(*words):
-    with closing(trials.CommandRunner(command_workload(words), 60, Deadline())) as runner:
-        return runner.run(Target(Budget()), Setup()).log_end
+    return record_of(*words).log_end
 
 
 def contents(folder):
@@ -110,7 +105,7 @@ def test_a_callback_that_logs_to_wandb_finds_a_run(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     arguments = SimpleNamespace(report_to=["wandb"])
     with mock.patch.dict(sys.modules):
-        trainers._leave_no_trace(arguments, SimpleNamespace(folder=tmp_path))
+        trainers._leave_no_trace(arguments, SimpleNamespace(output=tmp_path))
         assert (sys.modules["wandb"].run, arguments.report_to) == ("started", [])
 
 
@@ -125,7 +120,7 @@ def test_a_callback_that_logs_to_wandb_finds_a_run(monkeypatch, tmp_path):
     ids=["fails", "asks", "never-steps", "hangs"],
 )
 def test_a_command_that_does_not_train_is_explained(script, status, said, command, monkeypatch):
-    monkeypatch.setattr(trials, "IDLE_S", 3.0)
+    monkeypatch.setattr(watch, "IDLE_S", 3.0)
     ended = command("estimate", "--device", "cpu", "--", sys.executable, "-c", script)
     assert ended.status == status
     assert [words for words in said if words not in ended.err] == []
@@ -152,15 +147,15 @@ def test_the_end_of_a_log_is_the_ranks_error_and_not_the_launchers():
         + "  File 'run.py'\n" * 20
         + "torch.errors.ChildFailedError: \n====\n"
     )
-    assert trials.end_of(log).splitlines() == [" 20%", "[rank1]: KeyError: 'label'"]
+    assert logs.end_of(log).splitlines() == [" 20%", "[rank1]: KeyError: 'label'"]
 
 
-def test_what_is_injected_needs_only_python_3_9_and_torch(repository):
+def test_what_is_injected_needs_only_python_3_10_and_torch(repository):
     start = [*(repository / "autofit/inject").rglob("*.py"), repository / "autofit/hooks/variables.py"]
     waiting, seen = [path for path in start if path.name != "function.py"], set()
     while waiting:
         seen.add(path := waiting.pop())
-        for node in ast.parse(path.read_text(), feature_version=(3, 9)).body:
+        for node in ast.parse(path.read_text(), feature_version=(3, 10)).body:
             module = getattr(node, "module", None) or ""
             names = (
                 [f"{module}.{alias.name}".lstrip(".") for alias in node.names]

@@ -1,17 +1,19 @@
 """A command's hooks, cards, children, log and secrets, in a trial and under `autofit run`."""
 
 import os
+import pickle
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from command_trials import opened, record_of
 
 from autofit.api import running
 from autofit.api.results import Result
@@ -20,16 +22,13 @@ from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.hardware.machine import probe
 from autofit.hardware.nvml import Gpu
-from autofit.hardware.resolve import Target
 from autofit.hooks import lookout, startup
 from autofit.hooks.variables import cards_for
 from autofit.inject.observe import device
 from autofit.process import tree
-from autofit.process.deadline import Deadline
 from autofit.programs.command import command_workload, stored
 from autofit.result import Candidate, SearchResult
 from autofit.setup import Setup
-from autofit.trial import command as trials
 from autofit.trial import log
 
 PYTHON = sys.executable
@@ -38,14 +37,8 @@ on_linux = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"),
 
 
 @pytest.fixture(autouse=True)
-def quick(monkeypatch, tmp_path):
+def in_a_folder_of_its_own(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(trials._Watch, "poll_s", 0.01)
-
-
-def trial(*words):
-    with closing(trials.CommandRunner(command_workload(words), 60, Deadline())) as runner:
-        return runner.run(Target(Budget()), Setup())
 
 
 def export(*words, budget=None):
@@ -74,7 +67,7 @@ def test_the_hooks_load_however_python_is_started(command, capfd):
     Path("hooked.py").write_text("import sys; print('autofit.inject.intercept' in sys.modules)")
     Path("broken").mkdir()
     Path("broken/sitecustomize.py").write_text("raise RuntimeError('no licence')")
-    assert trial("sh", "-c", WAYS_TO_LOSE_THE_HOOKS).log_end.split() == ["True"] * 5
+    assert record_of("sh", "-c", WAYS_TO_LOSE_THE_HOOKS).log_end.split() == ["True"] * 5
     ended = command("run", export("sh", "-c", WAYS_TO_LOSE_THE_HOOKS))
     assert (ended.status, capfd.readouterr().out.split()) == (0, ["True"] * 5)
     assert "The changes were not applied" in ended.err  # It has no Trainer.
@@ -84,7 +77,7 @@ def test_a_python_without_the_hooks_is_stopped(command, capfd, monkeypatch):
     busy = ["env", "-i", PYTHON, "-c", "while True: pass"]
     monkeypatch.setattr(lookout, "_START_CPU_S", 0.3)
     with pytest.raises(AutofitError, match="without autofit's hooks"):
-        trial(*busy)
+        record_of(*busy)
     assert command("run", export(*busy)).status == 3
     assert "the changes cannot be applied" in capfd.readouterr().err
     for words in (["estimate", "--device", "cpu"], ["run", "export"]):
@@ -109,10 +102,8 @@ HELPERS = "nohup sleep 300 >/dev/null & echo $! >&2; (setsid sleep 300 & echo $!
 
 @on_linux
 def test_a_trials_helpers_end_with_it():
-    with closing(
-        trials.CommandRunner(command_workload(["sh", "-c", HELPERS, "0"]), 60, Deadline())
-    ) as runner:
-        pids = runner.run(Target(Budget()), Setup()).log_end.split()
+    with opened("sh", "-c", HELPERS, "0") as (runner, trial):
+        pids = runner._first_start(trial, "time").log_end.split()
         assert [tree.is_running(int(pid)) for pid in pids] == [False, False]
 
 
@@ -149,7 +140,7 @@ for _ in range(20):
 time.sleep(0.5)
 raise SystemExit(f"it has {os.fstat(1).st_size} bytes")
 """
-    kept = Path(trial(PYTHON, "-c", script).log).read_text()
+    kept = Path(record_of(PYTHON, "-c", script).log).read_text()
     most_bytes = 2 * (log.START_BYTES + log.END_BYTES)
     assert kept.startswith("first line\n") and kept.count("left out the middle") == 1
     assert len(kept) <= most_bytes and int(kept.split()[-2]) <= most_bytes
@@ -158,13 +149,14 @@ raise SystemExit(f"it has {os.fstat(1).st_size} bytes")
 def test_a_trial_gets_its_secrets_and_keeps_none():
     os.environ["WANDB_API_KEY"] = "from-the-environment"
     script = "import os, sys; print(sys.argv[1:], os.environ['WANDB_API_KEY']); sys.exit(f'{len(sys.argv[2])} long')"
-    workload = command_workload([PYTHON, "-c", script, "--hub_token", TOKEN, "db.password=hunter2"])
-    with closing(trials.CommandRunner(workload, 60, Deadline())) as runner:
-        run = runner.run(Target(Budget()), Setup())
+    with opened(PYTHON, "-c", script, "--hub_token", TOKEN, "db.password=hunter2") as (runner, trial):
+        run = runner.trial(trial)
+    assert not re.search(f"{TOKEN}|hunter2|from-the".encode(), pickle.dumps(run))
     assert (
-        Path(run.log).read_text() == "['--hub_token', '<secret>', 'db.password=<secret>'] <secret>\n35 long\n"
+        Path(run.candidate.log).read_text()
+        == "['--hub_token', '<secret>', 'db.password=<secret>'] <secret>\n35 long\n"
     )
-    assert runner.workload.command[3:] == (
+    assert stored(trial.workload).command[3:] == (
         "--hub_token",
         "<AUTOFIT_SECRET_1>",
         "db.password=<AUTOFIT_SECRET_2>",
@@ -184,9 +176,8 @@ def test_run_says_how_to_pass_a_secret(command):
 
 def test_a_wrapper_cannot_undo_a_change_to_the_environment():
     script = "import os; os.environ['A'] = 'script'; print(os.environ['A'], os.environ['B'])"
-    workload = command_workload(["env", "B=wrapper", PYTHON, "-c", script])
-    with closing(trials.CommandRunner(workload, 60, Deadline())) as runner:
-        assert runner.run(Target(Budget()), Setup(env={"A": "ours", "B": "ours"})).log_end == "ours ours"
+    record = record_of("env", "B=wrapper", PYTHON, "-c", script, env={"A": "ours", "B": "ours"})
+    assert record.log_end == "ours ours"
 
 
 @pytest.mark.parametrize(
@@ -243,4 +234,4 @@ def test_a_step_on_the_cpu_ends_a_trial_for_a_card(monkeypatch):
     device.install(plan)
     weight.sum().backward()
     optimizer.step()
-    assert plan.stop.call_args.kwargs["unjudged"].startswith("it trains on the CPU")
+    assert plan.stop.call_args.args[0].unjudged.startswith("it trains on the CPU")

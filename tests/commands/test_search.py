@@ -8,6 +8,7 @@ import pytest
 
 import autofit
 from autofit.api.results import Result
+from autofit.devices.meter import Peak
 from autofit.errors import BadInput
 from autofit.facts import ModelFacts
 from autofit.hardware.machine import probe
@@ -19,9 +20,8 @@ from autofit.search.progress import Progress
 from autofit.setup import Setup
 from autofit.sizes import GIB
 from autofit.trace.base import Place, Span, Trace, Work
-from autofit.trial.command import Run
-from autofit.trial.protocol import Event
-from autofit.trial.seen import Seen
+from autofit.trial.figures import candidate_of
+from autofit.trial.run import Observations, Run
 from autofit.trial.watch import Record
 
 FACTS = ModelFacts(
@@ -49,7 +49,8 @@ class Command:
             {"missing_modules": ["deepspeed"], **seen},
         )
 
-    def run(self, target, changes, known=None):
+    def trial(self, trial):
+        changes = trial.setup
         setup = self.own.merge(training=changes.training, env=changes.env)
         checkpoints = setup.checkpointing is not None
         sizes = {
@@ -61,22 +62,29 @@ class Command:
         work = Counter({Work("matmul", 2, setup.batch_size * 10**9 * (4 if checkpoints else 3), (1,)): 1000})
         spans = [Span("load", 0, 0, 0), Span("forward", 0, 0, 2, work), Span("optimizer", 0, 0, 4)]
         trace = Trace(blocks, [Place.DEVICE] * 3, list(sizes), events=[0, 1, 2, ~2], spans=spans)
-        record = Record()
-        record.events[0] = [
-            Event(
-                kind="peak",
-                phase="training",
-                allocated_bytes=sum(blocks),
-                reserved_bytes=int(1.01 * sum(blocks)),
-            )
-        ]
-        seen = Seen(trainer="Trainer", setup=setup, model=FACTS, steps=2, reads_logits=True, **self.seen)
-        return Run(target, record, seen, trace, Counter(), "", None)
+        peak = Peak(phase="training", allocated_bytes=sum(blocks), reserved_bytes=int(1.01 * sum(blocks)))
+        seen = Observations(
+            trainer="Trainer", setup=setup, model=FACTS, steps=2, **self.seen | self.also_seen(changes)
+        )
+        return Run(
+            candidate_of(trial, [Record({0: [peak]}, observations=seen, trace=trace)]), changes, seen, trace
+        )
+
+    def also_seen(self, changes):
+        return {}
+
+    def whole_run(self, trial):
+        run = self.trial(trial)
+        return replace(run, candidate=run.candidate.replace(whole_run=True))
 
 
 def search(command, **options):
     return CommandSearch(
-        make_job("", {"gpu": "4090", "device": "virtual", **options}), probe(), command, Progress()
+        make_job("", {"gpu": "4090", "device": "virtual", **options}),
+        probe(),
+        command.workload,
+        command,
+        Progress(),
     )
 
 
@@ -116,11 +124,10 @@ def test_in_batch_negatives_keep_their_batch():
 
 def test_a_batch_stays_whose_first_change_was_refused():
     class OwnLoader(Command):
-        def run(self, target, changes, known=None):
-            run = super().run(target, changes, known)
+        def also_seen(self, changes):
             if "per_device_train_batch_size" not in changes.training:
-                return run
-            return replace(run, seen=run.seen.replace(keeps_batch="of its loader", unjudged="of its loader"))
+                return {}
+            return {"keeps_batch": "of its loader", "unjudged": "of its loader"}
 
     result = search(OwnLoader()).find()
     assert [trial.outcome for trial in result.trials] == ["gpu_oom", "unsupported", "fits"]

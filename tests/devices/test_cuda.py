@@ -51,7 +51,7 @@ def test_the_cap_covers_the_context_and_leaves_out_what_others_hold(hides_pids):
         torch.cuda.empty_cache()
         with pytest.raises(torch.OutOfMemoryError):
             take(room_bytes + 4 * MIB)
-        return device.read().context_bytes, budget.card.context_bytes
+        return device.meter.read().context_bytes, budget.card.context_bytes
 
     found, expected = on_card(run, AUTOFIT_VIRTUAL_HIDES_PIDS=hides_pids)
     assert found == expected

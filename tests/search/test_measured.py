@@ -1,6 +1,7 @@
 """Real trials on the CPU, with predictions that are wrong on purpose."""
 
 from pathlib import Path
+from unittest import mock
 
 import model_configs
 import pytest
@@ -112,12 +113,14 @@ def test_the_time_limit_reports_the_best_so_far_as_unverified(monkeypatch, tiny_
 def test_a_trial_that_is_killed_below_its_budget_is_repeated(monkeypatch, tiny_gpt2):
     outcomes = iter(["host_oom"])
 
-    def run(_, blank, *arguments):
+    def run(_, trial, *export):
         outcome = next(outcomes, "fits")
-        return blank.replace(
+        candidate = trial.blank.replace(
             evidence="measured", ran_on="cpu", outcome=outcome, ram_bytes=MIB, samples_per_s=1
         )
+        return mock.Mock(candidate=candidate.replace(whole_run=bool(export)))
 
-    monkeypatch.setattr("autofit.trial.runner.Runner._run", run)
+    for name in ("trial", "whole_run"):
+        monkeypatch.setattr(f"autofit.trial.runner.Runner.{name}", run)
     result = autofit.find(tiny_gpt2, seq_len=10, effective_batch=1, **PLAIN)
     assert [trial.outcome for trial in result.trials] == ["fits", "fits"]

@@ -9,7 +9,9 @@ from jobs import resolved_job
 
 from autofit.process.deadline import Deadline
 from autofit.search import finalists
-from autofit.trial.virtual import VirtualRunner
+from autofit.trial.launchers import ForkLauncher
+from autofit.trial.run import Trial
+from autofit.trial.runner import Runner
 
 CONFIG = {
     "model_type": "llama",
@@ -43,8 +45,10 @@ def with_and_without(model, change, training=None, gpus=1, **pins):
     without, predicted = job.predict([plain, recipe])
     figures = predicted if predicted.breakdown else finalists.expected_of(job, recipe)
     setup = job.space.setup(recipe).merge(training=training or {})
-    with closing(VirtualRunner(job.target, 900, Deadline())) as runner:
-        tried = runner.trial(job.space.blank(recipe), job.workload, setup, figures)
+    with closing(Runner(ForkLauncher(job.target, Deadline()), 900)) as runner:
+        tried = runner.trial(
+            Trial(job.space.blank(recipe), job.workload, setup, job.target, figures)
+        ).candidate
     assert tried.fits, tried.reason
     if predicted.breakdown:
         assert predicted.allocated_bytes == pytest.approx(tried.allocated_bytes, rel=0.02)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from autofit.devices.meter import Peak
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.hardware.nvml import Gpu, Use
@@ -17,7 +18,6 @@ from autofit.sizes import GIB
 from autofit.trial import contention
 from autofit.trial.contention import Busy, Contention
 from autofit.trial.failures import Ending
-from autofit.trial.protocol import Event
 from autofit.trial.watch import Record
 
 CARD_BYTES = 16 * GIB
@@ -60,11 +60,11 @@ def outcome_of(machine, trial, target=TARGET):
         machine.runs += 1
         return trial()
 
-    return Contention(machine.trial).undisturbed(target, run, lambda record: [record]).ending.outcome
+    return Contention(machine.trial).undisturbed(target, run).ending.outcome
 
 
 def ended(outcome, ram_bytes=GIB, context_bytes=None):
-    peak = Event(kind="peak", reserved_bytes=3 * GIB, context_bytes=context_bytes)
+    peak = Peak(reserved_bytes=3 * GIB, context_bytes=context_bytes)
     return Record(events={0: [peak]}, ram_bytes={"training": ram_bytes}, ending=Ending(outcome))
 
 

@@ -11,12 +11,14 @@ from jobs import resolved_job
 
 from autofit.devices.base import DEVICES
 from autofit.errors import AutofitError
+from autofit.inject.events import Raised
 from autofit.process.deadline import Deadline
 from autofit.registry import registry
 from autofit.result import Candidate
 from autofit.setup import OWN_TASK, Builder
 from autofit.trial import failures
-from autofit.trial.protocol import Event
+from autofit.trial.launchers import ForkLauncher
+from autofit.trial.run import Trial
 from autofit.trial.runner import Runner
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="causes the failure by Linux's means")
@@ -29,9 +31,11 @@ def trial(monkeypatch, tiny_gpt2):
         if device:
             monkeypatch.setitem(DEVICES, "cpu", f"faulty_devices:{device}")
         recipe = case.space.plain()
-        with closing(Runner(case.target, time_limit_s, Deadline())) as runner:
+        with closing(Runner(ForkLauncher(case.target, Deadline()), time_limit_s)) as runner:
             workload = case.workload.replace(builder=own, task=OWN_TASK) if own else case.workload
-            return runner.trial(case.space.blank(recipe), workload, case.space.setup(recipe))
+            return runner.trial(
+                Trial(case.space.blank(recipe), workload, case.space.setup(recipe), case.target)
+            ).candidate
 
     return run
 
@@ -113,7 +117,7 @@ RUNTIME = ("RuntimeError", "Exception")
     ],
 )
 def test_the_libraries_own_words(classes, text, outcome):
-    assert failures.from_error(Event(kind="error", classes=classes, text=text), "").outcome == outcome
+    assert failures.from_error(Raised(classes=classes, text=text), "").outcome == outcome
 
 
 def test_a_pinning_failure_is_the_hosts_and_is_retried_unpinned():
@@ -121,7 +125,7 @@ def test_a_pinning_failure_is_the_hosts_and_is_retried_unpinned():
         'Traceback:\n  File "cuda_accelerator.py", line 1, in pin_memory\n    return tensor.pin_memory()\n'
     )
     ending = failures.from_error(
-        Event(kind="error", classes=RUNTIME, text="CUDA error: out of memory", traceback=frames), ""
+        Raised(classes=RUNTIME, text="CUDA error: out of memory", traceback=frames), ""
     )
     assert (ending.outcome, ending.reason) == ("host_oom", "host memory could not be pinned")
     assert (
@@ -140,16 +144,18 @@ def test_a_cgroups_kill_is_told_from_the_kernels_and_read_through_the_launcher()
 
 def test_a_step_that_a_fused_optimizer_skips_is_not_counted():
     """accelerate reports no skip then, since the optimizer's step is called all the same."""
-    from autofit.trial.observer import Observer
+    from autofit.inject.observe.driver import Driver
 
     weight, scaler = torch.nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu")
-    optimizer, observer = torch.optim.AdamW([weight], fused=True), Observer(mock.Mock(), 1, steps=5)
-    observer.trainer = mock.Mock(accelerator=mock.Mock(scaler=scaler, optimizer_step_was_skipped=False))
-    for gradient, applied in ((float("inf"), 0), (1.0, 1)):
-        observer.on_step_begin()
+    optimizer, observer = torch.optim.AdamW([weight], fused=True), mock.Mock(has_trace=False)
+    observer.has_enough_steps.return_value = False
+    driver = Driver(observer, 1, saves=False)
+    driver.trainer = mock.Mock(accelerator=mock.Mock(scaler=scaler, optimizer_step_was_skipped=False))
+    for gradient, applied in ((float("inf"), False), (1.0, True)):
+        driver.on_step_begin(None)
         optimizer.zero_grad()
         scaler.scale(weight.sum() * gradient).backward()
         scaler.step(optimizer)
         scaler.update()
-        observer.on_step_end(None, None, None)
-        assert observer.applied == applied
+        driver.on_step_end(None, None, mock.Mock())
+        observer.stepped.assert_called_with(1, applied)

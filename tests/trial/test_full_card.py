@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
+from autofit.inject.events import Raised
 from autofit.trial import failures
-from autofit.trial.protocol import Event
 
 ASSERTION = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "/pytorch/c10/cuda/CUDACachingAllocator.cpp":1015'
 BITSANDBYTES = "Error out of memory at line 380 in file /src/csrc/pythonInterface.cpp"
@@ -25,7 +25,7 @@ def outcome(status, log):
 
 @pytest.mark.parametrize("text", WORDINGS)
 def test_from_an_exception(text):
-    error = Event(kind="error", classes=("RuntimeError", "Exception"), text=text)
+    error = Raised(classes=("RuntimeError", "Exception"), text=text)
     assert failures.from_error(error, "").outcome == "gpu_oom"
 
 

@@ -33,7 +33,8 @@ def test_a_capped_search_survives_a_real_oom_and_its_export_passes_a_whole_run(
 
     monkeypatch.setattr(Predictor, "run", far_too_low)
     result = autofit.find(deep, vram="4GB", method="lora", seq_len=1024, out=tmp_path / "out", **gpu)
-    assert (result.trials[0].outcome, result.trials[0].reason) == ("gpu_oom", "the allocator ran out of VRAM")
+    assert result.trials[0].outcome == "gpu_oom"
+    assert result.trials[0].reason == "the allocator ran out of VRAM, in training"
     assert result.best.vram_bytes <= 4 * GIB * 0.95
     checked = autofit.verify(tmp_path / "out", device=gpu["device"])
     is_real = gpu["device"] == "cuda"

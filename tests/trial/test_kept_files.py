@@ -8,17 +8,15 @@ import virtual_card
 
 from autofit.cache import cache_folder
 from autofit.devices.virtual import library
-from autofit.trial import runner
+from autofit.trial import log
 
 
-def test_only_the_ends_of_the_latest_logs_are_kept(monkeypatch, tmp_path):
+def test_only_the_latest_logs_are_kept(monkeypatch, tmp_path):
     monkeypatch.setenv("AUTOFIT_CACHE", str(tmp_path))
-    monkeypatch.setattr(runner, "KEPT_LOGS", 3)
-    monkeypatch.setattr(runner, "KEPT_LOG_BYTES", 7)
+    monkeypatch.setattr(log, "KEPT_LOGS", 3)
     for number in range(5):
-        (tmp_path / "log").write_text(f"chatter, and then error {number}")
-        os.utime(runner.keep_log(tmp_path / "log"), (number, number))
-    assert sorted(log.read_text() for log in (tmp_path / "logs").iterdir()) == [
+        os.utime(log.keep(f"error {number}"), (number, number))
+    assert sorted(kept.read_text() for kept in (tmp_path / "logs").iterdir()) == [
         "error 2",
         "error 3",
         "error 4",

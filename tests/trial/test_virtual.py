@@ -15,7 +15,9 @@ from autofit.devices.base import DEVICES
 from autofit.devices.virtual import library
 from autofit.process.deadline import Deadline
 from autofit.sizes import GIB
-from autofit.trial.virtual import VirtualRunner
+from autofit.trial.launchers import ForkLauncher
+from autofit.trial.run import Trial
+from autofit.trial.runner import Runner
 
 VIRTUAL = {"device": "virtual", "gpu": "t4", "seq_len": 32}
 
@@ -28,8 +30,10 @@ def trial(monkeypatch, tiny_gpt2):
         job = resolved_job(tiny_gpt2, **VIRTUAL, **options)
         monkeypatch.setitem(DEVICES, "virtual", f"faulty_cards:{backend}")
         recipe = job.space.plain()
-        with closing(VirtualRunner(job.target, 120, Deadline())) as runner:
-            return runner.trial(job.space.blank(recipe), job.workload, job.space.setup(recipe))
+        with closing(Runner(ForkLauncher(job.target, Deadline()), 120)) as runner:
+            return runner.trial(
+                Trial(job.space.blank(recipe), job.workload, job.space.setup(recipe), job.target)
+            ).candidate
 
     return run
 
@@ -57,9 +61,9 @@ def test_a_kill_on_this_machine_is_no_verdict_on_the_other(trial):
 
 def test_trials_are_forked_although_a_card_is_in_sight(tiny_gpt2):
     virtual_card.require()
-    with closing(VirtualRunner(resolved_job(tiny_gpt2, **VIRTUAL).target, 120, Deadline())) as runner:
+    with closing(Runner(ForkLauncher(resolved_job(tiny_gpt2, **VIRTUAL).target, Deadline()), 120)) as runner:
         assert runner.broken_modules(["bitsandbytes", "deepspeed"]) == {}
-        assert runner._server.call("autofit.process.children:context").get_start_method() == "fork"
+        assert runner.launcher.server.call("autofit.process.children:context").get_start_method() == "fork"
 
 
 def test_offload_takes_no_ram_here_and_is_judged_by_the_dry_run(tmp_path):
@@ -103,7 +107,7 @@ def test_where_it_cannot_run_the_error_says_why_and_predictions_work(command, mo
 
 
 def test_what_is_injected_into_other_environments_needs_only_the_standard_library(repository):
-    modules = "autofit.devices.virtual.install, autofit.hooks.startup, autofit.inject.phases"
+    modules = "autofit.devices.virtual.install, autofit.hooks.startup, autofit.inject.install"
     code = f"import sys; sys.path.insert(0, {str(repository)!r}); import {modules}"
     assert subprocess.run([sys.executable, "-S", "-c", code], check=False).returncode == 0
 

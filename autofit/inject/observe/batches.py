@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from autofit.hooks.upstream import lookup, replace, wrap
+from autofit.inject.events import Note, Observations
 from autofit.inject.plan import Plan
 
 # Data that has to be read sample by sample is read for this long. Less, if the first ones all have one size.
@@ -163,12 +164,14 @@ class WorstBatches:
     def _read_in_part(self, sizes: Counter[int], what: str) -> None:
         read = f"{sum(sizes.values())} {what} of its data"
         if sizes[max(sizes)] >= PLATEAU:
-            self.plan.note(
-                f"Only {read} were read. Several share the largest size, which is taken as the limit."
+            self.plan.report(
+                Note(f"Only {read} were read. Several share the largest size, which is taken as the limit.")
             )
         else:
-            self.plan.tell(
-                unjudged=f"only {read} could be read in time, and a later one may be longer; cut the samples to a length"
+            self.plan.report(
+                Observations(
+                    unjudged=f"only {read} could be read in time, and a later one may be longer; cut the samples to a length"
+                )
             )
 
     def _worst_indexes(self, loader: DataLoader[Any], sampler: Any) -> Any:
@@ -182,8 +185,10 @@ class WorstBatches:
             or not all(hasattr(leaf, "__index__") for leaf in leaves)
             or not hasattr(dataset, "__len__")
         ):
-            self.plan.tell(
-                unjudged="its sampler gives no plain indexes, so the longest samples were not found"
+            self.plan.report(
+                Observations(
+                    unjudged="its sampler gives no plain indexes, so the longest samples were not found"
+                )
             )
             return first
         indexes, sizes = scan(dataset)
@@ -191,7 +196,7 @@ class WorstBatches:
         if len(indexes) < len(dataset):
             self._read_in_part(Counter(totals.values()), "samples")
         self._longest = max([self._longest, *sizes.get("input_ids", ())])
-        self.plan.tell(longest=self._longest)
+        self.plan.report(Observations(longest=self._longest))
         inner = sampler
         while hasattr(inner, "batch_sampler"):  # accelerate wraps it to give each rank its share.
             inner = inner.batch_sampler

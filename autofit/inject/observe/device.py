@@ -7,8 +7,9 @@ from typing import Any
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from autofit.hooks.upstream import wrap
-from autofit.inject.observe.recorder import plain_tensors
+from autofit.inject.events import Observations
 from autofit.inject.plan import Plan
+from autofit.nested import plain_tensors
 
 
 def install(plan: Plan) -> None:
@@ -22,7 +23,7 @@ def install(plan: Plan) -> None:
     def stepped(optimizer: Any, *_: Any) -> None:
         devices.update(weight.device.type for group in optimizer.param_groups for weight in group["params"])
         if reason := why_unmeasured(plan.device, devices):
-            plan.stop(unjudged=reason)
+            plan.stop(Observations(unjudged=reason))
 
     register_optimizer_step_post_hook(stepped)
     wrap("torch.autograd:backward", backward)

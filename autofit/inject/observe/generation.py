@@ -6,12 +6,12 @@ import copy
 import pickle
 import time
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from autofit.hooks.upstream import wrap
+from autofit.inject.events import Observations
 from autofit.inject.observe.observer import Observer
 from autofit.inject.plan import Plan
 from autofit.trace.base import Work
@@ -26,7 +26,9 @@ def without_vllm(arguments: Any, plan: Plan) -> None:
         arguments, "use_transformers_paged", False
     ):
         plan.stop(
-            unjudged="continuous batching takes a share of whatever memory is free; turn it off for this estimate"
+            Observations(
+                unjudged="continuous batching takes a share of whatever memory is free; turn it off for this estimate"
+            )
         )
     if not getattr(arguments, "use_vllm", False):
         return
@@ -37,7 +39,9 @@ def without_vllm(arguments: Any, plan: Plan) -> None:
         or plan.device == "cpu"
     ):
         plan.stop(
-            unjudged="it uses vLLM in a way that autofit does not model; turn use_vllm off for this estimate"
+            Observations(
+                unjudged="it uses vLLM in a way that autofit does not model; turn use_vllm off for this estimate"
+            )
         )
     arguments.use_vllm = False
     arguments.autofit_vllm_share = arguments.vllm_gpu_memory_utilization if mode == "colocate" else 0.0
@@ -56,7 +60,7 @@ class Generation:
         if self._share is not None:
             size_bytes = int(self._share * torch.cuda.get_device_properties(arguments.device).total_memory)
             self._vllm = torch.empty(size_bytes, dtype=torch.uint8, device=arguments.device)
-            self.plan.tell(vllm_bytes=size_bytes)
+            self.plan.report(Observations(vllm_bytes=size_bytes))
         wrap("transformers:GenerationMixin.generate", self._generate)
 
     def _generate(self, generate: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -95,13 +99,15 @@ class Generation:
             # Reading the prompts gives the first token, and each later one takes what the second does.
             first, two = (self._work(run, tokens) for tokens in (1, 2))
             work = first + Counter({one: count * (length - 1) for one, count in (two - first).items()})
-            Path(self.plan.folder, f"generation-{self.plan.rank}").write_bytes(pickle.dumps(work))
+            (self.plan.folder / f"generation-{self.plan.rank}").write_bytes(pickle.dumps(work))
         start = observer.clock()
         completions = run(length)
         micro_steps = arguments.steps_per_generation * getattr(arguments, "num_iterations", 1)
-        self.plan.tell(
-            generation_s=observer.clock() - start,
-            generations_per_step=arguments.gradient_accumulation_steps / micro_steps,
+        self.plan.report(
+            Observations(
+                generation_s=observer.clock() - start,
+                generations_per_step=arguments.gradient_accumulation_steps / micro_steps,
+            )
         )
         observer.enter("training")
         observer.paused_s += time.perf_counter() - begun

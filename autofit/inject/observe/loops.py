@@ -18,13 +18,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from autofit.hooks.startup import when_imported
 from autofit.hooks.upstream import wrap
+from autofit.inject.events import Note, Observations
 from autofit.inject.facts import describe_model
 from autofit.inject.observe.batches import WorstBatches
-from autofit.inject.observe.observer import Observer
-from autofit.inject.observe.recorder import plain_tensors
+from autofit.inject.observe.observer import EVALUATION_BATCHES, FEWEST_TIMED, STEADY_STEP, Observer
 from autofit.inject.plan import Plan
+from autofit.nested import plain_tensors
+from autofit.setup import BATCH_ARGUMENTS, Setup
 
-EVALUATION_BATCHES = 3
 # More than any accumulation that people use.
 MOST_BACKWARD_PASSES = 4096
 
@@ -32,6 +33,7 @@ MOST_BACKWARD_PASSES = 4096
 def install(plan: Plan) -> None:
     observer, batches = Observer(plan), WorstBatches(plan)
     loop = Loop(observer, batches)
+    atexit.register(loop.at_exit)
     when_imported(
         "transformers.trainer",
         lambda _: import_module("autofit.inject.observe.trainers").install(
@@ -52,6 +54,7 @@ class Loop:
         self._shapes: set[tuple[Any, ...]] = set()
         self._rows = 1
         self._first_optimizer: int | None = None
+        self._weights: list[Any] = []
         self._has_stepped = self._is_on = False
         self._in_backward = self._in_step = self._in_engine = False
         self._forward_hook: Any = None
@@ -71,7 +74,9 @@ class Loop:
 
     def refuse_vllm(self, start: Any, *args: Any, **kwargs: Any) -> Any:
         if self.plan.device == "virtual":
-            self.plan.stop(unjudged="it starts vLLM, which a virtual GPU cannot run; run this on the card")
+            self.plan.stop(
+                Observations(unjudged="it starts vLLM, which a virtual GPU cannot run; run this on the card")
+            )
         return start(*args, **kwargs)
 
     def _made_optimizer(self, initialise: Any, *args: Any, **kwargs: Any) -> None:
@@ -80,7 +85,6 @@ class Loop:
         if not self._is_on:
             self._is_on, self._pid = True, os.getpid()
             self._await_forward()
-            atexit.register(self._at_exit)
 
     def _switch_off(self) -> None:
         self._is_on = False
@@ -111,14 +115,21 @@ class Loop:
             return
         if self._has_stepped or self.phase == "save":
             self._has_stepped = False
-            if self.observer.has_trace:
+            if self._is_over():
                 self._end()
         self._switch_off()
         self._is_on = True
         self._note_inputs(module, args or sys._getframe(1).f_locals.get("kwargs"))
-        if self.observer.applied >= self.observer.plain_steps and self.observer.recorder is None:
-            self.observer.trace_next_step()
+        observer = self.observer
+        # A script may end after a few steps, so the recording does not wait for all that could be timed.
+        plain_steps = 1 + FEWEST_TIMED if observer.computes else STEADY_STEP
+        if observer.applied >= plain_steps and observer.recorder is None and not observer.has_trace:
+            observer.check_weights(self._weights, must_change=False)
+            observer.trace_next_step()
         self._mark("forward")
+
+    def _is_over(self) -> bool:
+        return self.observer.has_trace and self.observer.has_enough_steps()
 
     def _note_inputs(self, module: Any, inputs: Any) -> None:
         shapes = tuple(tuple(tensor.shape) for tensor in plain_tensors(inputs))
@@ -132,7 +143,7 @@ class Loop:
             return backward(*args, **kwargs)
         self.passes += 1
         if self.passes > MOST_BACKWARD_PASSES:
-            self.plan.stop(never_steps=True)
+            self.plan.stop(Observations(never_steps=True))
         self._mark("backward")
         self._in_backward = True
         try:
@@ -144,6 +155,9 @@ class Loop:
             self._await_forward()
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
+        if not self._weights:
+            self._weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            self.observer.remember_weights(self._weights)
         if not (self._in_engine or self._in_backward):
             self._in_step = True
             if self.phase == "backward":
@@ -159,15 +173,16 @@ class Loop:
         self._first_optimizer = self._first_optimizer or id(optimizer)
         if id(optimizer) != self._first_optimizer or not self.passes:
             return
-        world_size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-        arguments = {"per_device_train_batch_size": self._rows, "gradient_accumulation_steps": self.passes}
-        self.plan.tell(setup={"training": arguments}, world_size=world_size)
+        arguments = dict(zip(BATCH_ARGUMENTS, (self._rows, self.passes), strict=True))
+        self.plan.report(Observations(setup=Setup(training=arguments), world_size=self.plan.processes))
         if self.observer.model is not None and not self.observer.applied:
-            self.plan.tell(model=describe_model(self.observer.model).to_dict())
+            self.plan.report(Observations(model=describe_model(self.observer.model)))
         if self.batches.rows is None and len(self._shapes) > 1:
-            self.plan.tell(
-                unjudged="its batches differ in size and come from no DataLoader, so the largest is not known; "
-                "pad them to one size for this estimate"
+            self.plan.report(
+                Observations(
+                    unjudged="its batches differ in size and come from no DataLoader, so the largest is not known; "
+                    "pad them to one size for this estimate"
+                )
             )
         self.observer.stepped()
         self.passes, self._has_stepped = 0, True
@@ -180,7 +195,7 @@ class Loop:
         self._in_engine = True
         result = step(engine, *args, **kwargs)
         self._in_engine = False
-        self.plan.tell(zero_stage=int(engine.zero_optimization_stage()))
+        self.plan.report(Observations(zero_stage=int(engine.zero_optimization_stage())))
         self._stepped(engine)
         return result
 
@@ -188,7 +203,7 @@ class Loop:
         if self.phase == "evaluation":
             return given < EVALUATION_BATCHES
         # A loader may be read a batch or two ahead, before its first forward pass shows what it is for.
-        return not (self.observer.has_trace and self.phase == "optimizer" and given >= EVALUATION_BATCHES)
+        return not (self._is_over() and self.phase == "optimizer" and given >= EVALUATION_BATCHES)
 
     def _save(self, save: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         path = args[0] if args else kwargs.get("f", kwargs.get("filename"))
@@ -213,15 +228,20 @@ class Loop:
         if reaches_out and self.observer.has_trace and os.getpid() == self._pid:
             self._end()
 
-    def _at_exit(self) -> None:
-        error = getattr(sys, "last_value", None)
-        if self._is_on and os.getpid() == self._pid and self.observer.applied > 1 and error is None:
+    def at_exit(self) -> None:
+        if (error := getattr(sys, "last_value", None)) is not None:
+            self.observer.read_after_error()
+            self.plan.report_error(error)
+        elif self._is_on and os.getpid() == self._pid and self.observer.applied > 1:
+            self.observer.check_weights(self._weights, must_change=False)
             self._end()
 
     def _end(self) -> None:
         self.observer.read()
         if missing := [name for name in ("evaluation", "save") if name not in self._seen]:
-            self.plan.note(
-                f"The script came to no {' and no '.join(missing)} in the trial; if it has one later, that is not counted."
+            self.plan.report(
+                Note(
+                    f"The trial reached no {' and no '.join(missing)}; if the script has one later, that is not counted."
+                )
             )
         self.plan.end()

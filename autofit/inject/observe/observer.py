@@ -1,30 +1,38 @@
-"""Reads a command's peaks and times its steps, phase by phase, and has one step recorded."""
+"""Reads a trial's peaks and times its steps, phase by phase, watches its weights, and has one step recorded."""
 
-from __future__ import annotations
-
-import ctypes
-import os
 import pickle
-import re
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from autofit.inject.apply import cap
+from autofit.devices.meter import CardMeter, Meter, VirtualMeter, cap
+from autofit.inject.events import Entered, Finished, Observations, Timed
 from autofit.inject.observe.recorder import Recorder
 from autofit.inject.plan import TRACED, Plan
+from autofit.nested import plain_tensors
 from autofit.trace.base import TRAINING_PHASES
+
+# After its warm-up step a trial times the fewest, and goes on to the most while they are short, and so noisy.
+FEWEST_TIMED, MOST_TIMED, ENOUGH_S = 2, 12, 1.5
+# The first step makes the optimizer's state, and the second stands for all later ones.
+STEADY_STEP = 2
+# The second is joined to the first's predictions, and the third to a pile of them.
+EVALUATION_BATCHES = 3
+# By a number's size in bytes.
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Observer:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.phase = plan, "load"
-        self.on_card = plan.device != "cpu"
-        # The steps that come before the traced one. The first warms up, and a virtual card times none.
-        self.plain_steps = 2 if plan.device == "virtual" else 3
+        self.on_card, self.computes = plan.device != "cpu", plan.device != "virtual"
+        card_meter = CardMeter if self.computes else VirtualMeter
+        self.meter = (
+            card_meter(plan.limit_bytes, plan.context_bytes, plan.used_bytes) if self.on_card else Meter()
+        )
         self.applied = 0
         self.model: Any = None
         self.recorder: Recorder | None = None
@@ -34,44 +42,84 @@ class Observer:
         self._mode = ExitStack()
         self._starts: list[float] = []
         self._micro_steps = 0
+        self._timed_s = 0.0
+        self._before: list[tuple[int, bool]] = []
 
     def clock(self) -> float:
-        if self.plan.device == "cuda":
-            torch.cuda.synchronize()
+        self.meter.synchronize()
         return time.perf_counter() - self.paused_s
 
     def mark(self, phase: str, step: int = 0, micro_step: int = 0) -> None:
+        """The phases of a step count as one, so that no reading falls into a timed step."""
+        if phase not in TRAINING_PHASES:
+            if self.recorder is None:
+                self.enter(phase)
+        elif self.recorder is not None:
+            self._trace(self.recorder, phase, micro_step)
+        elif not self.has_trace:  # Later steps run in the memory that the recording left, and are only timed.
+            self.enter("training")
         if phase == "forward":
             self._starts = [*self._starts[:micro_step], self.clock()]
-        if self.recorder is None:
-            self.enter("training" if phase in TRAINING_PHASES else phase)
-        elif phase in TRAINING_PHASES:
-            self._trace(self.recorder, phase, micro_step)
 
     def enter(self, phase: str) -> None:
         if phase != self.phase:
             self.read()
             self.phase = phase
-            self.plan.emit("phase", phase=phase)
+            self.plan.report(Entered(phase))
+
+    def read(self) -> None:
+        self.plan.report(self.meter.read().replace(phase=self.phase))
+
+    def read_after_error(self) -> None:
+        with suppress(RuntimeError):  # The card may no longer answer.
+            self.read()
 
     def stepped(self, grad_accum: int | None = None, is_applied: bool = True) -> None:
-        """Called after the optimizer's step. `grad_accum` is the command's own, where the trial takes fewer."""
-        end, self._micro_steps = self.clock(), len(self._starts)
+        """Called after the optimizer's step. `grad_accum` is the program's own, where the trial takes fewer."""
+        end, starts, self._micro_steps = self.clock(), self._starts, len(self._starts)
         if self.recorder is not None:
             return self._write_trace(self.recorder)
-        self.read()
-        self.applied += is_applied
-        self.plan.tell(steps=self.applied)
-        if is_applied and self.applied > 1 and self._starts and self.plan.device != "virtual":
+        if self.phase != TRACED:
+            self.read()
+        if not is_applied:
+            return None
+        self.applied += 1
+        self.plan.report(Observations(steps=self.applied))
+        if self.applied > 1 and starts and self.computes:
             # The last micro-step includes the optimizer's step. The others stand for any number of them.
-            micro_s = (self._starts[-1] - self._starts[0]) / max(self._micro_steps - 1, 1)
-            others = (grad_accum or self._micro_steps) - 1
-            self.plan.emit("step", seconds=end - self._starts[-1] + others * micro_s)
+            last_s = end - starts[-1]
+            micro_s = (starts[-1] - starts[0]) / (len(starts) - 1) if len(starts) > 1 else last_s
+            self.plan.report(Timed(last_s + ((grad_accum or len(starts)) - 1) * micro_s))
+            self._timed_s += end - starts[0]
         return None
+
+    def has_enough_steps(self) -> bool:
+        if self.plan.mode == "resume":
+            return self.applied > 0
+        if self.plan.mode == "train" or not self.computes:
+            return self.applied >= STEADY_STEP
+        # Ranks have to stop at the same step, and their clocks differ.
+        is_long_enough = self._timed_s >= ENOUGH_S or self.plan.processes > 1
+        return self.applied > (FEWEST_TIMED if is_long_enough else MOST_TIMED)
+
+    def remember_weights(self, weights: Iterable[Any]) -> None:
+        if self.computes and not self._before:
+            self._before = _fingerprints(weights)
+
+    def check_weights(self, weights: Iterable[Any], must_change: bool) -> None:
+        """Some models hold infinities by design, so only new ones count."""
+        after = _fingerprints(weights) if self._before else []
+        if sum(not is_finite for _, is_finite in after) > sum(not is_finite for _, is_finite in self._before):
+            self.diverged("the weights are no longer finite")
+        if must_change and after and after == self._before:
+            self.diverged("no trainable weight changed")
+
+    def diverged(self, reason: str) -> NoReturn:
+        self.plan.end(Finished("diverged", reason))
 
     def trace_next_step(self) -> None:
         self.enter(TRACED)
-        if self.plan.device == "cuda":
+        if self.plan.limit_bytes is not None:
             cap(None, 0)
         self.recorder = self.new_recorder()
         self.recorder.start()
@@ -95,48 +143,18 @@ class Observer:
 
     def _write_trace(self, recorder: Recorder) -> None:
         self._mode.close()
-        Path(self.plan.folder, f"trace-{self.plan.rank}").write_bytes(pickle.dumps(recorder.finish()))
-        self.plan.tell(tokens=recorder.tokens)
+        (self.plan.folder / f"trace-{self.plan.rank}").write_bytes(pickle.dumps(recorder.finish()))
+        self.plan.report(Observations(tokens=recorder.tokens))
         self.recorder, self.has_trace = None, True
 
-    def read(self) -> None:
-        """Report the peaks since the last reading."""
-        fields = {"resident_bytes": _status_bytes("RssAnon" if self.on_card else "VmHWM")}
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
-        if self.on_card and torch.cuda.is_initialized():
-            fields |= self._read_cards()
-        if self.plan.device == "virtual":
-            host_peak = ctypes.CDLL(None).virtual_host_peak
-            host_peak.restype = ctypes.c_size_t
-            fields["untouched_bytes"] = host_peak()
-        self.plan.emit("peak", phase=self.phase, **fields)
 
-    def _read_cards(self) -> dict[str, int]:
-        """One process may spread a model over several cards, and the fullest counts."""
-        cards = range(torch.cuda.device_count())
-        index = max(cards, key=torch.cuda.max_memory_reserved)
-        stats = torch.cuda.memory_stats(index)
-        fields = {
-            "allocated_bytes": stats.get("allocated_bytes.all.peak", 0),
-            "reserved_bytes": stats.get("reserved_bytes.all.peak", 0),
-            "retries": stats.get("num_alloc_retries", 0),
-        }
-        for used in filter(torch.cuda.max_memory_reserved, cards):
-            torch.cuda.reset_peak_memory_stats(used)
-        if self.plan.device == "cuda":
-            free_bytes, total_bytes = torch.cuda.mem_get_info(index)
-            others_bytes = self.plan.used_bytes[min(index, len(self.plan.used_bytes) - 1)]
-            held_bytes = total_bytes - free_bytes - others_bytes - torch.cuda.memory_reserved(index)
-            fields["context_bytes"] = max(held_bytes, 0)
-            cap(self.plan.limit_bytes, max(held_bytes, self.plan.context_bytes))
-        return fields
-
-
-def _status_bytes(field: str) -> int:
-    with suppress(OSError):
-        found = re.search(
-            rf"{field}:\s*(\d+)", Path(f"/proc/{os.getpid()}/status").read_text(errors="replace")
-        )
-        return 1024 * int(found[1]) if found else 0
-    return 0
+def _fingerprints(weights: Iterable[Any]) -> list[tuple[int, bool]]:
+    """For this rank's part of each trainable tensor: a checksum, and whether it is finite. Neither takes a copy."""
+    own_parts = [getattr(weight, "ds_tensor", weight) for weight in weights if weight.requires_grad]
+    found = []
+    for tensor in map(torch.Tensor.detach, plain_tensors(own_parts)):
+        integer = _INTEGERS.get(tensor.element_size())
+        if integer and tensor.is_floating_point() and tensor.numel() and not tensor.is_meta:
+            is_finite = bool(tensor.amin().isfinite() and tensor.amax().isfinite())
+            found.append((int(tensor.view(integer).sum(dtype=integer)), is_finite))
+    return found

@@ -8,14 +8,15 @@ from functools import partial, update_wrapper
 from typing import Any
 
 import torch
-import transformers
 
 from autofit.inject.batching.loss_structure import COMPARES, CannotSplit, Loss, loss_of
 from autofit.inject.batching.micro_batches import OWN_BATCHES, MicroBatches
+from autofit.inject.batching.own_code import is_own
+from autofit.inject.events import Observations
 from autofit.inject.loss_only import loss_only
 from autofit.inject.observe.observer import Observer
-from autofit.inject.observe.recorder import plain_tensors
 from autofit.inject.phases import Phases
+from autofit.nested import plain_tensors
 
 # They show all that more would.
 PASSES_A_STEP = 2
@@ -24,7 +25,7 @@ PASSES_A_STEP = 2
 class Passes(Phases):
     """`size` and `grad_accum` are those of the passes, which a changed micro-batch makes unlike the Trainer's."""
 
-    def __init__(self, trainer: Any, observer: Observer, shortens: bool) -> None:
+    def __init__(self, trainer: Any, observer: Observer, generates: bool) -> None:
         super().__init__(trainer, observer.mark)
         self.observer, self.plan, arguments = observer, observer.plan, trainer.args
         own_size, own_steps = arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps
@@ -37,7 +38,9 @@ class Passes(Phases):
         self._brings_schedule = trainer.lr_scheduler is not None
         self._last: tuple[Any, ...] = ()
         self._held: torch.Tensor | None = None
-        if shortens and not trainer.is_deepspeed_enabled:  # DeepSpeed counts its passes by itself.
+        # DeepSpeed counts its passes by itself, and a generation serves a fixed number of them.
+        shortens = self.plan.mode == "time" and not trainer.is_deepspeed_enabled
+        if shortens and not generates:
             arguments.gradient_accumulation_steps = min(own_steps, -(-PASSES_A_STEP * self.size // own_size))
         self._skipped = own_steps - arguments.gradient_accumulation_steps
         if self.changed:
@@ -45,12 +48,14 @@ class Passes(Phases):
                 (own_size, arguments.gradient_accumulation_steps),
                 self._stop,
             )
-            if not trainer.is_deepspeed_enabled:
+            if shortens:
                 self.changed.most_passes = PASSES_A_STEP
 
     def _stop(self, reason: str) -> None:
         unjudged = f"a micro-batch of {self.size} would change its training: {reason}"
-        self.plan.stop(keeps_batch=reason, compares_samples=reason == COMPARES, unjudged=unjudged)
+        self.plan.stop(
+            Observations(keeps_batch=reason, compares_samples=reason == COMPARES, unjudged=unjudged)
+        )
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         super().on_train_begin(*args, **kwargs)
@@ -87,23 +92,25 @@ class Passes(Phases):
             self._last = compute, model, copy.copy(inputs), args, kwargs
         return compute(model, inputs, *args, **kwargs)
 
-    def report_loss(self) -> None:
-        """Once the figures are taken, since watching a pass changes its memory."""
+    def report_loss(self) -> bool:
+        """Once the figures are taken, since watching a pass changes its memory. True if it has several terms."""
         try:
             loss = (self.changed and self.changed.loss) or self._watched()
         except CannotSplit as error:
-            return self.plan.tell(keeps_batch=str(error), compares_samples=str(error) == COMPARES)
+            self.plan.report(Observations(keeps_batch=str(error), compares_samples=str(error) == COMPARES))
+            return False
         except Exception:  # A trial at another micro-batch will tell.
-            return None
-        kind = "sum" if loss.is_sum else "mean of samples" if loss.is_mean_of_samples else "mean of labels"
-        self.plan.tell(loss=kind, has_own_loss=bool(loss.own_names))
-        if loss.terms > 1:  # Beside the model's own loss it has another, which may be of the logits.
-            self.plan.tell(reads_logits=True)
+            return False
+        found = Observations(
+            loss="sum" if loss.is_sum else "mean of samples" if loss.is_mean_of_samples else "mean of labels",
+            has_own_loss=bool(loss.own_names),
+        )
         if not hasattr(self.trainer.args, "steps_per_generation"):
-            return self.plan.tell(needs_run=self._why_not_by_hand(loss))
-        if kind == "mean of labels":  # It cuts its own batches, and so they cannot be weighted.
-            self.plan.tell(keeps_batch="its loss is a mean over each batch's own tokens")
-        return None
+            found = found.replace(needs_run=self._why_not_by_hand(loss))
+        elif found.loss == "mean of labels":  # It cuts its own batches, and so they cannot be weighted.
+            found = found.replace(keeps_batch="its loss is a mean over each batch's own tokens")
+        self.plan.report(found)
+        return loss.terms > 1
 
     def _watched(self) -> Loss:
         if not self._last:
@@ -120,11 +127,8 @@ class Passes(Phases):
             return "Trainer's own accumulation would not always give this loss the same gradient"
         makers = ("get_train_dataloader", "create_scheduler", "create_optimizer_and_scheduler")
         # A framework's own methods follow the arguments. A script's may not.
-        is_own = any(
-            "-packages" not in getattr(trainer, name).__code__.co_filename
-            for name in makers
-            if getattr(type(trainer), name) is not getattr(transformers.Trainer, name)
-        )
-        if is_own or self._brings_schedule or trainer.args.dataloader_drop_last:
+        methods = [getattr(type(trainer), name) for name in makers]
+        has_own_maker = any(is_own(one.__module__, one.__code__.co_filename) for one in methods)
+        if has_own_maker or self._brings_schedule or trainer.args.dataloader_drop_last:
             return "its loader or its schedule may depend on the batch size in its TrainingArguments"
         return None

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 from typing import Any
@@ -16,23 +16,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autofit.hooks.upstream import wrap
+from autofit.nested import plain_tensors
 from autofit.trace import kernels
 from autofit.trace.base import BATCH_KINDS, Place, Span, Trace, Work
 
 _FROM_WEIGHTS = ("weights", "weight_copies", "gathered_weights")
 _PRODUCTS = ("mm", "addmm", "embedding_dense_backward")
-
-
-def plain_tensors(value: Any) -> Iterator[torch.Tensor]:
-    """A subclass such as DTensor gives the tensors inside it."""
-    if isinstance(value, torch.Tensor):
-        if hasattr(value, "__tensor_flatten__"):
-            yield from plain_tensors([getattr(value, name) for name in value.__tensor_flatten__()[0]])
-        elif value.layout == torch.strided:
-            yield value
-    elif isinstance(value, (list, tuple, Mapping)):  # noqa: UP038, RUF100
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from plain_tensors(item)
 
 
 class Recorder(TorchDispatchMode):
@@ -196,7 +185,9 @@ class Recorder(TorchDispatchMode):
             written = [
                 argument.alias_info and argument.alias_info.is_write for argument in op._schema.arguments
             ]
-            outputs = list(plain_tensors([value for value, writes in zip(args, written) if writes]))  # noqa: B905
+            outputs = list(
+                plain_tensors([value for value, writes in zip(args, written, strict=False) if writes])
+            )
         for work in kernels.work(op, args, kwargs, result, inputs, outputs):
             if len(sides) > 1:
                 is_pinned = any(tensor.is_cpu and tensor.is_pinned() for tensor in (*inputs, *outputs))

@@ -12,11 +12,13 @@ import io
 import os
 import shutil
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
+
+from autofit.inject.plan import Plan
 
 # Beside a download cache's copies: the list of what is new in that cache.
 ADDED_FILE = "added"
@@ -57,7 +59,7 @@ def _erase(path: str) -> None:
         _os.unlink(path)
 
 
-def _append(file: str, name: str) -> None:
+def append_name(file: str, name: str) -> None:
     with _open(file, "ab") as names:
         names.write(os.fsencode(name) + b"\0")
 
@@ -73,13 +75,12 @@ def copy_in(scratch: str, name: str) -> str:
 class Overlay:
     """A name is a path in full and without links. Its original is the user's file, and its copy is the trial's."""
 
-    def __init__(self, redirects: Mapping[str, str], downloads: Sequence[str], folder: str) -> None:
-        """See Plan."""
+    def __init__(self, plan: Plan, on_read: Callable[[Any], None]) -> None:
+        redirects, self._downloads, self._on_read = plan.redirects, plan.downloads, on_read
         rules = [(root and os.path.join(root, ""), scratch) for root, scratch in redirects.items()]
         self._redirects = sorted(rules, key=lambda rule: -len(rule[0]))
         self._scratches = set(filter(None, redirects.values()))
-        self._downloads = tuple(downloads)
-        self._removed_file, self._removed_bytes = os.path.join(folder, "removed"), 0
+        self._removed_file, self._removed_bytes = os.path.join(plan.folder, "removed"), 0
         self._removed: set[str] = set()
 
     def _scratch(self, name: str) -> str:
@@ -99,7 +100,7 @@ class Overlay:
 
     def _hide(self, name: str) -> None:
         if self._scratch(name) and self._has_original(name):
-            _append(self._removed_file, name)
+            append_name(self._removed_file, name)
             self._removed.add(name)
 
     def _read_removals(self) -> None:
@@ -149,6 +150,7 @@ class Overlay:
         if not _is_path(path):
             return path
         name, is_direct = self._resolve(path, dir_fd, follow)
+        self._on_read(path if is_direct and dir_fd is None else self._current(name))
         return path if is_direct else self._current(name)
 
     def to_write(self, path: Any, dir_fd: int | None = None, keep: bool = False, follow: bool = True) -> Any:
@@ -197,7 +199,7 @@ class Overlay:
             return
         except OSError:  # It is moved there afterwards.
             pass
-        _append(os.path.join(os.path.dirname(self._scratch(name)), ADDED_FILE), name)
+        append_name(os.path.join(os.path.dirname(self._scratch(name)), ADDED_FILE), name)
 
     def open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("opener") is not None:  # An opener calls os.open.
@@ -314,7 +316,7 @@ class Overlay:
 
 def _is_path(path: Any) -> bool:
     """Not a descriptor, an open file or the empty path."""
-    return isinstance(path, (str, bytes, os.PathLike)) and bool(os.fspath(path))  # noqa: UP038, RUF100
+    return isinstance(path, str | bytes | os.PathLike) and bool(os.fspath(path))
 
 
 class _Entry:

@@ -6,28 +6,29 @@ import os
 from functools import partial
 
 from autofit.hooks.loopback import meet_on_files, only_loopback
+from autofit.inject.events import Observations
 from autofit.inject.plan import Plan
 
 
 def install(plan: Plan) -> None:
     only_loopback()
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        if plan.nodes > 1:  # The other machines' ranks are among those that do not run.
-            os.environ["WORLD_SIZE"] = str(plan.gpus * plan.nodes)
+        if plan.split.nodes > 1:  # The other machines' ranks are among those that do not run.
+            os.environ["WORLD_SIZE"] = str(plan.split.world_size)
         _joins(plan, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    meet_on_files(plan.folder, partial(_launches, plan), partial(_joins, plan))
+    meet_on_files(str(plan.folder), partial(_launches, plan), partial(_joins, plan))
 
 
 def _launches(plan: Plan, gpus: int, nodes: int) -> bool:
-    if (gpus, nodes) not in ((1, 1), (plan.gpus, plan.nodes)):
-        plan.stop(launches=[gpus, nodes])
+    if (gpus, nodes) not in ((1, 1), (plan.split.per_node, plan.split.nodes)):
+        plan.stop(Observations(launches=(gpus, nodes)))
     return True
 
 
 def _joins(plan: Plan, rank: int, world_size: int) -> bool:
-    if world_size not in (1, plan.gpus * plan.nodes):
+    if world_size not in (1, plan.split.world_size):
         os.environ["RANK"] = "0"  # The caller may not be listening to any other.
-        plan.stop(launches=[world_size, 1])
+        plan.stop(Observations(launches=(world_size, 1)))
     if rank not in plan.ranks:
         os._exit(0)
     return True

@@ -7,12 +7,12 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from autofit.hooks.startup import when_imported
 from autofit.hooks.upstream import replace, wrap
 from autofit.inject.apply import wrap_loading
+from autofit.inject.events import Note, Observations
 from autofit.inject.plan import Plan
 
 # Each tracker's own switch.
@@ -39,7 +39,7 @@ _HUB_WRITES = (
 
 
 def install(plan: Plan) -> None:
-    local = Path(plan.folder, "trackers")
+    local = plan.folder / "trackers"
     os.environ.update(_SILENT, TRACKIO_DIR=str(local), MLFLOW_TRACKING_URI=f"sqlite:///{local}.db")
     when_imported("huggingface_hub.hf_api", _write_nothing_to_the_hub)
     when_imported("wandb", partial(_wrap_if_there, "init", _disabled))
@@ -89,12 +89,16 @@ def _write_nothing_to_the_hub(module: Any) -> None:
 
 
 def _asked(plan: Plan, prompt: object = "", *_: Any, **__: Any) -> None:
-    plan.stop(asks=str(prompt))
+    plan.stop(Observations(asks=str(prompt)))
 
 
 def _starts_ray(plan: Plan, *_: Any, **__: Any) -> None:
     """Its servers listen beyond loopback, and a cluster's workers would train outside the trial."""
-    plan.stop(unjudged="it starts Ray, whose workers autofit cannot follow; turn Ray off for this estimate")
+    plan.stop(
+        Observations(
+            unjudged="it starts Ray, whose workers autofit cannot follow; turn Ray off for this estimate"
+        )
+    )
 
 
 def _without_flash_attn(plan: Plan, load: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,8 +109,8 @@ def _without_flash_attn(plan: Plan, load: Any, *args: Any, **kwargs: Any) -> Any
     if "flash" in asked and ("/" in asked or not find_spec("flash_attn")):
         with suppress(ImportError):  # transformers is too old to take another kernel.
             kwargs["attn_implementation"] = import_module("autofit.devices.stand_ins").flash_attention()
-            plan.tell(attention=asked)
-            plan.note(f"torch's own FlashAttention kernel stood in for {asked}.")
+            plan.report(Observations(attention=asked))
+            plan.report(Note(f"torch's own FlashAttention kernel stood in for {asked}."))
     return load(*args, **kwargs)
 
 
@@ -119,7 +123,7 @@ def _survive_without_hub_kernels(plan: Plan, module: Any) -> None:
                 raise
         original(model, False, *args, **kwargs)  # It undoes those that were swapped in already.
         os.environ["USE_HUB_KERNELS"] = "0"
-        return plan.tell(lacks_hub_kernels=True)
+        return plan.report(Observations(lacks_hub_kernels=True))
 
     if hasattr(module.PreTrainedModel, "set_use_kernels"):
         wrap(f"{module.__name__}:PreTrainedModel.set_use_kernels", set_use_kernels)

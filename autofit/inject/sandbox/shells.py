@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from autofit.inject.events import Observations
 from autofit.inject.plan import Plan
 
 _TOOLS = "rm|rmdir|unlink|shred|mv|cp|rsync|ln|dd|tee|truncate|touch|chmod|chown|tar|unzip|gzip|gunzip"
@@ -58,6 +59,6 @@ def install(plan: Plan) -> None:
         else:
             return
         if reason := why_unsafe([os.fsdecode(word) for word in command]):
-            plan.stop(unjudged=reason)
+            plan.stop(Observations(unjudged=reason))
 
     sys.addaudithook(audit)

@@ -1,0 +1,107 @@
+"""What a trial's processes tell the caller. Each rank appends these to a file of its own, one line of JSON each."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from autofit.devices.meter import Peak
+from autofit.facts import ModelFacts
+from autofit.setup import Plain, Setup
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observations(Plain):
+    """What a trial has learned of its program. As an event, it sets the fields that differ from their defaults."""
+
+    # Its class, where a Trainer of the user's trains.
+    trainer: str | None = None
+    setup: Setup = field(default_factory=Setup)
+    model: ModelFacts = field(default_factory=ModelFacts)
+    world_size: int = 1
+    zero_stage: int | None = None
+    steps: int = 0
+    samples: int | None = None
+    # The longest sequence in its data, and the longest that its model embedded.
+    longest: int = 0
+    tokens: int = 0
+    # What its loss is over a batch, where that can be put together from the losses of its parts.
+    loss: Literal["sum", "mean of samples", "mean of labels"] | None = None
+    has_own_loss: bool = False
+    # Why another micro-batch would be another training.
+    keeps_batch: str | None = None
+    # Why it would be, if the user wrote that micro-batch into their own TrainingArguments.
+    needs_run: str | None = None
+    compares_samples: bool = False
+    has_batch_norm: bool = False
+    optimizer: str | None = None
+    # Only a trial that has come to its end shows that it does not.
+    reads_logits: bool = True
+    evaluation_multiple: int = 1
+    # The predictions that a whole evaluation keeps, on the card and in one rank's RAM.
+    piled_bytes: int = 0
+    piled_ram_bytes: int = 0
+    missing_modules: tuple[str, ...] = ()
+    refusals: dict[str, str] = field(default_factory=dict)
+    lacks_hub_kernels: bool = False
+    # The attention kernel that it asked for, where a stand-in ran.
+    attention: str | None = None
+    loads_on_one_rank: bool = False
+    # Whether it saved a checkpoint that training can resume from.
+    resumes: bool = False
+    compile_s: float | None = None
+    generation_s: float = 0
+    generations_per_step: float = 0
+    vllm_bytes: int | None = None
+    # Each of these ends the trial. Ranks per machine and machines, where they are not the budget's.
+    launches: tuple[int, int] | None = None
+    asks: str | None = None
+    never_steps: bool = False
+    returned: str | None = None
+    # Why there can be no verdict that it fits.
+    unjudged: str | None = None
+
+
+@dataclass(frozen=True)
+class Entered:
+    phase: str
+
+
+@dataclass(frozen=True)
+class Timed:
+    """One whole optimizer step, at the program's own accumulation."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class ReadsData:
+    """The time limit waits meanwhile, since large data takes as long as it takes."""
+
+    has_ended: bool
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception that ended a process."""
+
+    # The names of its class and bases.
+    classes: tuple[str, ...]
+    text: str
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A rank's last word. Any outcome but `fits` ends the trial on every rank."""
+
+    outcome: Literal["fits", "diverged", "unsupported", "crashed"]
+    reason: str | None = None
+    # How many processes train together.
+    processes: int = 1
+
+
+Event = Observations | Entered | Peak | Timed | ReadsData | Note | Raised | Finished

@@ -1,0 +1,12 @@
+"""Linux's figures for a process. This also runs in a user's command, which may have no psutil."""
+
+from contextlib import suppress
+
+
+def status_bytes(pid: int, field: str) -> int:
+    """From /proc/PID/status; 0 on other systems."""
+    with suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:  # noqa: PTH123
+        for line in file:
+            if line.startswith(field.encode() + b":"):
+                return int(line.split()[1]) * 1024
+    return 0

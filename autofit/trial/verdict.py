@@ -1,0 +1,69 @@
+"""Say how a trial fared, and why a user's command did not come to train."""
+
+from autofit.errors import AutofitError, BadInput
+from autofit.hooks.lookout import ADVICE
+from autofit.result import Outcome, Usage, judge
+from autofit.trial.run import Trial
+from autofit.trial.watch import Record
+
+
+def verdict(trial: Trial, records: list[Record], usage: Usage) -> tuple[Outcome, str | None]:
+    """`usage` has the peaks of the run, as far as it came."""
+    record, budget = records[-1], trial.target.budget
+    outcome, reason = record.ending.outcome, record.ending.reason
+    if outcome == "gpu_oom":
+        return outcome, f"{reason}, in {record.phase if len(records) == 1 else 'resume'}"
+    if outcome == "host_oom" and not trial.target.virtual:
+        return outcome, reason
+    if (over := judge(usage, budget))[0] != "fits":
+        return over
+    if outcome == "host_oom":
+        return "crashed", f"this machine had too little RAM for the virtual run: {reason}"
+    if outcome == "fits":
+        reason = records[0].observations.unjudged
+        if reason is None and budget.on_gpu and not usage.allocated_bytes:
+            reason = "it put nothing on the card, so no VRAM was measured"
+        return "unsupported" if reason else "fits", reason
+    if outcome in ("crashed", "timeout") and trial.is_command and record.trace is not None:
+        return "unsupported", f"the script failed after a trial had cut its epoch short ({record.last_line})"
+    if outcome == "crashed" and trial.is_command:
+        return outcome, record.last_line if len(records) == 1 else f"resuming failed: {record.last_line}"
+    return outcome, reason
+
+
+def why_no_training(record: Record) -> AutofitError | None:
+    """Where memory was not the cause."""
+    seen, ending = record.observations, record.ending
+    if seen.returned is not None:
+        return BadInput(
+            f"the function returned a {seen.returned}, not a Trainer; a model of your own needs batch=, "
+            "a function of batch size and length that returns its inputs"
+        )
+    if seen.launches is not None:
+        gpus, nodes = seen.launches
+        flags = f"--gpus {gpus} --nodes {nodes}" if nodes > 1 else f"--gpus {gpus}"
+        return BadInput(
+            f"the command starts {gpus * nodes} ranks, which is not the budget's number; use {flags}"
+        )
+    if ending.outcome not in ("crashed", "timeout") or record.trace is not None:
+        return None
+    kind: type[AutofitError] = BadInput
+    if seen.asks is not None:
+        text = f"asks for input ({seen.asks.strip()[:200]!r}), and a trial has no keyboard; give the answer as an argument"
+    elif not record.had_hooks and "status 0" in str(ending.reason):
+        kind, text = AutofitError, f"ended unwatched, since no Python of it loaded autofit's hooks. {ADVICE}"
+    elif seen.never_steps or "status 0" in str(ending.reason):
+        steps = "only one optimizer step" if seen.steps else "no optimizer step"
+        text = f"took {steps}, so its training cannot be sized; it needs a torch.optim optimizer, and at least two steps"
+    elif ending.outcome == "timeout":
+        kind, text = AutofitError, f"was stopped: {ending.reason}"
+    else:
+        kind, text = AutofitError, f"failed in {record.phase}: {ending.reason}"
+        if "Permission denied" in record.log_end:
+            text += (
+                ". A trial redirects what Python writes, and refuses the writes of a shell or of compiled code; "
+                "give the Python command itself, and have that line write to an open file"
+            )
+    log = f"Its log, {record.log}," if record.log else "Its log"
+    ending_text = f"\n{log} ends:\n" + "\n".join(f"  {line}" for line in record.log_end.splitlines())
+    return kind(f"the command {text}." + (ending_text if record.log_end else " It printed nothing."))
