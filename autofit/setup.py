@@ -117,7 +117,7 @@ class Setup(Plain):
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
     """Each value that differs, at any depth, by its path of keys. None for one that is gone."""
-    found: dict[tuple[str, ...], Any] = field(default_factory=dict)
+    found: dict[tuple[str, ...], Any] = {}
     for key in {**old, **new}:
         if isinstance(old.get(key), Mapping) and isinstance(new.get(key), Mapping):
             found |= {(key, *path): value for path, value in differences(old[key], new[key]).items()}
