@@ -17,7 +17,7 @@ def failing(phase, rank=0, kills=False):
             if (now, int(os.environ.get("RANK", 0))) == (phase, rank):
                 if kills:
                     os.kill(os.getpid(), signal.SIGKILL)
-                torch.empty(self.cap_bytes, dtype=torch.uint8, device=self.device)
+                torch.empty(self.cap_bytes, dtype=torch.uint8, device=self.name)
 
     return Failing
 
