@@ -3,10 +3,12 @@
 python benchmarks/against_virtual.py [--count 200] [--seed 0] [--only REGEX]
 """
 
+import io
 import json
 import statistics
 import tempfile
 from collections.abc import Iterator
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +42,8 @@ def compare(case: Case, folder: Path) -> Errors | str:
     # A sweep of one point is an estimate without the dry runs that explain it.
     point = {"effective_batch": [options.pop("effective_batch")]}
     try:
-        table = autofit.sweep(model, point, device="virtual", **options)
+        with redirect_stderr(io.StringIO()):  # Its lines of progress.
+            table = autofit.sweep(model, point, device="virtual", **options)
     except autofit.BadInput as error:
         print(f"{'':16}{case.name:16} refused: {error}", flush=True)
         return "refused"
