@@ -53,6 +53,10 @@ class ModelFacts(Plain):
     refusals: dict[str, str] = field(default_factory=dict)
     # Why its samples affect each other, so that accumulation cannot stand in for a part of the batch.
     keeps_batch: str | None = None
+    # Whether the loss is known to weigh each scored token of a step alike, whichever row it is in.
+    sums_tokens: bool = True
+    # Whether one of TRL's Trainers trains it, in a user's command.
+    from_trl: bool = False
     # Why the model cannot be dry-run, if so.
     dry_run_error: str | None = None
 

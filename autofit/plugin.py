@@ -18,6 +18,7 @@ from autofit.setup import Setup, Value
 if TYPE_CHECKING:
     from autofit.description import DataProfile
     from autofit.hardware.budget import Budget
+    from autofit.hardware.cards import Card
     from autofit.job import Job
     from autofit.result import Candidate
 else:
@@ -77,9 +78,14 @@ class Context:
     data: DataProfile | None = None
 
     @property
+    def card(self) -> Card | None:
+        """None on a CPU."""
+        return self.budget.card
+
+    @property
     def capability(self) -> tuple[int, int] | None:
         """The card's compute capability; None on a CPU."""
-        return self.budget.card.capability if self.budget.card else None
+        return self.card.capability if self.card else None
 
 
 class Strategy(ABC):
@@ -96,6 +102,8 @@ class Strategy(ABC):
     changes_training: bool = False
     # The entry point's name, set when it is loaded.
     name: str = ""
+    # True in a trial of a user's command. Where the hooks' memory depends on the data, they then take the worst case.
+    is_trial: bool = False
 
     @abstractmethod
     def options(self, context: Context) -> Sequence[Option]:
@@ -142,12 +150,14 @@ class Strategy(ABC):
         return setup
 
     def probe(self, model: Any, inputs: Mapping[str, Any]) -> str | None:
-        """Why it cannot work on this data-less model. The answer is in `context.model.refusals[name]`."""
+        """Why it cannot work on this model. The answer is in `context.model.refusals[name]`.
+
+        `inputs` is a small batch. The weights may have no values, and other probes get the same model.
+        """
         return None
 
-    def prepare(self, value: Value, model: Any) -> None:
+    def prepare(self, value: Value, model: Any) -> None:  # noqa: B027
         """Change the loaded model. Called, wherever a model is loaded, for `setup.hooks[name]`."""
-        raise NotImplementedError(f"{type(self).__name__} sets a hook and has no prepare()")
 
     def attach(self, value: Value, trainer: Any) -> None:  # noqa: B027
         """Change the Trainer once it is made. Called for `setup.hooks[name]` too."""

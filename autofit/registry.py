@@ -59,7 +59,7 @@ def sources_of(strategies: Mapping[str, Strategy]) -> dict[str, str]:
     return {name: f"{inspect.getfile(type(one))}:{type(one).__name__}" for name, one in strategies.items()}
 
 
-def from_sources(sources: Mapping[str, str]) -> dict[str, Strategy]:
+def from_sources(sources: Mapping[str, str], *, is_trial: bool = True) -> dict[str, Strategy]:
     """Each file's folder becomes a package with a name of ours, so that it hides none of the user's modules."""
     strategies = {}
     for name, source in sources.items():
@@ -67,7 +67,7 @@ def from_sources(sources: Mapping[str, str]) -> dict[str, Strategy]:
         package = f"_autofit_strategy_{name.replace('.', '_')}"
         sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(Path(file).parent)]
         strategies[name] = getattr(import_module(f"{package}.{Path(file).stem}"), class_name)()
-        strategies[name].name = name
+        strategies[name].name, strategies[name].is_trial = name, is_trial
     return strategies
 
 

@@ -85,6 +85,15 @@ class Setup(Plain):
         return int(self.training.get("gradient_accumulation_steps", 1))
 
     @property
+    def batch(self) -> tuple[int, int]:
+        return self.batch_size, self.grad_accum
+
+    def as_batches_of(self, own: Setup) -> tuple[int, int]:
+        """The batch of a user's Trainer: its own, unless a flag has asked for another effective batch."""
+        step = self.batch_size * self.grad_accum
+        return own.batch if own.batch_size * own.grad_accum == step else (step, 1)
+
+    @property
     def zero(self) -> dict[str, Any]:
         """DeepSpeed's `zero_optimization` section, or nothing."""
         return dict((self.deepspeed or {}).get("zero_optimization", {}))

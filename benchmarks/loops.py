@@ -13,7 +13,7 @@ from transformers import Trainer
 
 from autofit.builtin.assembly import Assembly
 from autofit.builtin.worst_case import for_steps, trainer_of
-from autofit.models.sharding import layers
+from autofit.inject.sharding import layers
 
 # The first step allocates the optimizer's state, and a second micro-step finds gradients already there.
 STEPS = MICRO_STEPS = 2

@@ -16,17 +16,19 @@ class Attention(Strategy):
             return None if kernel in kernels else f"this model has no {kernel} attention"
 
         no_flash = lacks("flash")
-        if no_flash is None and (context.capability or (0, 0)) < (8, 0):
+        if no_flash is None and not (context.card and context.card.has_flash_attention):
             no_flash = "FlashAttention needs a card of compute capability 8.0"
         # Where no fused kernel takes the model's heads, sdpa falls back to fp32 and eager can be leaner.
-        eager_when = When.LAST_RESORT if context.capability else When.ON_REQUEST
+        eager_when = When.LAST_RESORT if context.card else When.ON_REQUEST
+        # Eager attention writes and reads its matrix; fused kernels train 1.2 to 3 times as fast (Dao et al. 2022).
+        eager = Option("eager", eager_when, label="eager attention", slowdown=1.2)
         return [
             Option("sdpa", unavailable=lacks("sdpa")),
-            Option("eager", eager_when, label="eager attention") if "sdpa" in kernels else Option("eager"),
+            eager if "sdpa" in kernels else Option("eager"),
             Option(
                 "flash",
                 When.ON_REQUEST,
-                needs=("flash_attn",) * context.budget.here,
+                needs=("flash_attn",) if context.budget.here else (),
                 unavailable=no_flash,
                 label="FlashAttention",
             ),

@@ -11,7 +11,11 @@ class AutocastCache(Strategy):
 
     def options(self, context: Context) -> list[Option]:
         by_hand = "call torch.set_autocast_cache_enabled(False) at the start of the model's forward"
-        return [Option("on"), Option("off", When.MEMORY_BINDS, by_hand=by_hand, label="no cast cache")]
+        leaves = {"weight_copies": 1 / (context.model.layers or 1)}  # Those of the layer that runs.
+        return [
+            Option("on"),
+            Option("off", When.MEMORY_BINDS, by_hand=by_hand, label="no cast cache", leaves=leaves),
+        ]
 
     def when(self, option: Option, recipe: Recipe) -> When:
         # Without checkpointing the backward pass keeps the copies anyway, and adapters' copies are small.

@@ -21,7 +21,7 @@ class Checkpointing(Strategy):
                 return "this model has no checkpointing"
             if not set(_KEYWORDS[value]) <= set(context.model.checkpointing_keywords):
                 return "the installed transformers is too old for it"
-            if value == "offload" and context.capability is None:
+            if value == "offload" and context.card is None:
                 return "on a CPU the activations are in RAM already"
             return None
 
@@ -67,13 +67,9 @@ class Checkpointing(Strategy):
     def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
         if (keywords := setup.checkpointing) is None:
             return None
-        return (
-            "offload"
-            if keywords.get("offload")
-            else "partial"
-            if keywords.get("every_n_layers", 1) > 1
-            else "full"
-        )
+        if keywords.get("offload"):
+            return "offload"
+        return "partial" if keywords.get("every_n_layers", 1) > 1 else "full"
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         argument = context.model.checkpointing_argument

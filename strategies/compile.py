@@ -19,7 +19,7 @@ class Compile(Strategy):
 
     def options(self, context: Context) -> list[Option]:
         reason = None
-        if context.capability and (context.capability < (7, 0) or context.budget.system != "linux"):
+        if context.card and not (context.card.runs_triton and context.budget.system == "linux"):
             reason = "Triton needs Linux and a card of compute capability 7.0"
         return [
             Option("off"),

@@ -1,5 +1,8 @@
 """FSDP2: weights, gradients and optimizer state are split over the devices, and each layer is gathered as it runs."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
 
 
@@ -8,9 +11,9 @@ class Fsdp(Strategy):
     order = 49
 
     def options(self, context: Context) -> list[Option]:
-        budget, reason = context.budget, None
+        budget, reason = context.budget, context.model.refusals.get(self.name)
         if not context.model.has_layers:
-            reason = "it needs a transformers model with repeated layers, which autofit loads itself"
+            reason = "it needs a transformers model with repeated layers, and no builder of your own"
         elif context.model.task == "embedding":
             reason = "an embedding loss calls the model where FSDP has not gathered it"
         elif context.model.quantization_config.get("load_in_8bit"):
@@ -24,18 +27,37 @@ class Fsdp(Strategy):
             "a plain one loads and saves with the whole model in RAM"
         )
         when = When.MEMORY_BINDS if budget.on_gpu else When.ON_REQUEST
+        # As ZeRO-3 and its offload, which move the same bytes.
+        shares = dict.fromkeys(("weights", "gradients", "optimizer"), 1 / budget.ranks.data_parallel)
         return [
             Option("off"),
-            Option("shard", when, unavailable=reason or alone, by_hand=by_hand, label="FSDP"),
+            Option(
+                "shard",
+                when,
+                unavailable=reason or alone,
+                by_hand=by_hand,
+                label="FSDP",
+                leaves=shares,
+                slowdown=1.15,
+            ),
             Option(
                 "offload",
                 When.LAST_RESORT,
                 unavailable=reason or in_ram,
                 by_hand=by_hand,
                 label="FSDP in RAM",
+                leaves={"weights": 0.1, "gradients": 0, "optimizer": 0},
+                slowdown=3,
                 moves_to_ram=True,
             ),
         ]
+
+    def probe(self, model: Any, inputs: Mapping[str, Any]) -> str | None:
+        """A command may have older libraries than autofit has."""
+        from transformers import __version__
+
+        is_new = tuple(map(int, __version__.split(".")[:2])) >= (5, 17)
+        return None if is_new else f"it needs transformers 5.17 or later, and this is {__version__}"
 
     def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
         return None if setup.fsdp is None else "offload" if setup.fsdp.get("cpu_offload") else "shard"

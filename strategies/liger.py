@@ -1,5 +1,6 @@
 """Liger's Triton kernels: a loss that holds no logits, and norms and gates that keep fewer activations."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 from autofit.plugin import Candidate, Context, Option, Recipe, Setup, Strategy, Value, When
@@ -19,7 +20,7 @@ class Liger(Strategy):
 
     def options(self, context: Context) -> list[Option]:
         reason = None
-        if (context.capability or (0, 0)) < (7, 0) or context.budget.system != "linux":
+        if not (context.card and context.card.runs_triton and context.budget.system == "linux"):
             reason = "Triton needs Linux and a card of compute capability 7.0"
         elif context.model.task != "causal-lm":
             reason = "Liger's loss is that of the task causal-lm"
@@ -30,9 +31,12 @@ class Liger(Strategy):
         elif find_spec("liger_kernel") is None:
             reason = f"Liger is not installed; {INSTALL} adds it"
         gives_up = "needs Liger, and the model returns no logits beside its loss"
+        liger = Option("liger", When.ON_REQUEST, gives_up, 1, ("liger_kernel",), reason, label="Liger")
+        # A slice of its logits is as large as the hidden states, and a vocabulary has over 8 times their width.
+        # It keeps 2 of a gate's 3 tensors, and trains about 20% faster (Hsu et al. 2024).
         return [
             Option("standard"),
-            Option("liger", When.ON_REQUEST, gives_up, 1, ("liger_kernel",), reason, label="Liger"),
+            replace(liger, leaves={"logits": 1 / 8, "activations": 0.8}, slowdown=0.85),
         ]
 
     def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
@@ -46,7 +50,9 @@ class Liger(Strategy):
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         if value == "standard":
             return setup
-        return setup.merge(training={"use_liger_kernel": True}).replace(returns_logits=False)
+        setup = setup.merge(training={"use_liger_kernel": True})
+        # TRL's Trainers know the argument, and still get what they need of the logits.
+        return setup if context.model.from_trl else setup.replace(returns_logits=False)
 
     def suggest(self, candidate: Candidate, context: Context) -> str | None:
         reason, recipe = self.options(context)[1].unavailable, candidate.recipe

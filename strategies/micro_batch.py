@@ -17,7 +17,7 @@ class MicroBatch(Strategy):
     def options(self, context: Context) -> list[Option]:
         pinned = [int(word) for word in context.job.pins.get(self.key, ()) if word.isdecimal()]
         pinned = [size for size in pinned if 0 < size <= LARGEST_PINNED_BATCH]
-        total, devices = context.job.effective_batch, context.budget.world_size
+        total, devices = context.job.effective_batch, context.budget.ranks.data_parallel
         if not isinstance(total, int):
             sizes = [2**power for power in range(LARGEST_FREE_BATCH.bit_length())]
             return [Option(size) for size in sorted({*sizes, *pinned})]
@@ -38,12 +38,9 @@ class MicroBatch(Strategy):
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         total = context.job.effective_batch
-        steps = total // (int(value) * context.budget.world_size) if isinstance(total, int) else 1
+        steps = context.budget.ranks.grad_accum(total, int(value)) if isinstance(total, int) else 1
         return setup.merge(
-            training={
-                "per_device_train_batch_size": value,
-                "gradient_accumulation_steps": max(steps, 1),
-            }
+            training={"per_device_train_batch_size": value, "gradient_accumulation_steps": steps}
         )
 
     def suggest(self, candidate: Candidate, context: Context) -> str | None:

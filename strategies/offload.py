@@ -11,6 +11,8 @@ class Offload(Strategy):
         def when(on_a_gpu: When) -> When:
             return on_a_gpu if context.budget.on_gpu else When.ON_REQUEST
 
+        # The card keeps the 16-bit weights, or under "all" the few layers that are gathered. Gradients leave it
+        # bucket by bucket. The slowdowns are assumed: the host steps, and every byte crosses the bus.
         return [
             Option("none"),
             Option(

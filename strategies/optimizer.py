@@ -43,7 +43,7 @@ class Optimizer(Strategy):
         is_offloaded = setup.zero.get("offload_optimizer", {}).get("device", "none") != "none"
         if "optimizer" in deepspeed or (is_offloaded and deepspeed.get("zero_force_ds_cpu_optimizer", True)):
             name = deepspeed.get("optimizer", {}).get("type", "adamw").lower()
-        names = {theirs: ours for ours, theirs in _TRAINER_NAMES.items()} | _OTHER_NAMES
+        names = {argument: value for value, argument in _TRAINER_NAMES.items()} | _OTHER_NAMES
         return names.get(name, str(name))
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:

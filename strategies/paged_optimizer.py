@@ -33,9 +33,6 @@ class PagedOptimizer(Strategy):
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         return setup.merge(training={"optim": "paged_adamw_8bit"}, hooks={self.name: value})
 
-    def prepare(self, value: Value, model: Any) -> None:
-        """The model stays as it is."""
-
     def attach(self, value: Value, trainer: Any) -> None:
         trainer._load_optimizer_and_scheduler = partial(_resume, trainer._load_optimizer_and_scheduler)
 

@@ -9,7 +9,11 @@ class PinMemory(Strategy):
 
     def options(self, context: Context) -> list[Option]:
         reason = None if context.budget.on_gpu else "there is no GPU to pin memory for"
-        return [Option("off"), Option("on", When.MEMORY_BINDS, unavailable=reason, label="pinned")]
+        # Pinned memory crosses the bus about twice as fast, and copies are taken as half of an offloaded step.
+        return [
+            Option("off"),
+            Option("on", When.MEMORY_BINDS, unavailable=reason, label="pinned", slowdown=0.75),
+        ]
 
     def conflict(self, value: Value, recipe: Recipe) -> str | None:
         offloads = recipe["offload"] != "none" or recipe.get("fsdp") == "offload"

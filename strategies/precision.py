@@ -19,19 +19,17 @@ class Precision(Strategy):
     changes_training = True
 
     def options(self, context: Context) -> list[Option]:
-        capability = context.capability
-        no_fp16 = no_bf16 = None
-        if capability is None:
+        card, no_fp16, no_bf16 = context.card, None, None
+        native_bf16 = card.has_bf16 if card else context.budget.cpu_bf16
+        if card is None:
             no_fp16 = "Trainer has no fp16 on a CPU"
-            native_bf16 = context.budget.cpu_bf16
-        else:
-            # torch reports bf16 as supported on older cards too, where it is emulated and slow.
-            native_bf16 = capability >= (8, 0)
-            if not native_bf16:
-                no_bf16 = f"{context.budget.gpu} has no bf16 (compute capability is below 8.0)"
+        elif not native_bf16:
+            no_bf16 = f"{context.budget.gpu} has no bf16 (compute capability is below 8.0)"
+        # Norms and sums stay in fp32, so somewhat over half is left. Tensor cores at least double the speed.
+        sixteen_bits = partial(Option, leaves={"activations": 0.6}, slowdown=0.5)
         return [
             Option("fp32", label="fp32"),
-            Option(
+            sixteen_bits(
                 "bf16",
                 When.ALWAYS if native_bf16 else When.ON_REQUEST,
                 "16-bit arithmetic",
@@ -40,7 +38,7 @@ class Precision(Strategy):
                 label="bf16",
                 is_expected=True,
             ),
-            Option(
+            sixteen_bits(
                 "fp16",
                 When.ON_REQUEST if native_bf16 else When.ALWAYS,
                 "16-bit arithmetic that can overflow",
@@ -48,7 +46,7 @@ class Precision(Strategy):
                 unavailable=no_fp16,
                 label="fp16",
             ),
-            Option(
+            sixteen_bits(
                 "pure-bf16",
                 When.ON_REQUEST,
                 "no fp32 copy, so small updates are lost",

@@ -15,7 +15,7 @@ class Qlora(Lora):
         elif model.quantised_with and not model.quantization_config.get("load_in_4bit"):
             reason = f"the checkpoint is quantised with {model.quantised_with} already"
         # Embeddings alone leave less than half unquantised in all but the smallest models.
-        share = f"the {model.quantisable:.0%} of the " * (model.quantisable < 0.5)
+        share = f"the {model.quantisable:.0%} of the " if model.quantisable < 0.5 else ""
         return [
             Option(
                 "qlora",

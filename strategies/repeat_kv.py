@@ -22,17 +22,20 @@ class RepeatKv(Strategy):
     order = 61
 
     def options(self, context: Context) -> list[Option]:
-        is_quadratic = (context.capability or (8, 0)) < (8, 0) and torch_version() < GROUPED_SINCE
+        card, reason = context.card, None
+        if not context.model.grouped_heads:
+            reason = "this model has no grouped keys and values"
+        is_quadratic = card is not None and not card.has_flash_attention and torch_version() < GROUPED_SINCE
         return [
             Option("off"),
             Option(
                 "on",
                 When.ALWAYS if is_quadratic else When.ON_REQUEST,
-                unavailable=None
-                if context.model.grouped_heads
-                else "this model has no grouped keys and values",
+                unavailable=reason,
                 by_hand="get the model from autofit.load(DIR).best.load_model(): no config repeats the keys",
                 label="repeated keys",
+                # The matrices are about half of a layer's activations at 1,024 tokens, and more beyond.
+                leaves={"activations": 0.5} if is_quadratic else {},
             ),
         ]
 

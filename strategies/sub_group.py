@@ -24,6 +24,6 @@ class SubGroup(Strategy):
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         if recipe["zero"] != 3:
             return setup
-        fitted = context.model.parameters // (context.budget.world_size * FITTED_COUNT)
+        fitted = context.model.parameters // (context.budget.ranks.data_parallel * FITTED_COUNT)
         size = DEEPSPEED_DEFAULT if value == "large" else min(max(fitted, 1), DEEPSPEED_DEFAULT)
         return setup.merge(deepspeed={"zero_optimization": {"sub_group_size": size}})

@@ -9,7 +9,9 @@ class Tf32(Strategy):
     changes_training = True
 
     def options(self, context: Context) -> list[Option]:
-        reason = None if _has_tf32(context) else "TF32 needs a card of compute capability 8.0"
+        reason = (
+            None if context.card and context.card.has_tf32 else "TF32 needs a card of compute capability 8.0"
+        )
         gives_up = "matrix products keep 10 bits of mantissa"
         return [Option("off"), Option("on", gives_up=gives_up, cost=1, unavailable=reason, label="TF32")]
 
@@ -18,7 +20,3 @@ class Tf32(Strategy):
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         return setup.merge(training={"tf32": value == "on"})
-
-
-def _has_tf32(context: Context) -> bool:
-    return (context.capability or (0, 0)) >= (8, 0)

@@ -20,7 +20,7 @@ class VisionTower(Strategy):
             label="vision tower trained",
         )
         frozen = Option("frozen", by_hand=tower and f"freeze {tower}")
-        return [frozen, *[trained] * (has_images or self.key in context.job.pins)]
+        return [frozen, trained] if has_images or self.key in context.job.pins else [frozen]
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         tower, peft = context.model.vision_tower, setup.peft

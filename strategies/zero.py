@@ -24,6 +24,10 @@ class Zero(Strategy):
         own = None if context.model.from_transformers else "only transformers can load a model partitioned"
         if context.model.quantization_config:
             own = "ZeRO-3 cannot partition a quantised checkpoint"
+        # The engine trains 16-bit weights, and its fp32 copy of them is half as large as Adam's state beside it.
+        # Stage 3 moves 1.5 times the bytes of plain training (Rajbhandari et al. 2020); the slowdowns are assumed.
+        share = 1 / budget.ranks.data_parallel
+        shares = [("optimizer", 1.5 * share), ("gradients", share), ("weights", share)]
         return [Option(0)] + [
             Option(
                 stage,
@@ -35,7 +39,7 @@ class Zero(Strategy):
                 by_hand="start it with torchrun"
                 + (", and make the TrainingArguments before loading the model" if stage == 3 else ""),
                 label=f"ZeRO-{stage}",
-                leaves=dict.fromkeys(("optimizer", "gradients", "weights")[:stage], 1 / budget.world_size),
+                leaves=dict(shares[:stage]),
                 slowdown=1.05**stage,
             )
             for stage in when
@@ -98,8 +102,8 @@ class Zero(Strategy):
             # The engine trains 16-bit weights and keeps the fp32 copy itself.
             hooks = {name: hook for name, hook in setup.hooks.items() if name != "precision"}
             setup = setup.replace(hooks=hooks).merge(model={"dtype": setup.mixed_dtype})
-        if context.capability is None:
+        if context.card is None:
             setup = setup.merge(env={"DS_ACCELERATOR": "cpu"})
-        elif context.capability < (7, 0) and setup.mixed_dtype:
+        elif not context.card.has_tensor_cores and setup.mixed_dtype:
             setup = setup.merge(env={"DS_ALLOW_DEPRECATED_FP16": "1"})
         return setup.merge(deepspeed=config)

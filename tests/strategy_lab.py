@@ -62,7 +62,7 @@ def _server():
 
 
 def apart(test):
-    """Assembly this test's body in a process of its own."""
+    """Run this test's body in a process of its own."""
     cloudpickle.register_pickle_by_value(sys.modules[test.__module__])
 
     @functools.wraps(test)
@@ -182,13 +182,13 @@ class Plan:
 
         run, task = self.run(), get_task(self.workload.task)
         count = samples or self.setup.batch_size * self.setup.grad_accum
-        rows = [task.sample(run.program.config, self.workload, index) for index in range(count)]
+        rows = [task.sample(run.trainable.config, self.workload, index) for index in range(count)]
         if self.workload.task == "causal-lm":  # Samples of unequal weight show a wrongly averaged loss.
             rows = [{"input_ids": row["input_ids"][: None if n == 0 else -n]} for n, row in enumerate(rows)]
         quiet = {"disable_tqdm": True, "save_strategy": "no", "processing_class": None, "logging_steps": 1}
         return run.trainer(
             train_dataset=rows,
-            data_collator=lambda rows: task.collate(rows, run.program.config, self.workload),
+            data_collator=lambda rows: task.collate(rows, run.trainable.config, self.workload),
             max_steps=steps,
             **{"output_dir": tempfile.mkdtemp(), **quiet, **keywords},
         )

@@ -11,18 +11,11 @@ from functools import cached_property, partial
 from typing import Any
 
 from autofit.builtin.base import Trainable
-from autofit.devices import deepspeed_support
 from autofit.devices.base import Device
 from autofit.errors import BadInput, Unsupported
-from autofit.process import launch
-from autofit.registry import registry
+from autofit.inject import apply
+from autofit.registry import installed
 from autofit.setup import LOADING_ENV, Setup
-
-# Renamed in transformers 5.x; an export from either side of that works on the other.
-RENAMED = {
-    "activation_checkpointing": "gradient_checkpointing",
-    "activation_checkpointing_kwargs": "gradient_checkpointing_kwargs",
-}
 
 
 class Assembly:
@@ -35,19 +28,15 @@ class Assembly:
         """The Setup as it runs here. The environment, the allocator, its cap and the process group are set up once."""
         os.environ.update(LOADING_ENV | self.setup.env)
         setup = self.device.enter(self.setup)
-        deepspeed_support.activate(setup, self.device.available_bytes)
         # An earlier Trainer in this process leaves this behind, and it would switch FSDP on for all.
         os.environ.pop("ACCELERATE_USE_FSDP", None)
-        collectives = self.device.collectives
-        if collectives == "nccl" and (setup.fsdp or {}).get("cpu_offload"):
-            collectives = "cpu:gloo,cuda:nccl"  # The norm of the gradients is summed in RAM.
-        launch.join_group(collectives, even_alone=setup.deepspeed is not None or setup.fsdp is not None)
+        apply.start(setup, self.device.collectives, self.device.available_bytes)
         return setup
 
     def arguments(self, **overrides: Any) -> Any:
         _ = self.entered
         kind = self._arguments_class()
-        if unknown := sorted(overrides.keys() - _fields(kind)):
+        if unknown := sorted(overrides.keys() - fields_of(kind)):
             raise BadInput(f"neither Trainer nor TrainingArguments takes {', '.join(unknown)}")
         keywords = copy.deepcopy(self._keywords(kind)) | overrides
         logging.getLogger("transformers.training_args").addFilter(_is_not_about_fsdp1)
@@ -61,9 +50,9 @@ class Assembly:
         return pkgutil.resolve_name(self.trainable.arguments_class)
 
     def _keywords(self, kind: Any) -> dict[str, Any]:
-        known = _fields(kind)
+        known = fields_of(kind)
         keywords = {
-            key if key in known else RENAMED.get(key, key): value
+            next(filter(known.__contains__, apply.spellings(key)), key): value
             for key, value in {**self.trainable.default_arguments, **self.entered.training}.items()
         }
         if gone := sorted(keywords.keys() - known):
@@ -77,17 +66,16 @@ class Assembly:
     def model(self) -> Any:
         if self._arguments is None:
             self.arguments()  # ZeRO-3 loads a model partitioned only if these exist first.
+        from autofit.inject.sharding import shard
         from autofit.models import frameworks
-        from autofit.models.loading import adapt
 
         model = self.trainable.load(self.entered, self.device)
         self.device.loaded(model)
         frameworks.after_loading(model, self.entered)
-        model = adapt(model, self.entered)
+        model = apply.add_adapters(model, self.entered)
+        apply.prepare(model, self.entered, installed(self.setup.hooks))
         frameworks.after_adapters(model, self.entered, self.device.computes)
         if self.setup.shards_while_loading:
-            from autofit.models.sharding import shard
-
             shard(model, self.entered, self.device.name)
         return self.trainable.for_trainer(model, self.device)
 
@@ -95,6 +83,8 @@ class Assembly:
         """With `collated`, the datasets and the collator are used as they are."""
         _ = self.entered
         from transformers import Trainer, set_seed
+
+        from autofit.models import frameworks
 
         if clash := [name for name in ("args", "model_init") if name in keywords]:
             raise BadInput(
@@ -117,26 +107,16 @@ class Assembly:
         if "model" not in parts:
             set_seed(arguments.seed)  # Adapters and new heads start from random values.
             parts["model"] = self.model()
-        return self._attached(self._trainer_of(args=arguments, **parts))
+        trainer = self._trainer_of(args=arguments, **parts)
+        frameworks.attach(trainer, self.entered)
+        apply.attach(trainer, self.entered, installed(self.setup.hooks))
+        return trainer
 
     def _trainer_of(self, **parts: Any) -> Any:
         return self.trainable.trainer(self.entered, self.device, **parts)
 
-    def _attached(self, trainer: Any) -> Any:
-        from autofit.models import frameworks
 
-        frameworks.attach(trainer, self.entered)
-        if self.setup.shards_while_loading:
-            from autofit.models.sharded_trainer import attach
-
-            attach(trainer)
-        for name, strategy in registry().strategies.items():
-            if name in self.setup.hooks:
-                strategy.attach(self.setup.hooks[name], trainer)
-        return trainer
-
-
-def _fields(kind: Any) -> set[str]:
+def fields_of(kind: Any) -> set[str]:
     return {field.name for field in dataclasses.fields(kind) if field.init}
 
 

@@ -1,20 +1,17 @@
 """Settle a job's task and lengths against its model and data, and gather the facts that strategies ask for."""
 
-import inspect
-from dataclasses import fields, replace
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
-
-import torch
 
 from autofit.builtin.task_choice import choose_task
 from autofit.data.columns import known_names
 from autofit.description import Description
 from autofit.errors import BadInput, Unsupported, first_line
 from autofit.facts import ModelFacts
-from autofit.inject.batching.loss_structure import NORMALISES, has_batch_norm
+from autofit.inject.facts import describe_model
 from autofit.job import Job
-from autofit.models import loading, quantization, sharding
+from autofit.models import loading, quantization
 from autofit.models.adapter import Adapter
 from autofit.models.config import config_at_depth, is_rotary, load_config, position_limit
 from autofit.models.language import prompt_of
@@ -100,10 +97,9 @@ def _with_inputs(
             for key in ("vision_config", "audio_config")
             if getattr(config, key, None)
         ]
-        is_text_alone = others and task.peft_task in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
-        return workload, [
-            f"Sized for text alone: the model's {' and '.join(others)} input is not used."
-        ] * bool(is_text_alone)
+        if others and task.peft_task in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
+            return workload, [f"Sized for text alone: the model's {' and '.join(others)} input is not used."]
+        return workload, []
     from autofit.samples.reading import Reading
 
     # A copy, since reading adds to the table's notes and the data is read again for its lengths.
@@ -156,42 +152,28 @@ def _facts(workload: Workload, task: Task, adapter: Adapter | None) -> tuple[Mod
                 f"{workload.model} needs its own code; pass --trust-remote-code to let that run"
             ) from None
         raise BadInput(f"{workload.model} does not build from its config: {first_line(error)}") from None
-    text = config.get_text_config()
-    layers = getattr(config if config.is_encoder_decoder else text, "num_hidden_layers", None)
-    flash = getattr(model, "_supports_flash_attn", False)
-    numbers = [value for value in vars(text).values() if type(value) is int and value > 0]
-    facts = common_facts(model)
+    facts = describe_model(model)
+    numbers = [value for value in vars(config.get_text_config()).values() if type(value) is int and value > 0]
     if images := workload.images:
         numbers += [
             images.tokens,
             images.values,
             workload.seq_len + images.count * (images.tokens + images.tags),
         ]
-    method, notes = quantization.method(config), layers_notes(model, config)
+    layers, notes = facts.layers, layers_notes(model, config)
     facts = facts.replace(
-        hidden_size=getattr(text, "hidden_size", None),
         positions=None if is_rotary(config) else (position_limit(config) or (None,))[0],
-        layers=layers,
         coarse_depths=_coarse_depths(workload, plain, layers, facts.parameters) if layers else (),
         dimensions=tuple(
             sorted({*facts.dimensions, *(number for number in numbers if number not in (0, layers))})
         ),
-        attention_kernels=("eager", *["sdpa"] * bool(model._supports_sdpa), *["flash"] * bool(flash)),
-        model_type=config.model_type,
-        has_layers=bool(sharding.layers(model)),
-        grouped_heads=any(getattr(module, "num_key_value_groups", 1) > 1 for module in model.modules()),
-        only_attends=set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
-        and not any(isinstance(module, torch.nn.Conv1d) for module in model.modules()),
         peft_task=task.peft_task,
         new_head=task.new_head,
         has_length=task.has_length,
-        head_modules=tuple(
-            name for name, child in model.named_children() if child is not model.base_model and _count(child)
-        ),
         task=task.name,
         vision_tower=vision_tower(model, sees_images=bool(images and images.count)),
         learning_rates=dict(task.learning_rates),
-        quantised_with=method,
+        quantised_with=quantization.method(config),
         quantization_config=quantization.bitsandbytes_settings(config, Setup()),
         quantisable=quantised_share(model),
         adapter=adapter and adapter.config,
@@ -202,28 +184,6 @@ def _facts(workload: Workload, task: Task, adapter: Adapter | None) -> tuple[Mod
     return facts, notes
 
 
-def _count(model: Any) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
-
-
-def common_facts(model: Any) -> ModelFacts:
-    from transformers import PreTrainedModel, TrainingArguments
-
-    renamed = any(field.name == "activation_checkpointing" for field in fields(TrainingArguments))
-    argument = "activation_checkpointing" if renamed else "gradient_checkpointing"
-    return ModelFacts(
-        parameters=_count(model),
-        largest_tensor=max((parameter.numel() for parameter in model.parameters()), default=0),
-        dimensions=tuple(sorted({size for parameter in model.parameters() for size in parameter.shape})),
-        supports_checkpointing=bool(getattr(model, "supports_gradient_checkpointing", False)),
-        keeps_batch=NORMALISES if has_batch_norm(model) else None,
-        checkpointing_argument=argument,
-        checkpointing_keywords=tuple(
-            inspect.signature(getattr(PreTrainedModel, f"{argument}_enable")).parameters
-        ),
-    )
-
-
 def _coarse_depths(workload: Workload, config: Any, layers: int, parameters: int) -> tuple[int, ...]:
     """The first pair of depths from which the number of weights extrapolates, as a sign that layers repeat."""
     for low, high in _DEPTH_PAIRS:
@@ -231,7 +191,7 @@ def _coarse_depths(workload: Workload, config: Any, layers: int, parameters: int
             break
         try:
             near, far = (
-                _count(loading.skeleton(workload, Setup(), config_at_depth(config, layers, depth)))
+                loading.skeleton(workload, Setup(), config_at_depth(config, layers, depth)).num_parameters()
                 for depth in (low, high)
             )
         except Exception:  # The config ties other keys to the depth.

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import default_collate
 
 from autofit.builtin.base import Batch, Trainable
-from autofit.builtin.describe import DEFAULT_SEQ_LEN, common_facts
+from autofit.builtin.describe import DEFAULT_SEQ_LEN
 from autofit.builtin.trainer import WeightedTrainer
 from autofit.description import Description
 from autofit.devices.base import Device
@@ -18,6 +18,7 @@ from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.inject.batching.formula import length_of
 from autofit.inject.batching.loss_structure import CannotSplit, Loss, has_batch_norm, loss_of
+from autofit.inject.facts import describe_weights
 from autofit.job import Job
 from autofit.setup import Setup, Workload
 
@@ -42,14 +43,13 @@ class TrainableModule(Trainable):
         try:
             with Fake(Budget(), hides_views=False) as device:
                 model = self.load(device.enter(Setup()), device)
-                facts = common_facts(model)
+                facts = describe_weights(model)
                 facts = facts.replace(keeps_batch=facts.keeps_batch or self._why_batch_stays(model, length))
         except BadInput:
             raise
         except Exception as error:
-            facts = ModelFacts(dry_run_error=first_line(error))
-        workload = self.workload.replace(seq_len=length)
-        return Description(workload=workload, facts=facts.replace(from_transformers=False))
+            facts = ModelFacts(from_transformers=False, dry_run_error=first_line(error))
+        return Description(workload=self.workload.replace(seq_len=length), facts=facts)
 
     def _why_batch_stays(self, model: torch.nn.Module, length: int) -> str | None:
         assert self.builder.batch is not None

@@ -5,6 +5,7 @@ Both carry a `Fit` as plain data, and Trainer's constructor is hooked to read it
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import psutil
@@ -12,26 +13,26 @@ from transformers import Trainer
 
 from autofit.builtin.predictions import COPIES, Shape
 from autofit.errors import BadInput
-from autofit.hooks.upstream import wrap
+from autofit.inject import apply
 from autofit.inject.batching.loss_structure import has_batch_norm
 from autofit.inject.batching.micro_batches import MicroBatches
+from autofit.inject.facts import is_from_trl
 from autofit.inject.phases import Callback
-from autofit.setup import BATCH_ARGUMENTS
+from autofit.registry import installed
+from autofit.setup import BATCH_ARGUMENTS, Setup
 from autofit.sizes import format_size
 
 _ATTRIBUTE = "autofit_fit"
 
 
 class Fit(NamedTuple):
-    # The micro-batch and its accumulation: the winner's, and those of the user's own settings if they gave any.
-    batch: tuple[int, int]
+    setup: dict[str, Any]
+    # The micro-batch and the accumulation of the user's own settings, if they gave any.
     own_batch: tuple[int, int] | None
     # Whether the model divides its loss by the labels of the whole step.
     counts_labels: bool
-    returns_logits: bool
-    # The Shape of a sample's predictions, the samples that the fit counted, and the RAM that it leaves to a rank.
+    # The Shape of a sample's predictions, and the RAM that the fit leaves to a rank.
     shape: tuple[Any, ...] | None
-    kept_predictions: int
     spare_ram_bytes: int | None
 
     def put_on(self, carrier: Any) -> Any:
@@ -41,32 +42,24 @@ class Fit(NamedTuple):
         return carrier
 
 
-class StockTrainer(Trainer):  # type: ignore[misc]
-    """For the user's own settings, whose samples and gradients are those of Trainer itself."""
-
-    @classmethod
-    def of(cls, *_: Any, **parts: Any) -> Any:
-        return cls(**parts)
-
-
 def needs_logits(reader: str) -> BadInput:
     return BadInput(f"{reader} needs logits, which this recipe never holds; search with loss='standard'")
 
 
 @functools.cache
 def _hook() -> None:
-    wrap("transformers.trainer:Trainer.__init__", _initialise)
+    apply.wrap_trainer(_make)
 
 
-def _initialise(
-    initialise: Any, trainer: Any, model: Any = None, args: Any = None, *rest: Any, **parts: Any
-) -> None:
+def _make(initialise: Callable[..., None], trainer: Any, parts: dict[str, Any]) -> None:
+    model, args = parts.get("model"), parts.get("args")
     stored = getattr(args, _ATTRIBUTE, None) or getattr(model, _ATTRIBUTE, None)
     if stored is None or args is None:
-        initialise(trainer, model, args, *rest, **parts)
+        initialise(**parts)
         return
     fit, batch = Fit(**stored), tuple(getattr(args, name) for name in BATCH_ARGUMENTS)
-    is_trl = any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+    setup = Setup(**fit.setup)
+    is_trl = is_from_trl(trainer)
     has_own_loss = parts.get("compute_loss_func") or not (
         is_trl or type(trainer).compute_loss is Trainer.compute_loss
     )
@@ -74,16 +67,18 @@ def _initialise(
         fit.counts_labels and not (has_own_loss or args.dataloader_drop_last)
     )
     # A batch norm sees the micro-batch however it is weighed, and a search changes that only for a flag.
-    own = None if is_alike or batch != fit.batch or (model and has_batch_norm(model)) else fit.own_batch
+    own = None if is_alike or batch != setup.batch or (model and has_batch_norm(model)) else fit.own_batch
     if own is not None:
-        args = copy.copy(args)
+        args = parts["args"] = copy.copy(args)
         vars(args).update(zip(BATCH_ARGUMENTS, own, strict=True))
-    initialise(trainer, model, args, *rest, **parts)
+    initialise(**parts)
+    if hasattr(model, _ATTRIBUTE) and not setup.packs:  # Packing needs the loss of best.trainer().
+        apply.attach(trainer, setup, installed(setup.hooks))
     if own is not None:
         trainer.add_callback(MicroBatches(trainer, own, batch[0]))
     elif not is_alike and trainer.compute_loss_func is None and trainer.label_smoother is None and not is_trl:
         trainer.model_accepts_loss_kwargs = False  # Trainer then averages the micro-batches.
-    if not fit.returns_logits and hasattr(model, _ATTRIBUTE) and not is_trl:
+    if not setup.returns_logits and hasattr(model, _ATTRIBUTE) and not is_trl:
         _refuse_readers(trainer)
     if trainer.compute_metrics is not None and not args.batch_eval_metrics:
         sets = trainer.eval_dataset
@@ -122,7 +117,7 @@ def _make_room(trainer: Any, fit: Fit, rows: Any) -> None:
     if trainer.preprocess_logits_for_metrics is not None:
         shape = shape._replace(width=2, other_values=0)  # It is taken to leave one int64 for each position.
     needed = COPIES * len(rows) * shape.nbytes
-    if needed <= COPIES * fit.kept_predictions * Shape(*fit.shape).nbytes:
+    if needed <= COPIES * fit.setup["kept_predictions"] * Shape(*fit.shape).nbytes:
         return
     spare = psutil.virtual_memory().available
     if needed > (spare := min(spare, spare if fit.spare_ram_bytes is None else fit.spare_ram_bytes)):

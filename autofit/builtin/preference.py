@@ -11,7 +11,7 @@ from autofit.builtin.base import Trainable
 from autofit.builtin.trainer import WeightedTrainer
 from autofit.devices.base import Device
 from autofit.hooks.upstream import lookup, replace
-from autofit.models.sharding import shard
+from autofit.inject.sharding import shard
 from autofit.setup import Setup
 from autofit.tasks.tokens import pad_id
 

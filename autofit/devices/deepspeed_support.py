@@ -42,11 +42,12 @@ def activate(setup: Setup, available_bytes: Callable[[], int | None] = lambda: N
         raise AutofitError(f"this recipe uses DeepSpeed, but {reason}")
     skip_shared_memory_op()
     _map_checkpoints()
-    if available_bytes() is not None:
-        # Stages 1 and 2 flatten the weights on the card if this says there is room. It knows nothing of a cap.
-        import_module("deepspeed.accelerator").get_accelerator().available_memory = lambda *_: (
-            available_bytes()
-        )
+    # Stages 1 and 2 flatten the weights on the card if this says there is room. It knows nothing of a cap.
+    accelerator = import_module("deepspeed.accelerator").get_accelerator()
+    free_bytes = accelerator.available_memory
+    accelerator.available_memory = lambda *args: (
+        free_bytes(*args) if (room := available_bytes()) is None else room
+    )
     # DeepSpeed looks for ninja on PATH, which lacks it in an environment that was not activated.
     scripts = sysconfig.get_path("scripts")
     if scripts not in os.environ.get("PATH", "").split(os.pathsep):
@@ -61,7 +62,10 @@ def skip_shared_memory_op() -> None:
 @cache
 def _map_checkpoints() -> None:
     """On resuming, DeepSpeed would read a whole checkpoint into RAM beside the state that it replaces."""
-    from torch.utils.serialization import config
+    try:
+        from torch.utils.serialization import config
+    except ImportError:  # A command may have a torch before 2.6, which has no such switch.
+        return
 
     def mapped(load: Callable[..., object], *args: object, **kwargs: object) -> object:
         with config.patch("load.mmap", True):  # type: ignore[attr-defined]

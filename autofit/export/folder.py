@@ -34,16 +34,16 @@ def recipe_files(result: SearchResult) -> dict[str, str]:
         return texts
     # DeepSpeed's config is inline, since a path would be looked up in the working directory.
     inline = {} if setup.deepspeed is None else {"deepspeed": setup.deepspeed}
-    is_theirs = result.workload.task == COMMAND_TASK  # Then the files hold only what changes.
+    is_command = result.workload.task == COMMAND_TASK  # Then the files hold only what changes.
     texts[ARGUMENTS] = as_json(
-        {**({} if is_theirs else {"output_dir": "trained"}), **setup.training, **inline}
+        {**({} if is_command else {"output_dir": "trained"}), **setup.training, **inline}
     )
-    if not is_theirs:
+    if not is_command:
         texts[SCRIPT] = files("autofit.export").joinpath("train.py.template").read_text("utf-8")
     texts |= {
         name: as_json(config) for name, config in ((DEEPSPEED, setup.deepspeed), (PEFT, setup.peft)) if config
     }
-    if budget.world_size > 1 and not is_theirs:
+    if budget.world_size > 1 and not is_command:
         launch = {
             "compute_environment": "LOCAL_MACHINE",
             "distributed_type": "MULTI_GPU" if budget.on_gpu else "MULTI_CPU",

@@ -2,6 +2,7 @@
 
 from autofit.errors import AutofitError
 from autofit.hardware.budget import Budget
+from autofit.hardware.cards import card_for
 from autofit.hardware.machine import Machine
 from autofit.hardware.resolve import freest
 from autofit.result import Candidate
@@ -17,7 +18,7 @@ def differences(best: Candidate, budget: Budget, machine: Machine) -> list[str]:
             f"it needs {format_size(best.ram_bytes)} of RAM, and there is {format_size(machine.ram_total_bytes)}"
         )
     if not budget.card:
-        return notes + ["it was fitted for a CPU, and leaves the GPU unused"] * bool(machine.gpus)
+        return [*notes, "it was fitted for a CPU, and leaves the GPU unused"] if machine.gpus else notes
     for gpu in freest(machine, 1, budget.gpu):
         if gpu.capability != budget.card.capability or gpu.total_bytes < (budget.vram_bytes or 0):
             notes.append(f"it was fitted for {budget.describe()}, and this is {gpu.name}")
@@ -31,7 +32,7 @@ def differences(best: Candidate, budget: Budget, machine: Machine) -> list[str]:
 def check_precision(setup: Setup, budget: Budget, machine: Machine) -> None:
     uses_bf16 = "bfloat16" in (setup.mixed_dtype, setup.model.get("dtype")) or setup.training.get("tf32")
     for gpu in freest(machine, 1, budget.gpu):
-        if uses_bf16 and gpu.capability < (8, 0):
+        if uses_bf16 and not card_for(gpu)[0].has_bf16:
             raise AutofitError(
                 f"this recipe uses bf16 or TF32, which {gpu.name} lacks; search again on this machine"
             )

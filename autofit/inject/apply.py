@@ -1,14 +1,54 @@
-"""The steps that apply a Setup inside a training process."""
+"""The steps that apply a Setup inside a training process, in the order in which they come.
 
+builtin/assembly.py takes them for a Trainer that autofit makes. intercept.py and builtin/own_trainer.py take them
+from hooks, for one that the user makes.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
-from autofit.hooks.upstream import lookup, replace
-from autofit.setup import CHECKPOINTING
+from autofit.devices import deepspeed_support
+from autofit.errors import BadInput
+from autofit.hooks.upstream import lookup, replace, wrap
+from autofit.plugin import Strategy
+from autofit.process import launch
+from autofit.setup import CHECKPOINTING, Setup
 
 
-def wrap_loading(wrapper: Any, stack: ExitStack | None = None) -> None:
+def bytes_under_cap() -> int | None:
+    """What the allocator's cap leaves beside the live tensors. None without one, or where an old torch does not tell."""
+    from torch import cuda
+
+    if not (cuda.is_initialized() and hasattr(cuda, "get_per_process_memory_fraction")):
+        return None
+    if (fraction := cuda.get_per_process_memory_fraction()) == 1:
+        return None
+    return int(fraction * cuda.mem_get_info()[1]) - cuda.memory_allocated()
+
+
+def start(
+    setup: Setup, collectives: str, available_bytes: Callable[[], int | None] = bytes_under_cap
+) -> None:
+    """DeepSpeed's support and the process group, which have to be there before the TrainingArguments."""
+    deepspeed_support.activate(setup, available_bytes)
+    if collectives == "nccl" and (setup.fsdp or {}).get("cpu_offload"):
+        collectives = "cpu:gloo,cuda:nccl"  # The norm of the gradients is summed in RAM.
+    launch.join_group(collectives, even_alone=setup.deepspeed is not None or setup.fsdp is not None)
+
+
+def spellings(name: str) -> list[str]:
+    """An argument's name, and then the one that it has in other releases of transformers."""
+    return [
+        name,
+        *(name.replace(old, new) for old, new in (CHECKPOINTING, CHECKPOINTING[::-1]) if old in name),
+    ]
+
+
+def wrap_loading(wrapper: Callable[..., Any], stack: ExitStack | None = None) -> None:
     """Route from_pretrained through `wrapper`, which gets the original and the model's class first."""
     path = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
     original = lookup(path).__func__
@@ -17,5 +57,81 @@ def wrap_loading(wrapper: Any, stack: ExitStack | None = None) -> None:
     )
 
 
-def checkpointing_argument() -> str:
-    return CHECKPOINTING[CHECKPOINTING[1] in lookup("transformers:TrainingArguments").__dataclass_fields__]
+def loading_keywords(wanted: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of from_pretrained: a Setup's `model`, over those that the caller gives."""
+    import transformers
+
+    keywords = {**own, **wanted}
+    if "dtype" in wanted:
+        keywords.pop("torch_dtype", None)
+        if transformers.__version__.startswith("4."):
+            keywords["torch_dtype"] = lookup(f"torch:{keywords.pop('dtype')}")
+    if settings := wanted.get("quantization_config"):
+        if isinstance(before := own.get("quantization_config"), transformers.BitsAndBytesConfig):
+            settings = before.to_diff_dict() | settings
+        keywords["quantization_config"] = transformers.BitsAndBytesConfig(**settings)
+    return keywords
+
+
+def add_adapters(model: Any, setup: Setup) -> Any:
+    # It would say at every 8-bit product that the input is cast to fp16.
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # On such CPUs bitsandbytes repacks its weights at the first evaluation, and cannot train them after.
+            module.support_avx512bf16_for_cpu = False
+    if setup.peft is None or hasattr(model, "peft_config"):  # A second stage has its adapters already.
+        return model
+    import peft
+    from transformers import Conv1D
+
+    config = peft.get_peft_config(dict(setup.peft))
+    if any(isinstance(module, Conv1D) for module in model.modules()):
+        config.fan_in_fan_out = True  # PEFT would set it too, with a warning.
+    try:
+        model = peft.get_peft_model(model, config)
+    except ValueError as error:
+        if "arget module" not in str(error):
+            raise
+        names = sorted(
+            {name.rpartition(".")[2] for name, module in model.named_modules() if is_linear(module)}
+        )
+        raise BadInput(
+            f"--lora-targets {setup.peft['target_modules']} names no linear layer; there are {', '.join(names)}"
+        ) from None
+    # On resuming, PEFT would read every rank's adapter onto card 0.
+    model.load_adapter = partial(model.load_adapter, torch_device="cpu")
+    return model
+
+
+def is_linear(module: Any) -> bool:
+    return isinstance(module, (lookup("torch.nn:Linear"), lookup("transformers:Conv1D")))
+
+
+def prepare(model: Any, setup: Setup, strategies: Mapping[str, Strategy]) -> None:
+    """`strategies` are those of the Setup's hooks."""
+    for name, strategy in strategies.items():
+        strategy.prepare(setup.hooks[name], model)
+
+
+def wrap_trainer(wrapper: Callable[..., None], stack: ExitStack | None = None) -> None:
+    """Route Trainer's constructor through `wrapper`, which gets the original, the Trainer and its parts by name."""
+
+    def by_name(initialise: Any, trainer: Any, *args: Any, **parts: Any) -> None:
+        _, *names = inspect.signature(initialise).parameters
+        wrapper(partial(initialise, trainer), trainer, dict(zip(names, args, strict=False)) | parts)
+
+    wrap("transformers.trainer:Trainer.__init__", by_name, stack)
+
+
+def attach(trainer: Any, setup: Setup, strategies: Mapping[str, Strategy]) -> None:
+    """For a Trainer whose model is prepared, and sharded where the Setup says so. A second call does nothing."""
+    if hasattr(trainer, "autofit_is_attached"):
+        return
+    trainer.autofit_is_attached = True
+    if setup.shards_while_loading:
+        from autofit.inject import sharded_trainer
+
+        sharded_trainer.attach(trainer)
+    for name, strategy in strategies.items():
+        strategy.attach(setup.hooks[name], trainer)

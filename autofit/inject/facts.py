@@ -2,8 +2,9 @@
 
 import inspect
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,9 +12,14 @@ import torch
 from autofit import registry
 from autofit.errors import first_line
 from autofit.facts import ModelFacts
-from autofit.inject.apply import checkpointing_argument
+from autofit.hooks.upstream import lookup
+from autofit.inject import sharding
+from autofit.inject.batching.loss_structure import NORMALISES, has_batch_norm
+from autofit.nested import map_nested
+from autofit.plugin import Strategy
 from autofit.setup import BATCH_ARGUMENTS, CHECKPOINTING, Setup
 
+PROBE_FAILED = "it does not work on this model"
 _REPORTED = (
     "per_device_eval_batch_size",
     "fp16",
@@ -27,36 +33,88 @@ _REPORTED = (
 
 def pretrained_in(model: Any) -> Any:
     """The outermost transformers model among its modules, if there is one."""
-    return next((one for one in model.modules() if hasattr(one, "supports_gradient_checkpointing")), None)
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return next((one for one in model.modules() if isinstance(one, kind)), None)
+
+
+def is_from_trl(trainer: Any) -> bool:
+    return any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+
+
+def _count(weight: Any) -> int:
+    """A 4-bit weight packs two numbers in a byte, and ZeRO-3 leaves an empty one in the model."""
+    shape = getattr(getattr(weight, "quant_state", None), "shape", weight.shape)
+    return int(shape.numel() or getattr(weight, "ds_numel", 0))
+
+
+def _checkpointing() -> tuple[str, tuple[str, ...]]:
+    """What the installed transformers calls checkpointing, and the keywords that it takes."""
+    kind = lookup("transformers:PreTrainedModel")
+    name = next(name for name in reversed(CHECKPOINTING) if hasattr(kind, f"{name}_enable"))
+    return name, tuple(inspect.signature(getattr(kind, f"{name}_enable")).parameters)
+
+
+def describe_weights(model: Any) -> ModelFacts:
+    """What any nn.Module shows."""
+    weights = list(model.parameters())
+    if any(getattr(weight, "_is_flat_param", False) for weight in weights):
+        weights = []  # FSDP1 shows only this rank's share, in flat blocks.
+    facts = ModelFacts(
+        parameters=sum(map(_count, weights)),
+        largest_tensor=max(map(_count, weights), default=0),
+        dimensions=tuple(sorted({size for weight in weights for size in weight.shape})),
+        keeps_batch=NORMALISES if has_batch_norm(model) else None,
+        supports_checkpointing=bool(getattr(model, "supports_gradient_checkpointing", False)),
+        from_transformers=False,
+    )
+    if "transformers.modeling_utils" in sys.modules:  # A loop of the user's own may not have it.
+        name, keywords = _checkpointing()
+        facts = facts.replace(checkpointing_argument=name, checkpointing_keywords=keywords)
+    return facts
 
 
 def describe_model(model: Any) -> ModelFacts:
-    weights, facts = list(model.parameters()), ModelFacts(from_transformers=False)
-    # A 4-bit weight packs two numbers in a byte, and ZeRO-3 leaves an empty one in the model.
-    counts = [
-        getattr(getattr(weight, "quant_state", None), "shape", weight.shape).numel()
-        or getattr(weight, "ds_numel", 0)
-        for weight in weights
-    ]
-    # FSDP1 shows only this rank's share, in flat blocks.
-    if not any(getattr(weight, "_is_flat_param", False) for weight in weights):
-        facts = facts.replace(parameters=sum(counts), largest_tensor=max(counts, default=0))
+    """With what a transformers model inside it shows, on any device. Its task and its files tell the rest."""
+    facts = describe_weights(model)
     if (model := pretrained_in(model)) is None:
         return facts
-    config, name = model.config, checkpointing_argument()
-    with suppress(AttributeError):
-        config = config.get_text_config()
+    config, modules = model.config, list(model.modules())
+    text = config.get_text_config()
     flash = getattr(model, "_supports_flash_attn", False) or getattr(model, "_supports_flash_attn_2", False)
     kernels = {"eager": True, "sdpa": model._supports_sdpa, "flash": flash}
+    parts = [
+        (name, child) for name, child in model.named_children() if next(child.parameters(), None) is not None
+    ]
     return facts.replace(
         from_transformers=True,
-        hidden_size=getattr(config, "hidden_size", None),
-        layers=getattr(config, "num_hidden_layers", None),
+        model_type=config.model_type,
+        hidden_size=getattr(text, "hidden_size", None),
+        layers=getattr(config if config.is_encoder_decoder else text, "num_hidden_layers", None),
         supports_checkpointing=bool(model.supports_gradient_checkpointing),
-        attention_kernels=tuple(kernel for kernel, has in kernels.items() if has),
-        peft_task="CAUSAL_LM" if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")) else None,
-        checkpointing_argument=name,
-        checkpointing_keywords=tuple(inspect.signature(getattr(model, f"{name}_enable")).parameters),
+        attention_kernels=tuple(kernel for kernel, is_there in kernels.items() if is_there),
+        has_layers=bool(sharding.layers(model)),
+        grouped_heads=any(getattr(module, "num_key_value_groups", 1) > 1 for module in modules),
+        only_attends=set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+        and not any(isinstance(module, torch.nn.Conv1d) for module in modules),
+        head_modules=tuple(name for name, child in parts if child is not model.base_model),
+    )
+
+
+def describe_trainer(trainer: Any) -> ModelFacts:
+    """The model of a user's own Trainer, whose class stands for the task. Only a pass can show what its loss is."""
+    model = pretrained_in(trainer.model)
+    facts = describe_model(trainer.model).replace(from_trl=is_from_trl(trainer), sums_tokens=False)
+    if model is None:
+        return facts
+    if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+        facts = facts.replace(task="causal-lm", peft_task="CAUSAL_LM")
+    method = getattr(model, "quantization_method", None)
+    return facts.replace(
+        new_head=model.base_model is not model and model.get_output_embeddings() is None,
+        quantised_with=getattr(method, "value", method),
+        quantization_config=_loaded_with(model).get("quantization_config", {}),
+        # The batch of a user's own Trainer stays by other means.
+        keeps_batch=None,
     )
 
 
@@ -66,7 +124,7 @@ def setup_of(trainer: Any, batch_size: int, grad_accum: int) -> Setup:
     given = {name: getattr(arguments, name, None) for name in _REPORTED}
     training: dict[str, Any] = dict(zip(BATCH_ARGUMENTS, (batch_size, grad_accum), strict=True))
     training |= {name: getattr(value, "value", value) for name, value in given.items() if value is not None}
-    name = checkpointing_argument()
+    name, _ = _checkpointing()
     training[name] = any(
         getattr(module, flag, None) is True for module in trainer.model.modules() for flag in CHECKPOINTING
     )
@@ -104,17 +162,34 @@ def _loaded_with(model: Any) -> dict[str, Any]:
     return keywords
 
 
-def live_refusals(trainer: Any, sources: Mapping[str, str]) -> dict[str, str]:
-    """Each strategy's reason why it cannot work on this model. The trial is over, so a probe may do harm."""
-    found, model = {}, pretrained_in(trainer.model)
-    tokens = torch.ones(1, 8, dtype=torch.long, device=trainer.args.device)
-    for name, source in sources.items():
+def refusals(
+    strategies: Mapping[str, Strategy], load: Callable[[], tuple[Any, Mapping[str, Any]]]
+) -> dict[str, str]:
+    """Each strategy's reason why it cannot work on the model that `load` gives, with a batch for it."""
+    found, load = {}, cache(load)
+    for name, strategy in strategies.items():
         try:
-            with torch.no_grad(), trainer.accelerator.autocast():
-                strategy = registry.from_sources({name: source})[name]
-                reason = strategy.probe(model, {"input_ids": tokens, "labels": tokens})
+            reason = strategy.probe(*load())
         except Exception as error:
-            reason = f"it does not work on this model ({first_line(error)})"
+            reason = f"{PROBE_FAILED} ({first_line(error)})"
         if reason is not None:
             found[name] = reason
+    return found
+
+
+def live_refusals(trainer: Any, sources: Mapping[str, str], batch: Mapping[str, Any]) -> dict[str, str]:
+    """Once the trial is over, since a probe may do harm. It gets the first tokens of the batch's first sample."""
+    found, shape = {}, getattr(batch.get("input_ids"), "shape", ())
+    inputs = map_nested(
+        torch.Tensor, lambda one: one[:1, :8] if len(shape) == 2 and one.shape == shape else one, batch
+    )
+    model = pretrained_in(trainer.model) or trainer.model
+    for name, source in sources.items():
+        try:
+            strategy = registry.from_sources({name: source})
+        except Exception as error:
+            found[name] = f"it does not import in the command's environment ({first_line(error)})"
+            continue
+        with torch.no_grad(), trainer.accelerator.autocast():
+            found |= refusals(strategy, lambda: (model, inputs))
     return found

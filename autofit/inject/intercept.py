@@ -5,23 +5,25 @@ Trials, `autofit run` and `best.trainer()` all go through this. It runs in the u
 
 from __future__ import annotations
 
+import copy
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autofit import registry
 from autofit.devices.meter import cap
-from autofit.hooks.loopback import only_loopback
+from autofit.errors import BadInput
 from autofit.hooks.startup import when_imported
-from autofit.hooks.upstream import lookup, wrap
-from autofit.inject import loss_only
-from autofit.inject.apply import wrap_loading
-from autofit.setup import BATCH_ARGUMENTS, CHECKPOINTING, Plain, Setup
+from autofit.hooks.upstream import wrap
+from autofit.inject import apply, loss_only
+from autofit.plugin import Strategy
+from autofit.setup import BATCH_ARGUMENTS, CHECKPOINTING, Plain, Setup, merged
 
 if TYPE_CHECKING:
     from autofit.hardware.budget import Budget
@@ -71,27 +73,38 @@ def install_from_environment() -> None:
 
 def install(changes: Changes, stack: ExitStack | None = None) -> None:
     """The changes hold for good, or while `stack` is open."""
-    arguments, trainer = "transformers.training_args", "transformers.trainer"
-    when_imported(
-        arguments,
-        lambda _: wrap(f"{arguments}:TrainingArguments.__post_init__", partial(_arguments, changes), stack),
-    )
-    when_imported(
-        trainer, lambda _: wrap(f"{trainer}:Trainer.__init__", partial(_trainer, changes, _First()), stack)
-    )
+    path = "transformers.training_args:TrainingArguments.__post_init__"
+    when_imported("transformers.training_args", lambda _: wrap(path, partial(_arguments, changes), stack))
+    when_imported("transformers.trainer", lambda _: apply.wrap_trainer(_Trainers(changes).make, stack))
+
+    def load(original: Any, *args: Any, **keywords: Any) -> Any:
+        return original(*args, **apply.loading_keywords(changes.setup.model, keywords))
+
     if changes.setup.model:
-        when_imported("transformers.modeling_utils", lambda _: wrap_loading(partial(_load, changes), stack))
+        when_imported("transformers.modeling_utils", lambda _: apply.wrap_loading(load, stack))
 
 
-def _set(arguments: Any, training: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-    """A setting changes only where it has the value that the trial saw, which a later stage need not."""
-    for name, value in training.items():
-        spellings = {name.replace(old, new) for old in CHECKPOINTING for new in CHECKPOINTING}
-        for spelling in filter(partial(hasattr, arguments), spellings):
+def _as_dict(config: Any) -> dict[str, Any]:
+    """TrainingArguments takes a config as a dict, as an object or as a file."""
+    if isinstance(config, str | Path):
+        config = json.loads(Path(config).read_text("utf-8-sig"))
+    return dict(config.to_dict() if hasattr(config, "to_dict") else config or {})
+
+
+def _set(changes: Changes, arguments: Any, starts: str | tuple[str, ...] = "") -> None:
+    """All but the batch. A setting changes only where it has the value that the trial saw, which a later stage need not."""
+    for name, value in copy.deepcopy(changes.setup.training).items():
+        if name in (*BATCH_ARGUMENTS, _GENERATING) or not name.startswith(starts):
+            continue
+        for spelling in filter(partial(hasattr, arguments), apply.spellings(name)):
             now = getattr(arguments, spelling)
             # The trial reads checkpointing from the model, where a framework may have turned it on.
-            if name.startswith(CHECKPOINTING) or now is None or now == own.get(name, now):
-                setattr(arguments, spelling, dict(value) if isinstance(value, dict) else value)
+            if name.startswith(CHECKPOINTING):
+                setattr(arguments, spelling, value)
+            elif now is None or now == changes.own.training.get(name, now):
+                setattr(
+                    arguments, spelling, merged(_as_dict(now), value) if isinstance(value, dict) else value
+                )
 
 
 def _set_batch(changes: Changes, arguments: Any) -> tuple[tuple[int, int], int]:
@@ -99,147 +112,128 @@ def _set_batch(changes: Changes, arguments: Any) -> tuple[tuple[int, int], int]:
 
     They stay the script's own, unless the user has asked for another effective batch.
     """
-    training, now = changes.setup.training, [getattr(arguments, name) for name in BATCH_ARGUMENTS]
-    own = [changes.own.training.get(name, now[at]) for at, name in enumerate(BATCH_ARGUMENTS)]
-    size, steps = (training.get(name, own[at]) for at, name in enumerate(BATCH_ARGUMENTS))
-    if hasattr(arguments, _GENERATING):  # It cuts what it has generated into batches by itself.
-        wanted = [size, steps]
-    elif size * steps == own[0] * own[1]:
-        wanted = own
-    else:
-        wanted = [size * steps, 1]
-    if now == own != wanted:
-        for at, name in enumerate(BATCH_ARGUMENTS):
-            setattr(arguments, name, wanted[at])
-        if _GENERATING in training:
-            setattr(arguments, _GENERATING, training[_GENERATING])
-    return (wanted[0], wanted[1]), size
-
-
-def _besides_the_batch(changes: Changes) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in changes.setup.training.items()
-        if name not in (*BATCH_ARGUMENTS, _GENERATING)
-    }
+    now = Setup(training={name: getattr(arguments, name) for name in BATCH_ARGUMENTS})
+    own = now.merge(training=changes.own.training)
+    fitted = own.merge(training=changes.setup.training)
+    batch = fitted.batch  # GRPO cuts what it has generated into batches by itself.
+    if not hasattr(arguments, _GENERATING):
+        batch = fitted.as_batches_of(own)
+    if now.batch == own.batch != batch:
+        vars(arguments).update(zip(BATCH_ARGUMENTS, batch, strict=True))
+        if _GENERATING in changes.setup.training:
+            setattr(arguments, _GENERATING, changes.setup.training[_GENERATING])
+    return batch, fitted.batch_size
 
 
 def _arguments(changes: Changes, finish: Any, arguments: Any) -> None:
+    import torch
+
     # GRPO derives it from the batch where it is not given.
     if getattr(arguments, _GENERATING, None) and not getattr(arguments, "generation_batch_size", None):
         arguments.autofit_names_steps = True
-    before = [getattr(arguments, name) for name in BATCH_ARGUMENTS]
-    _set(arguments, _besides_the_batch(changes), changes.own.training)
+    setup, before = changes.setup, [getattr(arguments, name) for name in BATCH_ARGUMENTS]
+    _set(changes, arguments)
     _set_batch(changes, arguments)
-    if changes.setup.deepspeed:
-        arguments.deepspeed = json.loads(json.dumps(changes.setup.deepspeed))
-        _join_a_group_of_one()
+    if setup.deepspeed:
+        arguments.deepspeed = copy.deepcopy(setup.deepspeed)
+    if setup.shards_while_loading:
+        # The script may use its model before it is sharded, so every rank loads all of it.
+        arguments.fsdp_config["cpu_ram_efficient_loading"] = False
+    if setup.deepspeed or setup.fsdp:
+        apply.start(setup, "nccl" if torch.cuda.is_available() and not arguments.use_cpu else "gloo")
     if before != [getattr(arguments, name) for name in BATCH_ARGUMENTS]:
         if "ACCELERATE_GRADIENT_ACCUMULATION_STEPS" in os.environ:
             os.environ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = str(arguments.gradient_accumulation_steps)
-        if config := arguments.deepspeed:  # Its own batch would contradict the new one.
-            config = config if isinstance(config, dict) else json.loads(Path(config).read_text("utf-8-sig"))
-            arguments.deepspeed = {**config, **dict.fromkeys(_DEEPSPEED_BATCH, "auto")}
+        if arguments.deepspeed:  # Its own batch would contradict the new one.
+            arguments.deepspeed = _as_dict(arguments.deepspeed) | dict.fromkeys(_DEEPSPEED_BATCH, "auto")
     finish(arguments)
 
 
-def _join_a_group_of_one() -> None:
-    """DeepSpeed needs a process group, and without a launcher it would look for MPI."""
-    import torch
-
-    if "RANK" not in os.environ and not torch.distributed.is_initialized():
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
-        only_loopback()
-        backend = "nccl" if torch.cuda.is_available() else "gloo"
-        torch.distributed.init_process_group(
-            backend, store=lookup("torch.distributed:HashStore")(), rank=0, world_size=1
-        )
-
-
-def _load(changes: Changes, load: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
-    import torch
-    import transformers
-
-    keywords = dict(changes.setup.model)
-    if dtype := keywords.pop("dtype", None):
-        kwargs = {name: value for name, value in kwargs.items() if name not in ("dtype", "torch_dtype")}
-        keywords["torch_dtype" if transformers.__version__.startswith("4.") else "dtype"] = getattr(
-            torch, dtype
-        )
-    if quantization := keywords.pop("quantization_config", None):
-        own = kwargs.get("quantization_config")
-        settings = {
-            **(own.to_diff_dict() if isinstance(own, transformers.BitsAndBytesConfig) else {}),
-            **quantization,
-        }
-        keywords["quantization_config"] = transformers.BitsAndBytesConfig(**settings)
-    return load(kind, *args, **(kwargs | keywords))
-
-
-class _First:
+class _Trainers:
     """The trial saw only the first Trainer that trains. The hooks may not suit another class of Trainer or of model."""
 
-    kinds: tuple[type, type] | None = None
+    def __init__(self, changes: Changes) -> None:
+        self.changes, self.setup = changes, changes.setup
+        self._first: tuple[type, type] | None = None
 
-    def is_like(self, trainer: Any, model: Any) -> bool:
-        return self.kinds in (None, (type(trainer), type(loss_only.base_of(model))))
+    def _strategies(self, trainer: Any, model: Any) -> dict[str, Strategy]:
+        if self._first not in (None, (type(trainer), type(loss_only.base_of(model)))):
+            return {}
+        return registry.from_sources(self.changes.sources, is_trial=self.changes.gpus is None)
 
-    def note(self, trainer: Any, train: Any, *args: Any, **kwargs: Any) -> Any:
-        self.kinds = self.kinds or (type(trainer), type(loss_only.base_of(trainer.model)))
+    def _train(self, trainer: Any, train: Any, *args: Any, **kwargs: Any) -> Any:
+        self._first = self._first or (type(trainer), type(loss_only.base_of(trainer.model)))
         return train(*args, **kwargs)
 
-
-def _trainer(
-    changes: Changes,
-    first: _First,
-    initialise: Any,
-    trainer: Any,
-    model: Any = None,
-    args: Any = None,
-    *rest: Any,
-    **kwargs: Any,
-) -> None:
-    if args is not None:  # The script may have set these again since it made the arguments.
-        later = {
-            name: value
-            for name, value in _besides_the_batch(changes).items()
-            if name.startswith(("per_device", *CHECKPOINTING))
-        }
-        _set(args, later, changes.own.training)
-        if changes.gpus == 1 and args.n_gpu > 1:
-            args._n_gpu = 1  # Trainer would put a batch on every card in sight.
-
-    def adapted(model: Any) -> Any:
-        return _adapted(changes, model, changes.sources if first.is_like(trainer, model) else {})
-
-    if (build := kwargs.get("model_init")) is not None:
-        kwargs["model_init"] = lambda trial: adapted(build(*[trial][: build.__code__.co_argcount]))
-    initialise(trainer, model if model is None else adapted(model), args, *rest, **kwargs)
-    if changes.setup.hooks and first.is_like(trainer, trainer.model):
-        loss_only.attach(trainer)
-        trainer.train = update_wrapper(partial(first.note, trainer, trainer.train), trainer.train)
-    own, size = _set_batch(changes, trainer.args)
-    if size != own[0]:
+    def make(self, initialise: Callable[..., None], trainer: Any, parts: dict[str, Any]) -> None:
         from autofit.inject.batching.micro_batches import MicroBatches
 
-        trainer.add_callback(MicroBatches(trainer, own, size))
-    if changes.cap_bytes and trainer.args.device.type == "cuda":
-        cap(changes.cap_bytes, changes.context_bytes)
+        changes, setup, arguments = self.changes, self.setup, parts.get("args")
+        if arguments is not None:  # The script may have set these again since it made the arguments.
+            _set(changes, arguments, ("per_device", *CHECKPOINTING))
+            if changes.gpus == 1 and arguments.n_gpu > 1:
+                arguments._n_gpu = 1  # Trainer would put a batch on every card in sight.
+        if (setup.peft or setup.fsdp) and parts.get("optimizers", [None])[0] is not None:
+            raise BadInput(
+                "the command makes its own optimizer, which would not get the weights of new adapters or of FSDP; "
+                "leave the optimizer to Trainer, or leave that option out"
+            )
+        if (build := parts.get("model_init")) is not None:
+            parts["model_init"] = lambda trial: self._adapted(
+                trainer, arguments, build(*[trial][: build.__code__.co_argcount])
+            )
+        if parts.get("model") is not None:
+            parts["model"] = self._adapted(trainer, arguments, parts["model"])
+        initialise(**parts)
+        strategies = self._strategies(trainer, trainer.model)
+        apply.attach(trainer, setup, strategies)
+        if strategies:
+            loss_only.attach(trainer)
+            trainer.train = update_wrapper(partial(self._train, trainer, trainer.train), trainer.train)
+        if setup.fsdp or setup.zero.get("stage") == 3:
+            trainer.train = update_wrapper(
+                partial(_train_and_gather, trainer, trainer.train, ExitStack()), trainer.train
+            )
+        batch, size = _set_batch(changes, trainer.args)
+        if size != batch[0]:
+            trainer.add_callback(MicroBatches(trainer, batch, size, packs=setup.packs and bool(strategies)))
+        if changes.cap_bytes and trainer.args.device.type == "cuda":
+            cap(changes.cap_bytes, changes.context_bytes)
 
+    def _adapted(self, trainer: Any, arguments: Any, model: Any) -> Any:
+        from autofit.inject.sharding import shard
 
-def _adapted(changes: Changes, model: Any, hooks: Mapping[str, str]) -> Any:
-    if any(name in changes.setup.training for name in CHECKPOINTING):
-        # Some frameworks turn it on in the model. Trainer turns it on again if the arguments say so.
-        for module in model.modules():
-            for name in CHECKPOINTING:
+        if any(name in self.setup.training for name in CHECKPOINTING):
+            # Some frameworks turn it on in the model. Trainer turns it on again if the arguments say so.
+            for module, name in product(model.modules(), CHECKPOINTING):
                 if getattr(module, name, None) is True:
                     setattr(module, name, False)
-    if changes.setup.peft and not hasattr(model, "peft_config"):  # A second stage has its adapters already.
-        import peft
+        model = apply.add_adapters(model, self.setup)
+        if (strategies := self._strategies(trainer, model)) and not loss_only.is_prepared(model):
+            with loss_only.preparing(model):
+                apply.prepare(model, self.setup, strategies)
+        if self.setup.shards_while_loading and not hasattr(model, "reshard"):
+            shard(
+                model,
+                self.setup.merge(training={"bf16": arguments.bf16, "fp16": arguments.fp16}),
+                str(arguments.device),
+            )
+        return model
 
-        model = peft.get_peft_model(model, peft.get_peft_config(dict(changes.setup.peft)))
-    if hooks and not loss_only.is_prepared(model):
-        with loss_only.preparing(model):
-            for name, strategy in registry.from_sources(hooks).items():
-                strategy.prepare(changes.setup.hooks[name], model)
-    return model
+
+def _train_and_gather(trainer: Any, train: Any, patches: ExitStack, *args: Any, **kwargs: Any) -> Any:
+    """The script knows nothing of shards, and may save on one rank alone. So the first keeps what Trainer would save."""
+    from unittest.mock import patch
+
+    patches.close()
+    result, whole, save = train(*args, **kwargs), {}, trainer.model.save_pretrained
+    with patch.object(trainer, "_save", lambda _, state_dict: whole.update(state_dict)):
+        trainer.save_model(_internal_call=True)
+
+    def save_whole(*args: Any, state_dict: Any = None, **kwargs: Any) -> None:
+        if trainer.args.should_save:
+            save(*args, state_dict=state_dict or dict(whole), **kwargs)
+
+    patches.enter_context(patch.object(trainer.model, "save_pretrained", save_whole))
+    patches.enter_context(patch.object(trainer.accelerator, "get_state_dict", lambda *_, **__: dict(whole)))
+    return result

@@ -42,9 +42,9 @@ def after_loading(model: Any, setup: Setup) -> None:
         embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
         modules = [module for name, module in model.named_modules() if "norm" in name or module in embeddings]
         weights = [weight for module in modules for weight in module.parameters()]
-        for dtype in (torch.float32, getattr(torch, setup.model["dtype"]))[: 1 + (upcasts == "briefly")]:
+        for dtype in ("float32", setup.model["dtype"]) if upcasts == "briefly" else ("float32",):
             for weight in weights:
-                weight.data = weight.data.to(dtype)
+                weight.data = weight.data.to(getattr(torch, dtype))
 
 
 def after_adapters(model: Any, setup: Setup, computes: bool) -> None:

@@ -59,18 +59,17 @@ def layers_notes(model: Any, config: Any) -> list[str]:
             f"The checkpoint stores {share} of its weights in {bits} bits, so only adapters train{rest}"
         )
     elif method in quantization.DEQUANTISED:
+        why = " transformers cannot train them as they are stored." if method == "mxfp4" else ""
+        size = format_size(2 * total)
         found.append(
-            f"The checkpoint's {method.upper()} weights are dequantised on loading, "
-            f"and take {format_size(2 * total)} in 16 bits."
-            + " transformers cannot train them as they are stored."
-            * (method == "mxfp4")
+            f"The checkpoint's {method.upper()} weights are dequantised on loading, and take {size} in 16 bits.{why}"
         )
     elif method is None and (counts["experts"] > total / 10 or packages):
         found.append(f"QLoRA stores {share} of this model's weights in 4 bits{rest}")
     if counts["experts"] > total / 10:
         # GroupedBlas.cpp, _grouped_mm_cuda.
         is_grouped = getattr(model.config.get_text_config(), "_experts_implementation", None) != "eager"
-        unless = ", except in bf16 on cards such as the H100 and B200" * is_grouped
+        unless = ", except in bf16 on cards such as the H100 and B200" if is_grouped else ""
         found.append(f"The experts run one after another{unless}. That can be slower than predicted.")
     if packages:
         found.append(

@@ -1,11 +1,9 @@
-"""Load the transformers model that a Setup describes, and give any model its adapters and hooks."""
+"""Load the transformers model that a Setup describes."""
 
 import copy
-import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -14,9 +12,9 @@ import torch
 import transformers
 
 from autofit.devices.base import Device
-from autofit.errors import AutofitError, BadInput
-from autofit.models import quantization, sharding
-from autofit.registry import registry
+from autofit.errors import BadInput
+from autofit.inject import apply, sharding
+from autofit.models import quantization
 from autofit.setup import Setup, Workload
 from autofit.sizes import GIB
 from autofit.tasks import get_task
@@ -60,7 +58,7 @@ def load_model(workload: Workload, setup: Setup, config: Any, device: Device) ->
     keep = sharding.shard_keeper(model, setup, device.computes) if setup.shards_while_loading else None
     materialise(model, torch.device(place), keep)
     if is_fp8:  # Dequantising a matrix holds its bytes and two fp32 copies.
-        linear = (part for part in model.base_model.modules() if _is_linear(part))
+        linear = (part for part in model.base_model.modules() if apply.is_linear(part))
         largest = max((part.weight.numel() for part in linear), default=0)
         torch.empty(9 * largest, dtype=torch.uint8, device=device.name)
     if device.computes:
@@ -70,13 +68,11 @@ def load_model(workload: Workload, setup: Setup, config: Any, device: Device) ->
 
 def _from_pretrained(workload: Workload, setup: Setup, config: Any, device: str | None) -> Any:
     """The model, and the report of its loading. With no device, ZeRO-3 places the weights."""
-    keywords = {**setup.model, "ignore_mismatched_sizes": bool(workload.overrides)}
+    keywords = apply.loading_keywords(setup.model, {"ignore_mismatched_sizes": bool(workload.overrides)})
     settings = quantization.bitsandbytes_settings(config, setup)
     if quantization.stored(config):
         config.quantization_config = quantization.for_loading(config, setup)
         keywords.pop("quantization_config", None)
-    elif settings:
-        keywords["quantization_config"] = transformers.BitsAndBytesConfig(**settings)
     if device is not None and (device != "cpu" or settings):
         keywords["device_map"] = {"": device}  # Straight onto the card, with no whole copy in RAM.
     source = str(Path(workload.model).parent) if os.path.isfile(workload.model) else workload.model  # noqa: PTH113
@@ -210,48 +206,3 @@ def _parameters(model: Any) -> Iterator[tuple[Any, str, Any]]:
 
 def _natural_order(path: str) -> list[str]:
     return [part.zfill(9) if part.isdigit() else part for part in path.split(".")]
-
-
-def adapt(model: Any, setup: Setup) -> Any:
-    """Add the adapters and the strategies' hooks to a loaded model."""
-    if setup.peft is not None:
-        import peft
-
-        config = peft.get_peft_config(dict(setup.peft))
-        if _has_transposed_layers(model):
-            config.fan_in_fan_out = True  # PEFT would set it too, with a warning.
-        try:
-            model = peft.get_peft_model(model, config)
-        except ValueError as error:
-            if "arget module" not in str(error):
-                raise
-            names = sorted(
-                {name.rpartition(".")[2] for name, module in model.named_modules() if _is_linear(module)}
-            )
-            raise BadInput(
-                f"--lora-targets {setup.peft['target_modules']} names no linear layer; there are {', '.join(names)}"
-            ) from None
-        # On resuming, PEFT would read every rank's adapter onto card 0.
-        model.load_adapter = partial(model.load_adapter, torch_device="cpu")
-    # It would say at every 8-bit product that the input is cast to fp16.
-    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            # On such CPUs bitsandbytes repacks its weights at the first evaluation, and cannot train them after.
-            module.support_avx512bf16_for_cpu = False
-    strategies = registry().strategies
-    for name, value in setup.hooks.items():
-        if name not in strategies:
-            raise AutofitError(
-                f"this recipe uses the strategy {name!r}; install the package that provides it"
-            )
-        strategies[name].prepare(value, model)
-    return model
-
-
-def _has_transposed_layers(model: Any) -> bool:
-    return any(isinstance(module, transformers.Conv1D) for module in model.modules())
-
-
-def _is_linear(module: Any) -> bool:
-    return isinstance(module, torch.nn.Linear | transformers.Conv1D)

@@ -9,8 +9,6 @@ from autofit.setup import Setup, Workload
 
 # transformers can turn these back into 16-bit weights as it loads them.
 DEQUANTISED = ("mxfp4", "fp8")
-# quantizer_finegrained_fp8.py: an older card gets dequantised weights unasked.
-_FP8_CAPABILITY = (8, 9)
 
 
 def stored(config: Any) -> dict[str, Any]:
@@ -59,7 +57,7 @@ def refuse_the_unsized(workload: Workload, config: Any, setup: Setup, card: Card
         )
     if setup.model.get("quantization_config"):
         raise Unsupported(f"bitsandbytes cannot quantise the {name} weights of {workload.model}; {instead}")
-    if name == "fp8" and card and card.capability >= _FP8_CAPABILITY and not stored(config).get("dequantize"):
+    if name == "fp8" and card and card.has_fp8 and not stored(config).get("dequantize"):
         raise Unsupported(
             f"on {card.name} the weights of {workload.model} stay in FP8, with kernels from the Hub that autofit "
             "cannot size; pass --set dequantize=true to train on 16-bit weights"

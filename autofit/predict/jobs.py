@@ -23,7 +23,7 @@ _FAR_OVER = 1.5
 def describe(job: Job, workload: Workload, data: Any) -> dict[str, Any]:
     description = trainable_of(workload).describe(job, data)
     facts, workload = description.facts, description.workload
-    if facts.from_transformers:
+    if facts.dry_run_error is None:
         short = trainable_of(workload.replace(seq_len=min(workload.seq_len, _PROBE_LENGTH)))
         shallow = [coarse.at_depth(short, facts, depth) for depth in facts.coarse_depths[:1]]
         description = description.replace(facts=facts.replace(refusals=refusals(*shallow, short)))

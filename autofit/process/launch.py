@@ -2,15 +2,16 @@
 
 import atexit
 import os
-import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
+from autofit.hooks.loopback import only_loopback
+from autofit.hooks.upstream import lookup
 from autofit.process import nodes
 
 _STORE_VARIABLE = "AUTOFIT_STORE"
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def launcher(ranks: int, folder: Path) -> tuple[list[str], dict[str, str]]:
@@ -53,15 +54,14 @@ def join_group(backend: str, *, even_alone: bool) -> None:
     if store is None:
         if "MASTER_ADDR" in os.environ and "," in backend:  # accelerate would choose only one.
             distributed.init_process_group(backend)
-        if launched_ranks() > 1 or "MASTER_ADDR" in os.environ or not even_alone:
+        if launched_ranks() > 1 or {"MASTER_ADDR", "RANK"} <= os.environ.keys() or not even_alone:
             return
-        folder = tempfile.mkdtemp(prefix="autofit-")
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        store = str(Path(folder, "store"))
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
     meeting, rank = os.environ.get(nodes.MEETING_VARIABLE), int(os.environ["RANK"])
     if meeting is None or nodes.is_on_loopback(meeting):
-        os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
-    where = {"store": nodes.rank_store(meeting)} if meeting else {"init_method": f"file://{store}"}
+        only_loopback()
+    where: dict[str, Any] = {"init_method": f"file://{store}"}
+    if meeting or store is None:
+        where = {"store": nodes.rank_store(meeting) if meeting else lookup("torch.distributed:HashStore")()}
     distributed.init_process_group(backend, rank=rank, world_size=launched_ranks(), **where)
     atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)

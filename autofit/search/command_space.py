@@ -46,10 +46,17 @@ class Proposal:
 class CommandSpace:
     def __init__(self, job: Job, budget: Budget, seen: Observations) -> None:
         self.job, self.budget, self.seen = job, budget, seen
-        own, facts = seen.setup, seen.model.replace(refusals=seen.refusals)
+        own, facts = (
+            seen.setup,
+            seen.model.replace(
+                refusals=seen.refusals, sums_tokens=seen.loss == "sum" and not seen.has_own_loss
+            ),
+        )
         self.total = own.batch_size * own.grad_accum * seen.world_size
         job = job.replace(effective_batch=job.effective_batch or self.total)
-        context = Context(job, budget.replace(gpus=seen.world_size, nodes=1, here=True), facts)
+        context = Context(
+            job, budget.replace(gpus=seen.world_size, nodes=1, here=True), facts, seen.longest or seen.tokens
+        )
         self.space = space = Space(context, UserSettings(own))
         self.own = dict(space.own)
         labels = {

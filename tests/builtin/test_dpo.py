@@ -43,7 +43,7 @@ def test_the_usual_layouts_give_the_same_pair(tmp_path):
         job = settle(model, data=data, seq_len=None)
         assert (job.plan.workload.task, job.plan.workload.seq_len, job.data.samples) == ("dpo", 11, 1), row
         assert "are the same" in job.notes and "lack one of the two" in job.notes
-        program = job.plan.run().program
+        program = job.plan.run().trainable
         batch = program.collate(list(program.dataset(data)), None)
         scored = [
             ids[mask == 1] for ids, mask in zip(batch["input_ids"], batch["completion_mask"], strict=True)

@@ -40,7 +40,7 @@ def test_the_cached_gradient_is_that_of_one_large_batch_under_dropout_too(tmp_pa
     job = settle(model, data=data, effective_batch=4, batch_size=1)
     assert (job.plan.workload.task, job.plan.workload.negatives) == ("embedding", 1)
     assert "all but the first are left out" in job.notes
-    assert job.plan.run().program.worst_batch(2)["input_ids"].shape == (2, 3, 16)
+    assert job.plan.run().trainable.worst_batch(2)["input_ids"].shape == (2, 3, 16)
     found = {}
 
     class Keep(TrainerCallback):
@@ -75,7 +75,7 @@ def test_pooling_follows_the_models_files(tmp_path):
     from autofit.models.pooling import Pooling
 
     def pooling(folder):
-        program = settle(folder, task="embedding").plan.run().program
+        program = settle(folder, task="embedding").plan.run().trainable
         return Pooling(program.workload, program.config)
 
     hidden, mask = torch.tensor([[[1.0, 0], [0, 3], [9, 9]]]), torch.tensor([[1, 1, 0]])

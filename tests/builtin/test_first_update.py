@@ -27,7 +27,7 @@ def first_update(task, folder, batch_size, ranks=1, rank=0):
     budget = lab.CPU.replace(gpus=ranks)
     run = lab.plan(task, budget, seq_len=32, effective_batch=BATCH, batch_size=batch_size).run()
     np.random.seed(0)  # Masking is random.
-    rows = list(run.program.dataset(folder / f"{task}.jsonl", most=BATCH))
+    rows = list(run.trainable.dataset(folder / f"{task}.jsonl", most=BATCH))
     gradients = {}
 
     class Keep(TrainerCallback):
@@ -39,7 +39,7 @@ def first_update(task, folder, batch_size, ranks=1, rank=0):
         collated=True,
         train_dataset=rows,
         eval_dataset=rows[:2] * 4,
-        data_collator=partial(run.program.collate, collator=None),
+        data_collator=partial(run.trainable.collate, collator=None),
         callbacks=[Keep()],
         **{"max_steps": 1, "max_grad_norm": 0, "learning_rate": 0, "per_device_eval_batch_size": 2},
         **{"output_dir": folder, "save_strategy": "no", "logging_steps": 1, "disable_tqdm": True},

@@ -64,7 +64,7 @@ def test_the_usual_layouts_give_the_same_sample(tmp_path):
         {"messages": chat([{"type": "image_url", "image_url": {"url": url}}, asked], "red cat")},
     ):
         data = write(tmp_path, [row])
-        program = settle(model, data=data).plan.run().program
+        program = settle(model, data=data).plan.run().trainable
         assert (program.workload.task, program.workload.images.tokens) == ("image-text", 8), row
         (sample,), decode = program.dataset(data), program.processor.tokenizer.decode
         image = " ".join([MARKS[0], *MARKS[1:2] * 8, MARKS[2]])
@@ -92,12 +92,12 @@ def test_no_batch_of_the_data_is_larger_than_the_worst_batch(tmp_path):
     images = settle(model, data=data).plan.workload.images
     assert (images.count, images.tokens) == (2, 250)
     run = settle(model, data=data, max_pixels="32x64", seq_len=None, batch_size=3).plan.run()
-    assert run.program.workload.images.tokens <= 36
+    assert run.trainable.workload.images.tokens <= 36
     larger = settle(model, data=data, max_pixels="256x256").plan.workload.images
     assert larger.width * larger.height > 0.99 * 256 * 256
-    samples, decode = list(run.program.dataset(data)), run.program.processor.tokenizer.decode
+    samples, decode = list(run.trainable.dataset(data)), run.trainable.processor.tokenizer.decode
     assert decode(samples[0]["labels"][samples[0]["labels"] >= 0]) == "red [EOS] blue dog [EOS]"
-    real, worst = run.program.collate(samples, None), run.program.worst_batch(3)
+    real, worst = run.trainable.collate(samples, None), run.trainable.worst_batch(3)
     assert real.keys() == worst.keys() and all(real[name].numel() <= worst[name].numel() for name in real)
     trainer = run.trainer(
         train_dataset=data, max_steps=4, learning_rate=0.01, logging_steps=1, output_dir=tmp_path
@@ -105,7 +105,7 @@ def test_no_batch_of_the_data_is_larger_than_the_worst_batch(tmp_path):
     trainer.train()
     assert lab.losses(trainer)[-1] < lab.losses(trainer)[0]
     with pytest.raises(BadInput, match="2 images, and memory was fitted for 1"):
-        settle(model, max_pixels=1024, seq_len=64).plan.run().program.dataset(data)
+        settle(model, max_pixels=1024, seq_len=64).plan.run().trainable.dataset(data)
 
 
 @apart

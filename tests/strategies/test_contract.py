@@ -139,7 +139,8 @@ def test_apply_is_pure_and_gives_plain_data(name, hardware):
             assert results[0] == results[1]
             assert (recipe, setup) == before
             assert Setup(**json.loads(json.dumps(setup.to_dict()))) == setup
-            assert all(type(STRATEGIES[hook]).prepare is not Strategy.prepare for hook in setup.hooks)
+            for kind in (type(STRATEGIES[hook]) for hook in setup.hooks):
+                assert (kind.prepare, kind.attach) != (Strategy.prepare, Strategy.attach)
 
 
 @every_budget

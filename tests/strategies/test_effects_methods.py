@@ -113,7 +113,7 @@ def trains_and_reloads(plan):
     trainer.save_model()
     folder, inputs = trainer.args.output_dir, trainer.data_collator(trainer.train_dataset)
     if plan.setup.peft is None:
-        saved = auto_class(plan.workload, plan.run().program.config).from_pretrained(folder)
+        saved = auto_class(plan.workload, plan.run().trainable.config).from_pretrained(folder)
     else:
         base = dataclasses.replace(plan, setup=plan.setup.replace(peft=None)).run().model()
         saved = peft.PeftModel.from_pretrained(base, folder)
@@ -154,7 +154,7 @@ def test_a_model_without_weights_starts_as_its_constructor_would_start_it(model)
 
     plan = lab.plan(model)
     run = dataclasses.replace(plan, workload=plan.workload.replace(has_weights=False)).run()
-    ours, theirs = run.model(), loading.from_config(run.program.workload, run.setup, run.program.config)
+    ours, theirs = run.model(), loading.from_config(run.trainable.workload, run.setup, run.trainable.config)
     torch.testing.assert_close(dict(ours.named_buffers()), dict(theirs.named_buffers()))
     spreads = [{name: weight.std() for name, weight in one.named_parameters()} for one in (ours, theirs)]
     torch.testing.assert_close(*spreads, rtol=0.3, atol=0)

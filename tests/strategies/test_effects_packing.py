@@ -45,7 +45,7 @@ def test_it_gives_the_same_steps_from_fewer_batches(attention, tmp_path):
 def test_a_model_that_would_attend_across_samples_is_refused():
     bloom = {"model_type": "bloom", "vocab_size": 64, "hidden_size": 16, "n_layer": 1, "n_head": 2}
     with pytest.raises(BadInput, match="bloom would attend across the samples"):
-        lab.plan(bloom, packing="on").trace()
+        lab.plan(bloom, packing="on")
 
 
 def test_rows_hold_every_sample_once_and_no_two_could_be_one():

@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-
-def tensors_of(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (list, tuple, Mapping)):  # noqa: UP038, RUF100
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_of(item)
+from autofit.nested import map_nested, tensors_in
 
 
 def length_of(batch: Any, default: int) -> int:
     """That of its first tensor which has one."""
-    return next((len(tensor) for tensor in tensors_of(batch) if tensor.dim()), default)
-
-
-def mapped(function: Callable[[Any], Any], arguments: Any) -> Any:
-    """An operator's arguments, each through the function."""
-    return torch.utils._pytree.tree_map(function, arguments)
+    return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), default)
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """Takes the tensors of a batch, in the order of `tensors_of`."""
+    """Takes the tensors of a batch, in the order of `tensors_in`."""
 
     evaluate: Callable[[Sequence[torch.Tensor]], Any]
     # The positions of those that it reads.
@@ -44,8 +33,8 @@ class Formula:
         """The arguments hold formulas in the place of what came from the batch."""
 
         def evaluate(tensors: Sequence[torch.Tensor]) -> Any:
-            (first, *rest), keywords = mapped(
-                lambda value: value.evaluate(tensors) if isinstance(value, Formula) else value, (args, kwargs)
+            (first, *rest), keywords = map_nested(
+                Formula, lambda formula: formula.evaluate(tensors), (args, kwargs)
             )
             try:
                 return op(first.clone() if op._schema.is_mutable else first, *rest, **keywords)

@@ -1,12 +1,9 @@
 """Watch one forward pass, and tell whether its loss can be put together from those of smaller batches.
 
 It can where no sample affects another, and the loss is a sum over the samples divided by a count. Only the
-operators and their shapes are read, so the answer is the same on a virtual GPU as on a real one. This runs in the
-user's environment, so it needs only torch and Python 3.9.
+operators and their shapes are read, so the answer is the same on a virtual GPU as on a real one.
 """
 
-# zip has no `strict` in Python 3.9.
-# ruff: noqa: B905
 from __future__ import annotations
 
 import inspect
@@ -16,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
-from typing import Any, Union
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,8 +21,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autofit.hooks import upstream
 from autofit.inject.batching import own_code, sample_axis
-from autofit.inject.batching.formula import Formula, length_of, mapped, tensors_of
+from autofit.inject.batching.formula import Formula, length_of
 from autofit.inject.batching.sample_axis import PRODUCTS, SampleAxis
+from autofit.nested import map_nested, tensors_in
 
 COMPARES = "its samples are compared with each other, as in a contrastive loss"
 NORMALISES = "a batch norm takes its statistics from the samples of a batch"
@@ -86,7 +84,7 @@ class _Mixed:
     reason: str
 
 
-_State = Union[_PerSample, _Pooled, _Mixed]  # noqa: UP007
+_State = _PerSample | _Pooled | _Mixed
 
 
 @dataclass(frozen=True)
@@ -108,7 +106,7 @@ class Loss:
             return 1
         try:
             with torch.no_grad():
-                tensors = list(tensors_of(batch))
+                tensors = list(tensors_in(batch))
                 values = {float(count.evaluate(tensors)) if count else rows for count in self.counts}
         except (RuntimeError, IndexError):
             raise CannotSplit(_UNKNOWN_COUNT) from None
@@ -130,7 +128,7 @@ class LossWatch(TorchDispatchMode):
         self._outside: set[FrameType] = set()
         self._own_names: set[str] = set()
         self._reason: str | None = None
-        tensors = list(tensors_of(batch))
+        tensors = list(tensors_in(batch))
         # A collator may give two rows for each sample, or one for all.
         self._length = length_of(tensors, default=rows)
         for position, tensor in enumerate(tensors):
@@ -194,9 +192,9 @@ class LossWatch(TorchDispatchMode):
     def _function(self, apply: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
         """A kernel of its own, such as Triton's, writes its results past the dispatcher."""
         result = apply.__get__(None, kind)(*args, **kwargs)
-        inputs = list(tensors_of((args, kwargs)))
+        inputs = list(tensors_in((args, kwargs)))
         known = [tensor for tensor in inputs if tensor in self._states]
-        for output in tensors_of(result) if known and self._is_on else ():
+        for output in tensors_in(result) if known and self._is_on else ():
             if output in self._states:
                 continue
             state = self._states[known[0]]
@@ -218,7 +216,7 @@ class LossWatch(TorchDispatchMode):
 
     def _follow(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         name = sample_axis.name_of(op)
-        known = [tensor for tensor in tensors_of((args, kwargs)) if tensor in self._states]
+        known = [tensor for tensor in tensors_in((args, kwargs)) if tensor in self._states]
         if name == "randperm" and args[0] == self._length:
             self._states[result] = _Mixed(_MIXES)
         if not known or name.endswith("_like") or name.startswith("new_"):
@@ -227,11 +225,11 @@ class LossWatch(TorchDispatchMode):
             self._own_names.update(frame.f_code.co_names, [frame.f_code.co_name])
         schema = op._schema.arguments
         arguments = {one.name: one.default_value for one in schema if one.has_default_value()}
-        arguments |= dict(zip((one.name for one in schema), args)) | kwargs
+        arguments |= dict(zip((one.name for one in schema), args, strict=False)) | kwargs
         formula = self._formula(op, args, kwargs, known) if isinstance(result, torch.Tensor) else None
-        outputs = list(tensors_of(result))
+        outputs = list(tensors_in(result))
         states = [self._state(op, arguments, known, output, formula is not None) for output in outputs]
-        for output, state in zip(outputs, states):
+        for output, state in zip(outputs, states, strict=True):
             self._states[output] = state
             self._formulas.pop(output, None)
             if op._schema.is_mutable and output._base is not None:
@@ -245,14 +243,11 @@ class LossWatch(TorchDispatchMode):
         """Beside the batch it may read a vector, such as the classes' weights, but nothing of the model's."""
         if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
             return None
-        for tensor in tensors_of((args, kwargs)):
+        for tensor in tensors_in((args, kwargs)):
             is_constant = tensor not in self._states and tensor.dim() < 2 and not tensor.requires_grad
             if not (is_constant or tensor in self._formulas):
                 return None
-        args, kwargs = mapped(
-            lambda value: self._formulas.get(value, value) if isinstance(value, torch.Tensor) else value,
-            (args, kwargs),
-        )
+        args, kwargs = map_nested(torch.Tensor, lambda one: self._formulas.get(one, one), (args, kwargs))
         sources = frozenset[int]().union(*(self._formulas[tensor].sources for tensor in known))
         return Formula.of_operator(op, args, kwargs, sources)
 
@@ -263,12 +258,16 @@ class LossWatch(TorchDispatchMode):
         if mixed := next((state for state in states if isinstance(state, _Mixed)), None):
             return mixed
         name, is_float = sample_axis.name_of(op), output.is_floating_point()
-        inputs = [(tensor, state) for tensor, state in zip(known, states) if isinstance(state, _PerSample)]
+        inputs = [
+            (tensor, state)
+            for tensor, state in zip(known, states, strict=True)
+            if isinstance(state, _PerSample)
+        ]
         if not inputs:
             terms = self._combined(name, arguments, known)
             return _Pooled(terms) if terms or is_data or not is_float else _Mixed(_NOT_LINEAR)
         # Whole numbers that are pooled mostly keep the books, as the offsets of packed samples do.
-        pooled = [tensor for tensor, state in zip(known, states) if isinstance(state, _Pooled)]
+        pooled = [tensor for tensor, state in zip(known, states, strict=True) if isinstance(state, _Pooled)]
         if is_float and any(sample_axis.is_pointwise(op) or one.is_floating_point() for one in pooled):
             return _Mixed(_MIXES)
         if reason := is_float and self._interaction(op, arguments, inputs, output):
@@ -300,7 +299,7 @@ class LossWatch(TorchDispatchMode):
             return COMPARES if len(axes) > 1 else None
         if name in (*PRODUCTS, "_cdist_forward", "_euclidean_dist"):
             # The last two are the factors. Any before them is only added.
-            left, right = map(self._states.get, list(tensors_of(arguments))[-2:])
+            left, right = map(self._states.get, list(tensors_in(arguments))[-2:])
             if left and right and output.dim() < 3:
                 return COMPARES
             if (
@@ -369,7 +368,7 @@ class LossWatch(TorchDispatchMode):
             return tuple(each[0])
         if name not in _LINEAR.split() or not all(each):
             return ()
-        constants = [one for one in tensors_of(arguments) if one.requires_grad and one not in self._states]
+        constants = [one for one in tensors_in(arguments) if one.requires_grad and one not in self._states]
         return (*(term for terms in each for term in terms), *(Term("constant") for _ in constants))
 
     def _divided(self, term: Term, divisor: Any) -> Term:

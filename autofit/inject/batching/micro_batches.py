@@ -1,8 +1,7 @@
 """Run a Trainer's batches as smaller or larger micro-batches, with the gradient that they would have had.
 
 The Trainer keeps its own batch size and accumulation. So its loader, its steps, its checkpoints and all that the
-script computes from them stay as they are, and only the forward and backward passes change. This runs in the user's
-environment, so it needs only torch and Python 3.9.
+script computes from them stay as they are, and only the forward and backward passes change.
 """
 
 from __future__ import annotations
@@ -64,7 +63,7 @@ def _has_rows(value: Any, count: int) -> bool:
     """Whether all of a batch can be cut along its first dimension. Packed samples or pairs cannot."""
     if isinstance(value, Mapping):
         return all(_has_rows(item, count) for item in value.values())
-    if isinstance(value, (list, tuple)):  # noqa: UP038, RUF100
+    if isinstance(value, list | tuple):
         return _holds_fields(value, count) or len(value) == count
     return not getattr(value, "shape", None) or len(value) == count
 
@@ -77,7 +76,7 @@ def _sliced(value: Any, count: int, rows: slice) -> Any:
     if isinstance(value, Mapping):
         kind: Any = type(value)
         return kind({name: _sliced(item, count, rows) for name, item in value.items()})
-    if isinstance(value, (list, tuple)):  # noqa: UP038, RUF100
+    if isinstance(value, list | tuple):
         return type(value)(item[rows] for item in value) if _holds_fields(value, count) else value[rows]
     return value[rows] if getattr(value, "shape", None) else value
 
@@ -91,16 +90,16 @@ def _warn(reason: str) -> None:
 
 
 class MicroBatches(Callback):
-    def __init__(self, trainer: Any, own: tuple[int, int], size: int) -> None:
+    def __init__(self, trainer: Any, own: tuple[int, int], size: int, *, packs: bool = False) -> None:
         """`own` is the batch size and the accumulation that a Trainer must have for this to apply."""
-        self.trainer, self.own, self.size = trainer, own, size
+        self.trainer, self.own, self.size, self.packs = trainer, own, size, packs
         self.loss: Loss | None = None
         self.refusal: str | None = None
         # A trial sets these: what hears of a refusal, one pass, and the most passes over a batch.
         self.refuses: Callable[[str], None] = _warn
         self.step: Callable[..., Any]
         self.most_passes: int | None = None
-        self.largest = 0
+        self.largest = own[0] if packs else 0
         self._waiting: list[tuple[_Batch, list[Any]]] = []
         self._weight: Callable[[Any], float] | None = None
         self._patches = ExitStack()
@@ -134,6 +133,9 @@ class MicroBatches(Callback):
         step = type(self.trainer).training_step
         if own_code.is_own(step.__module__, step.__code__.co_filename):
             return self._refuse("its training step is its own, and may use a whole batch's gradient")
+        if self.packs:
+            self.trainer.micro_batch_size = self.size
+            return self._patch(self.trainer, "training_step", self._packed_step)
         loader = getattr(train_dataloader, "base_dataloader", train_dataloader)
         # A dispatcher sends one rank's batches to the others, and can send only tensors.
         if hasattr(loader, "collate_fn") and "Dispatcher" not in type(train_dataloader).__name__:
@@ -155,6 +157,17 @@ class MicroBatches(Callback):
     def _refuse(self, reason: str) -> None:
         self.refusal = reason
         self.refuses(reason)
+
+    def _packed_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Packing has joined the batches already. Its loss is a sum, so the parts need no weights."""
+        rows, loss = length_of(inputs, default=0), torch.zeros((), device=self.trainer.args.device)
+        starts = range(0, rows, self.size)[: self.most_passes]
+        for start in starts:
+            with self._accumulating(model) if start != starts[-1] else nullcontext():
+                loss += self.step(
+                    model, _sliced(inputs, rows, slice(start, start + self.size)), *args, **kwargs
+                )
+        return loss
 
     def _training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         kept = inputs.pop(_ROWS, None) if isinstance(inputs, MutableMapping) else None

@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from autofit.hooks.startup import when_imported
 from autofit.hooks.upstream import wrap
 from autofit.inject.events import Note, Observations
-from autofit.inject.facts import describe_model
+from autofit.inject.facts import describe_weights
 from autofit.inject.observe.batches import WorstBatches
 from autofit.inject.observe.observer import EVALUATION_BATCHES, FEWEST_TIMED, STEADY_STEP, Observer
 from autofit.inject.plan import Plan
@@ -176,7 +176,7 @@ class Loop:
         arguments = dict(zip(BATCH_ARGUMENTS, (self._rows, self.passes), strict=True))
         self.plan.report(Observations(setup=Setup(training=arguments), world_size=self.plan.processes))
         if self.observer.model is not None and not self.observer.applied:
-            self.plan.report(Observations(model=describe_model(self.observer.model)))
+            self.plan.report(Observations(model=describe_weights(self.observer.model)))
         if self.batches.rows is None and len(self._shapes) > 1:
             self.plan.report(
                 Observations(

@@ -92,6 +92,10 @@ class Passes(Phases):
             self._last = compute, model, copy.copy(inputs), args, kwargs
         return compute(model, inputs, *args, **kwargs)
 
+    @property
+    def last_batch(self) -> Any:
+        return self._last[2] if self._last else {}
+
     def report_loss(self) -> bool:
         """Once the figures are taken, since watching a pass changes its memory. True if it has several terms."""
         try:

@@ -120,7 +120,7 @@ class CommandDriver(Driver):
         if self.plan.records:
             has_another_loss = self.passes.report_loss()  # That one may be of the logits.
             reads_logits = self._reads_logits or has_another_loss or not self._takes_loss
-            refusals = facts.live_refusals(self.trainer, self.plan.probes)
+            refusals = facts.live_refusals(self.trainer, self.plan.probes, self.passes.last_batch)
             self.plan.report(Observations(reads_logits=reads_logits, refusals=refusals))
 
     def _standard_loss(self, loss: Any, *args: Any, **kwargs: Any) -> Any:
@@ -153,7 +153,7 @@ class CommandDriver(Driver):
         return Observations(
             trainer=type(trainer).__name__,
             setup=setup,
-            model=facts.describe_model(trainer.model),
+            model=facts.describe_trainer(trainer),
             world_size=arguments.world_size * max(arguments.n_gpu, 1),
             samples=len(trainer.train_dataset) if hasattr(trainer.train_dataset, "__len__") else None,
             has_batch_norm=has_batch_norm(trainer.model),

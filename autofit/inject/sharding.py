@@ -19,12 +19,12 @@ from autofit.setup import Setup
 
 def layers(model: Any) -> list[Any]:
     """The repeated layers that share no weight. Each is gathered as a whole."""
-    from transformers.modeling_layers import GradientCheckpointingLayer
-
     named = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     uses, found = _uses(model), dict[str, Any]()
     for path, module in model.named_modules():
-        is_layer = isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in named
+        is_layer = type(module).__name__ in named or any(
+            kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__
+        )
         if is_layer and path.rpartition(".")[2].isdigit() and not path.startswith(tuple(found)):
             found[f"{path}."] = module
     return [layer for layer in found.values() if all(uses[id(weight)] == 1 for weight in layer.parameters())]
