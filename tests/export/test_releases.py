@@ -16,6 +16,7 @@ import autofit
 from autofit.hardware.cards import find_card
 
 RELEASES = Path(__file__).parent / "releases"
+LAST_RELEASE = Path(__file__).parent / "release-0.2.0"
 MODEL, COMMIT = "example/tiny-gpt2", "1" * 40
 
 
@@ -29,7 +30,8 @@ def project(tiny_gpt2, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
-    monkeypatch.chdir(shutil.copytree(RELEASES, tmp_path / "project"))
+    shutil.copytree(RELEASES, tmp_path / "project")
+    monkeypatch.chdir(shutil.copytree(LAST_RELEASE, tmp_path / "project", dirs_exist_ok=True))
     tiny_models.write_data("causal-lm", ".")
 
 
@@ -42,7 +44,17 @@ def holds(opened, stored):
     return opened == stored
 
 
-@pytest.mark.parametrize("name", ["schema-1", "releases/first", "releases/second", "releases/second-command"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "schema-1",
+        "releases/first",
+        "releases/second",
+        "releases/second-command",
+        "release-0.2.0/third",
+        "release-0.2.0/third-command",
+    ],
+)
 def test_it_opens_whole(name, tmp_path):
     folder = RELEASES.parent / name
     stored, result = json.loads((folder / "result.json").read_text()), autofit.load(folder)
@@ -71,7 +83,7 @@ def train(release, monkeypatch, *flags):
 
 
 @pytest.mark.usefixtures("project")
-@pytest.mark.parametrize("release", ["first", "second"])
+@pytest.mark.parametrize("release", ["first", "second", "third"])
 def test_its_own_script_trains_a_model_that_loads(release, monkeypatch):
     assert train(release, monkeypatch) == 0
     ids, load = torch.tensor([[5, 12, 6]]), transformers.AutoModelForCausalLM.from_pretrained
@@ -83,10 +95,12 @@ def test_its_own_script_trains_a_model_that_loads(release, monkeypatch):
     assert saved == {path: path.read_bytes() for path in saved}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("project")
-def test_a_commands_export_runs_with_its_changes(command, monkeypatch, capfd, tmp_path):
+@pytest.mark.parametrize("words", ["second-command", "third-command -- python finetune.py"])
+def test_a_commands_export_runs_with_its_changes(words, command, monkeypatch, capfd, tmp_path):
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    assert command("run", "second-command").status == 0
+    assert command("run", *words.split()).status == 0
     assert "8 steps, and the last micro-batch had 4 samples" in capfd.readouterr().out
     transformers.AutoModelForCausalLM.from_pretrained("trained")
