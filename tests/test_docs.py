@@ -49,6 +49,7 @@ def stand_ins(tmp_path, monkeypatch, forked_whole_run):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_commands(page, command, stand_ins):
     for line in commands(page):
@@ -58,6 +59,7 @@ def test_commands(page, command, stand_ins):
         assert ended.status == 0, (line, ended.err)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This recipe may not fit here")
 @pytest.mark.parametrize(
     ("code", "printed"),
@@ -82,6 +84,7 @@ def test_links_lead_somewhere():
             assert (folder / target).exists(), (page, target)
 
 
+@pytest.mark.slow
 def test_the_example_strategy_is_searched_from_a_package_of_its_own(tiny_gpt2, tmp_path):
     name, module, kind = re.search(
         r'(\w+) = "([\w.]+):(\w+)"', blocks("strategies.md", ("toml",))[0]

@@ -48,6 +48,7 @@ def stock(models, task, arguments, kind=transformers.Trainer, model=None):
     return trained(kind(model or auto.from_pretrained(models[task]), arguments, padded, rows(LABELS[task])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "own", "new", "settings", "kind"),
     [
@@ -79,6 +80,7 @@ def test_another_micro_batch_gives_the_gradients_of_their_own(
         assert_same(run, alone)
 
 
+@pytest.mark.slow
 def test_a_model_of_their_own_takes_the_steps_of_their_own_accumulation(tmp_path):
     def weights(new):
         builder = Builder(
@@ -95,6 +97,7 @@ def test_a_model_of_their_own_takes_the_steps_of_their_own_accumulation(tmp_path
     torch.testing.assert_close(weights(batch(2, 4)), weights(batch(4, 2)))
 
 
+@pytest.mark.slow
 def test_their_method_batch_and_metrics_stay(models, tmp_path):
     metrics = {"eval_strategy": "epoch", "save_strategy": "epoch", "metric_for_best_model": "accuracy"}
     mine = transformers.TrainingArguments(
@@ -157,6 +160,7 @@ def test_predictions_beyond_the_fit_are_refused_before_training(models, tmp_path
     best.trainer(**keywords, preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1))
 
 
+@pytest.mark.slow
 def test_a_scripts_file_changes_its_batch_only_for_memory_and_says_what_to_do(models, tmp_path):
     settings = {
         **batch(1024, 1),

@@ -22,6 +22,7 @@ assert autofit.load("my-recipe").best.to_dict() == best.to_dict()
 """
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_searches_and_trains_beside_a_strategies_py(tiny_gpt2, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "strategies.py").write_text("raise SystemExit('the wrong strategies')")
@@ -32,6 +33,7 @@ def test_a_script_with_no_main_guard_searches_and_trains_beside_a_strategies_py(
     assert ended.stdout.split()[-1] == "12"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("forked_whole_run")
 def test_their_arguments_are_kept_and_only_the_fitted_ones_change(tiny_gpt2, tmp_path):
     from transformers import HfArgumentParser, TrainingArguments
@@ -105,6 +107,7 @@ OWN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("forked_whole_run")
 def test_a_reformer_is_searched_and_trained_through_the_python_route(tmp_path):
     result = autofit.find(
@@ -121,6 +124,7 @@ def test_a_reformer_is_searched_and_trained_through_the_python_route(tmp_path):
     assert trainer.train().global_step == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_varies_the_builders_arguments_and_finds_the_longest_length(tmp_path):
     sweep = autofit.sweep(
         reformer,
@@ -138,6 +142,7 @@ def test_a_sweep_varies_the_builders_arguments_and_finds_the_longest_length(tmp_
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("forked_whole_run")
 def test_a_model_that_cannot_be_dry_run_is_searched_by_doubling_and_bisecting(monkeypatch):
     from autofit.devices.base import DEVICES
@@ -164,6 +169,7 @@ def test_a_model_that_cannot_be_dry_run_is_searched_by_doubling_and_bisecting(mo
     assert result.best.verified
 
 
+@pytest.mark.slow
 def test_a_broken_deepspeed_is_skipped_and_the_rest_still_run(tiny_gpt2, tmp_path):
     (tmp_path / "site" / "deepspeed").mkdir(parents=True)
     (tmp_path / "site" / "deepspeed" / "__init__.py").write_text("raise OSError('CUDA_HOME does not exist')")

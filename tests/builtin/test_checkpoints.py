@@ -28,6 +28,7 @@ def methods(job):
     return list(job.space.offered["method"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stored", "offered", "bytes_a_weight"),
     [(NF4, ["qlora", "prompt"], 0.5625), (INT8, ["lora", "prompt"], 1)],
@@ -51,6 +52,7 @@ def test_a_bitsandbytes_checkpoint_is_sized_as_it_is_stored(stored, offered, byt
             settle(folder, **pin)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
 @apart
 def test_a_bitsandbytes_checkpoint_trains_and_merges(bits, tmp_path):
@@ -74,6 +76,7 @@ def test_a_bitsandbytes_checkpoint_trains_and_merges(bits, tmp_path):
     torch.testing.assert_close(merged(ids).logits, trainer.model.eval()(ids).logits, atol=0.02, rtol=0)
 
 
+@pytest.mark.slow
 @apart
 def test_other_methods_are_dequantised_or_get_no_verdict(tmp_path):
     def trace(method, card, **options):
@@ -92,6 +95,7 @@ def test_other_methods_are_dequantised_or_get_no_verdict(tmp_path):
     assert "cannot train them as they are stored" in trace("mxfp4", "h100")[1]
 
 
+@pytest.mark.slow
 @apart
 def test_an_mxfp4_checkpoint_trains(tmp_path):
     import torch
@@ -116,6 +120,7 @@ def test_an_mxfp4_checkpoint_trains(tmp_path):
     assert trainer.model.base_model.model.model.layers[0].mlp.experts.down_proj.unique().tolist() == [2**-6]
 
 
+@pytest.mark.slow
 @apart
 def test_experts_and_hybrids_say_what_stays_unquantised_and_what_runs_slowly(tmp_path):
     job = settle(config_in(tmp_path / "a", lab.LLAMA | EXPERTS, model_type="mixtral"), method="qlora")
@@ -151,6 +156,7 @@ def saved_adapter(tmp_path, **options):
     return base, tmp_path / "adapter", trainer
 
 
+@pytest.mark.slow
 @apart
 def test_training_goes_on_from_an_adapter(tmp_path):
     base, adapter, first = saved_adapter(tmp_path, lora_targets="q_proj,down_proj")

@@ -53,6 +53,7 @@ def test_the_usual_layouts_give_the_same_pair(tmp_path):
         settle(model, task="dpo", data=write(tmp_path / "text.jsonl", [{"text": "the cat"}]))
 
 
+@pytest.mark.slow
 @apart
 def test_it_trains_as_trl_alone_does(tmp_path):
     import trl
@@ -80,12 +81,14 @@ def test_it_trains_as_trl_alone_does(tmp_path):
     assert lab.losses(ours) == pytest.approx(lab.losses(theirs), abs=1e-3)
 
 
+@pytest.mark.slow
 @apart
 def test_checkpointing_stays_as_the_recipe_has_it():
     layers = lab.plan("dpo", checkpointing="partial").trained(steps=2).model.model.layers
     assert sorted(layer.gradient_checkpointing for layer in layers) == [False, True]
 
 
+@pytest.mark.slow
 @apart
 def test_only_full_fine_tuning_holds_a_reference_model(tmp_path):
     model = tiny_models.save("dpo", tmp_path, hidden_size=256, intermediate_size=1024)

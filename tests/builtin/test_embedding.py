@@ -111,6 +111,7 @@ def test_labelled_pairs_are_not_taken_for_matches(tmp_path):
     assert settle(model, task="embedding", data=data, text_column="sentence1,sentence2").data.samples == 1
 
 
+@pytest.mark.slow
 @apart
 def test_accumulation_saves_memory_and_costs_a_forward_pass(tmp_path):
     model = tiny_models.save("embedding", tmp_path, hidden_size=256, intermediate_size=1024)

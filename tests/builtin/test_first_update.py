@@ -11,6 +11,8 @@ from strategy_lab import apart
 
 from autofit.tasks import TASKS
 
+pytestmark = pytest.mark.slow
+
 BATCH = 8
 
 

@@ -80,6 +80,7 @@ def test_the_usual_layouts_give_the_same_sample(tmp_path):
             settle(model, data=write(tmp_path, [row]))
 
 
+@pytest.mark.slow
 @apart
 def test_no_batch_of_the_data_is_larger_than_the_worst_batch(tmp_path):
     model = qwen(tmp_path / "model")
@@ -108,6 +109,7 @@ def test_no_batch_of_the_data_is_larger_than_the_worst_batch(tmp_path):
         settle(model, max_pixels=1024, seq_len=64).plan.run().trainable.dataset(data)
 
 
+@pytest.mark.slow
 @apart
 def test_a_config_alone_is_sized_as_its_processor_would_size_it(tmp_path):
     whole, bare = (settle(qwen(tmp_path / str(has), processor=has), max_pixels=4096) for has in (True, False))
@@ -118,6 +120,7 @@ def test_a_config_alone_is_sized_as_its_processor_would_size_it(tmp_path):
         settle(tmp_path / "False", task="causal-lm", max_pixels=4096)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["full", "lora"])
 @apart
 def test_the_vision_tower_is_frozen_unless_it_is_asked_to_train(method, tmp_path):

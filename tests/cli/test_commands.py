@@ -83,6 +83,7 @@ def test_no_network(command):
     assert "the Hub cannot be reached" in ended.err
 
 
+@pytest.mark.slow
 def test_remote_code_runs_only_with_the_flag(command, tmp_path):
     Path("model").mkdir()
     Path("model/config.json").write_text(
@@ -116,6 +117,7 @@ def test_an_estimate_with_no_budget_fits(command, tiny_gpt2):
     assert plain.items() <= data["recipe"].items()
 
 
+@pytest.mark.slow
 def test_flags_win_over_the_job_file(command, tiny_gpt2):
     Path("job.yaml").write_text(
         f"\ufeffModel: {tiny_gpt2}\r\ngpu: t4\r\nseq-len: 16\r\ncheckpointing: off\r\nset: {{n_layer: 3}}\r\n",
@@ -128,6 +130,7 @@ def test_flags_win_over_the_job_file(command, tiny_gpt2):
     assert data["workload"]["overrides"] == {"n_layer": 3, "n_head": 4}
 
 
+@pytest.mark.slow
 def test_their_trainer_config_is_estimated_as_written(command, tiny_gpt2):
     Path("args.yaml").write_text(
         "per_gpu_train_batch_size: 4\ngradient_accumulation_steps: 3\nfp16: true\ngradient_checkpointing: true\n"
@@ -144,6 +147,7 @@ def test_their_trainer_config_is_estimated_as_written(command, tiny_gpt2):
     assert (smaller["recipe"]["batch_size"], smaller["recipe"]["grad_accum"]) == (1, 3)
 
 
+@pytest.mark.slow
 def test_a_sweep_marks_impossible_points_and_keeps_text_as_text(command, tiny_gpt2):
     ended = command(
         "sweep",
@@ -185,6 +189,7 @@ def test_a_measured_sweep(command, tiny_gpt2):
     ]
 
 
+@pytest.mark.slow
 def test_verify_prints_predicted_beside_measured_for_each_phase(command, tiny_gpt2):
     assert command(
         tiny_gpt2, "--device", "cpu", "--predict", "--method", "qlora", "--seq-len", 16, "--out", "my recipe"
@@ -201,6 +206,7 @@ def test_verify_prints_predicted_beside_measured_for_each_phase(command, tiny_gp
     ]
 
 
+@pytest.mark.slow
 def test_several_machines_are_predicted_with_their_communication(command, tmp_path):
     job = [
         model_configs.write("deep", tmp_path),
@@ -229,6 +235,7 @@ def test_several_machines_are_predicted_with_their_communication(command, tmp_pa
     assert (launch.num_machines, launch.num_processes) == (2, 4)
 
 
+@pytest.mark.slow
 def test_doctor(command, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     strategies = json.loads(command("doctor", "--json").out)["strategies"]

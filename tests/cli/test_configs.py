@@ -18,6 +18,7 @@ from autofit.search.user_settings import checking_command
 PINS = {"zero": 0, "attention": "sdpa", "checkpointing": "full"}
 
 
+@pytest.mark.slow
 def test_a_copy_has_only_the_fitted_keys_changed_and_takes_what_was_stated(command, tiny_gpt2):
     text = f"base_model: {tiny_gpt2}\n# ours\nsequence_len: 32\nmicro_batch_size: 4  # too many\nadapter: lora\nlora_r: 2\n"
     Path("$DIR's.yml").write_text(text + "hub_token: not-to-be-seen\nlora_target_linear: true\n")
@@ -40,6 +41,7 @@ def test_a_copy_has_only_the_fitted_keys_changed_and_takes_what_was_stated(comma
     assert again["vram_bytes"] == json.loads(stored)["best"]["vram_bytes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "named"),
     [
@@ -60,6 +62,7 @@ def test_no_verdict_on_what_was_not_run(command, tiny_gpt2, text, named):
     assert ended.status == 2 and named in ended.err
 
 
+@pytest.mark.slow
 def test_an_sft_config_is_read_as_estimate_reads_it_and_comes_back(tiny_gpt2, tmp_path):
     from trl import GRPOConfig, SFTConfig
 
@@ -91,6 +94,7 @@ def test_an_sft_config_is_read_as_estimate_reads_it_and_comes_back(tiny_gpt2, tm
         autofit.find(tiny_gpt2, args=GRPOConfig(str(tmp_path), use_cpu=True), seq_len=16)
 
 
+@pytest.mark.slow
 def test_a_file_that_packs_is_sized_for_its_length_whatever_the_data(tiny_gpt2, tmp_path):
     (tmp_path / "short.txt").write_text("the cat\n" * 8)
     (tmp_path / "sft.yaml").write_text("max_length: 96\npacking: true\nper_device_train_batch_size: 2\n")
@@ -98,6 +102,7 @@ def test_a_file_that_packs_is_sized_for_its_length_whatever_the_data(tiny_gpt2, 
     assert autofit.estimate(tiny_gpt2, **options).workload.seq_len == 96
 
 
+@pytest.mark.slow
 def test_a_new_file_names_the_adapter_and_the_data_or_is_refused(tiny_gpt2, tmp_path):
     import peft
     import transformers

@@ -97,6 +97,7 @@ def random_script(world, seed):
     return "\n".join([*lines, "print('came to its end')"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seeds", "pointed"),
     [
@@ -135,6 +136,7 @@ print(os.popen("cat " + pointer).read())  # As compiled code would read it.
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("linked", [None, HUB, "home/.cache/torch", f"{TORCH}/checkpoints"])
 def test_a_download_lands_in_the_cache_once(world, linked):
     if linked:

@@ -79,6 +79,7 @@ def test_a_shell_cannot_empty_the_output_folder(project):
     assert contents(project / "tried") == before
 
 
+@pytest.mark.slow
 def test_nothing_goes_to_the_hub_or_to_a_tracker(project):
     Path("wandb.py").write_text("def init(mode=None): print('wandb', mode)")
     script = """
@@ -92,6 +93,7 @@ print("went on")
     assert output_of(sys.executable, "-c", script).splitlines() == ["wandb disabled", "went on"]
 
 
+@pytest.mark.slow
 def test_ray_is_not_started(command):
     Path("ray.py").write_text("def init(): raise SystemExit('a cluster')")
     ended = command("estimate", "--device", "cpu", "--", sys.executable, "-c", "import ray; ray.init()")

@@ -107,6 +107,7 @@ def test_a_trials_helpers_end_with_it():
         assert [tree.is_running(int(pid)) for pid in pids] == [False, False]
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize(
     ("verb", "number"),

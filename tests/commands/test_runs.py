@@ -64,6 +64,7 @@ def test_a_loop_under_torchrun_is_sized_by_its_last_sample_and_its_evaluation(co
     assert sorted(path.name for path in Path().iterdir()) == ["axolotl", "loop.py"]
 
 
+@pytest.mark.slow
 def test_a_trainer_that_runs_out_of_memory_is_searched(tmp_path):
     virtual_card.require()
 
@@ -107,6 +108,7 @@ SMALLER = Setup(
 )
 
 
+@pytest.mark.slow
 def test_only_run_starts_a_stored_command_and_it_says_so_first(command):
     script = (
         "import os, sys; open('ran', 'w').write(os.environ['AUTOFIT_CHANGES'] + sys.argv[1]); sys.exit(7)"

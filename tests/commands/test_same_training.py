@@ -121,6 +121,7 @@ def both(model, label, settings, own, new, folder, **parts):
     return trained(with_changes(build, own, new, **parts)), trained(build())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("own", "new"), [((8, 1), (1, 8)), ((8, 2), (4, 4))], ids=["8x1-1x8", "8x2-4x4"])
 @pytest.mark.parametrize("name", SPLIT)
 def test_a_smaller_micro_batch_is_the_same_training(name, own, new, tmp_path):
@@ -131,6 +132,7 @@ def test_a_smaller_micro_batch_is_the_same_training(name, own, new, tmp_path):
         assert sum(changed.passes) == sum(alone.passes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["classifier", "regression", "language-model", "own-schedule"])
 def test_a_larger_micro_batch_is_the_same_training(name, tmp_path):
     changed, alone = both(*SPLIT[name], batch(2, 4), batch(8, 1), tmp_path)
@@ -214,6 +216,7 @@ KEPT = {
 }  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KEPT)
 def test_the_batch_stays_where_its_samples_affect_each_other(name, tmp_path, capsys):
     changed, alone = both(*KEPT[name][0], batch(8, 1), batch(4, 2), tmp_path)

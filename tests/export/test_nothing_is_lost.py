@@ -46,6 +46,7 @@ def searching(monkeypatch, result, meanwhile=lambda: None):
     monkeypatch.setattr("autofit.api.calls.find", lambda *_: meanwhile() or result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stopped", "status"), [("interrupted", 130), ("timeout", 0)])
 def test_an_unfinished_search_goes_beside_the_export(command, monkeypatch, out, full, stopped, status):
     before = files(out)
@@ -56,6 +57,7 @@ def test_an_unfinished_search_goes_beside_the_export(command, monkeypatch, out, 
     assert f"python {out}/later-1/train.py" in ended.out
 
 
+@pytest.mark.slow
 def test_of_two_searches_at_once_the_later_goes_beside_the_first(monkeypatch, tmp_path, full):
     def other():
         autofit.load(RELEASES / "second").export(tmp_path)
@@ -142,6 +144,7 @@ def full_disk(monkeypatch, out, full):
     assert files(out) == before and len(list(out.iterdir())) == len(before)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("full_disk")
 def test_the_result_is_printed_when_the_disk_fills(command, out):
     ended = command("gpt2", "--out", out, "--json")

@@ -44,6 +44,7 @@ def test_it_prints_its_plan_first_then_warms_up_and_evaluates(train):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("many", [10**9, 1], ids=["torch-sampler", "own-sampler"])
 def test_a_stopped_run_loses_no_step_and_ends_as_if_it_had_not_stopped(train, monkeypatch, many):
     train("--max-steps", 24, "--output-dir", "whole")
@@ -117,6 +118,7 @@ def test_a_split_has_every_sample_once():
         assert len(held_out) == count and sorted(rest + held_out) == list(range(20))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a child with its parent")
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_the_ranks_end_with_their_launcher(tmp_path, number):

@@ -15,6 +15,8 @@ import tiny_models
 import autofit
 from autofit.tasks import TASKS
 
+pytestmark = pytest.mark.slow
+
 
 def losses(output):
     return [float(loss) for loss in re.findall(r"'loss': '?([\d.e+-]+)", output)]

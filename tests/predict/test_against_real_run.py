@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from strategy_lab import apart
 
+pytestmark = pytest.mark.slow
+
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 

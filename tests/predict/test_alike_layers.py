@@ -4,6 +4,8 @@ import pytest
 import strategy_lab as lab
 from strategy_lab import apart
 
+pytestmark = pytest.mark.slow
+
 DEEP = lab.LLAMA | {"num_hidden_layers": 14, "hidden_size": 1024, "intermediate_size": 4096, "head_dim": 128}
 DEEP |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 8000}
 WIDE = DEEP | {"num_hidden_layers": 9, "hidden_size": 8192, "intermediate_size": 16384}

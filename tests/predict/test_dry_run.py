@@ -28,6 +28,7 @@ def test_an_earlier_models_embeddings_do_not_change_8_bit_state():
     assert allocated_bytes(LLAMA) == alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["", "adapter: lora\nlora_target_linear: true"], ids=["full", "lora"])
 def test_axolotls_fsdp2_shards_16_bit_weights(adapter, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))

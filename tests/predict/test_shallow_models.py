@@ -43,6 +43,7 @@ def facts_of(workload):
     return jobs.trainable_of(workload).describe(Job(model=workload.model, seq_len=16), None).facts
 
 
+@pytest.mark.slow
 def test_a_model_with_a_per_layer_list_is_searched_by_shallow_models(neo):
     assert facts_of(neo).coarse_depths == (2, 4)
     pins = {"method": "full", "precision": "fp32", "effective_batch": 2}

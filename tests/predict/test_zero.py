@@ -40,6 +40,7 @@ def between_steps(trace):
     return live[Place.DEVICE], live[Place.HOST] + live[Place.PINNED], live[Place.PINNED]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 8])
 @apart
 def test_resident_bytes_by_stage_and_offload(ranks):
@@ -60,6 +61,7 @@ def test_stage_3_takes_adapters_that_are_not_partitioned_yet():
     assert plan.figures().breakdown["optimizer"] > 0
 
 
+@pytest.mark.slow
 @apart
 def test_dry_runs_at_different_world_sizes_leave_nothing_to_the_next():
     def run(ranks):

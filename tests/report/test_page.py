@@ -304,6 +304,7 @@ onload = () => {
 """
 
 
+@pytest.mark.slow
 def test_in_a_browser_on_a_narrow_screen(tmp_path):
     names = ("chromium", "chromium-browser", "google-chrome", "chrome")
     browser = next(filter(None, map(shutil.which, names)), None)

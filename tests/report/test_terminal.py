@@ -49,6 +49,7 @@ def test_the_next_command_has_the_users_own_data():
     assert "out/train.py --data 'my notes.txt'" in printed([fit("full", "full", 1, 0)], data="my notes.txt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pins", [{"method": "lora", "loss": "standard"}, {"method": "full", "loss": "chunked"}], ids=str
 )

@@ -157,6 +157,7 @@ def setups(space):
     return {repr(space.setup(recipe)): (recipe, space.setup(recipe)) for recipe in recipes}
 
 
+@pytest.mark.slow
 @every_budget
 @apart
 def test_the_installed_libraries_accept_every_setup(hardware):
@@ -183,6 +184,7 @@ def test_the_installed_libraries_accept_every_setup(hardware):
                 assert config.zero_optimization_stage == recipe["zero"]
 
 
+@pytest.mark.slow
 @every_budget
 @apart
 def test_every_option_dry_runs(hardware):

@@ -28,6 +28,7 @@ def on_two_ranks(function):
     return first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["full", "qlora"])
 @apart
 def test_it_trains_saves_and_resumes_as_without(method):
@@ -69,6 +70,7 @@ def test_it_trains_saves_and_resumes_as_without(method):
         assert resumed_weights[name].allclose(weight, atol=1e-6), name
 
 
+@pytest.mark.slow
 @apart
 def test_no_rank_holds_the_model_while_it_loads_or_saves_adapters():
     weights_bytes = 2 * lab.describe(WIDE, 16).facts.parameters

@@ -22,6 +22,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 @apart
 def test_loss_and_gradients_equal_the_models_own(case):

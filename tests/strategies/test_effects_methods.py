@@ -120,6 +120,7 @@ def trains_and_reloads(plan):
     torch.testing.assert_close(logits(saved, inputs), logits(trainer.model, inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @apart
 def test_every_method_trains_every_task_or_says_why_not(task):
@@ -138,6 +139,7 @@ def test_every_method_trains_every_task_or_says_why_not(task):
                 raise AssertionError(f"{method}, {has_weights=}") from error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @apart
 def test_every_method_dry_runs_every_task_in_fp16(task):

@@ -106,6 +106,7 @@ def offloaded(**pins):
     return plan(seq_len=16, precision="fp16", **{"zero": 3, "offload": "optimizer"} | pins).figures()
 
 
+@pytest.mark.slow
 @apart
 def test_pinning_is_faster_and_takes_more_ram():
     off, on = (offloaded(zero=2, pin_memory=value) for value in ("off", "on"))
@@ -114,6 +115,7 @@ def test_pinning_is_faster_and_takes_more_ram():
     assert on.samples_per_s > off.samples_per_s
 
 
+@pytest.mark.slow
 @apart
 def test_partial_offload_moves_the_optimizer_from_ram_to_the_card():
     whole, *parts = (offloaded(offload_percent=percent) for percent in (100, 75, 25))
@@ -126,12 +128,14 @@ def test_partial_offload_moves_the_optimizer_from_ram_to_the_card():
         assert 0.8 * moved < part.allocated_bytes - whole.allocated_bytes < 2 * moved
 
 
+@pytest.mark.slow
 @apart
 def test_fitted_sub_groups_shrink_the_steps_temporaries():
     fitted, large = (offloaded(offload="none", sub_group=size) for size in ("fitted", "large"))
     assert large.allocated_bytes - fitted.allocated_bytes > 3 * parameters()
 
 
+@pytest.mark.slow
 @apart
 def test_offloading_the_weights_and_then_to_nvme_moves_bytes_a_level_further():
     optimizer, both, nvme = (offloaded(offload=value) for value in ("optimizer", "all", "nvme"))
@@ -140,6 +144,7 @@ def test_offloading_the_weights_and_then_to_nvme_moves_bytes_a_level_further():
     assert nvme.samples_per_s < both.samples_per_s
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pins", "outcome", "change"),
     [

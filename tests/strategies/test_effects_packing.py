@@ -28,6 +28,7 @@ def train(model, packing, **pins):
     return [entry[name] for entry in steps for name in ("loss", "grad_norm")], shapes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @apart
 def test_it_gives_the_same_steps_from_fewer_batches(attention, tmp_path):

@@ -18,6 +18,7 @@ def layers(trainer):
     return [module for module in trainer.model.modules() if type(module).__name__ == "LlamaDecoderLayer"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "precision", "trained", "frozen", "computed"),
     [
@@ -67,6 +68,7 @@ def test_checkpointing_computes_every_layer_or_every_other_layer_twice(method):
         assert list(calls.values()) == expected, value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["full", "lora", "qlora", "prompt"])
 @apart
 def test_checkpointing_changes_no_gradient(method):

@@ -13,6 +13,8 @@ from autofit.trial.launchers import ForkLauncher
 from autofit.trial.run import Trial
 from autofit.trial.runner import Runner
 
+pytestmark = pytest.mark.slow
+
 CONFIG = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],

@@ -8,6 +8,8 @@ import strategy_lab as lab
 import torch
 from strategy_lab import apart
 
+pytestmark = pytest.mark.slow
+
 STEPS = 2
 # With a large epsilon, Adam's update follows the size of the gradient and not just its sign.
 SETTINGS = {"learning_rate": 0.1, "adam_epsilon": 1.0, "lr_scheduler_type": "constant"}

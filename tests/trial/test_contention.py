@@ -137,6 +137,7 @@ def times_out():
     return ended("timeout")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs Linux's count of waiting time")
 def test_a_timeout_on_a_core_that_others_keep_busy_is_no_verdict(machine, start):
     spin = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])\nwhile True: pass"
@@ -145,5 +146,6 @@ def test_a_timeout_on_a_core_that_others_keep_busy_is_no_verdict(machine, start)
         outcome_of(machine, times_out)
 
 
+@pytest.mark.slow
 def test_a_trial_that_hangs_keeps_its_verdict(machine):
     assert (outcome_of(machine, times_out), machine.runs) == ("timeout", 1)

@@ -40,6 +40,7 @@ def trial(monkeypatch, tiny_gpt2):
     return run
 
 
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize(
     ("device", "outcome", "words"),
@@ -57,18 +58,21 @@ def test_real_deaths(trial, device, outcome, words):
     assert (candidate.log is not None and Path(candidate.log).stat().st_size > 0) == (outcome == "crashed")
 
 
+@pytest.mark.slow
 def test_a_hang(trial):
     candidate = trial("Hangs", time_limit_s=2)
     assert candidate.outcome == "timeout"
     assert "--trial-timeout" in candidate.reason
 
 
+@pytest.mark.slow
 @linux
 def test_a_full_disk_is_reported_as_such(trial):
     with pytest.raises(AutofitError, match=r"disk .* is full"):
         trial("FullDisk")
 
 
+@pytest.mark.slow
 @linux
 def test_one_of_two_ranks_running_out_ends_the_trial(trial):
     assert trial("SecondRankRunsOut", gpus=2).outcome == "gpu_oom"
@@ -142,6 +146,7 @@ def test_a_cgroups_kill_is_told_from_the_kernels_and_read_through_the_launcher()
     assert failures.from_exit(-11, "", cgroup_killed=False).reason == "it ended on SIGSEGV"
 
 
+@pytest.mark.slow
 def test_a_step_that_a_fused_optimizer_skips_is_not_counted():
     """accelerate reports no skip then, since the optimizer's step is called all the same."""
     from autofit.inject.observe.driver import Driver

@@ -8,7 +8,7 @@ from autofit.hardware.machine import probe
 from autofit.predict.predictor import Predictor
 from autofit.sizes import GIB
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sends POSIX signals")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="sends POSIX signals")]
 
 
 def stopped_at(arguments, words, number, cwd):

@@ -27,6 +27,7 @@ def flip(path):
     path.write_bytes(bytes([path.read_bytes()[0] ^ 1]) + path.read_bytes()[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [

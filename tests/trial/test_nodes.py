@@ -9,6 +9,8 @@ import pytest
 
 import autofit
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def export(tiny_gpt2, tmp_path_factory):

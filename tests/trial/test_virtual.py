@@ -38,6 +38,7 @@ def trial(monkeypatch, tiny_gpt2):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("phase", ["load", "backward", "optimizer", "evaluation", "save"])
 def test_running_out_in_any_phase_is_caught_there(trial, phase):
     candidate = trial(phase)
@@ -49,16 +50,19 @@ def test_running_out_in_any_phase_is_caught_there(trial, phase):
     assert list(candidate.phases)[-1] == ("training" if phase in ("backward", "optimizer") else phase)
 
 
+@pytest.mark.slow
 def test_one_rank_of_eight_on_two_machines_running_out_ends_the_trial(trial):
     assert trial("last_rank", gpus=4, nodes=2, zero=2).outcome == "gpu_oom"
 
 
+@pytest.mark.slow
 def test_a_kill_on_this_machine_is_no_verdict_on_the_other(trial):
     candidate = trial("killed")
     assert candidate.outcome == "crashed"
     assert "SIGKILL" in candidate.reason
 
 
+@pytest.mark.slow
 def test_trials_are_forked_although_a_card_is_in_sight(tiny_gpt2):
     virtual_card.require()
     with closing(Runner(ForkLauncher(resolved_job(tiny_gpt2, **VIRTUAL).target, Deadline()), 120)) as runner:
@@ -66,6 +70,7 @@ def test_trials_are_forked_although_a_card_is_in_sight(tiny_gpt2):
         assert runner.launcher.server.call("autofit.process.children:context").get_start_method() == "fork"
 
 
+@pytest.mark.slow
 def test_offload_takes_no_ram_here_and_is_judged_by_the_dry_run(tmp_path):
     virtual_card.require()
     # Its offloaded state is larger than the RAM of any machine that runs these tests.
@@ -82,6 +87,7 @@ def test_offload_takes_no_ram_here_and_is_judged_by_the_dry_run(tmp_path):
     assert estimate.samples_per_s == estimate.predicted.samples_per_s
 
 
+@pytest.mark.slow
 def test_a_predicted_search_offers_the_virtual_check_which_leaves_the_export_as_it_was(
     command, tiny_gpt2, tmp_path
 ):
@@ -112,6 +118,7 @@ def test_what_is_injected_into_other_environments_needs_only_the_standard_librar
     assert subprocess.run([sys.executable, "-S", "-c", code], check=False).returncode == 0
 
 
+@pytest.mark.slow
 def test_zero_resumes_though_most_ranks_never_ran(tiny_gpt2):
     virtual_card.require()
     pins = {"method": "full", "precision": "fp16", "zero": 3, "batch_size": 1, "checkpointing": "off"}
