@@ -80,7 +80,8 @@ def needed_ops(setup: Setup) -> list[str]:
         return []
     devices = {setup.zero.get(name, {}).get("device") for name in ("offload_optimizer", "offload_param")}
     own_adam = setup.deepspeed.get("zero_force_ds_cpu_optimizer", True) and devices & {"cpu", "nvme"}
-    return ["CPUAdamBuilder"] * bool(own_adam) + ["AsyncIOBuilder"] * ("nvme" in devices)
+    needed = {"CPUAdamBuilder": own_adam, "AsyncIOBuilder": "nvme" in devices}
+    return [name for name, is_needed in needed.items() if is_needed]
 
 
 def compile_ops(setup: Setup) -> str | None:

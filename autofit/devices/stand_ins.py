@@ -1,13 +1,10 @@
 """Stand-ins for the parts of a Setup that cannot run where nothing is computed."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:  # This also runs in a user's command, which has only torch and transformers.
-    from autofit.setup import Setup
+from autofit.setup import Setup
 
 _NAME = "autofit_stand_in"
 

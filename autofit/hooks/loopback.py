@@ -1,9 +1,4 @@
-"""Let the ranks of a launcher that is not ours meet on files: torch's TCP store listens on every interface.
-
-It runs in the user's environment, so it needs only the standard library and Python 3.9.
-"""
-
-from __future__ import annotations
+"""Let the ranks of a launcher that is not ours meet on files: torch's TCP store listens on every interface."""
 
 import os
 import sys
@@ -11,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from autofit.hooks.startup import when_imported
-from autofit.hooks.upstream import attribute, wrap
+from autofit.hooks.startup import when_imported, wrap_when_imported
+from autofit.hooks.upstream import attribute
 
 VARIABLE = "AUTOFIT_LOOPBACK"
 
@@ -54,4 +49,4 @@ def meet_on_files(
         module._create_c10d_store = store
 
     when_imported("torch.distributed.rendezvous", replace_store)
-    when_imported("torch.distributed.launcher.api", lambda api: wrap(f"{api.__name__}:launch_agent", launch))
+    wrap_when_imported("torch.distributed.launcher.api:launch_agent", launch)

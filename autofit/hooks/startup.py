@@ -1,10 +1,7 @@
 """Run code of ours at the start of every Python process below a child, whichever environment it is from.
 
-This module and all that it starts import only the standard library, and run on Python 3.9. They reach torch
-and transformers through `when_imported`.
+This module and all that it starts import only the standard library. They reach torch through `when_imported`.
 """
-
-from __future__ import annotations
 
 import importlib.util
 import os
@@ -17,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from autofit.errors import AutofitError
+from autofit.hooks.upstream import wrap
 
 _VARIABLE = "AUTOFIT_STARTUP"
 # The file that each process holds open which has the hooks. See lookout.py.
@@ -110,3 +108,7 @@ def when_imported(name: str, function: Callable[[Any], object]) -> None:
     _FINDER.waiting.setdefault(name, []).append(function)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+
+
+def wrap_when_imported(path: str, wrapper: Callable[..., Any]) -> None:
+    when_imported(path.partition(":")[0], lambda _: wrap(path, wrapper))

@@ -1,7 +1,5 @@
 """Reach into other libraries so that a rename there fails loudly, and names the library's version."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import pkgutil

@@ -1,9 +1,4 @@
-"""Keep a command on the cards that it was given, and keep it from changing other variables that autofit sets.
-
-It runs in the user's environment, so it needs only the standard library and Python 3.9.
-"""
-
-from __future__ import annotations
+"""Keep a command on the cards that it was given, and keep it from changing other variables that autofit sets."""
 
 import json
 import os

@@ -1,7 +1,5 @@
 """Runs as each Python of a command starts."""
 
-from __future__ import annotations
-
 from importlib import import_module
 
 from autofit.hooks.startup import when_imported
@@ -19,8 +17,7 @@ def install() -> None:
         shells.install(plan)
     files.install(Overlay(plan, Reads(plan).note))
     services.install(plan)
-    # By name, since these import torch.
-    when_imported("torch", lambda _: import_module("autofit.inject.observe.device").install(plan))
+    # By name, since it imports torch.
     when_imported("torch", lambda _: import_module("autofit.inject.observe.loops").install(plan))
     # After the trial's hooks, so that they see the arguments as they are changed.
     intercept.install(plan.changes)

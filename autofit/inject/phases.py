@@ -1,7 +1,5 @@
 """The one Trainer callback that says which phase a run is in, on every device and in a user's own command."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

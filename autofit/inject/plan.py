@@ -95,9 +95,14 @@ class Plan:
             time.sleep(1)
 
     def stop(self, why: Observations) -> NoReturn:
-        """End the trial on every rank, with no verdict."""
+        """End the trial on every rank, at something that keeps the command from training."""
         self.report(why)
-        self.end(Finished("unsupported", why.unjudged) if why.unjudged else Finished("crashed"))
+        self.end(Finished("crashed"))
+
+    def refuse(self, reason: str) -> NoReturn:
+        """End the trial on every rank, with no verdict."""
+        self.report(Observations(unjudged=reason))
+        self.end(Finished("unsupported", reason))
 
 
 def _distributed() -> Any:

@@ -45,18 +45,10 @@ class ForkServer:
         self._log = self.folder / "server.log"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_LEFT_OVER)}
         # -P keeps the user's folder from shadowing a library. A session of its own keeps Ctrl-C from it.
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "autofit.process.server",
-            str(os.getpid()),
-            str(self.folder),
-            *preload,
-        ]
+        server = [sys.executable, "-P", "-m", "autofit.process.server"]
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                command,
+                [*server, str(os.getpid()), str(self.folder), *preload],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

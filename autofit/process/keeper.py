@@ -98,23 +98,14 @@ class _Keeper:
         time.sleep(_POLL_S)
 
     def _are_at_work(self, check: Callable[[], None]) -> bool:
-        before, end = _cpu_seconds(), time.monotonic() + _IDLE_S
-        while tree.below(os.getpid()) and time.monotonic() < end and not self._is_stopping:
+        before, end = tree.cpu_seconds(tree.below(os.getpid())), time.monotonic() + _IDLE_S
+        while (left := tree.below(os.getpid())) and time.monotonic() < end and not self._is_stopping:
             self._pause(check)
-        after = _cpu_seconds()
-        for process in after:
+        for process in left:
             with suppress(psutil.Error):
                 if lookout.holds(process, self._folder / TRAINER_FILE):
                     return True
-        return sum(cpu_s - before.get(one, 0) for one, cpu_s in after.items()) > _IDLE_S * _IDLE_SHARE
-
-
-def _cpu_seconds() -> dict[psutil.Process, float]:
-    taken = {}
-    for process in tree.below(os.getpid()):
-        with suppress(psutil.Error):
-            taken[process] = sum(process.cpu_times()[:2])
-    return taken
+        return sum(tree.growth(before, tree.cpu_seconds(left)).values()) > _IDLE_S * _IDLE_SHARE
 
 
 def main() -> int:

@@ -17,15 +17,9 @@ _STORE_VARIABLE = "AUTOFIT_STORE"
 def launcher(ranks: int, folder: Path) -> tuple[list[str], dict[str, str]]:
     """What takes the place of `python` in a command, and its environment. The ranks meet on a file under `folder`."""
     meeting = tempfile.mkdtemp(prefix="autofit-", dir=folder)
-    command = [
-        sys.executable,
-        "-I",
-        "-S",
-        str(Path(__file__).with_name("rank_launcher.py")),
-        str(ranks),
-        meeting,
-    ]
-    return [*command, sys.executable], {_STORE_VARIABLE: str(Path(meeting, "store"))}
+    script = str(Path(__file__).with_name("rank_launcher.py"))
+    command = [sys.executable, "-I", "-S", script, str(ranks), meeting, sys.executable]
+    return command, {_STORE_VARIABLE: str(Path(meeting, "store"))}
 
 
 def rank_environment(rank: int, gpus: int, nodes: int, folder: Path) -> dict[str, str]:

@@ -28,10 +28,10 @@ class Failure:
 
 class _Worker:
     def __init__(self) -> None:
-        self.pipe, theirs = context().Pipe()
-        self.process = context().Process(target=_serve, args=(theirs,))
+        self.pipe, its_end = context().Pipe()
+        self.process = context().Process(target=_serve, args=(its_end,))
         self.process.start()
-        theirs.close()
+        its_end.close()
 
     def stop(self) -> None:
         self.process.kill()

@@ -12,8 +12,6 @@ import traceback
 from contextlib import suppress
 from importlib import import_module
 
-import psutil
-
 from autofit.errors import first_line
 from autofit.process import children, tree
 
@@ -41,10 +39,8 @@ def import_all(modules: list[str]) -> dict[str, str]:
 
 
 def _outlive_nobody(caller: int, folder: str) -> None:
-    with suppress(psutil.Error):
-        process = psutil.Process(caller)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.1)
+    while tree.is_running(caller):
+        time.sleep(0.1)
     _end(folder)
 
 

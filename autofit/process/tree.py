@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 import psutil
@@ -74,3 +75,16 @@ def resident_bytes(processes: list[psutil.Process], *, count_mapped: bool) -> in
         with suppress(psutil.Error):
             total += process.memory_info().rss - (0 if count_mapped else status_bytes(process.pid, "RssFile"))
     return total
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> dict[int, float]:
+    """What each has taken so far, by its pid."""
+    taken = {}
+    for process in processes:
+        with suppress(psutil.Error):
+            taken[process.pid] = sum(process.cpu_times()[:2])
+    return taken
+
+
+def growth(before: dict[int, float], after: dict[int, float]) -> dict[int, float]:
+    return {pid: figure - before.get(pid, 0) for pid, figure in after.items()}

@@ -56,12 +56,12 @@ class Contention:
 
     def __init__(self, server_pid: int) -> None:
         self._server_pid = server_pid
-        self._free_bytes, self._resident = free_ram_bytes(), self._others(_resident_bytes)
+        self._free_bytes, self._resident = free_ram_bytes(), self._others_resident()
 
     def undisturbed(self, target: Target, run: Callable[[], Record], repeats: int = 1) -> Record:
         """The result of `run`. It is repeated if another process made it fail and has gone, and else Busy is raised."""
         uuids = [] if target.virtual else [gpu.uuid for gpu in target.gpus if not gpu.unified_memory]
-        cpu_s = self._others(_cpu_seconds)
+        cpu_s = tree.cpu_seconds(self._others())
         with self._sampling(uuids) as samples:
             record, budget = run(), target.budget
         if not _has_failed(record, budget):
@@ -140,7 +140,7 @@ class Contention:
             return None
         if least.ram_bytes + least.helper_bytes >= limit * (1 - TOLERANCE):
             return None
-        grown = _growth(self._resident, self._others(_resident_bytes))
+        grown = tree.growth(self._resident, self._others_resident())
         names = _names({pid: int(size) for pid, size in grown.items() if size > limit * TOLERANCE})
         return f"{names} left only {format_size(least.ram_bytes)} of the {format_size(limit)} of RAM that a trial may take"
 
@@ -152,23 +152,22 @@ class Contention:
         # What was on the card from the start, such as a desktop, is part of the machine.
         if new := {pid: size for pid, size in late[-1].on_cards.items() if pid not in self._resident}:
             return f"{_names(new)} shared the card with a trial that ran out of time"
-        waited_s = max(_growth(late[0].waited_s, late[-1].waited_s).values(), default=0)
+        waited_s = max(tree.growth(late[0].waited_s, late[-1].waited_s).values(), default=0)
         if waited_s <= _STARVED * (late[-1].time_s - late[0].time_s):
             return None
-        used_s = _growth(cpu_s, self._others(_cpu_seconds))
+        used_s = tree.growth(cpu_s, tree.cpu_seconds(self._others()))
         # With nobody to blame, the trial's own ranks and threads kept each other waiting.
         if sum(used_s.values()) < waited_s:
             return None
         busiest = max(used_s, key=lambda pid: used_s[pid])
         return f"{name_process(busiest, 0)} kept the CPU from a trial that ran out of time"
 
-    def _others(self, measure: Callable[[psutil.Process], float]) -> dict[int, float]:
-        """A figure for each process that is not autofit's."""
-        own, figures = {psutil.Process(), *tree.family(self._server_pid), *_helpers()}, {}
-        for process in set(psutil.process_iter()) - own:
-            with suppress(psutil.Error):
-                figures[process.pid] = measure(process)
-        return figures
+    def _others(self) -> set[psutil.Process]:
+        """The processes that are not autofit's."""
+        return set(psutil.process_iter()) - {psutil.Process(), *tree.family(self._server_pid), *_helpers()}
+
+    def _others_resident(self) -> dict[int, float]:
+        return {one.pid: tree.resident_bytes([one], count_mapped=True) for one in self._others()}
 
 
 def _has_failed(record: Record, budget: Budget) -> bool:
@@ -204,10 +203,6 @@ def _names(sizes: dict[int, int]) -> str:
     return ", ".join(name_process(pid, sizes[pid]) for pid in largest) or "another process"
 
 
-def _growth(before: dict[int, float], after: dict[int, float]) -> dict[int, float]:
-    return {pid: figure - before.get(pid, 0) for pid, figure in after.items()}
-
-
 def _helpers() -> list[psutil.Process]:
     """autofit's helper processes and their children. A caller in Python may have other children too."""
     found = []
@@ -216,14 +211,6 @@ def _helpers() -> list[psutil.Process]:
             if "autofit.process.server" in child.cmdline():
                 found += tree.family(child.pid)
     return found
-
-
-def _resident_bytes(process: psutil.Process) -> int:
-    return int(process.memory_info().rss)
-
-
-def _cpu_seconds(process: psutil.Process) -> float:
-    return float(sum(process.cpu_times()[:2]))
 
 
 def _waited_seconds(pid: int) -> float:

@@ -12,9 +12,10 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
+import virtual_card
 from command_trials import opened, record_of
 
+import autofit
 from autofit.api import running
 from autofit.api.results import Result
 from autofit.errors import AutofitError
@@ -24,7 +25,7 @@ from autofit.hardware.machine import probe
 from autofit.hardware.nvml import Gpu
 from autofit.hooks import lookout, startup
 from autofit.hooks.variables import cards_for
-from autofit.inject.observe import device
+from autofit.inject.observe.observer import Observer
 from autofit.process import tree
 from autofit.programs.command import command_workload, stored
 from autofit.result import Candidate, SearchResult
@@ -117,13 +118,13 @@ def test_no_child_outlives_autofit(verb, number, tmp_path):
     words = ["sh", "-c", HELPERS, "300" if number else "1"]
     ours = ["--device", "cpu"] if verb == "estimate" else [export(*words)]
     os.environ["HF_HUB_CACHE"] = str(tmp_path / "hub")
-    autofit = subprocess.Popen([PYTHON, "-m", "autofit", verb, *ours, "--", *words], start_new_session=True)
-    while sum(one.name() == "sleep" for one in tree.below(autofit.pid)) < 3:
-        assert autofit.poll() is None
+    process = subprocess.Popen([PYTHON, "-m", "autofit", verb, *ours, "--", *words], start_new_session=True)
+    while sum(one.name() == "sleep" for one in tree.below(process.pid)) < 3:
+        assert process.poll() is None
         time.sleep(0.1)
-    children = tree.below(autofit.pid)
-    os.killpg(autofit.pid, number)
-    autofit.wait(60)
+    children = tree.below(process.pid)
+    os.killpg(process.pid, number)
+    process.wait(60)
     end = time.monotonic() + 20
     while any(tree.is_running(one.pid) for one in children):
         assert time.monotonic() < end
@@ -223,16 +224,14 @@ def test_run_shows_as_many_cards_as_the_trial_had(command, capfd, monkeypatch):
     ],
 )
 def test_training_on_another_device_gets_no_verdict(planned, devices, said):
-    reason = device.why_unmeasured(planned, devices)
-    assert (reason and reason.partition(",")[0]) == said
+    plan = mock.Mock(device=planned)
+    Observer(plan).check_devices(devices)
+    assert (plan.refuse.call_args_list[0].args[0].partition(",")[0] if plan.refuse.called else None) == said
 
 
-def test_a_step_on_the_cpu_ends_a_trial_for_a_card(monkeypatch):
-    monkeypatch.setattr(torch.autograd, "backward", torch.autograd.backward)
-    weight, plan = torch.ones(1, requires_grad=True), mock.Mock(device="virtual")
-    optimizer = torch.optim.SGD([weight], 0.1)
-    monkeypatch.setattr(device, "register_optimizer_step_post_hook", optimizer.register_step_post_hook)
-    device.install(plan)
-    weight.sum().backward()
-    optimizer.step()
-    assert plan.stop.call_args.args[0].unjudged.startswith("it trains on the CPU")
+@pytest.mark.slow
+def test_a_step_on_the_cpu_ends_a_trial_for_a_card():
+    virtual_card.require()
+    script = "import torch; w = torch.ones(1, requires_grad=True); o = torch.optim.SGD([w], 1); w.backward(); o.step()"
+    result = autofit.estimate(command=[PYTHON, "-c", script], gpu="t4", device="virtual")
+    assert result.outcome == "unsupported" and result.reason.startswith("it trains on the CPU")

@@ -33,12 +33,8 @@ def _start() -> None:
     if not (functions := os.environ.get("AUTOFIT_STARTUP", "").split()):
         return
     if sys.version_info < (3, 10):  # noqa: UP036
-        version = sys.version.split()[0]
-        print(
-            f"autofit: {sys.executable} is Python {version}; a command needs 3.10 or later",
-            file=sys.stderr,
-            flush=True,
-        )
+        problem = f"{sys.executable} is Python {sys.version.split()[0]}; a command needs 3.10 or later"
+        print(f"autofit: {problem}", file=sys.stderr, flush=True)
         os._exit(2)
     # By location, since the folder around the package may hold another environment's libraries.
     _execute(importlib.util.spec_from_file_location("autofit", _HERE.parent.parent / "__init__.py"))

@@ -1,9 +1,5 @@
 """Make a DataLoader give the batch of its data that takes the most memory, again and again."""
 
-# zip has no `strict` in Python 3.9.
-# ruff: noqa: B905
-from __future__ import annotations
-
 import copy
 import random
 import sys
@@ -27,6 +23,8 @@ SCAN_S, UNIFORM_SCAN_S, ENOUGH_SAMPLES = 60.0, 5.0, 256
 FINALISTS = 32
 # A largest size that this many samples share is taken for the length at which the command cuts them.
 PLATEAU = 3
+# The length of a loader that has none.
+ENDLESS = 2**62
 
 Sizes = dict[str, list[int]]
 
@@ -37,8 +35,8 @@ def size_of(value: Any) -> int:
         return len(value.encode(errors="replace"))
     if isinstance(value, Mapping):
         return sum(map(size_of, value.values()))
-    if isinstance(value, (list, tuple)):  # noqa: UP038, RUF100
-        return len(value) if value and isinstance(value[0], (int, float)) else sum(map(size_of, value))  # noqa: UP038, RUF100
+    if isinstance(value, list | tuple):
+        return len(value) if value and isinstance(value[0], int | float) else sum(map(size_of, value))
     if isinstance(value, torch.Tensor):
         return value.numel()
     size = getattr(value, "size", 1)  # An array's is a number, and an image's a pair.
@@ -61,16 +59,13 @@ def _arrow_sizes(array: Any) -> Any:
     array = getattr(array, "storage", array)
     if isinstance(array, pyarrow.StructArray):
         return sum(map(_arrow_sizes, array.flatten()), numpy.zeros(len(array), dtype=int))
-    if isinstance(array, (pyarrow.ListArray, pyarrow.LargeListArray, pyarrow.FixedSizeListArray)):  # noqa: UP038, RUF100
+    if isinstance(array, pyarrow.ListArray | pyarrow.LargeListArray | pyarrow.FixedSizeListArray):
         lengths = compute.list_value_length(array).fill_null(0).to_numpy().astype(int)
         if types.is_primitive(array.type.value_type):
             return lengths
         totals, ends = numpy.concatenate([[0], _arrow_sizes(array.flatten()).cumsum()]), lengths.cumsum()
         return totals[ends] - totals[ends - lengths]
-    if any(
-        getattr(types, f"is_{kind}")(array.type)
-        for kind in ("string", "large_string", "binary", "large_binary")
-    ):
+    if array.type in (pyarrow.string(), pyarrow.large_string(), pyarrow.binary(), pyarrow.large_binary()):
         return compute.binary_length(array).fill_null(0).to_numpy().astype(int)
     return numpy.ones(len(array), dtype=int)
 
@@ -121,14 +116,13 @@ class WorstBatches:
     def _iterate(self, iterate: Any, loader: DataLoader[Any]) -> Any:
         if not self.applies() or torch.utils.data.get_worker_info() is not None:
             return iterate(loader)
-        length = 2**62
+        length = ENDLESS
         with suppress(TypeError):
             length = len(loader)
         if isinstance(loader.dataset, IterableDataset):
             batch = self._once(loader, lambda: self._largest_batch(iterate(loader)))
-            return self._limited(
-                map(copy.deepcopy, repeat(batch, length * (batch is not None))), loader, length
-            )
+            copies = map(copy.deepcopy, repeat(batch, 0 if batch is None else length))
+            return self._limited(copies, loader, length)
         return self._limited(iterate(loader), loader, length)
 
     def _limited(self, batches: Iterator[Any], loader: DataLoader[Any], length: int) -> Iterator[Any]:
@@ -164,35 +158,25 @@ class WorstBatches:
     def _read_in_part(self, sizes: Counter[int], what: str) -> None:
         read = f"{sum(sizes.values())} {what} of its data"
         if sizes[max(sizes)] >= PLATEAU:
-            self.plan.report(
-                Note(f"Only {read} were read. Several share the largest size, which is taken as the limit.")
-            )
+            text = f"Only {read} were read. Several share the largest size, which is taken as the limit."
+            self.plan.report(Note(text))
         else:
-            self.plan.report(
-                Observations(
-                    unjudged=f"only {read} could be read in time, and a later one may be longer; cut the samples to a length"
-                )
-            )
+            text = f"only {read} could be read in time, and a later one may be longer; cut the samples to a length"
+            self.plan.report(Observations(unjudged=text))
 
     def _worst_indexes(self, loader: DataLoader[Any], sampler: Any) -> Any:
         first: Any = next(iter(sampler), None)
         if first is None:  # A small evaluation set may not fill one batch for each rank.
             return None
-        dataset = loader.dataset
-        leaves = list(_leaves(first))
-        if (
-            not leaves
-            or not all(hasattr(leaf, "__index__") for leaf in leaves)
-            or not hasattr(dataset, "__len__")
+        dataset, leaves = loader.dataset, list(_leaves(first))
+        if not (
+            leaves and all(hasattr(leaf, "__index__") for leaf in leaves) and hasattr(dataset, "__len__")
         ):
-            self.plan.report(
-                Observations(
-                    unjudged="its sampler gives no plain indexes, so the longest samples were not found"
-                )
-            )
+            reason = "its sampler gives no plain indexes, so the longest samples were not found"
+            self.plan.report(Observations(unjudged=reason))
             return first
         indexes, sizes = scan(dataset)
-        totals = dict(zip(indexes, map(sum, zip(*sizes.values()))))
+        totals = dict(zip(indexes, map(sum, zip(*sizes.values(), strict=True)), strict=False))
         if len(indexes) < len(dataset):
             self._read_in_part(Counter(totals.values()), "samples")
         self._longest = max([self._longest, *sizes.get("input_ids", ())])
@@ -204,12 +188,12 @@ class WorstBatches:
             # It packs samples or keeps to a budget of tokens, so only its own batches can occur.
             return max(_scanned(iter(sampler), id), key=lambda batch: _cost(batch, totals))
         return _worst_of_any(
-            loader, len(first), totals, [dict(zip(indexes, field)) for field in sizes.values()]
+            loader, len(first), totals, [dict(zip(indexes, field, strict=True)) for field in sizes.values()]
         )
 
 
 def _leaves(batch: Any) -> Iterator[Any]:
-    if isinstance(batch, (list, tuple)) or getattr(batch, "ndim", 0) > 0:  # noqa: UP038, RUF100
+    if isinstance(batch, list | tuple) or getattr(batch, "ndim", 0) > 0:
         for item in batch:
             yield from _leaves(item)
     elif batch is not None:

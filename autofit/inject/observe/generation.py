@@ -1,7 +1,5 @@
 """Generation in a trial: always to the full length, and only once where it is part of every step, as in GRPO."""
 
-from __future__ import annotations
-
 import copy
 import pickle
 import time
@@ -22,27 +20,17 @@ _FILLER = 100
 
 def without_vllm(arguments: Any, plan: Plan) -> None:
     """vLLM runs on no virtual card, and a server of the user's must not be sent a trial's weights."""
-    if getattr(arguments, "use_transformers_continuous_batching", False) or getattr(
-        arguments, "use_transformers_paged", False
+    if any(
+        getattr(arguments, f"use_transformers_{name}", False) for name in ("continuous_batching", "paged")
     ):
-        plan.stop(
-            Observations(
-                unjudged="continuous batching takes a share of whatever memory is free; turn it off for this estimate"
-            )
+        plan.refuse(
+            "continuous batching takes a share of whatever memory is free; turn it off for this estimate"
         )
     if not getattr(arguments, "use_vllm", False):
         return
-    mode = getattr(arguments, "vllm_mode", None)
-    if (
-        mode not in ("colocate", "server")
-        or not hasattr(arguments, "steps_per_generation")
-        or plan.device == "cpu"
-    ):
-        plan.stop(
-            Observations(
-                unjudged="it uses vLLM in a way that autofit does not model; turn use_vllm off for this estimate"
-            )
-        )
+    mode, is_grpo = getattr(arguments, "vllm_mode", None), hasattr(arguments, "steps_per_generation")
+    if mode not in ("colocate", "server") or not is_grpo or plan.device == "cpu":
+        plan.refuse("it uses vLLM in a way that autofit does not model; turn use_vllm off for this estimate")
     arguments.use_vllm = False
     arguments.autofit_vllm_share = arguments.vllm_gpu_memory_utilization if mode == "colocate" else 0.0
 

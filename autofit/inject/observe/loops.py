@@ -3,8 +3,6 @@
 After a few steps its DataLoader ends the epoch, so that the script goes on to its evaluation and its save.
 """
 
-from __future__ import annotations
-
 import atexit
 import os
 import sys
@@ -16,7 +14,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from autofit.hooks.startup import when_imported
+from autofit.hooks.startup import when_imported, wrap_when_imported
 from autofit.hooks.upstream import wrap
 from autofit.inject.events import Note, Observations
 from autofit.inject.facts import describe_weights
@@ -34,15 +32,12 @@ def install(plan: Plan) -> None:
     observer, batches = Observer(plan), WorstBatches(plan)
     loop = Loop(observer, batches)
     atexit.register(loop.at_exit)
-    when_imported(
-        "transformers.trainer",
-        lambda _: import_module("autofit.inject.observe.trainers").install(
-            observer, batches, loop.hooks.close
-        ),
-    )
-    when_imported(
-        "vllm.entrypoints.llm", lambda _: wrap("vllm.entrypoints.llm:LLM.__init__", loop.refuse_vllm)
-    )
+
+    def follow_trainers(_: object) -> None:
+        import_module("autofit.inject.observe.trainers").install(observer, batches, loop.hooks.close)
+
+    when_imported("transformers.trainer", follow_trainers)
+    wrap_when_imported("vllm.entrypoints.llm:LLM.__init__", loop.refuse_vllm)
 
 
 class Loop:
@@ -55,6 +50,8 @@ class Loop:
         self._rows = 1
         self._first_optimizer: int | None = None
         self._weights: list[Any] = []
+        # With offload the optimizer's weights are on the CPU, and some scripts move their loss there. One must do.
+        self._devices: set[str] = set()
         self._has_stepped = self._is_on = False
         self._in_backward = self._in_step = self._in_engine = False
         self._forward_hook: Any = None
@@ -66,17 +63,12 @@ class Loop:
         self.hooks.callback(register_optimizer_step_post_hook(self._after_step).remove)
         self.hooks.callback(self._switch_off)
         wrap("torch:save", self._save)
-        when_imported("safetensors.torch", lambda _: wrap("safetensors.torch:save_file", self._save))
-        when_imported(
-            "deepspeed.runtime.engine",
-            lambda engine: wrap(f"{engine.__name__}:DeepSpeedEngine.step", self._engine_step),
-        )
+        wrap_when_imported("safetensors.torch:save_file", self._save)
+        wrap_when_imported("deepspeed.runtime.engine:DeepSpeedEngine.step", self._engine_step)
 
     def refuse_vllm(self, start: Any, *args: Any, **kwargs: Any) -> Any:
         if self.plan.device == "virtual":
-            self.plan.stop(
-                Observations(unjudged="it starts vLLM, which a virtual GPU cannot run; run this on the card")
-            )
+            self.plan.refuse("it starts vLLM, which a virtual GPU cannot run; run this on the card")
         return start(*args, **kwargs)
 
     def _made_optimizer(self, initialise: Any, *args: Any, **kwargs: Any) -> None:
@@ -105,11 +97,8 @@ class Loop:
         if torch.compiler.is_compiling() or self._in_backward or os.getpid() != self._pid:
             return
         if not torch.is_grad_enabled():
-            if (
-                self.phase != "evaluation"
-                and not self.passes
-                and any(weight.requires_grad for weight in module.parameters())
-            ):
+            is_between_steps = self.phase != "evaluation" and not self.passes
+            if is_between_steps and any(weight.requires_grad for weight in module.parameters()):
                 self._mark("evaluation")
                 self._saw("evaluation")
             return
@@ -142,6 +131,7 @@ class Loop:
         if self._in_backward:  # Reentrant checkpointing calls it again.
             return backward(*args, **kwargs)
         self.passes += 1
+        self._devices.update(loss.device.type for loss in plain_tensors(args[:1]))
         if self.passes > MOST_BACKWARD_PASSES:
             self.plan.stop(Observations(never_steps=True))
         self._mark("backward")
@@ -157,6 +147,7 @@ class Loop:
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         if not self._weights:
             self._weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            self._devices.update(weight.device.type for weight in self._weights)
             self.observer.remember_weights(self._weights)
         if not (self._in_engine or self._in_backward):
             self._in_step = True
@@ -173,17 +164,14 @@ class Loop:
         self._first_optimizer = self._first_optimizer or id(optimizer)
         if id(optimizer) != self._first_optimizer or not self.passes:
             return
+        self.observer.check_devices(self._devices)
         arguments = dict(zip(BATCH_ARGUMENTS, (self._rows, self.passes), strict=True))
         self.plan.report(Observations(setup=Setup(training=arguments), world_size=self.plan.processes))
         if self.observer.model is not None and not self.observer.applied:
             self.plan.report(Observations(model=describe_weights(self.observer.model)))
         if self.batches.rows is None and len(self._shapes) > 1:
-            self.plan.report(
-                Observations(
-                    unjudged="its batches differ in size and come from no DataLoader, so the largest is not known; "
-                    "pad them to one size for this estimate"
-                )
-            )
+            reason = "its batches differ in size and come from no DataLoader, so the largest is not known"
+            self.plan.report(Observations(unjudged=f"{reason}; pad them to one size for this estimate"))
         self.observer.stepped()
         self.passes, self._has_stepped = 0, True
 
@@ -239,9 +227,6 @@ class Loop:
     def _end(self) -> None:
         self.observer.read()
         if missing := [name for name in ("evaluation", "save") if name not in self._seen]:
-            self.plan.report(
-                Note(
-                    f"The trial reached no {' and no '.join(missing)}; if the script has one later, that is not counted."
-                )
-            )
+            text = f"The trial reached no {' and no '.join(missing)}; if the script has one later, that is not counted."
+            self.plan.report(Note(text))
         self.plan.end()

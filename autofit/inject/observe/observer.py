@@ -102,6 +102,18 @@ class Observer:
         is_long_enough = self._timed_s >= ENOUGH_S or self.plan.processes > 1
         return self.applied > (FEWEST_TIMED if is_long_enough else MOST_TIMED)
 
+    def check_devices(self, devices: set[str]) -> None:
+        """End a trial that trains on another device than the budget's, whose memory would go unmeasured."""
+        if not devices or ("cuda" if self.on_card else "cpu") in devices:
+            return
+        if others := ", ".join(sorted(devices - {"cpu"})):
+            self.plan.refuse(
+                f"it trains on {others}, whose memory autofit cannot measure; have it train on cuda or on the CPU"
+            )
+        self.plan.refuse(
+            "it trains on the CPU, so no VRAM was measured; have it train on cuda, or size it with --device cpu"
+        )
+
     def remember_weights(self, weights: Iterable[Any]) -> None:
         if self.computes and not self._before:
             self._before = _fingerprints(weights)

@@ -1,7 +1,5 @@
 """Follow a Trainer's forward and backward passes in a trial, and learn whether its micro-batch may change."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sized
 from functools import partial, update_wrapper
@@ -52,10 +50,8 @@ class Passes(Phases):
                 self.changed.most_passes = PASSES_A_STEP
 
     def _stop(self, reason: str) -> None:
-        unjudged = f"a micro-batch of {self.size} would change its training: {reason}"
-        self.plan.stop(
-            Observations(keeps_batch=reason, compares_samples=reason == COMPARES, unjudged=unjudged)
-        )
+        self.plan.report(Observations(keeps_batch=reason, compares_samples=reason == COMPARES))
+        self.plan.refuse(f"a micro-batch of {self.size} would change its training: {reason}")
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         super().on_train_begin(*args, **kwargs)

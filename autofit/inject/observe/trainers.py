@@ -16,7 +16,7 @@ from autofit.hooks.upstream import wrap
 from autofit.inject import facts
 from autofit.inject.batching.loss_structure import has_batch_norm
 from autofit.inject.events import Observations
-from autofit.inject.observe.batches import WorstBatches
+from autofit.inject.observe.batches import ENDLESS, WorstBatches
 from autofit.inject.observe.driver import UNDISTURBED, Driver
 from autofit.inject.observe.generation import Generation, without_vllm
 from autofit.inject.observe.observer import EVALUATION_BATCHES, Observer
@@ -96,6 +96,7 @@ class CommandDriver(Driver):
         trainer.add_callback(self.passes)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.observer.check_devices({self.trainer.args.device.type})
         super().on_train_begin()
         self.plan.report(self._description())
         self.batches.applies = lambda: True
@@ -129,7 +130,7 @@ class CommandDriver(Driver):
 
     def _keep_predictions(self, add: Any, container: Any, tensors: Any) -> None:
         """Predictions pile up over the whole evaluation, and each batch is joined to a copy of the pile."""
-        total = self.batches.length if self.batches.length < 2**62 else EVALUATION_BATCHES
+        total = self.batches.length if self.batches.length < ENDLESS else EVALUATION_BATCHES
         size_bytes = sum(tensor.nbytes for tensor in plain_tensors(tensors))
         moved_every = self.trainer.args.eval_accumulation_steps
         skipped = max(min(total, moved_every or total) - EVALUATION_BATCHES, 0)

@@ -1,7 +1,5 @@
 """Send a command's writes to a scratch folder. It reads back what it wrote, and the user's files stay as they are."""
 
-from __future__ import annotations
-
 import builtins
 import io
 import os
@@ -35,6 +33,9 @@ _COMPILED_READERS = (
     ("tokenizers:Tokenizer.from_file", 0, "path"),
     ("pyarrow:memory_map", 0, "path"),
     ("pyarrow:input_stream", 0, "source"),
+    ("soundfile:read", 0, "file"),
+    ("soundfile:info", 0, "file"),
+    ("torchvision.io.image:read_file", 0, "path"),
 )
 
 

@@ -5,8 +5,6 @@ All its state is in files, which the command's processes share.
 
 # pathlib calls the functions that files.py replaces with these.
 # ruff: noqa: PTH118, PTH120
-from __future__ import annotations
-
 import errno
 import io
 import os

@@ -1,7 +1,5 @@
 """Follow a launcher into its ranks, and end those that need not run."""
 
-from __future__ import annotations
-
 import os
 from functools import partial
 

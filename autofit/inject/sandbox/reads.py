@@ -7,8 +7,7 @@ from importlib.util import source_from_cache
 from types import FrameType
 from typing import Any
 
-from autofit.hooks.startup import when_imported
-from autofit.hooks.upstream import wrap
+from autofit.hooks.startup import when_imported, wrap_when_imported
 from autofit.inject.batching.own_code import callers, is_own_frame
 from autofit.inject.plan import Plan
 from autofit.inject.sandbox.overlay import append_name
@@ -18,7 +17,7 @@ INPUTS_FILE = "inputs"
 # names; only the modules among them; and something that cannot be followed.
 FILE, NAMES, MODULES, UNSEEN = "f", "n", "m", "?"
 # These open data files in compiled code, where no hook sees which.
-_UNSEEN_READERS = "av cv2 decord duckdb h5py lmdb netCDF4 nvidia.dali polars soundfile tensorstore torchcodec"
+_UNSEEN_READERS = "av cv2 decord duckdb h5py lmdb netCDF4 nvidia.dali polars tensorstore torchcodec"
 _STARTS = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
 # A call passes through these on its way from the code that wants it.
 _GO_BETWEENS = ("autofit", "os", "subprocess", "asyncio", "pathlib")
@@ -32,7 +31,7 @@ class Reads:
         for name in _UNSEEN_READERS.split():
             when_imported(name, lambda module: self.note(module.__name__, UNSEEN))
         # Every path that Arrow opens by itself passes through this function.
-        when_imported("pyarrow.util", lambda _: wrap("pyarrow.util:_stringify_path", self._arrow_path))
+        wrap_when_imported("pyarrow.util:_stringify_path", self._arrow_path)
 
     def note(self, path: Any, kind: str = FILE) -> None:
         if not isinstance(path, str | bytes | os.PathLike):

@@ -1,7 +1,5 @@
 """Keep a trial from the Hub, from trackers and from the keyboard, and let it do without kernels that are not here."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from functools import partial
@@ -94,11 +92,7 @@ def _asked(plan: Plan, prompt: object = "", *_: Any, **__: Any) -> None:
 
 def _starts_ray(plan: Plan, *_: Any, **__: Any) -> None:
     """Its servers listen beyond loopback, and a cluster's workers would train outside the trial."""
-    plan.stop(
-        Observations(
-            unjudged="it starts Ray, whose workers autofit cannot follow; turn Ray off for this estimate"
-        )
-    )
+    plan.refuse("it starts Ray, whose workers autofit cannot follow; turn Ray off for this estimate")
 
 
 def _without_flash_attn(plan: Plan, load: Any, *args: Any, **kwargs: Any) -> Any:

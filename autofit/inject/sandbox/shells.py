@@ -1,7 +1,5 @@
 """Where the kernel cannot refuse a shell's writes, end the trial before a shell or a file tool would change files."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys
@@ -10,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from autofit.inject.events import Observations
 from autofit.inject.plan import Plan
 
 _TOOLS = "rm|rmdir|unlink|shred|mv|cp|rsync|ln|dd|tee|truncate|touch|chmod|chown|tar|unzip|gzip|gunzip"
@@ -59,6 +56,6 @@ def install(plan: Plan) -> None:
         else:
             return
         if reason := why_unsafe([os.fsdecode(word) for word in command]):
-            plan.stop(Observations(unjudged=reason))
+            plan.refuse(reason)
 
     sys.addaudithook(audit)
