@@ -165,7 +165,13 @@ def test_what_is_injected_needs_only_python_3_10_and_torch(repository):
                 else []
             )
             for name in names:
-                assert name.split(".")[0] in {*sys.stdlib_module_names, "autofit", "torch", "transformers"}, (
+                assert name.split(".")[0] in {
+                    *sys.stdlib_module_names,
+                    "autofit",
+                    "torch",
+                    "transformers",
+                    "accelerate",
+                }, (
                     path,
                     name,
                 )
