@@ -24,8 +24,9 @@ Mode = Literal["time", "train", "resume", "reload"]
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     mode: Mode
-    # Where this start's events and files go, and the checkpoints, which the next start may resume from.
+    # Where this start's events and files go.
     folder: Path
+    # What the next start needs to resume: the checkpoints, and a virtual card's files, which those name.
     output: Path
     device: Literal["cpu", "cuda", "virtual"]
     split: Ranks

@@ -175,7 +175,7 @@ class ForkLauncher(Launcher):
 
 def _virtual_rank(trial: Trial, plan: Plan, rank: int) -> dict[str, str]:
     budget = trial.target.budget
-    env = card.card_environment(budget, plan.folder, _nccl_bytes(trial), plan.ranks, rank // budget.gpus)
+    env = card.card_environment(budget, plan.output, _nccl_bytes(trial), plan.ranks, rank // budget.gpus)
     if budget.world_size > 1:
         env |= launch.rank_environment(rank, budget.gpus, budget.nodes, plan.folder)
     return env
@@ -240,7 +240,7 @@ class CommandLauncher(Launcher):
             assert budget.card is not None
             room_bytes = (budget.vram_limit_bytes or budget.card.memory_bytes) - _nccl_bytes(trial)
             env |= card.startup_environment()
-            env |= card.card_environment(budget, plan.folder, 0, plan.ranks, grows_from_bytes=room_bytes)
+            env |= card.card_environment(budget, plan.output, 0, plan.ranks, grows_from_bytes=room_bytes)
             # torch would warn each time that the card grows.
             env |= {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
         env |= lookout.environment(plan.folder / HOOKED_FILE, cache_folder("hooks"), os.environ | env)
