@@ -13,13 +13,17 @@ import torch
 from torch.utils._pytree import tree_iter, tree_map
 
 T = TypeVar("T")
+# One overload of an operator, such as aten.add.Tensor, and what a dispatch mode gets with it.
+Operator = torch._ops.OpOverload
+Args = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
     for leaf in tree_iter(value):
         if isinstance(leaf, torch.Tensor):
             yield leaf
-        elif isinstance(leaf, (Mapping, list, tuple)):  # noqa: UP038, RUF100
+        elif isinstance(leaf, Mapping | list | tuple):
             yield from tensors_in(list(leaf.values() if isinstance(leaf, Mapping) else leaf))
 
 

@@ -17,10 +17,12 @@ CUDA_BUILD_BYTES = 360 * MIB
 
 
 def fixed_ram(setup: Setup, budget: Budget) -> dict[str, int]:
-    on_card = budget.on_gpu
-    build = CUDA_BUILD_BYTES * (on_card or torch.version.cuda is not None)
-    quantises = "quantization_config" in setup.model or "8bit" in setup.training.get("optim", "")
-    per_rank = PROCESS_BYTES + build + BITSANDBYTES_BYTES * quantises + CUDA_HOST_BYTES * on_card
+    build = CUDA_BUILD_BYTES if budget.on_gpu or torch.version.cuda is not None else 0
     # Each of a DataLoader's workers is a fork, which counts its parent's pages again.
-    per_rank += (PROCESS_BYTES + build) * setup.training.get("dataloader_num_workers", 0)
-    return {"libraries": per_rank * budget.gpus + (LAUNCHER_BYTES + build) * (budget.world_size > 1)}
+    per_rank = (PROCESS_BYTES + build) * (1 + setup.training.get("dataloader_num_workers", 0))
+    if "quantization_config" in setup.model or "8bit" in setup.training.get("optim", ""):
+        per_rank += BITSANDBYTES_BYTES
+    if budget.on_gpu:
+        per_rank += CUDA_HOST_BYTES
+    launcher = LAUNCHER_BYTES + build if budget.world_size > 1 else 0
+    return {"libraries": per_rank * budget.gpus + launcher}

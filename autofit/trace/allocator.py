@@ -52,7 +52,7 @@ class CachingAllocator:
 
     def allocate(self, size: int, stream: int = 0) -> Block:
         size = round_up(size, ROUNDING)
-        pool = 2 * stream + (size <= SMALL_REQUEST)
+        pool = 2 * stream + (1 if size <= SMALL_REQUEST else 0)
         block = self._best_fit(size, pool) or self._grow(size, pool)
         if block is None:
             self.retries += 1
@@ -60,11 +60,23 @@ class CachingAllocator:
             block = self._grow(size, pool)
             if block is None:
                 raise OutOfMemory
-        self._take(block)
-        if self._should_split(block, size):
-            self._put(block.split(size))
+        return self.claim(block, block.address, size if self._should_split(block, size) else block.size)
+
+    def claim(self, block: Block, address: int, size: int) -> Block:
+        """Allocate just this part of a free block."""
+        block = self._cut_out(block, address - block.address, size)
         block.free = False
-        self.allocated_bytes += block.size
+        self.allocated_bytes += size
+        return block
+
+    def _cut_out(self, block: Block, offset: int, size: int) -> Block:
+        """Take this part of a free block out of its pool, and leave the rest there."""
+        self._take(block)
+        if offset:
+            head, block = block, block.split(offset)
+            self._put(head)
+        if block.size > size:
+            self._put(block.split(size))
         return block
 
     def free(self, block: Block) -> None:
@@ -83,18 +95,6 @@ class CachingAllocator:
         block = Block(address, size, pool)
         self.reserved_bytes += size
         self._put(block)
-        return block
-
-    def claim(self, block: Block, address: int, size: int) -> Block:
-        """Allocate just this part of a free block, as when a recorded state is restored."""
-        self._take(block)
-        if address > block.address:
-            head, block = block, block.split(address - block.address)
-            self._put(head)
-        if block.size > size:
-            self._put(block.split(size))
-        block.free = False
-        self.allocated_bytes += size
         return block
 
     def _best_fit(self, size: int, pool: int) -> Block | None:
@@ -125,13 +125,7 @@ class CachingAllocator:
     def _merge(self, block: Block) -> Block:
         """Join a free block, which is in no pool, with its free neighbours."""
         for first, second in ((block, block.after), (block.before, block)):
-            if (
-                first is not None
-                and second is not None
-                and first.free
-                and second.free
-                and first.mapped == second.mapped
-            ):
+            if first and second and first.free and second.free and first.mapped == second.mapped:
                 self._take(second if first is block else first)
                 first.size += second.size
                 first.after = second.after
@@ -196,12 +190,7 @@ class ExpandableAllocator(CachingAllocator):
                 whole = (block.size - lead) // page * page
                 if whole <= 0:
                     continue
-                self._take(block)
-                if lead:
-                    head, block = block, block.split(lead)
-                    self._put(head)
-                if block.size > whole:
-                    self._put(block.split(whole))
+                block = self._cut_out(block, lead, whole)
                 block.mapped = False
                 self.reserved_bytes -= whole
                 self._merge(block)

@@ -54,6 +54,15 @@ class Trace:
     # The ranks whose card may be fuller than this rank's.
     other_ranks: tuple[int, ...] = ()
 
+    def add_block(self, size_bytes: int, place: Place, kind: str, stream: int = 0) -> int:
+        """Returns its number. The events say when it lives."""
+        if stream:
+            self.streams[len(self.sizes)] = stream
+        self.sizes.append(size_bytes)
+        self.places.append(place)
+        self.kinds.append(kind)
+        return len(self.sizes) - 1
+
     def live_bytes(self, place: Place) -> int:
         live = {event for event in self.events if event >= 0} - {~event for event in self.events}
         return sum(self.sizes[block] for block in live if self.places[block] == place)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from autofit.nested import Args, Keywords, Operator
 from autofit.sizes import KIB, MIB, round_up
 from autofit.trace.base import Work
 
@@ -41,7 +42,7 @@ def _copies_of_strided(*tensors: torch.Tensor) -> tuple[int, ...]:
     return tuple(tensor.nbytes for tensor in tensors if not tensor.is_contiguous())
 
 
-def _softmax_backward(args: Any) -> Scratch:
+def _softmax_backward(args: Args) -> Scratch:
     """SoftMax.cu, softmax_backward_cuda_out: the product of gradient and output is made first."""
     return Scratch(after=(args[0].nbytes, *_copies_of_strided(args[0])))
 
@@ -51,7 +52,7 @@ def _per_query_head(query: torch.Tensor, key: torch.Tensor) -> tuple[int, ...]:
     return (key.nbytes * query.shape[1] // key.shape[1],) * 2 if key.shape[1] != query.shape[1] else ()
 
 
-def _flash_backward(args: Any) -> Scratch:
+def _flash_backward(args: Args) -> Scratch:
     """flash_api.cpp, mha_bwd: one fp32 number per row, and an fp32 accumulator for dQ."""
     gradient, query, key = args[:3]
     batch, heads, length, width = query.shape
@@ -62,7 +63,7 @@ def _flash_backward(args: Any) -> Scratch:
     )
 
 
-def _flash_forward(args: Any, card: CardFeatures) -> Scratch:
+def _flash_forward(args: Args, card: CardFeatures) -> Scratch:
     """flash_api.cpp, set_params_splitkv: a card with idle multiprocessors splits the keys, and sums in fp32."""
     (batch, heads, length, width), slots = args[0].shape, 2 * card.multiprocessor_count
     blocks = batch * heads * math.ceil(length / 64)
@@ -75,11 +76,13 @@ def _flash_forward(args: Any, card: CardFeatures) -> Scratch:
         if splits == 1 or math.ceil(key_blocks / splits) != math.ceil(key_blocks / (splits - 1))
     }
     splits = next(splits for splits in use if use[splits] >= 0.85 * max(use.values()))
-    rows = splits * batch * heads * length * (splits > 1)
+    if splits == 1:
+        return Scratch()
+    rows = splits * batch * heads * length
     return Scratch(after=(4 * rows, 4 * rows * round_up(width, 32)))
 
 
-def _sum_of_rows(args: Any, card: CardFeatures) -> Scratch:
+def _sum_of_rows(args: Args, card: CardFeatures) -> Scratch:
     """Reduce.cuh, setReduceConfig: blocks of 32 by 4 threads share long columns, as in a bias's gradient."""
     values = args[0]
     summed = sorted(dim % max(values.dim(), 1) for dim in (args[1] if len(args) > 1 else None) or ())
@@ -93,17 +96,17 @@ def _sum_of_rows(args: Any, card: CardFeatures) -> Scratch:
     if each_thread < 256 or grid > target:
         return Scratch()
     blocks = min(max(math.ceil(target / grid), math.ceil(each_thread / 256)), math.ceil(each_thread / 16))
-    return Scratch(after=(4 * columns * blocks * 128 * (blocks > 1),))
+    return Scratch(after=(4 * columns * blocks * 128,)) if blocks > 1 else Scratch()
 
 
-def _efficient_forward(args: Any) -> Scratch:
+def _efficient_forward(args: Args) -> Scratch:
     """kernel_forward.h, kNeedsOutputAccumulatorBuffer: a wide 16-bit output is summed in an fp32 copy."""
     query, _, value = args[:3]
     is_wide = query.element_size() == 2 and value.shape[-1] > 128
-    return Scratch(after=(4 * math.prod(query.shape[:-1]) * value.shape[-1],) * is_wide)
+    return Scratch(after=(4 * math.prod(query.shape[:-1]) * value.shape[-1],)) if is_wide else Scratch()
 
 
-def _efficient_backward(args: Any) -> Scratch:
+def _efficient_backward(args: Args) -> Scratch:
     """kernel_backward.h, workspace_size: dQ in fp32, in tiles of 64 by 64 with a 16-byte header each."""
     gradient, query, key = args[:3]
     batch, heads, length, width = query.shape
@@ -114,24 +117,24 @@ def _efficient_backward(args: Any) -> Scratch:
     )
 
 
-def _dequantised_weight(args: Any) -> Scratch:
+def _dequantised_weight(args: Args) -> Scratch:
     """bitsandbytes, _dequant_linear_fallback: the whole weight in the input's type."""
     return Scratch(before=(math.prod(args[2]) * args[0].element_size(),))
 
 
-def _int8_product(args: Any) -> Scratch:
+def _int8_product(args: Args) -> Scratch:
     """bitsandbytes, int8_mixed_scaled_mm: the product is made in int32, and then in fp16."""
     count = math.prod(args[1].shape[:-1]) * args[2].shape[0]
-    return Scratch(before=(4 * count, 2 * count * (args[0].dtype != torch.float16)))
+    return Scratch(before=(4 * count,) if args[0].dtype == torch.float16 else (4 * count, 2 * count))
 
 
-def _blas_copies(args: Any) -> Scratch:
+def _blas_copies(args: Args) -> Scratch:
     """Blas.cpp: a matrix with no unit stride, such as an expanded gradient, is copied."""
     matrices = [arg for arg in args if isinstance(arg, torch.Tensor)][-2:]
     return Scratch(after=tuple(matrix.nbytes for matrix in matrices if 1 not in matrix.stride()[-2:]))
 
 
-_ANY_DEVICE: dict[str, Callable[[Any], Scratch]] = {
+_ANY_DEVICE: dict[str, Callable[[Args], Scratch]] = {
     "mm": _blas_copies,
     "addmm": _blas_copies,
     "bmm": _blas_copies,
@@ -144,7 +147,9 @@ _ANY_DEVICE: dict[str, Callable[[Any], Scratch]] = {
     "gemm_4bit": _dequantised_weight,
     "int8_mixed_scaled_mm": _int8_product,
     # With a threshold, outliers are found by a mask of the absolute values.
-    "int8_vectorwise_quant": lambda args: Scratch(after=(args[0].nbytes, args[0].numel()) * any(args[1:])),
+    "int8_vectorwise_quant": lambda args: Scratch(
+        after=(args[0].nbytes, args[0].numel()) if any(args[1:]) else ()
+    ),
 }
 _CUDA = _ANY_DEVICE | {
     "_softmax_backward_data": _softmax_backward,
@@ -159,11 +164,13 @@ _BY_CARD = {"_scaled_dot_product_flash_attention": _flash_forward, "sum": _sum_o
 _PICKING = ("embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward")
 
 
-def _name(op: Any) -> str:
+def _name(op: Operator) -> str:
     return str(op._schema.name.rpartition("::")[2])
 
 
-def scratch(op: Any, args: Any, inputs: Tensors, outputs: Tensors, card: CardFeatures | None) -> Scratch:
+def scratch(
+    op: Operator, args: Args, inputs: Tensors, outputs: Tensors, card: CardFeatures | None
+) -> Scratch:
     if card and _name(op) in _BY_CARD:
         return _BY_CARD[_name(op)](args, card)
     rule = (_CUDA if card else _ANY_DEVICE).get(_name(op))
@@ -179,7 +186,9 @@ def scratch(op: Any, args: Any, inputs: Tensors, outputs: Tensors, card: CardFea
     return Scratch()
 
 
-def work(op: Any, args: Any, kwargs: Any, result: Any, inputs: Tensors, outputs: Tensors) -> tuple[Work, ...]:
+def work(
+    op: Operator, args: Args, kwargs: Keywords, result: object, inputs: Tensors, outputs: Tensors
+) -> tuple[Work, ...]:
     """The kernels that the operator launches, its main one last."""
     name = _name(op)
     if "empty" in name or not outputs:
@@ -207,15 +216,12 @@ def work(op: Any, args: Any, kwargs: Any, result: Any, inputs: Tensors, outputs:
         return (Work("matmul", outputs[0].element_size(), int(flops), moved),)
     many = name.startswith(("_foreach", "_fused_adam", "_amp_foreach"))
     main = Work("foreach" if many else "pointwise", width, 0, moved)
-    return (main,) * (2 if name == "_softmax_backward_data" else 1)
+    return (main, main) if name == "_softmax_backward_data" else (main,)
 
 
-def _attention_flops(op: Any, args: Any, kwargs: Any) -> int:
+def _attention_flops(op: Operator, args: Args, kwargs: Keywords) -> int:
     """Two products forward and five backward; a causal mask skips half of each."""
     backward = _name(op).endswith("backward")
-    query, key = args[backward : backward + 2]
-    given = {
-        **{argument.name: value for argument, value in zip(op._schema.arguments, args)},  # noqa: B905
-        **kwargs,
-    }
+    query, key = args[1:3] if backward else args[:2]
+    given = {argument.name: value for argument, value in zip(op._schema.arguments, args)} | kwargs  # noqa: B905
     return int((5 if backward else 2) * query.numel() * key.shape[2] * (1 if given.get("is_causal") else 2))

@@ -71,24 +71,25 @@ class Replay:
                 allocator.free(block)
         self.reserved_peaks[phase] = max(self.reserved_peaks[phase], reserved)
 
-    def _on_host(self, number: int, born: bool, phase: str) -> None:
+    def _on_host(self, number: int, is_made: bool, phase: str) -> None:
         size, kind = self.trace.sizes[number], self.trace.kinds[number]
         copies = host_copies(kind, self.ranks)
-        if self.trace.places[number] == Place.PINNED:
-            # CachingHostAllocator.h: blocks are rounded up to a power of two, and never given back.
-            rounded = 1 << (size - 1).bit_length()
-            if not born:
-                self._spare_pinned[rounded] += 1
-            elif self._spare_pinned[rounded]:
-                self._spare_pinned[rounded] -= 1
-            else:
-                self.host.add("pinning", rounded * copies, phase)
-            self.host.kinds["pinning"] += -size * copies if born else size * copies
-            self.host.kinds[kind] += size * copies if born else -size * copies
-            if self.host.total == self.host.peak:
-                self.host.at_peak = dict(self.host.kinds)
+        change = size * copies if is_made else -size * copies
+        if self.trace.places[number] != Place.PINNED:
+            self.host.add(kind, change, phase)
+            return
+        # CachingHostAllocator.h: blocks are rounded up to a power of two, and never given back.
+        rounded = 1 << (size - 1).bit_length()
+        if not is_made:
+            self._spare_pinned[rounded] += 1
+        elif self._spare_pinned[rounded]:
+            self._spare_pinned[rounded] -= 1
         else:
-            self.host.add(kind, size * copies if born else -size * copies, phase)
+            self.host.add("pinning", rounded * copies, phase)
+        self.host.kinds["pinning"] -= change
+        self.host.kinds[kind] += change
+        if self.host.total == self.host.peak:
+            self.host.at_peak = dict(self.host.kinds)
 
 
 def host_copies(kind: str, ranks: int) -> int:
@@ -100,9 +101,8 @@ def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
     context = budget.context_bytes(setup)
     limit = budget.vram_limit_bytes
     if setup.framework and limit is not None and budget.card is not None:
-        limit = (
-            budget.card.memory_bytes
-        )  # A framework sets no cap, so its cache grows until the card is full.
+        # A framework sets no cap, so its cache grows until the card is full.
+        limit = budget.card.memory_bytes
     try:
         replay, retries = _play_all(trace, setup, budget, None if limit is None else limit - (context or 0))
     except OutOfMemory:
@@ -114,12 +114,11 @@ def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
     fixed, share = (trace.fixed_ram, budget.gpus) if context is None else ({}, 1)
 
     def usage(phases: list[str]) -> Usage:
+        reserved = max(replay.reserved_peaks[phase] for phase in phases)
+        allocated = max(meter.phase_peaks[phase] for phase in phases) - sum(fixed.values())
         return Usage(
-            vram_bytes=None
-            if context is None
-            else context + max(replay.reserved_peaks[phase] for phase in phases),
-            allocated_bytes=(max(meter.phase_peaks[phase] for phase in phases) - sum(fixed.values()))
-            // share,
+            vram_bytes=None if context is None else context + reserved,
+            allocated_bytes=allocated // share,
             ram_bytes=max(replay.host.phase_peaks[phase] for phase in phases),
         )
 
@@ -135,7 +134,7 @@ def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
         allocated_bytes=sum(breakdown.values()),
         reserved_bytes=None if context is None else max(replay.reserved_peaks.values()),
         context_bytes=context,
-        samples_per_s=setup.batch_size * setup.grad_accum * budget.world_size / float(seconds),
+        samples_per_s=budget.ranks.effective_batch(setup.batch_size, setup.grad_accum) / float(seconds),
         allocator_retries=retries,
         state_bytes=max(
             sum(moment.breakdown.get(kind, 0) for kind in ALWAYS_SHOWN[:3]) for moment in moments
@@ -154,19 +153,15 @@ def _play_all(trace: Trace, setup: Setup, budget: Budget, cap_bytes: int | None)
     replay = Replay(
         trace, ExpandableAllocator(cap_bytes) if expandable else CachingAllocator(cap_bytes), budget.gpus
     )
-    step, retries = trace.last_step(), 0
+    for index in range(len(trace.spans)):
+        replay.play(index)
+    step, earlier_retries = trace.last_step(), replay.allocator.retries
     events = {trace.events[position] for index in step for position in trace.extent(index)}
     # A few small blocks, such as the batches, outlive a step. They stay where they are.
     repeated = {event for event in events if event >= 0 and ~event in events}
-    for index, only in [
-        *((index, None) for index in range(len(trace.spans))),
-        *((index, repeated) for index in step if budget.on_gpu),
-    ]:
-        before = replay.allocator.retries
-        retries = 0 if index == step[0] else retries
-        replay.play(index, only)
-        retries += (replay.allocator.retries - before) * (index in step)
-    return replay, retries
+    for index in step if budget.on_gpu else ():
+        replay.play(index, repeated)
+    return replay, replay.allocator.retries - earlier_retries
 
 
 def timeline(trace: Trace, on_card: bool) -> list[Moment]:

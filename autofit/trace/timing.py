@@ -89,8 +89,8 @@ class Hardware:
         }
         efficiency = EFFICIENCY[generation(card.capability)]
         # Without tensor cores, 16-bit products run on the fp32 units.
-        scale = efficiency.fp32_matmul / efficiency.half_matmul if card.capability < (7, 0) else 1
-        tf32 = card.tf32_tflops * 1e12 if setup.training.get("tf32") and card.capability >= (8, 0) else None
+        scale = 1 if card.has_tensor_cores else efficiency.fp32_matmul / efficiency.half_matmul
+        tf32 = card.tf32_tflops * 1e12 if setup.training.get("tf32") and card.has_tf32 else None
         half = card.half_tflops * 1e12 * scale
         return cls(efficiency, half, card.fp32_tflops * 1e12, tf32, card.bandwidth_gbs * 1e9, transfers)
 
@@ -120,9 +120,10 @@ def span_seconds(works: Counter[Work], hardware: Hardware, unit: int | None, fac
     busy, waiting, launches = np.zeros_like(factors), np.zeros_like(factors), 0
     for work, count in works.items():
         if rate := hardware.transfer_bytes_per_s.get(work.kernel):
-            collective = work.kernel.startswith("all_")
-            moved = sum(work.moved_bytes) if collective else scaled(work.moved_bytes)
-            waiting += count * (moved / rate + COLLECTIVE_LATENCY_S * collective)
+            if work.kernel.startswith("all_"):  # A collective moves weights, whatever the batch.
+                waiting += count * (sum(work.moved_bytes) / rate + COLLECTIVE_LATENCY_S)
+            else:
+                waiting += count * (scaled(work.moved_bytes) / rate)
             continue
         seconds = scaled(work.moved_bytes) / (hardware.memory_bytes_per_s * efficiency.memory)
         if work.flops:

@@ -23,7 +23,7 @@ SIDE = 16384
 def dry_peak(lines, name, version=INSTALLED, system="linux"):
     card = find_card(name)
     recorder = FakeRecorder(card)
-    with rules.cuda_rules(card.capability, version, system), recorder.recording():
+    with rules.cuda_rules(card, version, system), recorder.recording():
         output = lines(
             lambda *shape, dtype=FLOAT: torch.empty(shape, dtype=dtype, device=CARD, requires_grad=True),
             "cpu",

@@ -34,7 +34,7 @@ def since(recorder, start):
 
 
 def test_a_storage_on_a_foreign_pointer_has_a_size_and_a_plain_tensor_keeps_the_cards_index():
-    tensor = view_of(fake_storage(4096 * GIB, True), torch.float32, True, (2**20, 2**20), (2**20, 1))
+    tensor = view_of(fake_storage(4096 * GIB, True), torch.float32, (2**20, 2**20), (2**20, 1))
     assert type(tensor) is torch.Tensor and tensor.untyped_storage().nbytes() == 4096 * GIB
     assert tensor.device == tensor.t()[3:].device == CARD and not is_known(tensor)
 

@@ -5,11 +5,13 @@ The model keeps its full depth, so loading, the optimizer and saving are run as 
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
+from torch.nn import Module
 
 from autofit.devices.fake.periodic import WATCHED, Boundary
 from autofit.devices.fake.recorder import FakeRecorder
@@ -27,11 +29,11 @@ class AlikeLayers:
     """In order: one period that runs, those that are skipped, the watched ones, and one more that runs."""
 
     def __init__(
-        self, layers: Sequence[Any], start: int, period: int, copies: int, recorder: FakeRecorder
+        self, layers: Sequence[Module], start: int, period: int, copies: int, recorder: FakeRecorder
     ) -> None:
         self.copies, self._recorder = copies, recorder
         self.boundaries: list[Boundary] = []
-        self._output: Any = None
+        self._output: object = None
         end = start + (1 + copies) * period
         self._skipped = layers[start + period : end]
         _route(layers[start + period - 1], self._keeping_the_output)
@@ -41,9 +43,7 @@ class AlikeLayers:
             _route(layers[end + number * period], partial(self._watched, number))
 
     @classmethod
-    def of(
-        cls, model: torch.nn.Module, recorder: FakeRecorder, reach: int, first: int = 0
-    ) -> "AlikeLayers | None":
+    def of(cls, model: Module, recorder: FakeRecorder, reach: int, first: int = 0) -> "AlikeLayers | None":
         """`reach` is how many weights ahead a layer may fetch. A period spans at least that many.
 
         The layers before `first` run too.
@@ -56,38 +56,24 @@ class AlikeLayers:
         layers = list(max(lists, key=lambda layers: (_is_of_transformers(layers), len(layers)), default=()))
         if len(layers) < WATCHED + 2 + _FEWEST_SKIPPED or not _is_of_transformers(layers):
             return None
-        kinds = next(
-            (
-                config.layer_types
-                for config in configs
-                if len(getattr(config, "layer_types", None) or ()) == len(layers)
-            ),
-            None,
-        )
-        names = [(kinds and kinds[index], _signature(layer)) for index, layer in enumerate(layers)]
+        listed = (getattr(config, "layer_types", None) or () for config in configs)
+        kinds = next((kinds for kinds in listed if len(kinds) == len(layers)), [None] * len(layers))
+        names = [(kind, _signature(layer)) for kind, layer in zip(kinds, layers, strict=True)]
         weights = sum(
             getattr(weight, "ds_numel", weight.numel()) for weight in layers[len(layers) // 2].parameters()
         )
         shortest = max(math.ceil(reach / max(weights, 1)), 1)
-        choices = [
-            (_copies(names, start, period) * period, -period, -start)
-            for period in range(shortest, shortest + _LONGEST_PERIOD)
-            for start in range(first, len(layers) // 2)
-        ]
-        skipped, period, start = map(abs, max(choices, key=lambda choice: (max(choice[0], 0), *choice[1:])))
-        copies = _copies(names, start, period)
-        return (
-            cls(layers, start, period, copies, recorder)
-            if copies > 0 and skipped >= _FEWEST_SKIPPED
-            else None
-        )
+        choices = product(range(shortest, shortest + _LONGEST_PERIOD), range(first, len(layers) // 2))
+        period, start = max(choices, key=lambda choice: choice[0] * _copies(names, *choice))
+        copies = _copies(names, period, start)
+        return cls(layers, start, period, copies, recorder) if copies * period >= _FEWEST_SKIPPED else None
 
-    def _keeping_the_output(self, call: Any, *args: Any, **kwargs: Any) -> Any:
+    def _keeping_the_output(self, call: Callable[..., object], *args: object, **kwargs: object) -> object:
         output = call(*args, **kwargs)
         self._output = None if self._recorder.span.phase == "backward" else output
         return output
 
-    def _watched(self, number: int, call: Any, *args: Any, **kwargs: Any) -> Any:
+    def _watched(self, number: int, call: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         self._output = None
         if self._recorder.span.phase != "backward":  # Checkpointing may call it again.
             self._note(number)
@@ -112,44 +98,35 @@ class AlikeLayers:
                             hook(weight)
 
 
-def _route(layer: Any, through: Any) -> None:
+def _route(layer: Module, through: Callable[..., object]) -> None:
     """A module calls this attribute, where it is set, in place of its hooks and its forward."""
     attribute(layer, "_compiled_call_impl")
     layer._compiled_call_impl = partial(through, attribute(layer, "_call_impl"))
 
 
-def _is_of_transformers(layers: Any) -> bool:
+def _is_of_transformers(layers: Iterable[Module]) -> bool:
     """Only their layers are known to be called once each, in order. A list of experts, for one, is not."""
     return all(
         any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(layer).__mro__) for layer in layers
     )
 
 
-def _signature(layer: torch.nn.Module) -> Hashable:
+def _signature(layer: Module) -> Hashable:
     """Its classes, its weights' shapes, and the plain settings that could choose another path."""
+    classes = [type(module).__name__ for module in layer.modules()]
     settings = [
-        (
-            type(module).__name__,
-            *(
-                (name, value)
-                for name, value in vars(module).items()
-                if isinstance(value, bool | str | None) or ("window" in name and isinstance(value, int))
-            ),
-        )
-        for module in layer.modules()
+        (index, name, value)
+        for index, module in enumerate(layer.modules())
+        for name, value in vars(module).items()
+        if isinstance(value, bool | str | None) or ("window" in name and isinstance(value, int))
     ]
-    return hash(
-        (
-            *settings,
-            *(
-                (getattr(weight, "ds_shape", weight.shape), weight.dtype, weight.requires_grad)
-                for weight in layer.parameters()
-            ),
-        )
-    )
+    weights = [
+        (getattr(one, "ds_shape", one.shape), one.dtype, one.requires_grad) for one in layer.parameters()
+    ]
+    return hash((*classes, *settings, *weights))
 
 
-def _copies(names: Sequence[Hashable], start: int, period: int) -> int:
+def _copies(names: Sequence[Hashable], period: int, start: int) -> int:
     """How many periods can be skipped in the run of alike layers from `start`."""
     end = next(
         (index for index in range(start + period, len(names)) if names[index] != names[index - period]),

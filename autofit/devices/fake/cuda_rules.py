@@ -19,10 +19,11 @@ from torch._C import DispatchKey, DispatchKeySet
 
 from autofit.devices.fake.shapes import each
 from autofit.devices.fake.tensors import is_on_card
+from autofit.hardware.cards import Card
 from autofit.hooks.upstream import replace
+from autofit.nested import Args, Keywords, Operator
 
 aten = torch.ops.aten
-Capability = tuple[int, int]
 
 # The public operators in the lists of ATen/autocast_mode.h.
 LOWER_PRECISION = (
@@ -59,11 +60,9 @@ _BRANCH_ON_TYPE = (
 
 
 @contextmanager
-def cuda_rules(
-    capability: Capability, torch_version: tuple[int, ...], system: str = "linux"
-) -> Iterator[None]:
+def cuda_rules(card: Card, torch_version: tuple[int, ...], system: str = "linux") -> Iterator[None]:
     # torch is built for Windows without the flash kernel.
-    has_flash = capability >= (8, 0) and not system.lower().startswith("win")
+    has_flash = card.has_flash_attention and not system.lower().startswith("win")
     with ExitStack() as stack:
         library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
         composites = {
@@ -71,7 +70,7 @@ def cuda_rules(
             "softmax.int": partial(_softmax, aten._softmax),
             "log_softmax.int": partial(_softmax, aten._log_softmax),
             "rms_norm": _rms_norm,
-            "scaled_dot_product_attention": partial(_attention, capability, torch_version, has_flash),
+            "scaled_dot_product_attention": partial(_attention, card, torch_version, has_flash),
         }
         for name, kernel in composites.items():
             library.impl(name, kernel, "AutogradCPU")
@@ -83,7 +82,7 @@ def cuda_rules(
             stack.enter_context(mock.patch.object(torch, name, answer))
         for name in ("adam", "sgd", "adagrad", "rmsprop"):
             replace(f"torch.optim.{name}:_default_to_fused_or_foreach", _foreach_on_card, stack)
-        replace("torch.cuda:get_device_capability", lambda *_: capability, stack)
+        replace("torch.cuda:get_device_capability", lambda *_: card.capability, stack)
         replace("torch:Tensor.record_stream", lambda *_: None, stack)
         # It pins only if it finds the accelerator that torch was built for.
         stack.enter_context(mock.patch("transformers.modeling_utils.save_on_cpu", _save_pinned, create=True))
@@ -91,7 +90,7 @@ def cuda_rules(
         yield
 
 
-def _save_pinned(pin_memory: bool, **_: Any) -> Any:
+def _save_pinned(pin_memory: bool, **_: object) -> object:
     return torch.autograd.graph.save_on_cpu(pin_memory, device_type="cpu")
 
 
@@ -105,12 +104,11 @@ def _card_of_type_cuda() -> Iterator[None]:
     original = attributes["type"]
 
     def kind(device: torch.device) -> Any:
-        branches = device.index == 1 and sys._getframe(1).f_globals.get("__name__", "").startswith(
-            _BRANCH_ON_TYPE
-        )
-        return "cuda" if branches else original.__get__(device)
+        if device.index == 1 and sys._getframe(1).f_globals.get("__name__", "").startswith(_BRANCH_ON_TYPE):
+            return "cuda"
+        return original.__get__(device)
 
-    def install(descriptor: Any) -> None:
+    def install(descriptor: object) -> None:
         attributes["type"] = descriptor
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))
 
@@ -121,7 +119,7 @@ def _card_of_type_cuda() -> Iterator[None]:
         install(original)
 
 
-def _foreach_on_card(parameters: list[torch.Tensor], *args: Any, **kwargs: Any) -> tuple[bool, bool]:
+def _foreach_on_card(parameters: list[torch.Tensor], *_: object, **__: object) -> tuple[bool, bool]:
     return False, all(map(is_on_card, parameters))
 
 
@@ -130,21 +128,25 @@ def _dropout(values: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     return torch.native_dropout(values, p, train)[0] if train and p > 0 and values.numel() else values
 
 
-def _softmax(kernel: Any, values: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+def _softmax(
+    kernel: Callable[..., torch.Tensor], values: torch.Tensor, dim: int, dtype: torch.dtype | None = None
+) -> torch.Tensor:
     """SoftMax.cpp: CUDA goes from fp16 to fp32 with no copy in between. From bf16 it makes one."""
     if values.dtype == torch.float16 and dtype == torch.float32:
         return kernel(values, dim, True)
     return kernel(values.to(dtype or values.dtype), dim, False)
 
 
-def _rms_norm(values: torch.Tensor, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
+def _rms_norm(
+    values: torch.Tensor, shape: list[int], weight: torch.Tensor | None = None, eps: float | None = None
+) -> Any:
     if weight is not None and weight.dtype != values.dtype:
         return aten.rms_norm.default.decompose(values, shape, weight, eps)
     return _FusedRmsNorm.apply(values, weight)  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def _attention(
-    capability: Capability,
+    card: Card,
     torch_version: tuple[int, ...],
     has_flash: bool,
     query: torch.Tensor,
@@ -161,7 +163,7 @@ def _attention(
     width, half = query.shape[-1], query.element_size() == 2
     fusable = query.dim() == 4 and all(tensor.stride(-1) == 1 for tensor in (query, key, value))
     # Cards with little shared memory cannot train the widest heads.
-    small_shared_memory = capability[0] == 12 or (8, 6) <= capability <= (8, 9)
+    small_shared_memory = card.capability[0] == 12 or (8, 6) <= card.capability <= (8, 9)
     widest = 192 if small_shared_memory and (width <= 224 or dropout_p > 0) else 256
     square = not is_causal or query.shape[-2] == key.shape[-2]
     if fusable and half and has_flash and attn_mask is None and square and width == value.shape[-1] <= widest:
@@ -176,9 +178,10 @@ def _attention(
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         zero = torch.zeros((), dtype=query.dtype, device=query.device)
         attn_mask = torch.where(attn_mask, zero, float("-inf"))
-    alignment = (8 if half else 4) if capability >= (8, 0) else 8 if half and capability >= (7, 0) else 1
+    on_tensor_cores = card.has_tensor_cores if half else card.has_tf32
+    alignment = (8 if half else 4) if on_tensor_cores else 1
     heads_suit = fusable and (query.shape[1] == key.shape[1] or torch_version >= (2, 14))
-    dtype_suits = query.dtype != torch.bfloat16 or capability >= (8, 0)
+    dtype_suits = query.dtype != torch.bfloat16 or card.has_bf16
     if heads_suit and dtype_suits and width % alignment == 0 and value.shape[-1] % alignment == 0:
         if attn_mask is not None:
             length = attn_mask.shape[-1]
@@ -206,15 +209,9 @@ class _FusedRmsNorm(torch.autograd.Function):
         return values * gradient, torch.zeros_like(weight) if context.needs_input_grad[1] else None
 
 
-def _register_autocast(library: Any) -> None:
-    policies: dict[str, Callable[..., Any]] = {}
-    for names, policy in (
-        (LOWER_PRECISION, _lower),
-        (FP32, _fp32),
-        (FP32_RESULT, _fp32_result),
-        (WIDEST, _widest),
-    ):
-        policies |= dict.fromkeys(names.split(), policy)
+def _register_autocast(library: torch.library.Library) -> None:
+    groups = {LOWER_PRECISION: _lower, FP32: _fp32, FP32_RESULT: _fp32_result, WIDEST: _widest}
+    policies = {name: policy for names, policy in groups.items() for name in names.split()}
     cpu, cuda = (
         {name.removeprefix("aten::") for name in torch._C._dispatch_get_registrations_for_dispatch_key(key)}
         for key in ("AutocastCPU", "AutocastCUDA")
@@ -229,7 +226,7 @@ def _register_autocast(library: Any) -> None:
             library.impl(name, partial(_outside_autocast, policy, op), "AutocastCPU")
 
 
-def _outside_autocast(policy: Callable[..., Any], op: Any, *args: Any, **kwargs: Any) -> Any:
+def _outside_autocast(policy: Callable[..., object], op: Operator, *args: object, **kwargs: object) -> object:
     with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.AutocastCPU)):
         return policy(op, args, kwargs)
 
@@ -238,31 +235,28 @@ def _is_eligible(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype != torch.float64 and is_on_card(tensor)
 
 
-def _call_as(dtype: torch.dtype, op: Any, args: Any, kwargs: Any) -> Any:
+def _call_as(dtype: torch.dtype, op: Operator, args: Args, kwargs: Keywords) -> object:
     args, kwargs = each(
         (args, kwargs), torch.Tensor, lambda tensor: tensor.to(dtype) if _is_eligible(tensor) else tensor
     )
     return op(*args, **kwargs)
 
 
-def _lower(op: Any, args: Any, kwargs: Any) -> Any:
+def _lower(op: Operator, args: Args, kwargs: Keywords) -> object:
     return _call_as(torch.get_autocast_dtype("cpu"), op, args, kwargs)
 
 
-def _fp32(op: Any, args: Any, kwargs: Any) -> Any:
+def _fp32(op: Operator, args: Args, kwargs: Keywords) -> object:
     return _call_as(torch.float32, op, args, kwargs)
 
 
-def _fp32_result(op: Any, args: Any, kwargs: Any) -> Any:
-    if (
-        _is_eligible(args[0])
-        and kwargs.get("dtype") is None
-        and not any(isinstance(arg, torch.dtype) for arg in args)
-    ):
+def _fp32_result(op: Operator, args: Args, kwargs: Keywords) -> object:
+    names_a_type = any(isinstance(arg, torch.dtype) for arg in (*args, kwargs.get("dtype")))
+    if _is_eligible(args[0]) and not names_a_type:
         kwargs = {**kwargs, "dtype": torch.float32}
     return op(*args, **kwargs)
 
 
-def _widest(op: Any, args: Any, kwargs: Any) -> Any:
+def _widest(op: Operator, args: Args, kwargs: Keywords) -> object:
     has_fp32 = any(isinstance(arg, torch.Tensor) and arg.dtype == torch.float32 for arg in args)
     return (_fp32 if has_fp32 else _lower)(op, args, kwargs)

@@ -57,7 +57,7 @@ class Fake(Device):
         trainer.refuse_the_unseen(setup)
         self._setup, budget, stack = setup, self.budget, self.stack
         if budget.card:
-            stack.enter_context(cuda_rules(budget.card.capability, self.torch_version, budget.system))
+            stack.enter_context(cuda_rules(budget.card, self.torch_version, budget.system))
         trainer.patch(self.recorder, stack)
         if budget.world_size > 1 or setup.deepspeed is not None or setup.fsdp is not None:
             distributed.join(self.recorder, self.rank, budget.world_size, stack)
@@ -78,42 +78,41 @@ class Fake(Device):
     def available_bytes(self) -> int:
         if self.cap_bytes is None:
             return 2**62
-        return (
-            self.cap_bytes
-            - (self.budget.context_bytes(self._setup) or 0)
-            - self.trace.live_bytes(Place.DEVICE)
-        )
+        context_bytes = self.budget.context_bytes(self._setup) or 0
+        return self.cap_bytes - context_bytes - self.trace.live_bytes(Place.DEVICE)
 
     def loaded(self, model: Any) -> None:
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         self.recorder.vocabulary = getattr(head, "out_features", None)
-        if self.recorder.on_cuda:
-            fsdp.loaded(self.recorder, model, self._setup)
-        if self.recorder.on_cuda and self._setup.framework.get("loads_in_ram"):
-            self.recorder.touch([weight.nbytes for weight in model.parameters()], Place.HOST, "loading")
-        elif self.recorder.on_cuda and hasattr(model, "from_pretrained"):
+        if not self.recorder.on_cuda:
+            return
+        fsdp.loaded(self.recorder, model, self._setup)
+        sizes = [weight.nbytes for weight in model.parameters()]
+        if self._setup.framework.get("loads_in_ram"):
+            self.recorder.touch(sizes, Place.HOST, "loading")
+        elif hasattr(model, "from_pretrained"):
             # from_pretrained converts up to four tensors at a time in RAM, on their way from the file.
-            self.recorder.touch(
-                sorted(weight.nbytes for weight in model.parameters())[-4:], Place.HOST, "loading"
-            )
+            self.recorder.touch(sorted(sizes)[-4:], Place.HOST, "loading")
 
     def watch(self, model: Any, optimizer: Any) -> None:
         if self.recorder.on_cuda:
             trl_kernels.patch(self.stack)
         label = self.recorder.label
-        label(trainer.tensors_in([*model.parameters(), *model.buffers()]), "weights")
+        label([*model.parameters(), *model.buffers()], "weights")
         # Stages 1 and 2 cut the gradients at places that have nothing to do with the layers.
         if self._skips_layers and (self._setup.deepspeed is None or self._setup.zero.get("stage") == 3):
             is_zero = self._setup.deepspeed is not None
             reach = max(model.zero_max_live_parameters(), model.zero_max_reuse_distance()) if is_zero else 0
             # In the backward pass FSDP fetches two layers ahead, and before the first come the embeddings.
-            self.alike = AlikeLayers.of(model, self.recorder, reach, first=int(self._setup.fsdp is not None))
+            self.alike = AlikeLayers.of(
+                model, self.recorder, reach, first=0 if self._setup.fsdp is None else 1
+            )
         if self._setup.fsdp is not None:  # A hook on a weight would change how FSDP offloads its gradient.
             self._label = partial(fsdp.label, self.recorder, model)
             return
         for parameter in model.parameters():
             if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(lambda weight: label([weight.grad], "gradients"))
+                parameter.register_post_accumulate_grad_hook(lambda weight: label(weight.grad, "gradients"))
         if self._setup.deepspeed is not None:
             from autofit.devices.fake import zero
 
@@ -130,8 +129,6 @@ class Fake(Device):
 
     def whole_trace(self) -> Trace:
         """Raises NotPeriodic where layers were skipped and those that ran were not alike after all."""
-        return (
-            periodic.repeat(self.trace, self.alike.boundaries, self.alike.copies)
-            if self.alike
-            else self.trace
-        )
+        if self.alike is None:
+            return self.trace
+        return periodic.repeat(self.trace, self.alike.boundaries, self.alike.copies)

@@ -7,18 +7,16 @@ torch's private parts that are replaced here, and why:
 """
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from types import CodeType, SimpleNamespace
-from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from autofit.devices.fake.recorder import FakeRecorder
-from autofit.devices.fake.streams import Stream
-from autofit.devices.fake.tensors import is_on_card
-from autofit.devices.fake.trainer import tensors_in
+from autofit.devices.fake.recorder import FakeRecorder, Stream
+from autofit.devices.fake.tensors import is_on_card, place_of
 from autofit.hooks.upstream import lookup, replace, wrap
 from autofit.setup import Setup
 from autofit.trace.base import FIRST_RANK, Place
@@ -32,32 +30,26 @@ def patch(recorder: FakeRecorder, stack: ExitStack) -> None:
     wrap(f"{_FSDP}._fsdp_collectives:DefaultAllGather.__call__", _with_no_handle, stack)
     replace(f"{_FSDP}._fsdp_param:free_storage", recorder.free_early, stack)
     # Its result is a view, which the operator's schema does not say.
-    replace(
-        "torch:ops.fsdp.all_gather_copy_in",
-        lookup(f"{_FSDP}._fsdp_collectives:all_gather_copy_in_cuda"),
-        stack,
-    )
-    wrap(
-        "torch.distributed.tensor._sharding_prop:ShardingPropagator._propagate_tensor_meta_non_cached",
-        _unrecorded,
-        stack,
-    )
+    copy_in = lookup(f"{_FSDP}._fsdp_collectives:all_gather_copy_in_cuda")
+    replace("torch:ops.fsdp.all_gather_copy_in", copy_in, stack)
+    propagator = "torch.distributed.tensor._sharding_prop:ShardingPropagator"
+    wrap(f"{propagator}._propagate_tensor_meta_non_cached", _unrecorded, stack)
     replace("torch._C:_get_accelerator", lambda *_: torch.device("cpu"), stack)
-    replace("torch.accelerator:current_stream", lambda: Stream(recorder.stream), stack)
+    replace("torch.accelerator:current_stream", lambda: recorder.stream, stack)
     recorder.kind_by_caller = _kind_by_caller
     if not recorder.on_cuda:
         return
     card = SimpleNamespace(
-        Stream=lambda **_: Stream(recorder.new_stream()),
+        Stream=lambda **_: recorder.new_stream(),
         Event=lambda: Stream(0),
-        stream=lambda stream: recorder.on_stream(stream.number),
-        current_stream=lambda: Stream(recorder.stream),
+        stream=recorder.on_stream,
+        current_stream=lambda: recorder.stream,
     )
     for module in ("_fsdp_collectives", "_fsdp_param_group", "_fsdp_state"):
         replace(f"{_FSDP}.{module}:_get_device_handle", lambda _: card, stack)
     replace(f"{_FSDP}._fully_shard:_get_device_from_mesh", lambda _: recorder.device, stack)
     replace("torch:Tensor.pin_memory", lambda tensor: torch.empty_like(tensor, pin_memory=True), stack)
-    replace("torch:Tensor.is_pinned", _is_pinned, stack)
+    replace("torch:Tensor.is_pinned", lambda tensor: place_of(tensor) == Place.PINNED, stack)
 
 
 def without_broadcast(setup: Setup) -> Setup:
@@ -68,21 +60,17 @@ def without_broadcast(setup: Setup) -> Setup:
     return setup.merge(training={"fsdp_config": {"cpu_ram_efficient_loading": False}})
 
 
-def loaded(recorder: FakeRecorder, model: Any, setup: Setup) -> None:
+def loaded(recorder: FakeRecorder, model: torch.nn.Module, setup: Setup) -> None:
     if (setup.fsdp or {}).get("cpu_ram_efficient_loading") and not setup.shards_while_loading:
         recorder.label([weight for weight in model.parameters() if not is_on_card(weight)], FIRST_RANK)
 
 
-def _with_no_handle(gather: Any, *args: Any, **kwargs: Any) -> None:
+def _with_no_handle(gather: Callable[..., object], *args: object, **kwargs: object) -> None:
     """FSDP keeps its buffer for longer where a gather returns none, as NCCL's does."""
     gather(*args, **kwargs)
 
 
-def _is_pinned(tensor: torch.Tensor) -> bool:
-    return getattr(tensor.untyped_storage(), "place", None) == Place.PINNED
-
-
-def _unrecorded(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _unrecorded(function: Callable[..., object], *args: object, **kwargs: object) -> object:
     with _disable_current_modes():  # type: ignore[no-untyped-call, unused-ignore]
         return function(*args, **kwargs)
 
@@ -98,6 +86,6 @@ def _kind_by_caller(code: CodeType) -> str | None:
     return "weights" if code.co_name == "_init_sharded_param" else "gathered_weights"
 
 
-def label(recorder: FakeRecorder, model: Any) -> None:
+def label(recorder: FakeRecorder, model: torch.nn.Module) -> None:
     """The shards of the gradients are views of what a reduction returned."""
-    recorder.label(tensors_in([weight.grad for weight in model.parameters()]), "gradients")
+    recorder.label([weight.grad for weight in model.parameters()], "gradients")

@@ -1,22 +1,20 @@
 """Let Liger's real code run on fake tensors. It allocates through torch, so only its Triton kernels are left out."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 
 from autofit.devices.fake.recorder import FakeRecorder
-from autofit.devices.fake.trainer import tensors_in
 from autofit.errors import Unsupported
 from autofit.hooks.upstream import lookup, replace, wrap
+from autofit.nested import plain_tensors
 from autofit.setup import Setup
 from autofit.sizes import round_up
-from autofit.trace.base import Work
 
 
 def patch(recorder: FakeRecorder, stack: ExitStack) -> None:
@@ -30,12 +28,13 @@ def patch(recorder: FakeRecorder, stack: ExitStack) -> None:
     wrap("transformers.trainer:apply_liger_kernel", partial(_apply_for_now, stack), stack)
 
 
-def _launch(recorder: FakeRecorder, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-    sizes = tuple(tensor.nbytes for tensor in tensors_in([args, kwargs]))
-    recorder.span.work[Work("pointwise", 4, 0, sizes)] += 1
+def _launch(recorder: FakeRecorder, *args: object, **kwargs: object) -> None:
+    recorder.add_work("pointwise", *(tensor.nbytes for tensor in plain_tensors([args, kwargs])))
 
 
-def _apply_for_now(stack: ExitStack, apply: Any, model: Any, config: Any) -> None:
+def _apply_for_now(
+    stack: ExitStack, apply: Callable[..., None], model: torch.nn.Module, config: object
+) -> None:
     """Liger replaces names in the model's modules for good, and the next dry run must not see that."""
     for name in {type(module).__module__ for module in model.modules()}:
         if name.startswith("transformers.models."):

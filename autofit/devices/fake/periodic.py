@@ -29,22 +29,22 @@ class NotPeriodic(Exception):
     pass
 
 
-class _Birth(NamedTuple):
+class _Origin(NamedTuple):
     period: int
     # The blocks that were made at the same point of the same pass, by period.
-    kin: tuple[int, ...]
+    peers: tuple[int, ...]
 
 
 def repeat(trace: Trace, boundaries: list[Boundary], copies: int) -> Trace:
     passes = [boundaries[start : start + WATCHED + 1] for start in range(0, len(boundaries), WATCHED + 1)]
     extents = [_extents(crossed) for crossed in passes]
-    births = _births(trace, extents)
+    origins = _origins(trace, extents)
     longer = replace(trace, events=[], spans=[], cache_flushes=set())
     # For each block of the middle period, those of all periods from the first watched one to the last.
     chains = {
-        block: [birth.kin[0], block, *(_twin(longer, block) for _ in range(copies)), birth.kin[-1]]
-        for block, birth in births.items()
-        if birth.period == _MIDDLE
+        block: [origin.peers[0], block, *(_copy_of(longer, block) for _ in range(copies)), origin.peers[-1]]
+        for block, origin in origins.items()
+        if origin.period == _MIDDLE
     }
     period_at = {
         position: period for ranges in extents for period, extent in enumerate(ranges) for position in extent
@@ -57,13 +57,13 @@ def repeat(trace: Trace, boundaries: list[Boundary], copies: int) -> Trace:
     moved = []
     for position, event in enumerate(trace.events):
         moved.append(len(longer.events))
-        period, birth = period_at.get(position), births.get(max(event, ~event))
-        if period is not None and birth is not None and abs(birth.period - period) > 1:
+        period, origin = period_at.get(position), origins.get(max(event, ~event))
+        if period is not None and origin is not None and abs(origin.period - period) > 1:
             raise NotPeriodic
         if position in middles:
             extent, is_forward = middles[position]
             for copy in range(1, copies + 2)[:: 1 if is_forward else -1]:
-                longer.events += _shifted(trace.events[extent.start : extent.stop], copy, births, chains)
+                longer.events += _shifted(trace.events[extent.start : extent.stop], copy, origins, chains)
         elif period == _MIDDLE:
             continue
         elif event >= 0 or ~event not in chains:
@@ -92,37 +92,34 @@ def _extents(crossed: list[Boundary]) -> list[range]:
     return extents if numbers == forward else extents[::-1]
 
 
-def _births(trace: Trace, extents: list[list[range]]) -> dict[int, _Birth]:
-    births: dict[int, _Birth] = {}
+def _origins(trace: Trace, extents: list[list[range]]) -> dict[int, _Origin]:
+    origins: dict[int, _Origin] = {}
     for ranges in extents:
         events = [trace.events[extent.start : extent.stop] for extent in ranges]
-        born = [[event for event in some if event >= 0] for some in events]
-        made = {tuple((trace.sizes[block], trace.places[block]) for block in blocks) for blocks in born}
-        freed = {tuple(sorted(trace.sizes[~event] for event in some if event < 0)) for some in events}
-        if len(made) > 1 or len(freed) > 1:
+        made = [[event for event in some if event >= 0] for some in events]
+        sizes_made = {tuple((trace.sizes[block], trace.places[block]) for block in blocks) for blocks in made}
+        sizes_freed = {tuple(sorted(trace.sizes[~event] for event in some if event < 0)) for some in events}
+        if len(sizes_made) > 1 or len(sizes_freed) > 1:
             raise NotPeriodic
-        for kin in zip(*born, strict=True):
-            births |= {block: _Birth(period, kin) for period, block in enumerate(kin)}
-    return births
+        for peers in zip(*made, strict=True):
+            origins |= {block: _Origin(period, peers) for period, block in enumerate(peers)}
+    return origins
 
 
-def _twin(trace: Trace, block: int) -> int:
-    if block in trace.streams:
-        trace.streams[len(trace.sizes)] = trace.streams[block]
-    trace.sizes.append(trace.sizes[block])
-    trace.places.append(trace.places[block])
-    trace.kinds.append(trace.kinds[block])
-    return len(trace.sizes) - 1
+def _copy_of(trace: Trace, block: int) -> int:
+    return trace.add_block(
+        trace.sizes[block], trace.places[block], trace.kinds[block], trace.streams.get(block, 0)
+    )
 
 
 def _shifted(
-    events: list[int], copy: int, births: dict[int, _Birth], chains: dict[int, list[int]]
+    events: list[int], copy: int, origins: dict[int, _Origin], chains: dict[int, list[int]]
 ) -> list[int]:
     """The middle period's events as those of its copy of this number. The period itself is number 1."""
     shifted = []
     for event in events:
-        if (birth := births.get(max(event, ~event))) is not None:
-            block = chains[birth.kin[_MIDDLE]][copy + birth.period - _MIDDLE]
+        if (origin := origins.get(max(event, ~event))) is not None:
+            block = chains[origin.peers[_MIDDLE]][copy + origin.period - _MIDDLE]
             shifted.append(block if event >= 0 else ~block)
         elif copy == 1:  # It was made outside the layers.
             shifted.append(event)

@@ -3,8 +3,10 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
+from types import CodeType
 from typing import Any
 from unittest import mock
 
@@ -13,8 +15,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autofit.devices.fake import unknowns
 from autofit.devices.fake.shapes import META, Output, ShapePlan, each, make_plan, signature
-from autofit.devices.fake.tensors import CARD, HOST, fake_storage, is_known, is_on_card, values_of, view_of
+from autofit.devices.fake.tensors import (
+    CARD,
+    HOST,
+    block_of,
+    fake_storage,
+    is_known,
+    is_on_card,
+    place_of,
+    values_of,
+    view_of,
+)
 from autofit.hardware.cards import Card
+from autofit.nested import Args, Keywords, Operator, plain_tensors
 from autofit.trace import kernels
 from autofit.trace.base import Place, Span, Trace, Work
 
@@ -28,15 +41,25 @@ _COMMON_VIEWS = (
 _PHASE_KINDS = {"load": "weights", "optimizer": "optimizer", "save": "saving"}
 _RANDOM_FILLS = (aten.normal_.default, aten.uniform_.default)
 _STATE_MAKERS = (aten.zeros_like.default, aten.zeros.default)
-_PLANS: dict[Any, ShapePlan] = {}
+_PLANS: dict[object, ShapePlan] = {}
 
 
 @cache
-def _passes_through(op: Any) -> bool:
+def _passes_through(op: Operator) -> bool:
     shares_memory = (
         op.is_view or torch.Tag.inplace_view in op.tags or op.__name__.startswith(("set_.", "unsafe_split"))
     )
     return bool(shares_memory or op.namespace == "profiler" or op is aten.is_same_size.default)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """In place of a CUDA stream or event. All its work is done at once."""
+
+    number: int
+
+    def __getattr__(self, name: str) -> Callable[..., "Stream"]:
+        return lambda *_, **__: self
 
 
 class FakeRecorder(TorchDispatchMode):
@@ -47,17 +70,17 @@ class FakeRecorder(TorchDispatchMode):
         self.card, self.on_cuda = card, bool(card)
         self._card_name = card and card.name
         self.device = CARD if card else HOST
-        self.stream = self._streams = 0
+        self.stream, self._streams = Stream(0), 0
         # Tensors whose last dimension is this are counted as logits.
         self.vocabulary: int | None = None
         # Given the function that called an operator, the kind of its results, or None for the usual.
-        self.kind_by_caller: Callable[[Any], str | None] | None = None
+        self.kind_by_caller: Callable[[CodeType], str | None] | None = None
         self._records = True
         self._workspaces: set[bool] = set()
-        self._watched: dict[Any, int] = {}
+        self._watched: dict[object, int] = {}
         self._sum: tuple[int, int, Any] | None = None
         # The last operator whose result's shape had to be guessed.
-        self._guessed: Any = None
+        self._guessed: Operator | None = None
         self.begin("load")
 
     @classmethod
@@ -83,52 +106,39 @@ class FakeRecorder(TorchDispatchMode):
             finally:
                 self._watched.clear()
 
-    def new_stream(self) -> int:
+    def new_stream(self) -> Stream:
         self._streams += 1
-        return self._streams
+        return Stream(self._streams)
 
-    @contextmanager
-    def on_stream(self, stream: int) -> Iterator[None]:
-        before, self.stream = self.stream, stream
-        try:
-            yield
-        finally:
-            self.stream = before
+    def on_stream(self, stream: Stream | None) -> AbstractContextManager[object]:
+        return mock.patch.object(self, "stream", stream or self.stream)
 
-    @contextmanager
-    def unrecorded(self) -> Iterator[None]:
+    def unrecorded(self) -> AbstractContextManager[object]:
         """Tensors that are made meanwhile take no block."""
-        self._records = False
-        try:
-            yield
-        finally:
-            self._records = True
+        return mock.patch.object(self, "_records", False)
 
     def begin(self, phase: str, step: int = 0, micro_step: int = 0) -> None:
         self.span = Span(phase, step, micro_step, len(self.trace.events))
         self.trace.spans.append(self.span)
         self._kind = _PHASE_KINDS.get(phase, "activations")
 
-    def label(self, tensors: Iterable[Any], kind: str) -> None:
+    def label(self, tensors: object, kind: str) -> None:
         """Say what these tensors are. It holds for their whole life, the past too. A view of a bucket stays one."""
-        for tensor in tensors:
-            if (
-                isinstance(tensor, torch.Tensor)
-                and (block := getattr(tensor.untyped_storage(), "block", None)) is not None
-                and not (self.trace.kinds[block] == "buckets" and tensor.nbytes < self.trace.sizes[block])
-            ):
-                self.trace.kinds[block] = kind
+        kinds, sizes = self.trace.kinds, self.trace.sizes
+        for tensor in plain_tensors(tensors):
+            block = block_of(tensor)
+            if block is not None and not (kinds[block] == "buckets" and tensor.nbytes < sizes[block]):
+                kinds[block] = kind
+
+    def add_work(self, kernel: str, *moved_bytes: int) -> None:
+        """Work that no operator shows."""
+        self.span.work[Work(kernel, 4, 0, moved_bytes)] += 1
 
     def reserve(self, size_bytes: int, place: Place, kind: str) -> int:
         """A block that no tensor stands for."""
-        trace = self.trace
-        if self.stream:
-            trace.streams[len(trace.sizes)] = self.stream
-        trace.events.append(len(trace.sizes))
-        trace.sizes.append(size_bytes)
-        trace.places.append(place)
-        trace.kinds.append(kind)
-        return len(trace.sizes) - 1
+        block = self.trace.add_block(size_bytes, place, kind, self.stream.number)
+        self.trace.events.append(block)
+        return block
 
     def release(self, block: int) -> None:
         self.trace.events.append(~block)
@@ -152,7 +162,7 @@ class FakeRecorder(TorchDispatchMode):
         for block in reversed([self.reserve(size, place, kind) for size in sizes if size]):
             self.release(block)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
             if not op.__name__.startswith(("_foreach", "_fused_adam")):
                 return NotImplemented  # A DTensor comes back with the operators on its shards.
@@ -187,7 +197,7 @@ class FakeRecorder(TorchDispatchMode):
             return self._adopt(unknowns.answer(op, args, kwargs), place, {})
         for work in plan.work:
             self._count(op, work, tensors, place)
-        if plan.computable and all(map(is_known, tensors)) and not _resizes(plan, tensors):
+        if plan.computable and all(map(is_known, tensors)) and not _resizes(plan.result, tensors):
             return self._compute(op, args, kwargs, place)
         if plan.computable and op in unknowns.FINDS_FAULTS:
             return self._adopt(torch.zeros(args[0].shape, dtype=torch.bool), place, {})
@@ -207,24 +217,24 @@ class FakeRecorder(TorchDispatchMode):
         for block in held:
             self.release(block)
         if op in unknowns.CHOOSES_INDEXES:
-            return result[0], self._adopt(unknowns.even_indexes(op, args, kwargs, result[1]), place, {})
+            return result[0], self._adopt(unknowns.even_indexes(args, result[1]), place, {})
         if op is aten.add.Tensor and self.span.phase == "backward":
             self._note_sum(args[0], result)
         return result
 
-    def _plan(self, op: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> ShapePlan:
+    def _plan(self, op: Operator, args: Args, kwargs: Keywords, tensors: list[torch.Tensor]) -> ShapePlan:
         key = (op, self._card_name, signature(args, tensors), *kwargs, signature(kwargs.values(), tensors))
         plan = _PLANS.get(key)
         if plan is None:
             plan = _PLANS[key] = make_plan(op, args, kwargs, self.card)
         return plan
 
-    def _count(self, op: Any, work: Work, tensors: list[torch.Tensor], place: Place) -> None:
+    def _count(self, op: Operator, work: Work, tensors: list[torch.Tensor], place: Place) -> None:
         if op in _STATE_MAKERS and (self.span.phase, self.span.step) == ("optimizer", 0):
             return  # Later steps find the optimizer's state there.
         if self.card:
             if op in (aten.copy_.default, aten._to_copy.default):
-                sides = {_place_of(tensor) for tensor in tensors} | {place}
+                sides = {place_of(tensor) for tensor in tensors} | {place}
                 if Place.DEVICE in sides and len(sides) > 1:
                     kernel = "pinned-copy" if Place.PINNED in sides else "copy"
                     self.span.work[Work(kernel, work.width, 0, work.moved_bytes[-1:])] += 1
@@ -233,14 +243,14 @@ class FakeRecorder(TorchDispatchMode):
                 work = work._replace(kernel="host")
         self.span.work[work] += 1
 
-    def _take_workspace(self, op: Any) -> None:
+    def _take_workspace(self, op: Operator) -> None:
         """cuBLAS keeps one for each thread, and autograd has a thread of its own."""
         thread = self.span.phase == "backward"
         if self.card and thread not in self._workspaces and "convolution" not in op.__name__:
             self._workspaces.add(thread)
             self.reserve(kernels.blas_workspace_bytes(self.card), Place.DEVICE, "workspace")
 
-    def _kind_of(self, op: Any, plan: ShapePlan, tensors: list[torch.Tensor]) -> str:
+    def _kind_of(self, op: Operator, plan: ShapePlan, tensors: list[torch.Tensor]) -> str:
         if self.kind_by_caller is not None and (kind := self.kind_by_caller(sys._getframe(2).f_code)):
             return kind
         if self._kind == "activations":
@@ -255,36 +265,35 @@ class FakeRecorder(TorchDispatchMode):
             tensor = tensors[output.alias]
             return tensor if tensor.shape == output.shape else self._resize(tensor, output)
         storage = self._watch(fake_storage(output.size_bytes, place == Place.DEVICE), place, kind)
-        return view_of(storage, output.dtype, place == Place.DEVICE, output.shape, output.stride)
+        return view_of(storage, output.dtype, output.shape, output.stride)
 
     def _resize(self, tensor: torch.Tensor, output: Output) -> torch.Tensor:
         storage = tensor.untyped_storage()
         if output.size_bytes > storage.nbytes():
-            storage = self._watch(
-                fake_storage(output.size_bytes, is_on_card(tensor)), _place_of(tensor), self._kind
-            )
+            storage = fake_storage(output.size_bytes, is_on_card(tensor))
+            self._watch(storage, place_of(tensor), self._kind)
         return tensor.set_(storage, 0, output.shape, output.stride)
 
     def _watch(self, storage: Any, place: Place, kind: str) -> Any:
         storage.place = place
         if (size_bytes := storage.nbytes()) and self._records:
             storage.block = self.reserve(size_bytes, place, kind)
-            storage.watcher = weakref.ref(storage, self._died)
+            storage.watcher = weakref.ref(storage, self._on_free)
             self._watched[storage.watcher] = storage.block
         return storage
 
-    def _died(self, watcher: Any) -> None:
+    def _on_free(self, watcher: object) -> None:
         block = self._watched.pop(watcher, None)
         if block is None:
             return
         if self._sum is not None and self._sum[0] == block and (storage := self._sum[2]()) is not None:
-            self._drop_birth(self._sum[1])
+            self._forget(self._sum[1])
             storage.block = self._watched[storage.watcher] = block
             self._sum = None
         else:
             self.release(block)
 
-    def _drop_birth(self, block: int) -> None:
+    def _forget(self, block: int) -> None:
         events = self.trace.events
         del events[next(index for index in reversed(range(len(events))) if events[index] == block)]
         self.trace.sizes[block] = 0
@@ -294,17 +303,14 @@ class FakeRecorder(TorchDispatchMode):
 
         So where the first dies straight after such a sum, the result takes over its block.
         """
-        if (
-            torch.is_grad_enabled()
-            or first._is_view()
-            or sys._getframe(2).f_code.co_name != "_engine_run_backward"
-        ):
+        by_autograd = sys._getframe(2).f_code.co_name == "_engine_run_backward"
+        if torch.is_grad_enabled() or first._is_view() or not by_autograd:
             return
-        old, new = (getattr(tensor.untyped_storage(), "block", None) for tensor in (first, result))
+        old, new = block_of(first), block_of(result)
         if old is not None and new is not None and self.trace.sizes[old] == self.trace.sizes[new]:
             self._sum = old, new, weakref.ref(result.untyped_storage())
 
-    def _compute(self, op: Any, args: Any, kwargs: Any, place: Place) -> Any:
+    def _compute(self, op: Operator, args: Args, kwargs: Keywords, place: Place) -> Any:
         originals: dict[int, torch.Tensor] = {}
 
         def real(tensor: torch.Tensor) -> torch.Tensor:
@@ -323,12 +329,10 @@ class FakeRecorder(TorchDispatchMode):
         def adopt(tensor: torch.Tensor) -> torch.Tensor:
             if id(tensor) in originals:
                 return originals[id(tensor)]
-            values, on_card = tensor.untyped_storage(), place == Place.DEVICE
-            backing = None if tensor.is_meta else values
-            storage = self._watch(fake_storage(values.nbytes(), on_card, backing), place, self._kind)
-            return view_of(
-                storage, tensor.dtype, on_card, tensor.shape, tensor.stride(), int(tensor.storage_offset())
-            )
+            values = tensor.untyped_storage()
+            storage = fake_storage(values.nbytes(), place == Place.DEVICE, None if tensor.is_meta else values)
+            self._watch(storage, place, self._kind)
+            return view_of(storage, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
         return each(result, torch.Tensor, adopt)
 
@@ -341,14 +345,7 @@ def keeping_the_index(
     return (tensor if device is None else tensor.to(device)).requires_grad_(requires_grad)
 
 
-def _place_of(tensor: torch.Tensor) -> Place:
-    return getattr(tensor.untyped_storage(), "place", Place.HOST)
-
-
-def _resizes(plan: ShapePlan, tensors: list[torch.Tensor]) -> bool:
-    result = plan.result
-    return (
-        isinstance(result, Output)
-        and result.alias is not None
-        and tensors[result.alias].shape != result.shape
-    )
+def _resizes(result: object, tensors: list[torch.Tensor]) -> bool:
+    if not isinstance(result, Output) or result.alias is None:
+        return False
+    return tensors[result.alias].shape != result.shape

@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from autofit.trace.base import Place
+
 HOST = torch.device("cpu")
 CARD = torch.device("cpu", 1)
 
@@ -45,7 +47,7 @@ def _seed(dtype: torch.dtype, on_card: bool) -> torch.Tensor:
         return seed
 
 
-def fake_storage(size_bytes: int, on_card: bool, backing: Any = None) -> Any:
+def fake_storage(size_bytes: int, on_card: bool, backing: torch.UntypedStorage | None = None) -> Any:
     """A storage of this size. It holds values only where `backing`, a real storage, is given."""
     address = next(_ADDRESSES) if backing is None else backing.data_ptr()
     storage: Any = _storage_at(address, CARD if on_card else HOST, size_bytes)
@@ -55,14 +57,22 @@ def fake_storage(size_bytes: int, on_card: bool, backing: Any = None) -> Any:
 
 
 def view_of(
-    storage: Any,
+    storage: torch.UntypedStorage,
     dtype: torch.dtype,
-    on_card: bool,
     shape: Sequence[int],
     stride: Sequence[int],
     offset: int = 0,
 ) -> torch.Tensor:
-    return _seed(dtype, on_card).data.set_(storage, offset, shape, stride)
+    return _seed(dtype, storage.device == CARD).data.set_(storage, offset, shape, stride)
+
+
+def block_of(tensor: torch.Tensor) -> int | None:
+    """Its number in the trace. None for a tensor that is empty, or was not recorded."""
+    return getattr(tensor.untyped_storage(), "block", None)
+
+
+def place_of(tensor: torch.Tensor) -> Place:
+    return getattr(tensor.untyped_storage(), "place", Place.HOST)
 
 
 def is_known(tensor: torch.Tensor) -> bool:
@@ -79,4 +89,4 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor:
     backing = getattr(tensor.untyped_storage(), "backing", None)
     if backing is None:
         return tensor
-    return view_of(backing, tensor.dtype, False, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+    return view_of(backing, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))

@@ -2,13 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
+from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DistributedType
 
@@ -16,16 +15,12 @@ from autofit.devices.fake.recorder import FakeRecorder
 from autofit.devices.fake.tensors import CARD, is_on_card
 from autofit.errors import Unsupported
 from autofit.hooks.upstream import attribute, lookup, replace, wrap
+from autofit.nested import plain_tensors
 from autofit.setup import Setup
 from autofit.trace.base import Place, Work
 
 # TrainingArguments whose memory is in kernels or processes that fake tensors never reach.
-UNSEEN = (
-    "torch_compile",
-    "torch_compile_backend",
-    "torch_compile_mode",
-    "parallelism_config",
-)
+UNSEEN = ("torch_compile", "torch_compile_backend", "torch_compile_mode", "parallelism_config")
 
 
 def refuse_the_unseen(setup: Setup) -> None:
@@ -37,10 +32,14 @@ def refuse_the_unseen(setup: Setup) -> None:
 
 
 def patch(recorder: FakeRecorder, stack: ExitStack) -> None:
+    def release(*objects: object) -> list[None]:
+        recorder.empty_cache()
+        return [None] * len(objects)
+
     stack.callback(attribute(GradientState, "_reset_state"))
     stack.callback(attribute(AcceleratorState, "_reset_state"), reset_partial_state=True)
     # It would run the garbage collector, which takes longer than a dry run.
-    replace("accelerate.accelerator:release_memory", lambda *objects: _released(recorder, objects), stack)
+    replace("accelerate.accelerator:release_memory", release, stack)
     replace("transformers.trainer:clear_device_cache", lambda *_, **__: recorder.empty_cache(), stack)
     replace("torch.cuda:empty_cache", recorder.empty_cache, stack)
     _save_without_writing(recorder, stack)
@@ -63,7 +62,7 @@ def _forget_32_bit_weights() -> None:
 def page_to_ram(recorder: FakeRecorder, stack: ExitStack) -> None:
     """A paged optimizer's worst case: all its state is in RAM, and goes to the card and back at each step."""
 
-    def paged(*shape: int, dtype: torch.dtype, device: Any) -> torch.Tensor:
+    def paged(*shape: int, dtype: torch.dtype, device: object) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         vars(tensor)["is_paged"] = True
         return tensor
@@ -75,20 +74,15 @@ def page_to_ram(recorder: FakeRecorder, stack: ExitStack) -> None:
         replace(f"bitsandbytes.functional:{name}", answer, stack)
 
 
-def _released(recorder: FakeRecorder, objects: tuple[Any, ...]) -> list[None]:
-    recorder.empty_cache()
-    return [None] * len(objects)
+def _several_cards_or_one(*_: object) -> tuple[str | None, DistributedType]:
+    if torch.distributed.is_initialized():
+        return "fake", DistributedType.MULTI_GPU
+    return None, DistributedType.NO
 
 
-def _several_cards_or_one(*_: Any) -> tuple[str | None, Any]:
-    return (
-        ("fake", DistributedType.MULTI_GPU)
-        if torch.distributed.is_initialized()
-        else (None, DistributedType.NO)
-    )
-
-
-def _with_fp16(initialise: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
+def _with_fp16(
+    initialise: Callable[..., None], accelerator: Accelerator, *args: object, **kwargs: object
+) -> None:
     """accelerate drops fp16 where the device's type is cpu. The loss scaler, which takes no memory, stays off."""
     initialise(accelerator, *args, **kwargs)
     if accelerator.mixed_precision == "fp16" and accelerator.distributed_type != DistributedType.DEEPSPEED:
@@ -96,41 +90,23 @@ def _with_fp16(initialise: Any, accelerator: Any, *args: Any, **kwargs: Any) -> 
 
 
 def _save_without_writing(recorder: FakeRecorder, stack: ExitStack) -> None:
-    def save(copies: Any, value: Any, path: Any, *_: Any, **__: Any) -> None:
-        on_card = [tensor.nbytes for tensor in tensors_in(value) if is_on_card(tensor)]
-        recorder.touch([copies(value, on_card)], Place.HOST, "saving")
+    def save(value: object, path: str | Path, *_: object, at_once: bool = True, **__: object) -> None:
+        """safetensors brings all its tensors to the host at once."""
+        sizes = [tensor.nbytes for tensor in plain_tensors(value) if is_on_card(tensor)]
+        recorder.touch([sum(sizes) if at_once else max(sizes, default=0)], Place.HOST, "saving")
         Path(path).touch()
 
-    # safetensors brings all its tensors to the host at once.
-    for path in (
-        "transformers.modeling_utils:safe_save_file",
-        "safetensors.torch:save_file",
-    ):
-        replace(path, partial(save, lambda _, sizes: sum(sizes)), stack)
-    replace("torch:save", partial(save, _pickled_bytes), stack)
+    def save_pickled(value: object, path: str | Path, *_: object, **__: object) -> None:
+        """torch.save copies one tensor at a time. Resuming reads a plain optimizer's whole state, which counts here."""
+        save(value, path, at_once=isinstance(value, Mapping) and "param_groups" in value)
 
-    def save_adapters(model: Any, folder: str, state_dict: Any = None, **_: Any) -> None:
+    def save_adapters(model: torch.nn.Module, folder: str, state_dict: object = None, **_: object) -> None:
         """PEFT's own way to pick them takes seconds for a deep model."""
         trainable = [weight for weight in model.parameters() if weight.requires_grad]
-        save(
-            lambda _, sizes: sum(sizes),
-            trainable * (state_dict is None),
-            Path(folder, "adapter_model.safetensors"),
-        )
+        save(trainable if state_dict is None else [], Path(folder, "adapter_model.safetensors"))
 
+    replace("transformers.modeling_utils:safe_save_file", save, stack)
+    replace("safetensors.torch:save_file", save, stack)
+    replace("torch:save", save_pickled, stack)
     replace("peft:PeftModel.save_pretrained", save_adapters, stack)
     replace("peft:PeftModel.create_or_update_model_card", lambda *_: None, stack)
-
-
-def _pickled_bytes(value: Any, sizes: list[int]) -> int:
-    """torch.save copies one tensor at a time. Resuming reads a plain optimizer's whole state, which counts here."""
-    is_optimizer = isinstance(value, Mapping) and "param_groups" in value
-    return sum(sizes) if is_optimizer else max(sizes, default=0)
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield getattr(value, "_local_tensor", value)
-    elif isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)

@@ -2,7 +2,8 @@
 
 import sys
 from contextlib import ExitStack
-from typing import Any
+
+import torch
 
 from autofit.hooks.upstream import replace
 
@@ -18,6 +19,6 @@ def patch(stack: ExitStack) -> None:
     replace(f"{_MODULE}:_addmm_fp32", _add_product, stack)
 
 
-def _add_product(total: Any, left: Any, right: Any) -> None:
+def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     """cuBLAS sums 16-bit products in fp32 with no copy of either side."""
     total.view(left.dtype)[:, : right.shape[1]].addmm_(left, right)

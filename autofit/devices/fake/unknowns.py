@@ -1,11 +1,10 @@
 """Answers for operators whose result depends on values that a dry run does not have."""
 
-from typing import Any
-
 import torch
 
-from autofit.devices.fake.shapes import META, each
+from autofit.devices.fake.shapes import META
 from autofit.devices.fake.tensors import HOST, is_known, values_of
+from autofit.nested import Args, Keywords, Operator, map_nested
 from autofit.sizes import MIB
 
 aten = torch.ops.aten
@@ -35,13 +34,13 @@ def needs_values(error: Exception) -> bool:
     )
 
 
-def on_host(kwargs: dict[str, Any]) -> dict[str, Any]:
+def on_host(kwargs: Keywords) -> Keywords:
     return kwargs | {
         name: value for name, value in (("device", HOST), ("pin_memory", False)) if name in kwargs
     }
 
 
-def answer(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def answer(op: Operator, args: Args, kwargs: Keywords) -> object:
     """The operator's result, with the worst case for memory where values are unknown."""
     if op is aten.is_pinned.default:
         return False
@@ -59,7 +58,8 @@ def answer(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return torch.empty(_kept(args[1]) * repeats, dtype=args[0].dtype, device=META)
     if op is aten.nonzero.default and not is_known(args[0]) and args[0].numel() > _MOST_LISTED:
         return _positions(args[0])
-    return op(*each(args, torch.Tensor, _stand_in), **each(on_host(kwargs), torch.Tensor, _stand_in))
+    args, kwargs = map_nested(torch.Tensor, _stand_in, (args, on_host(kwargs)))
+    return op(*args, **kwargs)
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -90,19 +90,16 @@ def _pick(source: torch.Tensor, indexes: list[torch.Tensor | None]) -> torch.Ten
             numbers += _positions(index).unbind(1)
         else:
             numbers.append(index)
-    meta = each(
-        [source, numbers],
-        torch.Tensor,
-        lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=META),
+    meta = map_nested(
+        torch.Tensor, lambda one: torch.empty(one.shape, dtype=one.dtype, device=META), [source, numbers]
     )
     picked: torch.Tensor = aten.index.Tensor(*meta)
     return picked
 
 
-def even_indexes(op: Any, args: Any, kwargs: dict[str, Any], indexes: torch.Tensor) -> torch.Tensor:
+def even_indexes(args: Args, indexes: torch.Tensor) -> torch.Tensor:
     """Indexes for topk that go round all the choices, as a balanced router sends tokens to its experts."""
     dim = args[2] if len(args) > 2 else -1
     shape = indexes.movedim(dim, -1).shape
-    return (
-        (torch.arange(indexes.numel()) % max(args[0].shape[dim], 1)).view(shape).movedim(-1, dim).contiguous()
-    )
+    in_turn = torch.arange(indexes.numel()) % max(args[0].shape[dim], 1)
+    return in_turn.view(shape).movedim(-1, dim).contiguous()

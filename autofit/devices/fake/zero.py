@@ -7,11 +7,10 @@ DeepSpeed's private parts that are replaced here, and why:
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from types import CodeType
-from typing import Any
 from unittest import mock
 
 import deepspeed
@@ -20,11 +19,10 @@ from deepspeed.accelerator import get_accelerator
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from autofit.devices.deepspeed_support import skip_shared_memory_op
-from autofit.devices.fake.recorder import FakeRecorder, keeping_the_index
-from autofit.devices.fake.streams import Stream
-from autofit.devices.fake.tensors import CARD, is_on_card
-from autofit.devices.fake.trainer import tensors_in
+from autofit.devices.fake.recorder import FakeRecorder, Stream, keeping_the_index
+from autofit.devices.fake.tensors import CARD, block_of, is_on_card
 from autofit.hooks.upstream import attribute, replace
+from autofit.nested import plain_tensors
 from autofit.setup import Setup
 from autofit.trace.base import Work
 
@@ -45,19 +43,15 @@ def patch(recorder: FakeRecorder, stack: ExitStack) -> None:
     for module in ("stage3", "partition_parameters"):
         replace(f"deepspeed.runtime.zero.{module}:assert_ints_same_as_other_ranks", lambda *_: None, stack)
     replace("deepspeed.ops.op_builder.builder:OpBuilder.load", lambda *_, **__: _NoOp(recorder), stack)
-    replace(
-        "torch._tensor_str:_str", lambda *_, **__: "fake", stack
-    )  # Stage 3 formats weights for a log line.
+    # Stage 3 formats weights for a log line.
+    replace("torch._tensor_str:_str", lambda *_, **__: "fake", stack)
     replace("cpuinfo:get_cpu_info", dict, stack)  # It starts a subprocess, which takes a second.
     replace(f"{_ACCELERATOR}.is_fp16_supported", lambda _: True, stack)
     if recorder.on_cuda:
         _as_a_card(recorder, stack)
     # Stage 3 puts this in torch.tensor's place, during and after loading.
-    replace(
-        "deepspeed.runtime.zero.partition_parameters:_orig_torch_tensor",
-        partial(keeping_the_index, torch.tensor),
-        stack,
-    )
+    make_tensor = partial(keeping_the_index, torch.tensor)
+    replace("deepspeed.runtime.zero.partition_parameters:_orig_torch_tensor", make_tensor, stack)
     # DeepSpeed remembers its backend and groups in globals, which the next dry run must not see.
     stack.enter_context(mock.patch.dict(vars(deepspeed.utils.groups)))
     replace("deepspeed.comm.comm:cdb", None, stack)
@@ -71,17 +65,17 @@ def patch(recorder: FakeRecorder, stack: ExitStack) -> None:
 
 def _as_a_card(recorder: FakeRecorder, stack: ExitStack) -> None:
     default = Stream(0)
-    answers: dict[str, Callable[..., Any]] = {
+    answers: dict[str, Callable[..., object]] = {
         "device_name": lambda *_: str(CARD),
         "current_device_name": lambda: str(CARD),
         "on_accelerator": is_on_card,
         "empty_cache": recorder.empty_cache,
         "is_synchronized_device": lambda: False,
         "use_host_timers": lambda: True,
-        "Stream": lambda *_, **__: Stream(recorder.new_stream()),
+        "Stream": lambda *_, **__: recorder.new_stream(),
         "Event": lambda *_, **__: default,
-        "stream": lambda stream: recorder.on_stream(recorder.stream if stream is None else stream.number),
-        "current_stream": lambda *_: Stream(recorder.stream),
+        "stream": recorder.on_stream,
+        "current_stream": lambda *_: recorder.stream,
         "default_stream": lambda *_: default,
         "_torch_pin_memory": lambda tensor: tensor if is_on_card(tensor) else _pinned(tensor, tensor.shape),
         "_torch_empty_pinned": _pinned,
@@ -98,18 +92,16 @@ class _NoOp:
         self._recorder = recorder
 
     def __getattr__(self, name: str) -> Callable[..., int]:
-        def call(*args: Any) -> int:
-            if tensors := list(tensors_in(args)):
+        def call(*args: object) -> int:
+            if tensors := list(plain_tensors(args)):
                 kernel = "host" if self._recorder.on_cuda and not is_on_card(tensors[-1]) else "foreach"
-                self._recorder.span.work[
-                    Work(kernel, 4, 0, (2 * sum(tensor.nbytes for tensor in tensors),))
-                ] += 1
+                self._recorder.add_work(kernel, 2 * sum(tensor.nbytes for tensor in tensors))
             return 0
 
         return call
 
 
-def _pinned(like: torch.Tensor, shape: Any) -> torch.Tensor:
+def _pinned(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return torch.empty(shape, dtype=like.dtype, device="cpu", pin_memory=True)
 
 
@@ -125,24 +117,25 @@ def _kind_by_caller(code: CodeType) -> str | None:
     return "gathered_weights" if "partition_parameters" in path else "zero_buffers"
 
 
-def _state(engine: Any) -> list[torch.Tensor]:
-    return list(tensors_in(list(getattr(engine.optimizer, "optimizer", engine.optimizer).state.values())))
+def _state(engine: deepspeed.DeepSpeedEngine) -> object:
+    return getattr(engine.optimizer, "optimizer", engine.optimizer).state
 
 
-def label(recorder: FakeRecorder, engine: Any) -> None:
+def label(recorder: FakeRecorder, engine: deepspeed.DeepSpeedEngine) -> None:
     zero, stage = engine.optimizer, engine.zero_optimization_stage()
     for kind, names in _HOLDINGS.items() if stage else ():
-        tensors = list(
-            tensors_in([attribute(zero, names[stage == 3]), getattr(zero, _OFFLOADED.get(kind, ""), None)])
-        )
+        tensors = [
+            attribute(zero, names[1 if stage == 3 else 0]),
+            getattr(zero, _OFFLOADED.get(kind, ""), None),
+        ]
         recorder.label(tensors, kind)
         if kind == "optimizer":
-            recorder.label([tensor.grad for tensor in tensors if tensor.is_leaf], "gradients")
+            recorder.label([tensor.grad for tensor in plain_tensors(tensors) if tensor.is_leaf], "gradients")
     recorder.label(_state(engine), "optimizer")
     recorder.label([getattr(parameter, "ds_tensor", None) for parameter in engine.parameters()], "weights")
 
 
-def _ranks_that_differ(engine: Any) -> tuple[int, ...]:
+def _ranks_that_differ(engine: deepspeed.DeepSpeedEngine) -> tuple[int, ...]:
     """A rank keeps whole gradients for every weight that reaches into its part, from the first that arrives.
 
     So the fullest is the first, the last, whose gradients arrive before the activations are gone, or the one
@@ -159,23 +152,18 @@ def _ranks_that_differ(engine: Any) -> tuple[int, ...]:
     return tuple({ranks - 1, reach.index(max(reach))} - {0})
 
 
-def finish(recorder: FakeRecorder, engine: Any, setup: Setup) -> None:
+def finish(recorder: FakeRecorder, engine: deepspeed.DeepSpeedEngine, setup: Setup) -> None:
     trace = recorder.trace
     if engine.zero_optimization_stage() in (1, 2):
         trace.other_ranks = _ranks_that_differ(engine)
     if setup.zero.get("offload_optimizer", {}).get("device") == "nvme":
         # The engine ran with its optimizer in RAM. On NVMe only a few swap buffers of it are there.
         groups = attribute(engine.optimizer, _HOLDINGS["optimizer"][1])
-        swapped = list(tensors_in([groups, _state(engine), [group.grad for group in groups]]))
-        blocks = [
-            block
-            for tensor in swapped
-            if (block := getattr(tensor.untyped_storage(), "block", None)) is not None
-        ]
+        swapped = list(plain_tensors([groups, _state(engine), [group.grad for group in groups]]))
+        blocks = [block for block in map(block_of, swapped) if block is not None]
+        buffers_bytes = (_SWAP_BUFFERS + 2) * max(group.nbytes for group in groups)
         for block in blocks:
-            trace.sizes[block] = (
-                (_SWAP_BUFFERS + 2) * max(group.nbytes for group in groups) if block == blocks[0] else 1
-            )
+            trace.sizes[block] = buffers_bytes if block == blocks[0] else 1
         moved = sum(tensor.nbytes for tensor in swapped)
         trace.spans[trace.last_step()[-1]].work[Work("nvme", 4, 0, (moved, moved))] += 1
     # The engine's hooks make cycles through autograd, which would keep every dry run's model alive.
