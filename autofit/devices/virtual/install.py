@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from autofit.devices.virtual import library
@@ -27,30 +29,32 @@ def install() -> None:
         TRITON_CACHE_DIR=str(kernels / "triton"), TORCHINDUCTOR_CACHE_DIR=str(kernels / "inductor")
     )
     when_imported("torch", _on_torch)
-    when_imported("safetensors.torch", lambda _: _ours("weights").skip_safetensors_data())
-    when_imported("transformers.modeling_utils", lambda _: _ours("weights").load_blank_checkpoints())
-    when_imported("deepspeed.runtime.engine", lambda _: _ours("weights").save_for_absent_ranks())
+    when_imported("safetensors.torch", lambda _: _module("weights").skip_safetensors_data())
+    when_imported("transformers.modeling_utils", lambda _: _module("weights").load_blank_checkpoints())
+    when_imported("deepspeed.runtime.engine", lambda _: _module("weights").save_for_absent_ranks())
     when_imported("deepspeed.ops.op_builder.builder", _skip_compiled_ops)
 
 
-def _ours(name: str) -> Any:
+def _module(name: str) -> ModuleType:
     return import_module(f"autofit.devices.virtual.{name}")
 
 
-def _on_torch(torch: Any) -> None:
+def _on_torch(torch: ModuleType) -> None:
     # There is no cuDNN here, so convolutions and attention take torch's other kernels.
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
     lookup("torch.cuda:_lazy_call")(_note_architectures)  # Asking now would spoil this process for forks.
-    _ours("values").register()
-    _ours("weights").skip_pickled_data()
+    _module("values").register()
+    _module("weights").skip_pickled_data()
     wrap("torch.distributed.distributed_c10d:_new_process_group_helper", _without_gloo)
     wrap("torch.nn.parallel.distributed:DistributedDataParallel.forward", _after_the_watchdog)
     for module in ("torch.distributed", "torch.distributed.distributed_c10d"):
         wrap(f"{module}:gather", _for_absent_ranks)
 
 
-def _for_absent_ranks(gather: Any, tensor: Any, gather_list: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _for_absent_ranks(
+    gather: Callable[..., object], tensor: Any, gather_list: Any = None, *args: object, **kwargs: object
+) -> object:
     """torch gathers by receiving from each rank, and one that does not run sends nothing."""
     if os.environ.get("AUTOFIT_VIRTUAL_RANKS"):
         for place in gather_list or ():
@@ -58,7 +62,9 @@ def _for_absent_ranks(gather: Any, tensor: Any, gather_list: Any = None, *args: 
     return gather(tensor, gather_list, *args, **kwargs)
 
 
-def _after_the_watchdog(forward: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _after_the_watchdog(
+    forward: Callable[..., object], model: Any, *args: object, **kwargs: object
+) -> object:
     """NCCL's watchdog holds DDP's first buckets until it next polls. Here a whole step can pass before that."""
     rebuilds = not (attribute(model, "_has_rebuilt_buckets") or model.find_unused_parameters)
     if rebuilds and lookup("torch.distributed:get_backend")(model.process_group) == "nccl":
@@ -72,8 +78,14 @@ def _note_architectures() -> None:
 
 
 def _without_gloo(
-    make_group: Any, size: int, rank: int, ranks: Any, backend: str, *args: Any, **kwargs: Any
-) -> Any:
+    make_group: Callable[..., object],
+    size: int,
+    rank: int,
+    ranks: object,
+    backend: str,
+    *args: object,
+    **kwargs: object,
+) -> object:
     """gloo would wait for the ranks that do not run. torch's fake group answers for them."""
     if os.environ.get("AUTOFIT_VIRTUAL_RANKS"):
         import_module("torch.testing._internal.distributed.fake_pg")
@@ -88,11 +100,11 @@ def _without_gloo(
 class _NoKernels:
     """In place of a compiled DeepSpeed op. They allocate nothing, and would touch the offloaded state."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., int]:
         return lambda *_, **__: 0
 
 
-def _skip_compiled_ops(builder: Any) -> None:
+def _skip_compiled_ops(builder: ModuleType) -> None:
     import torch
 
     replace(f"{builder.__name__}:OpBuilder.load", lambda *_, **__: _NoKernels())

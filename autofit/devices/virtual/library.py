@@ -19,18 +19,9 @@ from autofit.errors import AutofitError
 SOURCES = Path(__file__).with_name("src")
 CUDA, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 _LIBRARIES, _CHECKSUM = (CUDA, NVML, "libcuda.so"), "sha256"
+_FLAGS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-pthread")
 # The signatures are NVIDIA's, so most parameters are unused.
-_FLAGS = (
-    "-O2",
-    "-std=gnu11",
-    "-shared",
-    "-fPIC",
-    "-pthread",
-    "-Wall",
-    "-Wextra",
-    "-Wno-unused-parameter",
-    "-Werror",
-)
+_WARNINGS = ("-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
 # Each of these that the sources do not define gets a stub that succeeds.
 _STUBBED = re.compile(r"_*cuda[A-Z]|cu[A-Z](?!ile)|cublas|nccl[A-Z]")
 # torch and Triton look these up by name, so no library lists them as imports.
@@ -109,7 +100,7 @@ def _compile(torch: Path, folder: Path) -> None:
     )
     nvml = SOURCES / "nvml.c"
     others = [path for path in sorted(SOURCES.glob("*.c")) if path != nvml]
-    flags = [*(_compiler() or ()), *_FLAGS, f"-DCUDA_VERSION={cuda_version()}"]
+    flags = [*(_compiler() or ()), *_FLAGS, *_WARNINGS, f"-DCUDA_VERSION={cuda_version()}"]
     for name, sources in ((NVML, [SOURCES / "card.c", nvml]), (CUDA, [*others, stubs])):
         _output([*flags, f"-Wl,-soname,{name}", "-Wl,-Bsymbolic", *sources, "-ldl", "-o", folder / name])
     (folder / "libcuda.so").symlink_to(CUDA)  # Triton links against this name.

@@ -9,9 +9,9 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -19,39 +19,36 @@ import torch
 
 from autofit.devices.virtual.values import COPIED_BYTES
 from autofit.hooks.upstream import changed, lookup, replace, wrap
+from autofit.library_types import ModelConfig
 
+Tensors = dict[str, torch.Tensor]
 # The kernel refuses to map a file for writing that is larger than RAM.
 SHARD_BYTES = 2**31
 _MARK = b"autofit: saved on a virtual GPU, without its weights\n"
-_SAFETENSORS_TYPES = {"float": "F", "bfloat": "BF", "int": "I", "uint": "U", "bool": "BOOL"}
 
 
-def write_blank(tensors: Mapping[str, Any], path: str | os.PathLike[str], metadata: Any = None) -> None:
+def write_blank(tensors: Tensors, filename: str | os.PathLike[str], metadata: object = None) -> None:
     """A safetensors file of zeros, as a sparse file that takes no disk."""
-    header: dict[str, Any] = {"__metadata__": metadata or {"format": "pt"}}
+    type_names = {dtype: name for name, dtype in lookup("safetensors.torch:_TYPES").items()}
+    header: dict[str, object] = {"__metadata__": metadata or {"format": "pt"}}
     end = 0
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
-        kind = str(tensor.dtype).removeprefix("torch.").replace("fn", "").upper()
-        for word, letters in _SAFETENSORS_TYPES.items():
-            kind = letters + kind[len(word) :] if kind.startswith(word.upper()) else kind
+        offsets = [end, end + tensor.nbytes]
         header[name] = {
-            "dtype": kind,
+            "dtype": type_names[tensor.dtype],
             "shape": list(tensor.shape),
-            "data_offsets": [end, end + tensor.nbytes],
+            "data_offsets": offsets,
         }
         end += tensor.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with Path(path).open("wb") as file:
+    with Path(filename).open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(8 + len(text) + end)
 
 
 def skip_safetensors_data() -> None:
-    replace(
-        "safetensors.torch:save_file",
-        lambda tensors, filename, metadata=None: write_blank(tensors, filename, metadata),
-    )
+    replace("safetensors.torch:save_file", write_blank)
 
 
 def load_blank_checkpoints() -> None:
@@ -61,12 +58,10 @@ def load_blank_checkpoints() -> None:
     else:
         path = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
         load = lookup(path).__func__
-        replace(
-            path, classmethod(wraps(load)(lambda *args, **kwargs: _from_blank_folder(load, *args, **kwargs)))
-        )
+        replace(path, classmethod(wraps(load)(partial(_from_blank_folder, load))))
 
 
-def _blank_checkpoint(*_: Any, **__: Any) -> tuple[list[str], dict[str, Any]]:
+def _blank_checkpoint(*_: object, **__: object) -> tuple[list[str], dict[str, Any]]:
     caller = sys._getframe(1).f_locals  # Only from_pretrained knows the model's class and its final config.
     if not {"cls", "config", "hf_quantizer"} <= caller.keys():
         raise changed("transformers", "from_pretrained with the variables cls, config and hf_quantizer")
@@ -78,7 +73,7 @@ def _blank_checkpoint(*_: Any, **__: Any) -> tuple[list[str], dict[str, Any]]:
 
 
 def _from_blank_folder(
-    load: Any, kind: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
+    load: Callable[..., Any], kind: Any, pretrained_model_name_or_path: Any, *args: object, **kwargs: Any
 ) -> Any:
     """An older from_pretrained looks for its files itself, so it is given a folder that has them."""
     name, config = pretrained_model_name_or_path, cast(Any, kwargs.get("config"))
@@ -97,10 +92,10 @@ def _from_blank_folder(
     return model
 
 
-def _write_shards(kind: Any, config: Any) -> tuple[Path, dict[str, str]]:
+def _write_shards(kind: type, config: ModelConfig) -> tuple[Path, dict[str, str]]:
     """A new folder of blank files, and the name of each tensor's file."""
     folder = Path(tempfile.mkdtemp(prefix="blank-", dir=os.environ["AUTOFIT_VIRTUAL_FOLDER"]))
-    shards: list[dict[str, Any]] = []
+    shards: list[Tensors] = []
     room = 0
     for name, tensor in _stored_tensors(kind, copy.deepcopy(config)).items():
         if tensor.nbytes > room:
@@ -115,7 +110,7 @@ def _write_shards(kind: Any, config: Any) -> tuple[Path, dict[str, str]]:
     return folder, weight_map
 
 
-def _stored_tensors(kind: Any, config: Any) -> dict[str, Any]:
+def _stored_tensors(kind: type, config: ModelConfig) -> Tensors:
     """What save_pretrained would write for this model, on the meta device."""
     dtype = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None) or torch.float32
     dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
@@ -134,16 +129,15 @@ def _stored_tensors(kind: Any, config: Any) -> dict[str, Any]:
 def save_for_absent_ranks() -> None:
     """DeepSpeed resumes only where every rank's files are there. Those that do not run get the first rank's."""
 
-    def save(original: Any, engine: Any, folder: Any, *args: Any, **kwargs: Any) -> Any:
+    def save(original: Callable[..., Any], engine: Any, folder: str, *args: object, **kwargs: Any) -> Any:
         result, running = original(engine, folder, *args, **kwargs), os.environ.get("AUTOFIT_VIRTUAL_RANKS")
         if running and engine.global_rank == 0:
             absent = {str(rank) for rank in range(engine.world_size)} - set(running.split(","))
             for file in list(Path(folder).glob("*/*zero_pp_rank_0_*")):
                 for rank in absent:
+                    link = file.with_name(file.name.replace("pp_rank_0_", f"pp_rank_{rank}_"))
                     with suppress(FileExistsError):
-                        file.with_name(file.name.replace("pp_rank_0_", f"pp_rank_{rank}_")).symlink_to(
-                            file.name
-                        )
+                        link.symlink_to(file.name)
         return result
 
     wrap("deepspeed.runtime.engine:DeepSpeedEngine.save_checkpoint", save)
@@ -156,7 +150,7 @@ def skip_pickled_data() -> None:
 
 
 class _BlankPickler(pickle.Pickler):
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> Any:
         if not isinstance(value, torch.storage.TypedStorage):
             return None
         storage = value._untyped_storage
@@ -167,10 +161,10 @@ class _BlankPickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], map_location: Any) -> None:
+    def __init__(self, file: IO[bytes], map_location: object) -> None:
         super().__init__(file)
         self.restore = lookup("torch.serialization:_get_restore_location")(map_location)
-        self.storages: dict[int, Any] = {}
+        self.storages: dict[int, torch.UntypedStorage] = {}
 
     def persistent_load(self, saved: Any) -> Any:
         key, dtype, device, size_bytes, data = saved
@@ -182,15 +176,15 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _opened(f: Any, mode: str) -> Any:
-    return Path(f).open(mode) if isinstance(f, (str, os.PathLike)) else nullcontext(f)  # noqa: UP038, RUF100
+    return Path(f).open(mode) if isinstance(f, str | os.PathLike) else nullcontext(f)
 
 
 def _mark() -> bytes:
     return _MARK + os.environ["AUTOFIT_VIRTUAL_FOLDER"].encode() + b"\n"
 
 
-def _save(save: Any, value: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(value, (torch.storage.TypedStorage, torch.UntypedStorage)):  # noqa: UP038, RUF100
+def _save(save: Callable[..., Any], value: object, f: Any, *args: object, **kwargs: Any) -> Any:
+    if isinstance(value, torch.storage.TypedStorage | torch.UntypedStorage):
         # pickle's way with a tensor, as for another rank.
         return save(value, f, *args, **kwargs)
     with _opened(f, "wb") as file:
@@ -198,7 +192,7 @@ def _save(save: Any, value: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         return _BlankPickler(file).dump(value)
 
 
-def _load(load: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _load(load: Callable[..., Any], f: Any, map_location: object = None, *args: object, **kwargs: Any) -> Any:
     """Only what this run has saved is unpickled freely. Any other file goes through torch's own checks."""
     with _opened(f, "rb") as file:
         start = file.tell()

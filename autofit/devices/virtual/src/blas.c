@@ -13,18 +13,13 @@ static int new_handle(intptr_t *handle) {
   return SUCCESS;
 }
 
-static int default_mode(int *mode) {
-  *mode = 0;
-  return SUCCESS;
-}
-
 int cublasCreate_v2(intptr_t *handle) { return new_handle(handle); }
 int cublasLtCreate(intptr_t *handle) { return new_handle(handle); }
 int cublasLtMatmulDescCreate(intptr_t *handle) { return new_handle(handle); }
 int cublasLtMatrixLayoutCreate(intptr_t *handle) { return new_handle(handle); }
 int cublasLtMatmulPreferenceCreate(intptr_t *handle) { return new_handle(handle); }
-int cublasGetMathMode(void *handle, int *mode) { return default_mode(mode); }
-int cublasGetPointerMode_v2(void *handle, int *mode) { return default_mode(mode); }
+int cublasGetMathMode(void *handle, int *mode) { return ANSWER(mode, 0); }
+int cublasGetPointerMode_v2(void *handle, int *mode) { return ANSWER(mode, 0); }
 
 /* CUDA writes 13.1 as 13010, and cuBLAS as 130100. */
 size_t cublasLtGetVersion(void) { return CUDA_VERSION * 10; }

@@ -11,6 +11,9 @@
 /* Larger copies, fills and collectives move no data, so that a card's memory takes no RAM. */
 #define DATA_LIMIT (1 << 20)
 
+/* Most calls write one value and succeed. That is 0 in CUDA, cuBLAS, NCCL and NVML alike. */
+#define ANSWER(place, value) (*(place) = (value), 0)
+
 typedef struct {
   int pid;
   size_t bytes;

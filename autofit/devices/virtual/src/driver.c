@@ -13,31 +13,20 @@ typedef struct {
   int card;
 } Pages;
 
-static int answer(int *place, int value) {
-  *place = value;
-  return SUCCESS;
-}
-
-/* A handle that stands for a number. It is never NULL. */
-static int handle(intptr_t *place, int number) {
-  *place = number + 1;
-  return SUCCESS;
-}
+/* A handle stands for a number, and is never NULL. */
+static int handle(intptr_t *place, int number) { return ANSWER(place, number + 1); }
 
 int cuInit(unsigned flags) { return start_cuda(); }
-int cuDriverGetVersion(int *version) { return answer(version, CUDA_VERSION); }
-int cuDeviceGet(int *device, int index) { return answer(device, index); }
-int cuDeviceGetCount(int *count) { return answer(count, visible_count()); }
+int cuDriverGetVersion(int *version) { return ANSWER(version, CUDA_VERSION); }
+int cuDeviceGet(int *device, int index) { return ANSWER(device, index); }
+int cuDeviceGetCount(int *count) { return ANSWER(count, visible_count()); }
 int cuDeviceGetAttribute(int *value, int attribute, int device) { return cudaDeviceGetAttribute(value, attribute, device); }
 
-int cuGetErrorString(int error, const char **text) {
-  *text = cudaGetErrorString(error);
-  return SUCCESS;
-}
+int cuGetErrorString(int error, const char **text) { return ANSWER(text, cudaGetErrorString(error)); }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) {
   *flags = 0;
-  return answer(is_active, has_context(card_of_device(device)));
+  return ANSWER(is_active, has_context(card_of_device(device)));
 }
 
 int cuDevicePrimaryCtxRetain(intptr_t *context, int device) {
@@ -45,13 +34,13 @@ int cuDevicePrimaryCtxRetain(intptr_t *context, int device) {
 }
 
 int cuCtxGetCurrent(intptr_t *context) { return handle(context, current_device); }
-int cuCtxGetDevice(int *device) { return answer(device, current_device); }
+int cuCtxGetDevice(int *device) { return ANSWER(device, current_device); }
 int cuModuleLoad(intptr_t *module) { return handle(module, 0); }
 int cuModuleLoadData(intptr_t *module) { return handle(module, 0); }
 int cuModuleGetFunction(intptr_t *function) { return handle(function, 0); }
 
 int cuFuncGetAttribute(int *value, int attribute) {
-  return answer(value, attribute == FUNCTION_MOST_THREADS ? 1024 : attribute == FUNCTION_REGISTERS ? 32 : 0);
+  return ANSWER(value, attribute == FUNCTION_MOST_THREADS ? 1024 : attribute == FUNCTION_REGISTERS ? 32 : 0);
 }
 
 int cuPointerGetAttribute(void **value, int attribute, void *pointer) {
@@ -59,10 +48,7 @@ int cuPointerGetAttribute(void **value, int attribute, void *pointer) {
   return SUCCESS;
 }
 
-int cuMemGetAllocationGranularity(size_t *bytes) {
-  *bytes = GRANULARITY;
-  return SUCCESS;
-}
+int cuMemGetAllocationGranularity(size_t *bytes) { return ANSWER(bytes, GRANULARITY); }
 
 int cuMemAddressReserve(void **address, size_t bytes) {
   *address = map_range(bytes, ADDRESSES, card_of_device(current_device));

@@ -76,10 +76,7 @@ static void post(Communicator *group, const void *data, size_t bytes) {
 
 /* Communicators. */
 
-int ncclGetVersion(int *version) {
-  *version = 23007;
-  return SUCCESS;
-}
+int ncclGetVersion(int *version) { return ANSWER(version, 23007); }
 
 const char *ncclGetErrorString(int error) {
   return error == UNHANDLED_CUDA_ERROR ? "unhandled cuda error" : "the virtual GPU does not have this call";
@@ -87,20 +84,11 @@ const char *ncclGetErrorString(int error) {
 
 const char *ncclGetLastError(void) { return cudaGetErrorString(cudaPeekAtLastError()); }
 
-int ncclCommGetAsyncError(Communicator *group, int *error) {
-  *error = SUCCESS;
-  return SUCCESS;
-}
+int ncclCommGetAsyncError(Communicator *group, int *error) { return ANSWER(error, SUCCESS); }
 
-int ncclCommCount(Communicator *group, int *size) {
-  *size = group->size;
-  return SUCCESS;
-}
+int ncclCommCount(Communicator *group, int *size) { return ANSWER(size, group->size); }
 
-int ncclCommUserRank(Communicator *group, int *rank) {
-  *rank = group->rank;
-  return SUCCESS;
-}
+int ncclCommUserRank(Communicator *group, int *rank) { return ANSWER(rank, group->rank); }
 
 int ncclGetUniqueId(UniqueId *id) {
   static int serial;

@@ -47,17 +47,11 @@ const char *nvmlErrorString(int error) { return "an error of the virtual GPU"; }
 /* The first driver for CUDA 13.0. It runs CUDA 12 builds too. */
 int nvmlSystemGetDriverVersion(char *text, unsigned room) { return write_text(text, room, "580.65.06"); }
 
-int nvmlSystemGetCudaDriverVersion_v2(int *version) {
-  *version = 13000;
-  return SUCCESS;
-}
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { return ANSWER(version, 13000); }
 
 int nvmlSystemGetCudaDriverVersion(int *version) { return nvmlSystemGetCudaDriverVersion_v2(version); }
 
-int nvmlDeviceGetCount_v2(unsigned *count) {
-  *count = (unsigned)setting("COUNT");
-  return SUCCESS;
-}
+int nvmlDeviceGetCount_v2(unsigned *count) { return ANSWER(count, (unsigned)setting("COUNT")); }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t *handle) { return find((int)index, handle); }
 int nvmlDeviceGetHandleByUUID(const char *uuid, intptr_t *handle) { return find(card_of_uuid(uuid), handle); }
@@ -120,7 +114,4 @@ int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t handle, unsigned *count, ch
   return list_processes(handle, count, entries, sizeof(Process2));
 }
 
-int nvmlDeviceGetGraphicsRunningProcesses_v3(intptr_t handle, unsigned *count) {
-  *count = 0;
-  return SUCCESS;
-}
+int nvmlDeviceGetGraphicsRunningProcesses_v3(intptr_t handle, unsigned *count) { return ANSWER(count, 0); }

@@ -130,11 +130,6 @@ int cudaFuncGetAttributes(FunctionAttributes *attributes, const void *function) 
   return SUCCESS;
 }
 
-int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks) {
-  *blocks = 2;
-  return SUCCESS;
-}
+int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks) { return ANSWER(blocks, 2); }
 
-int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) {
-  return cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks);
-}
+int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) { return ANSWER(blocks, 2); }

@@ -46,10 +46,7 @@ const char *cudaGetErrorString(int error) {
 
 const char *cudaGetErrorName(int error) { return cudaGetErrorString(error); }
 
-int cudaRuntimeGetVersion(int *version) {
-  *version = CUDA_VERSION;
-  return SUCCESS;
-}
+int cudaRuntimeGetVersion(int *version) { return ANSWER(version, CUDA_VERSION); }
 
 int cudaDriverGetVersion(int *version) { return cudaRuntimeGetVersion(version); }
 
@@ -88,10 +85,7 @@ int cudaSetDevice(int device) {
   return enter_context();
 }
 
-int cudaDeviceCanAccessPeer(int *can, int device, int peer) {
-  *can = 0;
-  return SUCCESS;
-}
+int cudaDeviceCanAccessPeer(int *can, int device, int peer) { return ANSWER(can, 0); }
 
 /* Memory. */
 
@@ -123,10 +117,7 @@ int cudaHostUnregister(void *pointer) {
   return SUCCESS;
 }
 
-int cudaHostGetDevicePointer(void **on_device, void *on_host, unsigned flags) {
-  *on_device = on_host;
-  return SUCCESS;
-}
+int cudaHostGetDevicePointer(void **on_device, void *on_host, unsigned flags) { return ANSWER(on_device, on_host); }
 
 /* The start of cudaPointerAttributes. */
 typedef struct {
@@ -193,14 +184,10 @@ int cudaStreamCreateWithFlags(int **stream, unsigned flags) { return cudaStreamC
 int cudaStreamCreate(int **stream) { return cudaStreamCreateWithPriority(stream, 0, 0); }
 
 int cudaStreamGetPriority(int *stream, int *priority) {
-  *priority = (uintptr_t)stream > LAST_DEFAULT_STREAM ? *stream : 0;
-  return SUCCESS;
+  return ANSWER(priority, (uintptr_t)stream > LAST_DEFAULT_STREAM ? *stream : 0);
 }
 
-int cudaStreamIsCapturing(void *stream, int *status) {
-  *status = 0;
-  return SUCCESS;
-}
+int cudaStreamIsCapturing(void *stream, int *status) { return ANSWER(status, 0); }
 
 int cudaStreamGetCaptureInfo(void *stream, int *status, unsigned long long *id) {
   if (id) *id = 0;
@@ -241,8 +228,7 @@ int cudaEventRecord(double *event, void *stream) {
 int cudaEventRecordWithFlags(double *event, void *stream, unsigned flags) { return cudaEventRecord(event, stream); }
 
 int cudaEventElapsedTime(float *milliseconds, double *start, double *end) {
-  *milliseconds = (float)(*end - *start);
-  return SUCCESS;
+  return ANSWER(milliseconds, (float)(*end - *start));
 }
 
 /* Kernels are registered, and never run. */
@@ -252,10 +238,7 @@ void **__cudaRegisterFatBinary(void *binary) {
   return &handle;
 }
 
-int __cudaGetKernel(const void **kernel, const void *function) {
-  *kernel = function;
-  return SUCCESS;
-}
+int __cudaGetKernel(const void **kernel, const void *function) { return ANSWER(kernel, function); }
 
 int cudaGetSymbolAddress(void **address, const void *symbol) {
   static char room[4096];
