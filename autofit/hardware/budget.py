@@ -73,7 +73,5 @@ class Budget(Frozen):
         if self.unified_memory:
             capped = self.vram_bytes != self.ram_bytes
             sizes = {"VRAM": self.vram_bytes if capped else None, "unified memory": self.ram_bytes}
-        for name, size_bytes in sizes.items():
-            if size_bytes is not None:
-                parts.append(f"{format_size(size_bytes)} {name}")
+        parts += [f"{format_size(size)} {name}" for name, size in sizes.items() if size is not None]
         return ", ".join(parts)

@@ -113,7 +113,7 @@ class _Name:
         text = _MODEL_THEN_SIZE.sub(r"\1 ", _FORM.sub(" ", text))
         size = _SIZE.search(text)
         model = re.sub(r"[\W_]", "", _SIZE.sub("", text, count=1))
-        model = _PRO.sub(r"pro\1\2", model).replace("blackwell", "") + "laptop" * bool(laptops)
+        model = _PRO.sub(r"pro\1\2", model).replace("blackwell", "") + ("laptop" if laptops else "")
         return cls(model, form and (form[1] or form[2]), int(size[1]) if size else None)
 
 
@@ -148,24 +148,17 @@ def _entries() -> tuple[_Listed, ...]:
 
 
 def _card(row: dict[str, Any], context_bytes: int) -> Card:
+    """A row has Card's own names. The head of cards.toml gives the rules for what it leaves out."""
     after_ecc_gb = row["box_gb"] * (15 / 16 if row.get("inline_ecc") else 1)
-    memory_mib = row.get("memory_mib", int((0.99 * after_ecc_gb - 0.4) * 1024))
-    return Card(
-        name=row["name"],
-        box_gb=row["box_gb"],
-        memory_bytes=row.get("memory_bytes", memory_mib * MIB),
-        capability=row["capability"],
-        fp32_tflops=row["fp32_tflops"],
-        tf32_tflops=row.get("tf32_tflops", row["fp32_tflops"]),
-        half_tflops=row.get("half_tflops", row["fp32_tflops"]),
-        bandwidth_gbs=row["bandwidth_gbs"],
-        pcie_gbs=row["pcie_gbs"],
-        link_gbs=row.get("nvlink_gbs", row["pcie_gbs"]),
-        context_bytes=context_bytes,
-        multiprocessors=row["multiprocessors"],
-        nvlink_gbs=row.get("nvlink_gbs", row.get("bridge_gbs")),
-        unified_memory=row.get("unified_memory", False),
-    )
+    by_rule = {
+        "memory_bytes": row.get("memory_mib", int((0.99 * after_ecc_gb - 0.4) * 1024)) * MIB,
+        "half_tflops": row["fp32_tflops"],
+        "tf32_tflops": row["half_tflops"] / 2 if row["capability"] >= [8, 0] else row["fp32_tflops"],
+        "link_gbs": row.get("nvlink_gbs", row["pcie_gbs"]),
+        "nvlink_gbs": row.get("bridge_gbs"),
+        "context_bytes": context_bytes,
+    }
+    return Card.model_validate(by_rule | row)
 
 
 def all_cards() -> tuple[Card, ...]:

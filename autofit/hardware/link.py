@@ -78,9 +78,8 @@ def read_link(gpus: Sequence[Gpu]) -> Link | None:
         return None
     generation, lanes = min(slots, key=lambda slot: PCIE_X16_GBS[slot[0]] * slot[1])
     p2p = not any(other.uuid in gpu.no_p2p_with for gpu in gpus for other in gpus)
-    return _pcie_link(f"PCIe {generation}.0 x{lanes}", PCIE_X16_GBS[generation] * lanes / 16, p2p).replace(
-        source="read"
-    )
+    link = _pcie_link(f"PCIe {generation}.0 x{lanes}", PCIE_X16_GBS[generation] * lanes / 16, p2p)
+    return link.replace(source="read")
 
 
 def _pcie(card: Card, generation: int | None, lanes: int, p2p: bool) -> Link:
@@ -90,7 +89,7 @@ def _pcie(card: Card, generation: int | None, lanes: int, p2p: bool) -> Link:
     slot_gbs = (own_gbs if generation is None else PCIE_X16_GBS[generation]) * lanes / 16
     if slot_gbs > own_gbs:
         return _pcie_link("the card's own, slower PCIe", own_gbs, p2p)
-    name = "PCIe" + (f" {generation}.0" if generation else "") + f" x{lanes}" * (lanes < 16)
+    name = "PCIe" + (f" {generation}.0" if generation else "") + (f" x{lanes}" if lanes < 16 else "")
     return _pcie_link(name, slot_gbs, p2p)
 
 

@@ -25,15 +25,12 @@ FSDP1_BYTES = 690 * MIB
 
 def nccl_bytes(card: Card, gpus: int, nodes: int, setup: Setup) -> int:
     """On the fullest card."""
-    uses_fsdp = bool(setup.training.get("fsdp"))
     # DeepSpeed makes a copy of the world's process group.
     communicators = 1 if setup.deepspeed is None else 2
     if gpus * nodes == 1:
-        return communicators * ALONE_BYTES if uses_fsdp or setup.deepspeed is not None else 0
-    peers = min(gpus - 1, MOST_LOCAL_PEERS) + NETWORK_PEERS * (nodes > 1)
+        return communicators * ALONE_BYTES if setup.fsdp is not None or setup.deepspeed is not None else 0
+    peers = min(gpus - 1, MOST_LOCAL_PEERS) + (NETWORK_PEERS if nodes > 1 else 0)
     size_bytes = BASE_BYTES + peers * PEER_BYTES
     if card.on_nvlink_board:
         size_bytes = max(size_bytes, communicators * (BOARD_PAIR_BYTES if peers == 1 else BOARD_BYTES))
-    config = setup.training.get("fsdp_config")
-    is_fsdp1 = uses_fsdp and isinstance(config, dict) and str(config.get("version")) == "1"
-    return size_bytes + FSDP1_BYTES * is_fsdp1
+    return size_bytes + FSDP1_BYTES if str((setup.fsdp or {}).get("version")) == "1" else size_bytes

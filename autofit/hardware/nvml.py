@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
 import pynvml
@@ -14,6 +14,8 @@ from autofit.frozen import Frozen
 from autofit.sizes import format_size
 
 T = TypeVar("T")
+# NVML's pointer to a card or a MIG slice.
+Handle = object
 
 # The GPUs that are part of a CPU's chip and take its RAM: the Jetsons from TX1 to Thor, and GB10. Most of their
 # drivers have no answer about memory, and some answer with the RAM (github.com/XuehaiPan/nvitop/pull/208).
@@ -63,7 +65,7 @@ class _Slot:
     gpus: tuple[Gpu, ...] = ()
     problem: str | None = None
     # NVML's handle, of a card that is used whole.
-    card: Any = None
+    card: Handle = None
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def read_driver(ram_total_bytes: int, ram_free_bytes: int) -> Driver:
     return Driver(version, tuple(gpus), tuple(dropped))
 
 
-def _ask(query: Callable[..., T], *arguments: Any) -> T | None:
+def _ask(query: Callable[..., T], *arguments: object) -> T | None:
     """NVML's answer, or None where this driver or card has none."""
     try:
         return query(*arguments)
@@ -139,10 +141,8 @@ def _slot(index: int, ram_bytes: tuple[int, int]) -> _Slot:
             uuid, problem=f"{label} is not used, since NVML cannot read it ({error}); check nvidia-smi."
         )
     if not gpus:
-        return _Slot(
-            uuid,
-            problem=f"{label} is not used, since it is in MIG mode and has no slice; create one, or turn MIG off.",
-        )
+        why = "it is in MIG mode and has no slice; create one, or turn MIG off"
+        return _Slot(uuid, problem=f"{label} is not used, since {why}.")
     return _Slot(uuid, gpus, card=card if gpus[0].uuid == uuid else None)
 
 
@@ -161,19 +161,18 @@ def _with_links(slots: list[_Slot]) -> list[_Slot]:
             pynvml.nvmlDeviceGetMaxPcieLinkWidth, slot.card
         )
         ends = (_far_end(slot.card, link, addresses) for link in range(pynvml.NVML_NVLINK_MAX_LINKS))
+        no_p2p = (uuid for uuid in cards if uuid != slot.uuid and _lacks_p2p(slot.card, cards[uuid]))
         gpu = slot.gpus[0].replace(
             pcie=(generation, lanes) if generation and lanes else None,
             nvlinks=tuple(filter(None, ends)),
-            no_p2p_with=tuple(
-                uuid for uuid in cards if uuid != slot.uuid and _lacks_p2p(slot.card, cards[uuid])
-            ),
+            no_p2p_with=tuple(no_p2p),
         )
         return _Slot(slot.uuid, (gpu,))
 
     return [slot if slot.card is None else linked(slot) for slot in slots]
 
 
-def _far_end(card: Any, link: int, addresses: dict[str, str]) -> str | None:
+def _far_end(card: Handle, link: int, addresses: dict[str, str]) -> str | None:
     """None for an NVLink that is down, or that leads to a CPU or to a card out of sight."""
     if _ask(pynvml.nvmlDeviceGetNvLinkState, card, link) != pynvml.NVML_FEATURE_ENABLED:
         return None
@@ -184,12 +183,12 @@ def _far_end(card: Any, link: int, addresses: dict[str, str]) -> str | None:
     return SWITCH if pci is None else addresses.get(pci.busId)
 
 
-def _lacks_p2p(card: Any, other: Any) -> bool:
+def _lacks_p2p(card: Handle, other: Handle) -> bool:
     status = _ask(pynvml.nvmlDeviceGetP2PStatus, card, other, _P2P_READ)
     return status not in (None, pynvml.NVML_P2P_STATUS_OK, pynvml.NVML_P2P_STATUS_UNKNOWN)
 
 
-def _handles(card: Any) -> list[Any]:
+def _handles(card: Handle) -> list[Handle]:
     """The card, or its MIG slices."""
     mig_mode = _ask(pynvml.nvmlDeviceGetMigMode, card)
     if not mig_mode or mig_mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
@@ -199,13 +198,13 @@ def _handles(card: Any) -> list[Any]:
     return [handle for handle in handles if handle is not None]
 
 
-def _uuid(handle: Any) -> str:
+def _uuid(handle: Handle) -> str:
     """As CUDA_VISIBLE_DEVICES takes it. A Jetson's comes without the prefix."""
     uuid: str = pynvml.nvmlDeviceGetUUID(handle)
     return uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"
 
 
-def _describe(handle: Any, capability: tuple[int, int], ram_bytes: tuple[int, int]) -> Gpu:
+def _describe(handle: Handle, capability: tuple[int, int], ram_bytes: tuple[int, int]) -> Gpu:
     name = pynvml.nvmlDeviceGetName(handle)
     unified = tuple(capability) in _UNIFIED_CAPABILITIES or bool(_UNIFIED_NAME.search(name))
     total_bytes, free_bytes = ram_bytes if unified else _memory_bytes(handle)
@@ -220,7 +219,7 @@ def _describe(handle: Any, capability: tuple[int, int], ram_bytes: tuple[int, in
     )
 
 
-def _memory_bytes(handle: Any) -> tuple[int, int]:
+def _memory_bytes(handle: Handle) -> tuple[int, int]:
     """Total and free memory."""
     if memory := _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
         return memory.total - memory.reserved, memory.free
@@ -229,13 +228,13 @@ def _memory_bytes(handle: Any) -> tuple[int, int]:
     return memory.total, memory.free
 
 
-def _bytes_by_pid(handle: Any) -> dict[int, int]:
+def _bytes_by_pid(handle: Handle) -> dict[int, int]:
     queries = (pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetGraphicsRunningProcesses)
     # Windows and WSL give None for a process's memory.
     return {user.pid: user.usedGpuMemory or 0 for query in queries for user in _ask(query, handle) or []}
 
 
-def _other_users(handle: Any) -> tuple[str, ...]:
+def _other_users(handle: Handle) -> tuple[str, ...]:
     used = _bytes_by_pid(handle)
     used.pop(os.getpid(), None)
     return tuple(name_process(pid, used[pid]) for pid in sorted(used, key=lambda pid: -used[pid]))
@@ -275,13 +274,9 @@ def _visible(slots: list[_Slot], selection: str | None) -> tuple[list[_Slot], li
 
 
 def _selected(slots: list[_Slot], entry: str) -> _Slot | None:
-    matches: list[_Slot] = []
-    if entry.isdecimal() and int(entry) < len(slots):
-        matches = [slots[int(entry)]]
-    elif entry.startswith("GPU-"):
-        matches = [slot for slot in slots if slot.uuid.startswith(entry)]
-    elif entry.startswith("MIG-"):
-        matches = [
-            _Slot(slot.uuid, (gpu,)) for slot in slots for gpu in slot.gpus if gpu.uuid.startswith(entry)
-        ]
+    if entry.isdecimal():
+        return slots[int(entry)] if int(entry) < len(slots) else None
+    if entry.startswith("MIG-"):
+        slots = [_Slot(gpu.uuid, (gpu,)) for slot in slots for gpu in slot.gpus]
+    matches = [slot for slot in slots if entry.startswith(("GPU-", "MIG-")) and slot.uuid.startswith(entry)]
     return matches[0] if len(matches) == 1 else None

@@ -1,6 +1,6 @@
 """From the flags and this machine to a Budget, and to whether it can be measured here."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from autofit.errors import AutofitError, BadInput
 from autofit.hardware.budget import Budget
@@ -29,37 +29,34 @@ class Target:
 
 def freest(machine: Machine, count: int, model: str | None = None) -> tuple[Gpu, ...]:
     """The cards with the most free memory, those of the given model first."""
-    return tuple(
-        sorted(machine.gpus, key=lambda gpu: (model not in (None, card_for(gpu)[0].name), -gpu.free_bytes))[
-            :count
-        ]
-    )
+    gpus = sorted(machine.gpus, key=lambda gpu: (model not in (None, card_for(gpu)[0].name), -gpu.free_bytes))
+    return tuple(gpus[:count])
 
 
 def resolve(job: Job, machine: Machine, *, runs_trials: bool) -> Target:
-    names_a_card = job.names_a_card
-    if job.device == "cpu" and names_a_card:
+    has_card = job.names_a_card or bool(machine.gpus)
+    if job.device == "cpu" and job.names_a_card:
         raise BadInput("--device cpu has no VRAM; drop --vram and --gpu, or drop --device cpu")
-    if job.device == "cuda" and not names_a_card and not machine.gpus:
+    if job.device == "cuda" and not has_card:
         problem = "--device cuda, but no NVIDIA GPU is here; add --gpu NAME to predict for one"
         raise AutofitError("\n".join([problem, *machine.dropped_gpus]))
     virtual = job.device == "virtual"
-    if virtual and not names_a_card and not machine.gpus:
+    if virtual and not has_card:
         raise BadInput(
             "--device virtual needs a card to stand for; name one, as in --gpu 4090 or --vram 24GB"
         )
     named = find_card(job.gpu, job.vram_bytes) if job.gpu else None
     budget = Budget(gpus=job.gpus, nodes=job.nodes, headroom=job.headroom)
-    if job.device == "cpu" or not (names_a_card or machine.gpus):
-        return _completed(job, machine, _this_machine(job, machine, budget, (), runs_trials))
     suitable = tuple(gpu for gpu in freest(machine, len(machine.gpus)) if _is_meant(gpu, job, named))
-    if len(suitable) >= job.gpus and job.nodes == 1 and not virtual:
-        return _completed(
-            job, machine, _this_machine(job, machine, budget, suitable[: job.gpus], runs_trials)
+    if job.device == "cpu" or not has_card:
+        target = _this_machine(job, machine, budget, (), runs_trials)
+    elif len(suitable) >= job.gpus and job.nodes == 1 and not virtual:
+        target = _this_machine(job, machine, budget, suitable[: job.gpus], runs_trials)
+    else:
+        target = _other_machine(
+            job, machine, budget, named or (card_for(suitable[0])[0] if suitable else None)
         )
-    if named is None and suitable:
-        named = card_for(suitable[0])[0]
-    return replace(_completed(job, machine, _other_machine(job, machine, budget, named)), virtual=virtual)
+    return _completed(job, machine, target)
 
 
 def _completed(job: Job, machine: Machine, target: Target) -> Target:
@@ -83,13 +80,12 @@ def _completed(job: Job, machine: Machine, target: Target) -> Target:
         raise BadInput(
             "--link is between cards, and this run is on the CPU; drop it, or name a card with --gpu"
         )
-    return Target(budget, tuple(notes), target.gpus)
+    return Target(budget, tuple(notes), target.gpus, virtual=job.device == "virtual")
 
 
 def _one_budget(budget: Budget) -> Budget:
     """With unified memory --ram is the budget of both, and --vram caps the GPU's part of it."""
-    assert budget.card is not None
-    assert budget.vram_bytes is not None
+    assert budget.card is not None and budget.vram_bytes is not None
     if budget.gpus > 1:
         raise BadInput(
             f"a machine has only one {budget.gpu}; use --nodes {budget.world_size} in place of --gpus"
