@@ -36,7 +36,7 @@ def read_files(folder, *documents, **environment):
         paths[-1].write_text(document if is_text else json.dumps(document))
     files = Files.at(paths)
     return files, settings.read(
-        files, Environment(**{"capability": (8, 9), "stored_dtype": "bfloat16", **environment})
+        files, Environment(**{"card": find_card("4090"), "stored_dtype": "bfloat16", **environment})
     )
 
 

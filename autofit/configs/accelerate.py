@@ -36,9 +36,8 @@ class Launcher:
         kind = str(settings.take(as_given, "distributed_type") or "no").lower()
         if kind not in _KINDS:
             unsupported["distributed_type"] = f"autofit cannot run {kind.upper()}"
-        self.processes, self.machines = (
-            settings.take(count, key) for key in ("num_processes", "num_machines")
-        )
+        self.processes = settings.take(count, "num_processes")
+        self.machines = settings.take(count, "num_machines")
         self.precision = settings.take(one_of("no", "false", "fp16", "bf16", "fp8"), "mixed_precision")
         if self.precision == "fp8":
             unsupported["mixed_precision"] = "autofit cannot run fp8"
@@ -58,10 +57,9 @@ class Launcher:
 
     def over(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Trainer takes the launcher's precision only where it has none of its own."""
-        takes_ours = self.precision in ("fp16", "bf16") and not (
-            arguments.get("fp16") or arguments.get("bf16")
-        )
-        return {**arguments, **self.arguments, **({str(self.precision): True} if takes_ours else {})}
+        if self.precision in ("fp16", "bf16") and not (arguments.get("fp16") or arguments.get("bf16")):
+            arguments = {**arguments, self.precision: True}
+        return {**arguments, **self.arguments}
 
 
 def _deepspeed(settings: Settings) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from autofit.configs import model, trainer
 from autofit.configs.data_source import NO_DATA, DataSource
-from autofit.configs.framework import EXPANDABLE_SEGMENTS, LORA_KEYS, Environment, Framework, lora_keys
+from autofit.configs.framework import EXPANDABLE_SEGMENTS, LORA_NAMES, Environment, Framework, lora_keys
 from autofit.configs.values import (
     Settings,
     count,
@@ -31,13 +31,6 @@ _MARKS = {
     "dataset_prepared_path",
     "pad_to_sequence_len",
 }
-_LORA = dict(
-    zip(
-        LORA_KEYS,
-        ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save"),
-        strict=True,
-    )
-)
 _MORE_LORA = {
     **{
         key: f"lora_{key}"
@@ -95,12 +88,12 @@ class Axolotl(Framework):
     def arguments(self, settings: Settings, environment: Environment) -> dict[str, Any]:
         _take_what_is_not_run(settings)
         micro, total = settings.take(count, "micro_batch_size") or 1, settings.take(count, "batch_size")
-        has_bf16 = (environment.capability or (0, 0)) >= (8, 0)
+        has_bf16 = environment.card is not None and environment.card.has_bf16
         asked = settings.take(lambda value: "auto" if is_auto(value) else is_on(value), "bf16")
         fp16, is_automatic = settings.take(flag, "fp16"), asked in (None, "auto")
         bf16 = bool(settings.take(flag, "bfloat16") or (has_bf16 and not fp16 if is_automatic else asked))
         if fp16 is None and is_automatic and "float16" not in settings.given:
-            fp16 = environment.capability is not None
+            fp16 = environment.card is not None
         tf32 = settings.take(lambda value: None if is_auto(value) else flag(value), "tf32")
         workers = settings.take(whole, "dataloader_num_workers")
         arguments = {
@@ -161,13 +154,13 @@ class Axolotl(Framework):
         return setup.replace(
             model=loading,
             peft=peft,
-            env=EXPANDABLE_SEGMENTS if environment.capability else {},
+            env=EXPANDABLE_SEGMENTS if environment.card else {},
             framework=behaviour,
         )
 
     def write(self, setup: Setup) -> dict[str, Any]:
         training, checkpointing = setup.training, setup.checkpointing
-        quantization, lora = setup.model.get("quantization_config", {}), lora_keys(setup, _LORA)
+        quantization, lora = setup.model.get("quantization_config", {}), lora_keys(setup, LORA_NAMES)
         all_linear = lora.get("lora_target_modules") == "all-linear"
         dtype = setup.mixed_dtype or setup.model.get("dtype")
         return {
@@ -195,11 +188,11 @@ class Axolotl(Framework):
         if 0 < keys.get("warmup_steps", 0) < 1:
             keys["warmup_ratio"] = keys.pop("warmup_steps")
         # Its defaults for these two are not Trainer's.
-        ours = {
+        defaults = {
             "num_epochs": keys.pop("num_train_epochs", 3),
             "lr_scheduler": keys.pop("lr_scheduler_type", "linear"),
         }
-        return keys | ours
+        return keys | defaults
 
     def data_keys(self, source: DataSource | None, folder: Path) -> dict[str, Any]:
         if source is None:
@@ -226,12 +219,11 @@ class Axolotl(Framework):
 
 def _weight_patterns(value: object) -> list[str]:
     """A dot in them is a dot. A range of rows at the end masks a gradient, which is made whole all the same."""
-    names = value if isinstance(value, list) else [value]
+    names = [
+        re.sub(r"\[\d*(:\d*)?\]$", "", str(name)) for name in (value if isinstance(value, list) else [value])
+    ]
     try:
-        return [
-            re.compile(re.sub(r"\.(?!\+)", r"\\.", re.sub(r"\[\d*(:\d*)?\]$", "", str(name)))).pattern
-            for name in names
-        ]
+        return [re.compile(re.sub(r"\.(?!\+)", r"\\.", name)).pattern for name in names]
     except re.error:
         raise ValueError("a list of regular expressions") from None
 
@@ -258,9 +250,8 @@ def _take_checkpointing(settings: Settings) -> dict[str, Any]:
         settings.take(lambda value: is_on(value) and str(value).lower(), key)
         for key in ("gradient_checkpointing", "activation_offloading")
     )
-    keywords = settings.take(trainer.checkpointing_keywords, "gradient_checkpointing_kwargs") or {
-        "use_reentrant": True
-    }
+    keywords = settings.take(trainer.checkpointing_keywords, "gradient_checkpointing_kwargs")
+    keywords = keywords or {"use_reentrant": True}
     if offload in ("legacy", "hidden_states") or asked == "unsloth":
         keywords["offload"] = True
     elif offload or str(asked).startswith("offload"):
@@ -278,14 +269,14 @@ def _take_fsdp(settings: Settings) -> dict[str, Any]:
 def _take_adapter(settings: Settings) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     """The PEFT config, and the keywords of BitsAndBytesConfig."""
     kind = settings.take(word, "adapter")
-    lora: dict[str, Any] = {"lora_dropout": 0.0} | model.take_lora(settings, _LORA | _MORE_LORA)
+    lora: dict[str, Any] = {"lora_dropout": 0.0} | model.take_lora(settings, LORA_NAMES | _MORE_LORA)
     if settings.take(flag, "lora_target_linear"):
         if beyond := {"embed_tokens", "lm_head"} & set(lora.get("target_modules", ())):
             settings.unsupported["lora_target_modules"] = f"name each linear layer beside {min(beyond)}"
         lora["target_modules"] = "all-linear"
     four_bits, eight_bits = (settings.take(flag, key) for key in ("load_in_4bit", "load_in_8bit"))
-    theirs = Settings(unsupported=settings.unsupported)
-    theirs.add(settings.take(mapping, "bnb_config_kwargs") or {}, "bnb_config_kwargs")
+    bnb_settings = Settings(unsupported=settings.unsupported)
+    bnb_settings.add(settings.take(mapping, "bnb_config_kwargs") or {}, "bnb_config_kwargs")
     if (kind == "qlora" and not four_bits) or (kind is None and (four_bits or eight_bits)):
         raise BadInput(
             "Axolotl needs adapter: qlora with load_in_4bit: true, and an adapter with load_in_8bit"
@@ -298,5 +289,5 @@ def _take_adapter(settings: Settings) -> tuple[dict[str, Any] | None, dict[str, 
     quantization: dict[str, Any] = {"load_in_8bit": True} if eight_bits else {}
     if kind == "qlora":
         quantization = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-        quantization |= theirs.take_each(model.QUANTIZATION)
+        quantization |= bnb_settings.take_each(model.QUANTIZATION)
     return {"peft_type": "LORA", "task_type": "CAUSAL_LM", **lora}, quantization

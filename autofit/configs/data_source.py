@@ -36,7 +36,7 @@ class DataSource:
     parts: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, data: Any, columns: str | None, title: str, *, scores_all: bool) -> "DataSource":
+    def of(cls, data: object, columns: str | None, title: str, *, scores_all: bool) -> "DataSource":
         """`columns` are those that the search read, joined by commas. Refuses data that only autofit reads so."""
         if not isinstance(data, str | os.PathLike):
             raise BadInput(

@@ -1,6 +1,6 @@
 """A user's DeepSpeed config: brought up to date, checked, and with "auto" for all that Trainer fills in."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,12 +13,12 @@ from autofit.configs.values import (
     is_auto,
     is_on,
     mapping,
-    number,
     shown,
     unknown_key,
-    whole,
+    whole_or_number,
 )
 from autofit.errors import BadInput
+from autofit.ranks import Ranks
 
 MICRO, ACCUM, TOTAL = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size"
 # Each key that Trainer fills in, and the argument that it has to equal.
@@ -71,7 +71,7 @@ class DeepSpeedFile:
                 f"{source}: offload_optimizer.ratio is {ratio}; it must be 1, or from 0 to 1 at stage 3"
             )
 
-    def arguments(self, theirs: Mapping[str, Any], world_size: int) -> dict[str, Any]:
+    def arguments(self, given: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]:
         """The TrainingArguments that this file decides. As Trainer does, it refuses those that differ."""
         stated = [
             (path, name, self._stated[path]) for path, name in _ARGUMENTS.items() if path in self._stated
@@ -81,33 +81,35 @@ class DeepSpeedFile:
         )
         # The length of the schedule depends on the data, so only Trainer can compare it.
         if mismatches := [
-            f"{path} is {shown(value)} but {name} is {shown(theirs[name])}"
+            f"{path} is {shown(value)} but {name} is {shown(given[name])}"
             for path, name, value in stated
-            if theirs.get(name, value) != value and not path.endswith("_num_steps")
+            if given.get(name, value) != value and not path.endswith("_num_steps")
         ]:
             raise BadInput(
                 f"{self.source} contradicts the TrainingArguments or their defaults, which Trainer refuses: "
                 f'{"; ".join(mismatches)}. Make them equal, or write "auto" in the DeepSpeed config'
             )
-        arguments = {name: value for _, name, value in stated} | dict(theirs)
+        arguments = {name: value for _, name, value in stated} | dict(given)
         if total := self._stated.get(TOTAL):
             accum = arguments.get(ACCUM)
-            micro = arguments.setdefault(_ARGUMENTS[MICRO], max(total // (world_size * (accum or 1)), 1))
-            accum = arguments.setdefault(ACCUM, max(total // (world_size * micro), 1))
-            if total != micro * accum * world_size:
+            micro = arguments.setdefault(
+                _ARGUMENTS[MICRO], max(total // ranks.effective_batch(1, accum or 1), 1)
+            )
+            accum = arguments.setdefault(ACCUM, ranks.grad_accum(total, micro))
+            if total != ranks.effective_batch(micro, accum):
                 raise BadInput(
                     f"{self.source}: {TOTAL} {total} is not micro-batch {micro} × accumulation {accum} × "
-                    f'{world_size} GPU(s); change --gpus, or set {TOTAL} to "auto"'
+                    f'{ranks.data_parallel} GPU(s); change --gpus, or set {TOTAL} to "auto"'
                 )
         return arguments
 
     def for_trainer(self) -> dict[str, Any]:
         return self.config | dict.fromkeys((MICRO, ACCUM, TOTAL), "auto")
 
-    def stated_batch(self, micro: int, accum: int, world_size: int) -> dict[str, int]:
+    def stated_batch(self, micro: int, accum: int, ranks: Ranks) -> dict[tuple[str, ...], int]:
         """The batch keys that are written out, and that this batch changes."""
-        values = {MICRO: micro, ACCUM: accum, TOTAL: micro * accum * world_size}
-        return {key: value for key, value in values.items() if self._stated.get(key, value) != value}
+        values = {MICRO: micro, ACCUM: accum, TOTAL: ranks.effective_batch(micro, accum)}
+        return {(key,): value for key, value in values.items() if self._stated.get(key, value) != value}
 
     def stated_rate(self, rate: float) -> dict[tuple[str, ...], float]:
         """The learning rates that are written out, each with this one."""
@@ -170,8 +172,6 @@ class DeepSpeedFile:
 
 
 def _as_number(value: object) -> object:
-    readers: tuple[Callable[[object], object], ...] = (whole, number)
-    for read in readers:
-        with suppress(ValueError):
-            return read(value)
+    with suppress(ValueError):
+        return whole_or_number(value)
     return value

@@ -1,14 +1,14 @@
 """DeepSpeed's config keys: the type of each that is run, their older names, and the harmless ones."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import TypeAlias
 
-from autofit.configs.values import as_given, count, flag, identifier, mapping, number, one_of, whole
+from autofit.configs.values import Reader, as_given, count, flag, identifier, mapping, number, one_of, whole
 
-Readers: TypeAlias = Mapping[str, "Callable[[object], Any] | Readers"]
+Readers: TypeAlias = Mapping[str, "Reader | Readers"]
 
 
-def _all(reader: Callable[[object], Any], keys: str) -> dict[str, Callable[[object], Any]]:
+def _all(reader: Reader, keys: str) -> dict[str, Reader]:
     return dict.fromkeys(keys.split(), reader)
 
 

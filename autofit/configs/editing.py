@@ -19,12 +19,8 @@ Edits = Mapping[tuple[str, ...], Any]
 def edited_values(values: Mapping[str, Any], edits: Edits) -> dict[str, Any]:
     result = dict(values)
     for (key, *rest), value in edits.items():
-        section = result.get(key)
-        result[key] = (
-            edited_values(section if isinstance(section, Mapping) else {}, {tuple(rest): value})
-            if rest
-            else value
-        )
+        section = result[key] if isinstance(result.get(key), Mapping) else {}
+        result[key] = edited_values(section, {tuple(rest): value}) if rest else value
     return result
 
 
@@ -52,13 +48,11 @@ def as_yaml(values: Mapping[str, Any]) -> str:
     return yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True)
 
 
-def _with_value(text: str, keys: tuple[str, ...], value: Any, is_json: bool) -> str:
-    def inline(value: Any) -> str:
-        return (
-            json.dumps(value)
-            if is_json
-            else yaml.safe_dump([value], default_flow_style=True, width=2**16)[1:-2]
-        )
+def _with_value(text: str, keys: tuple[str, ...], value: object, is_json: bool) -> str:
+    def inline(value: object) -> str:
+        if is_json:
+            return json.dumps(value)
+        return yaml.safe_dump([value], default_flow_style=True, width=2**16)[1:-2]
 
     parsed = (without_json_comments(text) if is_json else text).replace("\t", " ")
     node = next(
@@ -74,21 +68,17 @@ def _with_value(text: str, keys: tuple[str, ...], value: Any, is_json: bool) -> 
             colon = parsed.index(":", name.end_mark.index) + 1
             is_beside = child.start_mark.line == name.start_mark.line and child.value != ""
             start, end = child.start_mark.index if is_beside else colon, max(_end(child), colon)
-            return text[:start] + " " * (not is_beside) + inline(rest[key]) + text[end:]
+            return text[:start] + ("" if is_beside else " ") + inline(rest[key]) + text[end:]
         node = child
+    if not node.value:
+        return text[: node.start_mark.index] + inline(rest) + text[node.end_mark.index :]
+    first = node.value[0][0].start_mark
+    indent = text[first.index - first.column : first.index]
     if node.flow_style:
-        if not node.value:
-            return text[: node.start_mark.index] + inline(rest) + text[node.end_mark.index :]
-        first = node.value[0][0].start_mark
-        gap = (
-            " "
-            if first.line == node.start_mark.line
-            else "\n" + text[first.index - first.column : first.index]
-        )
+        gap = " " if first.line == node.start_mark.line else f"\n{indent}"
         return f"{text[: first.index]}{inline(rest)[1:-1]},{gap}{text[first.index :]}"
-    first, end = node.value[0][0].start_mark, (text + "\n").index("\n", _end(node) - 1)
-    added = textwrap.indent(as_yaml(rest), text[first.index - first.column : first.index])
-    return f"{text[:end]}\n{added}{text[end + 1 :]}"
+    end = (text + "\n").index("\n", _end(node) - 1)
+    return f"{text[:end]}\n{textwrap.indent(as_yaml(rest), indent)}{text[end + 1 :]}"
 
 
 def _end(node: yaml.Node) -> int:

@@ -63,12 +63,9 @@ class Files:
         self.unsupported: dict[str, str] = {}
         for document in documents:
             self._sort(document)
-        for document in self.flat:
-            for keys, _ in self.places("deepspeed", [document]):
-                self._follow(document, keys)
-        if self.launcher and (self.launcher.values.get("deepspeed_config") or {}).get(
-            "deepspeed_config_file"
-        ):
+        for keys, document in self.places("deepspeed"):
+            self._follow(document, keys)
+        if self.launcher and "deepspeed_config_file" in (self.launcher.values.get("deepspeed_config") or {}):
             self._follow(self.launcher, ("deepspeed_config", "deepspeed_config_file"))
         self.keys = {
             key: value
@@ -103,19 +100,19 @@ class Files:
     def of(cls, arguments: Any) -> "Files":
         if not (dataclasses.is_dataclass(arguments) and hasattr(arguments, "per_device_train_batch_size")):
             raise BadInput(f"args= takes a transformers.TrainingArguments, not {type(arguments).__name__}")
-        theirs: Any = copy.copy(arguments)  # to_dict() rewrites the dicts that it holds.
-        vars(theirs).update(
-            {name: copy.deepcopy(value) for name, value in vars(theirs).items() if isinstance(value, dict)}
+        copied: Any = copy.copy(arguments)  # to_dict() rewrites the dicts that it holds.
+        vars(copied).update(
+            {name: copy.deepcopy(value) for name, value in vars(copied).items() if isinstance(value, dict)}
         )
-        document = ConfigFile(type(theirs).__name__, theirs.to_dict())
-        of_trl = [kind.__name__ for kind in type(theirs).__mro__ if kind.__module__.startswith("trl.")]
+        document = ConfigFile(type(copied).__name__, copied.to_dict())
+        of_trl = [kind.__name__ for kind in type(copied).__mro__ if kind.__module__.startswith("trl.")]
         version = tuple(map(int, sys.modules["trl"].__version__.split(".")[:2])) if of_trl else ()
         files = cls([document], Trl(is_older=version < (1, 20)) if of_trl else Framework())
         if of_trl and of_trl[0] != "SFTConfig":
             files.unsupported[of_trl[0]] = "its trainer holds other models and batches than plain fine-tuning"
         # Whether memory is pinned follows from the machine that made the object.
         usual = {
-            field.name: field.default for field in dataclasses.fields(theirs) if field.name in trainer.OTHERS
+            field.name: field.default for field in dataclasses.fields(copied) if field.name in trainer.OTHERS
         }
         files.other_arguments = {
             name: value
@@ -142,11 +139,9 @@ class Files:
         else:
             self.flat.append(document)
 
-    def places(
-        self, name: str, documents: Sequence[ConfigFile], other_names: Mapping[str, str] = {}
-    ) -> Iterator[tuple[Keys, ConfigFile]]:
+    def places(self, name: str, other_names: Mapping[str, str] = {}) -> Iterator[tuple[Keys, ConfigFile]]:
         """Where a key is written, in any spelling."""
-        for document in documents:
+        for document in self.flat:
             for keys, section in sections(document.values):
                 for key in section:
                     if other_names.get(key_name(key), key_name(key)) == name:

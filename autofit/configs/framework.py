@@ -8,9 +8,18 @@ from typing import Any, ClassVar
 from autofit.configs import model, trainer
 from autofit.configs.data_source import DataSource
 from autofit.configs.values import Settings, flag, patterns
-from autofit.setup import Setup
+from autofit.hardware.cards import Card
+from autofit.setup import BATCH_ARGUMENTS, Setup
 
 EXPANDABLE_SEGMENTS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+# PEFT's keys, each with the name that most frameworks give it.
+LORA_NAMES = {
+    "r": "lora_r",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "target_modules": "lora_target_modules",
+    "modules_to_save": "lora_modules_to_save",
+}
 
 
 @dataclass(frozen=True)
@@ -18,8 +27,8 @@ class Environment:
     """What a framework's defaults depend on, besides its file."""
 
     world_size: int = 1
-    # The card's compute capability; None on a CPU.
-    capability: tuple[int, int] | None = None
+    # None on a CPU.
+    card: Card | None = None
     # The type that the checkpoint was saved in.
     stored_dtype: str = "float32"
     # What the installed transformers calls checkpointing.
@@ -97,7 +106,6 @@ class Framework:
     def write(self, setup: Setup) -> dict[str, Any]:
         """The keys that a search may change, less `deepspeed`. A new file leaves out those that are None."""
         quantization = setup.model.get("quantization_config", {})
-        names = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save")
         return {
             "dtype": setup.model.get("dtype"),
             "attn_implementation": setup.model.get("attn_implementation"),
@@ -105,7 +113,7 @@ class Framework:
             "bnb_4bit_compute_dtype": quantization.get("bnb_4bit_compute_dtype"),
             "use_bnb_nested_quant": quantization.get("bnb_4bit_use_double_quant"),
             "use_peft": setup.peft is not None,
-            **lora_keys(setup, dict(zip(LORA_KEYS, names, strict=True))),
+            **lora_keys(setup, LORA_NAMES),
             **trainer_keys(setup),
             "gradient_checkpointing": setup.checkpointing is not None,
             "gradient_checkpointing_kwargs": setup.checkpointing or None,
@@ -125,16 +133,11 @@ class Framework:
         return {}
 
 
-LORA_KEYS = ("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save")
-
-
 def lora_keys(setup: Setup, names: Mapping[str, str]) -> dict[str, Any]:
     """The adapter's settings under a framework's names for them."""
     return {name: setup.peft.get(key) for key, name in names.items()} if setup.peft else {}
 
 
 def trainer_keys(setup: Setup) -> dict[str, Any]:
-    names = (
-        "per_device_train_batch_size gradient_accumulation_steps per_device_eval_batch_size bf16 fp16 tf32"
-    )
-    return {name: setup.training.get(name) for name in (*names.split(), "optim", "learning_rate")}
+    names = (*BATCH_ARGUMENTS, "per_device_eval_batch_size", "bf16", "fp16", "tf32", "optim", "learning_rate")
+    return {name: setup.training.get(name) for name in names}

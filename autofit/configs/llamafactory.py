@@ -9,7 +9,7 @@ from autofit.configs import model, trainer
 from autofit.configs.data_source import NO_DATA, DataSource
 from autofit.configs.framework import (
     EXPANDABLE_SEGMENTS,
-    LORA_KEYS,
+    LORA_NAMES,
     Environment,
     Framework,
     lora_keys,
@@ -20,16 +20,15 @@ from autofit.setup import Setup
 
 _MARKS = {"finetuning_type", "lora_target", "quantization_bit", "disable_gradient_checkpointing"}
 _STAGES = ("pt", "sft", "rm", "ppo", "dpo", "kto")
-_LORA = dict(
-    zip(
-        LORA_KEYS,
-        ("lora_rank", "lora_alpha", "lora_dropout", "lora_target", "additional_target"),
-        strict=True,
-    )
-)
+_LORA = LORA_NAMES | {
+    "r": "lora_rank",
+    "target_modules": "lora_target",
+    "modules_to_save": "additional_target",
+}
 # It finds data only through this file.
 _DATASETS = "dataset_info.json"
 _KERNELS = {"disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
+_KERNEL_NAMES = {kernel: name for name, kernel in _KERNELS.items()}
 
 
 class LlamaFactory(Framework):
@@ -69,9 +68,9 @@ class LlamaFactory(Framework):
         disabled, offload = (
             settings.take(flag, key) for key in ("disable_gradient_checkpointing", "use_unsloth_gc")
         )
-        keywords = {"use_reentrant": settings.take(flag, "use_reentrant_gc") is not False} | (
-            {"offload": True} if offload else {}
-        )
+        keywords = {"use_reentrant": settings.take(flag, "use_reentrant_gc") is not False}
+        if offload:
+            keywords["offload"] = True
         on = not disabled or given.get("gradient_checkpointing", False)
         return given | trainer.checkpointing(on, keywords | given.get("gradient_checkpointing_kwargs", {}))
 
@@ -86,10 +85,7 @@ class LlamaFactory(Framework):
         is_pure = settings.take(flag, "pure_bf16")
         kernel = _KERNELS.get(settings.take(one_of("auto", *_KERNELS), "flash_attn") or "auto")
         # It loads the checkpoint's own type, and then makes what trains fp32.
-        loading: dict[str, Any] = {
-            "dtype": environment.stored_dtype,
-            **model.attention(kernel, "flash_attn", settings),
-        }
+        loading = {"dtype": environment.stored_dtype} | model.attention(kernel, "flash_attn", settings)
         compute_dtype = "bfloat16" if is_pure else setup.mixed_dtype or environment.stored_dtype
         if quantization := _take_quantization(settings, compute_dtype):
             loading["quantization_config"] = quantization
@@ -98,7 +94,7 @@ class LlamaFactory(Framework):
         if not is_pure and setup.zero.get("stage") != 3:
             behaviour["trainable_dtype"] = "float32"
         # Its launcher sets the variable, and runs only for several cards or for DeepSpeed.
-        is_launched = environment.capability and (environment.world_size > 1 or setup.deepspeed is not None)
+        is_launched = environment.card and (environment.world_size > 1 or setup.deepspeed is not None)
         return setup.replace(
             model=loading,
             peft=_take_adapter(settings),
@@ -116,9 +112,7 @@ class LlamaFactory(Framework):
         return {
             "stage": "sft",
             "do_train": True,
-            "flash_attn": {kernel: name for name, kernel in _KERNELS.items()}.get(
-                setup.model.get("attn_implementation", "")
-            ),
+            "flash_attn": _KERNEL_NAMES.get(setup.model.get("attn_implementation", "")),
             "quantization_bit": next(
                 (bits for bits in (4, 8) if quantization.get(f"load_in_{bits}bit")), None
             ),
@@ -149,17 +143,11 @@ class LlamaFactory(Framework):
         if source.turn_keys:
             role, content = source.turn_keys
             user, assistant = ("user", "assistant") if role == "role" else ("human", "gpt")
-            tags = {
-                "role": role,
-                "content": content,
-                "user": user,
-                "assistant": assistant,
-                "system": "system",
-            }
+            tags = {"role": role, "content": content, "user": user, "assistant": assistant}
             dataset |= {
                 "formatting": "sharegpt",
                 "columns": {"messages": source.columns[0]},
-                "tags": {f"{name}_tag": tag for name, tag in tags.items()},
+                "tags": {f"{name}_tag": tag for name, tag in tags.items()} | {"system_tag": "system"},
             }
         else:
             parts = {"prompt": source.columns[0]} if source.is_text else source.parts
@@ -195,9 +183,5 @@ def _take_adapter(settings: Settings) -> dict[str, Any] | None:
     if kind in ("freeze", "full"):
         return None
     rank = lora.get("r", 8)
-    config = (
-        oft
-        if kind == "oft"
-        else {"r": rank, "lora_alpha": 2 * rank, "lora_dropout": 0.0, "target_modules": "all-linear"} | lora
-    )
-    return {"peft_type": kind.upper(), "task_type": "CAUSAL_LM", **config}
+    lora = {"r": rank, "lora_alpha": 2 * rank, "lora_dropout": 0.0, "target_modules": "all-linear"} | lora
+    return {"peft_type": kind.upper(), "task_type": "CAUSAL_LM", **(oft if kind == "oft" else lora)}

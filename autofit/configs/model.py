@@ -1,10 +1,11 @@
 """What a user's config says about the model: how it is loaded, and its PEFT adapter."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from autofit.configs.values import (
+    Reader,
     Settings,
     as_given,
     by_key_name,
@@ -16,7 +17,7 @@ from autofit.configs.values import (
     number,
     one_of,
     patterns,
-    whole,
+    whole_or_number,
     word,
 )
 from autofit.errors import BadInput
@@ -47,11 +48,7 @@ def modules(value: object) -> str | list[str]:
     return "all-linear" if list(value) in (["all"], ["all-linear"]) else sorted(value)
 
 
-def _alpha(value: object) -> float:
-    return whole(value) if number(value).is_integer() else number(value)
-
-
-QUANTIZATION: dict[str, Callable[[object], Any]] = {
+QUANTIZATION: dict[str, Reader] = {
     "load_in_4bit": flag,
     "load_in_8bit": flag,
     "bnb_4bit_quant_type": one_of("nf4", "fp4"),
@@ -60,9 +57,9 @@ QUANTIZATION: dict[str, Callable[[object], Any]] = {
     "bnb_4bit_quant_storage": lambda value: word(value).removeprefix("torch."),
     "llm_int8_skip_modules": modules,
 }
-LORA: dict[str, Callable[[object], Any]] = {
+LORA: dict[str, Reader] = {
     "r": count,
-    "lora_alpha": _alpha,
+    "lora_alpha": whole_or_number,
     "lora_dropout": number,
     "target_modules": modules,
     "exclude_modules": modules,
@@ -99,7 +96,7 @@ def is_adapter_config(values: dict[str, Any]) -> bool:
     return "peft_type" in values or ("r" in values and bool(values.keys() & {"lora_alpha", "target_modules"}))
 
 
-def attention(name: str | None, key: str, settings: Settings) -> dict[str, str]:
+def attention(name: str | None, key: str, settings: Settings) -> dict[str, Any]:
     """The keyword of from_pretrained. Every build of FlashAttention keeps the same tensors."""
     if name is None or name in ("eager", "sdpa"):
         return {"attn_implementation": name} if name else {}
@@ -116,9 +113,8 @@ def take_loading(settings: Settings, stored_dtype: str) -> dict[str, Any]:
     flash = settings.take(flag, *FLASH_KEYS)
     kernel = settings.take(word, "attn_implementation") or ("flash" if flash else None)
     loading = {"dtype": dtype, "quantization_config": _take_quantization(settings)}
-    return {key: value for key, value in loading.items() if value} | attention(
-        kernel, "attn_implementation", settings
-    )
+    loading |= attention(kernel, "attn_implementation", settings)
+    return {key: value for key, value in loading.items() if value}
 
 
 def _take_quantization(settings: Settings) -> dict[str, Any] | None:

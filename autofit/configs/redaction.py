@@ -20,7 +20,7 @@ _ASSIGNMENT = re.compile(r"""([\w.-]+)["']?[ \t]*[:=][ \t]*["']?([^\s"',]{8,})""
 def secret_keys(values: Mapping[str, Any]) -> dict[str, list[str]]:
     """Each key that holds secrets, at any depth and spelled `outer.inner`, with those secrets."""
     found: dict[str, list[str]] = {}
-    for path, value in _leaves(values, ()):
+    for path, value in _settings_in(values, ()):
         for secret in _secrets(path[-1], value):
             found.setdefault(".".join(path), []).append(secret)
     return found
@@ -44,7 +44,7 @@ def without_secrets(path: Path, text: str) -> str:
     return written_afresh(wanted, like=text)
 
 
-def _secrets(name: str, value: Any) -> list[str]:
+def _secrets(name: str, value: object) -> list[str]:
     """`to_dict()` writes a token's name in its place, as in <HUB_TOKEN>."""
     if isinstance(value, str) and value.lstrip().startswith("{"):  # Trainer takes its dicts as JSON text too.
         return _named_in(value)
@@ -56,13 +56,13 @@ def _named_in(text: str) -> list[str]:
     return [*named, *secrets_in("", text)]
 
 
-def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _settings_in(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _leaves(item, (*path, str(key)))
+            yield from _settings_in(item, (*path, str(key)))
     elif isinstance(value, list):
         for item in value:
-            yield from _leaves(item, path)
+            yield from _settings_in(item, path)
     else:
         yield path, value
 

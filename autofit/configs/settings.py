@@ -1,6 +1,6 @@
 """The one reader of users' settings: from their files or their TrainingArguments to a Setup. It imports no library."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from autofit.configs import model, trainer
@@ -12,6 +12,7 @@ from autofit.configs.framework import Environment
 from autofit.configs.values import Settings, by_key_name, checked, count, flag, is_on, mapping
 from autofit.errors import BadInput
 from autofit.frozen import Frozen
+from autofit.ranks import Ranks
 from autofit.setup import Setup
 
 _SECTION_NAMES = {
@@ -55,10 +56,8 @@ def read(files: Files, environment: Environment, edits: Mapping[ConfigFile, Edit
     for document in files.flat:
         for keys, section in sections(values(document)):
             _add(settings, section, document.source + "".join(f" ({key})" for key in keys))
-    launcher = (
-        Launcher(values(files.launcher), files.launcher.source, settings.unsupported)
-        if files.launcher
-        else None
+    launcher = files.launcher and Launcher(
+        values(files.launcher), files.launcher.source, settings.unsupported
     )
     deepspeed = _deepspeed(files, values, launcher, settings)
 
@@ -75,7 +74,7 @@ def read(files: Files, environment: Environment, edits: Mapping[ConfigFile, Edit
     arguments = trainer.DEFAULTS | arguments if has_trainer else arguments
     arguments = launcher.over(arguments) if launcher else arguments
     if deepspeed is not None:
-        arguments = deepspeed.arguments(arguments, environment.world_size)
+        arguments = deepspeed.arguments(arguments, Ranks(environment.world_size))
     evaluates = "per_device_eval_batch_size" in arguments
     setup = Setup(
         training=_completed(arguments, environment), deepspeed=deepspeed.for_trainer() if deepspeed else None
@@ -119,7 +118,10 @@ def _add(settings: Settings, section: Mapping[str, Any], source: str) -> None:
 
 
 def _deepspeed(
-    files: Files, values: Any, launcher: Launcher | None, settings: Settings
+    files: Files,
+    values: Callable[[ConfigFile], dict[str, Any]],
+    launcher: Launcher | None,
+    settings: Settings,
 ) -> DeepSpeedFile | None:
     named = settings.given.pop("deepspeed", [])
     if launcher and isinstance(launcher.deepspeed, dict):
@@ -148,7 +150,7 @@ def _take_length(settings: Settings, keys: tuple[str, ...]) -> int | None:
 
 def _is_uncut(files: Files) -> bool:
     """For TRL, an empty max_length is not its default."""
-    places = files.places("max_length", files.flat) if files.framework.name == "trl" else ()
+    places = files.places("max_length") if files.framework.name == "trl" else ()
     return any(value_at(document.values, keys) is None for keys, document in places)
 
 

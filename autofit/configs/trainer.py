@@ -1,12 +1,13 @@
 """A user's TrainingArguments: those that are run, and those that cannot change a verdict."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from autofit.configs.redaction import secret_keys
 from autofit.configs.values import (
+    Reader,
     Settings,
     as_given,
     count,
@@ -17,9 +18,11 @@ from autofit.configs.values import (
     number,
     patterns,
     whole,
+    whole_or_number,
     word,
 )
 from autofit.job import literal
+from autofit.setup import BATCH_ARGUMENTS
 
 
 def checkpointing_keywords(value: object) -> dict[str, Any]:
@@ -36,10 +39,6 @@ def _checkpointing(value: object) -> bool | str:
     return "in RAM" if str(value).strip().lower() in ("unsloth", "offload") else flag(value)
 
 
-def _steps(value: object) -> float:
-    return whole(value) if number(value).is_integer() else number(value)
-
-
 BATCH = "per_device_train_batch_size"
 _RENAMED_OPTIMIZERS = {"adamw_hf": "adamw_torch", "adamw_apex_fused": "adamw_torch_fused"}
 
@@ -50,8 +49,8 @@ def optimizer_name(value: object) -> str:
 
 
 # These go to the real Trainer as they are. A device that cannot run one of them gives no verdict.
-RUN: dict[str, Callable[[object], Any]] = {
-    **dict.fromkeys(["per_device_train_batch_size", "gradient_accumulation_steps"], count),
+RUN: dict[str, Reader] = {
+    **dict.fromkeys(BATCH_ARGUMENTS, count),
     **dict.fromkeys(["fp16", "bf16", "tf32", "use_cache", "torch_compile", "use_liger_kernel"], flag),
     **dict.fromkeys(["label_smoothing_factor", "neftune_noise_alpha"], number),
     **dict.fromkeys(["dataloader_num_workers", "torch_empty_cache_steps", "ddp_bucket_cap_mb"], whole),
@@ -64,10 +63,10 @@ RUN: dict[str, Callable[[object], Any]] = {
     "gradient_checkpointing_kwargs": checkpointing_keywords,
 }
 # These are run too, and no search changes them.
-HYPERPARAMETERS: dict[str, Callable[[object], Any]] = {
+HYPERPARAMETERS: dict[str, Reader] = {
     **dict.fromkeys(["learning_rate", "max_grad_norm", "weight_decay", "num_train_epochs"], number),
     **dict.fromkeys(["adam_beta1", "adam_beta2", "adam_epsilon"], number),
-    "warmup_steps": _steps,
+    "warmup_steps": whole_or_number,
     "max_steps": lambda value: -1 if str(value).startswith("-") else whole(value),
 }
 DEFAULTS: dict[str, Any] = {
@@ -180,14 +179,8 @@ def metrics_key(arguments: Mapping[str, Any]) -> str | None:
         return None
     if not _BUILT_IN_METRICS.match(arguments.get("metric_for_best_model") or "loss"):
         return "metric_for_best_model"
-    return next(
-        (
-            key
-            for key in ("batch_eval_metrics", "include_for_metrics", "do_predict")
-            if is_on(arguments.get(key))
-        ),
-        None,
-    )
+    keys = ("batch_eval_metrics", "include_for_metrics", "do_predict")
+    return next((key for key in keys if is_on(arguments.get(key))), None)
 
 
 def checkpointing(on: bool, keywords: Mapping[str, Any]) -> dict[str, Any]:

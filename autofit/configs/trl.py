@@ -85,9 +85,9 @@ class Trl(Framework):
         template = settings.take(word, "chat_template_path")
         if peft is not None and template and not template.endswith((".jinja", ".j2")):
             settings.unsupported["chat_template_path"] = "new tokens make TRL train the whole output layer"
-        behaviour = self._batches(settings, loading, environment) | (
-            {} if has_logits else {"tiled_loss": True}
-        )
+        behaviour = self._batches(settings, loading, environment)
+        if not has_logits:
+            behaviour["tiled_loss"] = True
         if setup.training.get("use_liger_kernel") and not has_logits:
             setup = setup.merge(training={"liger_kernel_config": {"fused_linear_cross_entropy": False}})
         if quantization and setup.training["bf16"]:
@@ -113,7 +113,9 @@ class Trl(Framework):
             lambda value: None if is_auto(value) or not is_on(value) else count(value), "pad_to_multiple_of"
         )
         # For cuDNN's attention, TRL pads on these cards.
-        usual = 128 if kernel == "sdpa" and (environment.capability or (0, 0))[0] in (9, 10) else 1
+        usual = (
+            128 if kernel == "sdpa" and environment.card and environment.card.capability[0] in (9, 10) else 1
+        )
         return {"pad_to": multiple or usual, "packed": bool(settings.take(flag, "packing") or flattened)}
 
     def write(self, setup: Setup) -> dict[str, Any]:

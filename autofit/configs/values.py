@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 from autofit.errors import BadInput
 
 T = TypeVar("T")
+# Gives a value in its type, or raises a ValueError that says what it must be.
+Reader = Callable[[object], Any]
 
 
 def number(value: object) -> float:
@@ -31,6 +33,10 @@ def whole(value: object) -> int:
         if number(value).is_integer():
             return value if isinstance(value, int) else int(number(value))
     raise ValueError("a whole number, such as 8 or 2e8")
+
+
+def whole_or_number(value: object) -> float:
+    return whole(value) if number(value).is_integer() else number(value)
 
 
 def count(value: object) -> int:
@@ -139,7 +145,7 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
 class Settings:
     """The flat keys of several files. Readers take theirs, so what is left is what nobody has run."""
 
-    given: dict[str, list[tuple[Any, str]]] = field(default_factory=dict)
+    given: dict[str, list[tuple[object, str]]] = field(default_factory=dict)
     # Key to why there can be no verdict with it.
     unsupported: dict[str, str] = field(default_factory=dict)
     # Keys that are not run and can only lower the activations or the logits, so that a fit holds with them.
@@ -169,7 +175,7 @@ class Settings:
                 )
         return result
 
-    def take_each(self, readers: Mapping[str, Callable[[object], Any]]) -> dict[str, Any]:
+    def take_each(self, readers: Mapping[str, Reader]) -> dict[str, Any]:
         values = {key: self.take(read, key) for key, read in readers.items()}
         return {key: value for key, value in values.items() if value is not None}
 

@@ -16,42 +16,40 @@ from autofit.configs.settings import UserConfig
 from autofit.configs.trainer import MARKS
 from autofit.configs.values import Settings, is_auto, key_name, mapping
 from autofit.phrases import shell_path, shell_word
+from autofit.ranks import Ranks
 from autofit.setup import Setup, differences
 
 AllEdits = dict[ConfigFile, dict[Keys, Any]]
 
 
 def edits(
-    files: Files, theirs: UserConfig, setup: Setup, job_keys: Mapping[str, Any], world_size: int
+    files: Files, original: UserConfig, setup: Setup, job_keys: Mapping[str, Any], world_size: int
 ) -> AllEdits:
     """What turns the files into this Setup, as far as their framework has keys for it."""
 
     def written(setup: Setup) -> dict[str, Any]:
         training = {
-            key: value for key, value in setup.training.items() if theirs.evaluates or "_eval_" not in key
+            key: value for key, value in setup.training.items() if original.evaluates or "_eval_" not in key
         }
         return files.framework.write(setup.replace(training=training))
 
     found: AllEdits = defaultdict(dict)
-    old = written(theirs.setup)
+    old = written(original.setup)
     changed = {key: value for key, value in written(setup).items() if value != old.get(key)}
     for key in list(changed):
         changed = dict.fromkeys(files.framework.replaces.get(key, ())) | changed
-    if (
-        files.framework.replaces.get(ACCUM)
-        and changed.keys() & set(files.framework.replaces[ACCUM]) & files.keys.keys()
-    ):
+    if changed.keys() & files.framework.replaces.get(ACCUM, ()) & files.keys.keys():
         changed[ACCUM] = setup.grad_accum  # It followed from the key that is cleared.
     for key, value in {**changed, **job_keys}.items() if files.flat else ():
         _set(files, found, key, value)
-    _edit_deepspeed(files, found, theirs.setup, setup, world_size)
+    _edit_deepspeed(files, found, original.setup, setup, world_size)
     return dict(found)
 
 
-def _set(files: Files, found: AllEdits, name: str, value: Any) -> None:
+def _set(files: Files, found: AllEdits, name: str, value: object) -> None:
     """Where the key is written, or else beside the other TrainingArguments."""
     name, *inner = name.split(".")
-    places = list(files.places(name, files.flat, files.framework.other_names))
+    places = list(files.places(name, files.framework.other_names))
     if not places and value is not None:
         document, keys, _ = max(
             ((document, *section) for document in files.flat for section in sections(document.values)),
@@ -74,22 +72,15 @@ def _edit_deepspeed(files: Files, found: AllEdits, old: Setup, new: Setup, world
     else:
         document, keys = files.deepspeed
         section = value_at(document.values, keys)
-        theirs = DeepSpeedFile(mapping(section), document.source, Settings())
-        changes = {
-            path: value
-            for path, value in differences(old.deepspeed or {}, new.deepspeed).items()
-            if value is not None
-        }
-        if any(path[0] == "zero_optimization" for path in changes) and _has_older_names(mapping(section)):
-            changes = {("zero_optimization",): new.zero} | {
-                path: value for path, value in changes.items() if path[0] != "zero_optimization"
-            }
-        changes |= {
-            (key,): value
-            for key, value in theirs.stated_batch(new.batch_size, new.grad_accum, world_size).items()
-        }
+        file = DeepSpeedFile(mapping(section), document.source, Settings())
+        differing = differences(old.deepspeed or {}, new.deepspeed)
+        changes = {path: value for path, value in differing.items() if value is not None}
+        others = {path: value for path, value in changes.items() if path[0] != "zero_optimization"}
+        if changes != others and _has_older_names(mapping(section)):
+            changes = {("zero_optimization",): new.zero, **others}
+        changes |= file.stated_batch(new.batch_size, new.grad_accum, Ranks(world_size))
         if (rate := new.training.get("learning_rate")) and rate != old.training.get("learning_rate"):
-            changes |= theirs.stated_rate(rate)
+            changes |= file.stated_rate(rate)
         if changes and isinstance(section, str):
             found[document][keys] = edited_values(mapping(section), changes)
         elif changes:
@@ -120,12 +111,8 @@ def copies(files: Files, found: AllEdits, names: Mapping[ConfigFile, str], folde
 
 def new_values(framework: Framework, setup: Setup, model: str, seq_len: int) -> dict[str, Any]:
     """The keys of a new file, less those for the data and the output."""
-    keys = {
-        framework.model_keys[0]: model,
-        framework.length_keys[0]: seq_len,
-        **framework.write(setup),
-        "deepspeed": setup.deepspeed,
-    }
+    keys = {framework.model_keys[0]: model, framework.length_keys[0]: seq_len, **framework.write(setup)}
+    keys["deepspeed"] = setup.deepspeed
     return edited_values(
         {}, {tuple(key.split(".")): value for key, value in keys.items() if value is not None}
     )

@@ -12,6 +12,7 @@ from autofit.configs.framework import Environment, Framework
 from autofit.configs.model import DTYPES
 from autofit.configs.settings import UserConfig
 from autofit.errors import BadInput
+from autofit.hardware.cards import find_card
 from autofit.job import Job, assignments
 from autofit.phrases import shell_word
 from autofit.plugin import Context, Recipe, When
@@ -33,7 +34,7 @@ def with_their_options(files: Files, options: Mapping[str, Any]) -> dict[str, An
     theirs: dict[str, Any] = {"nodes": machines, "gpus": processes and max(processes // (machines or 1), 1)}
     counts = [str((theirs | dict(options)).get(name) or 1) for name in ("gpus", "nodes")]
     gpus, nodes = (max(int(count), 1) if count.isdecimal() else 1 for count in counts)
-    config = settings.read(files, Environment(gpus * nodes, capability=(8, 0)))
+    config = settings.read(files, Environment(gpus * nodes, find_card("A100")))
     theirs |= {"seq_len": config.seq_len, "target_len": config.target_len}
     theirs |= {name: _beside(files, getattr(config, name)) for name in ("model", "adapter")}
     if config.overrides:
@@ -73,7 +74,7 @@ class Start:
         )
         return Environment(
             context.budget.world_size,
-            context.capability,
+            context.budget.card,
             stored,
             context.model.checkpointing_argument,
             context.model.adapter,

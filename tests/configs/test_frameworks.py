@@ -2,6 +2,7 @@ import pytest
 from user_files import read_files, recipe
 
 from autofit.configs import settings, writing
+from autofit.hardware.cards import find_card
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def test_each_framework_has_its_own_defaults(read, text, expected):
 
 def test_axolotls_automatic_precision_follows_the_card(read):
     text = "adapter: lora\nbf16: auto\ntf32: auto\nmicro_batch_size: 2\nbatch_size: 12\nval_set_size: 0.1"
-    new, old = read(text).setup, read(text, capability=(7, 5)).setup
+    new, old = read(text).setup, read(text, card=find_card("T4")).setup
     assert (new.mixed_dtype, new.training["tf32"], old.mixed_dtype, old.training["tf32"]) == (
         "bfloat16",
         True,
