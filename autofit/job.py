@@ -119,11 +119,9 @@ def make_job(model: str, options: Mapping[str, Any]) -> Job:
                 _add_pin(pins, key_name(name), pinned)
         elif key in ("vram", "ram") and "%" in str(value):
             fields[f"{key}_share"] = parse_share(value, flag_name(key))
-        elif key in _PARSED:
-            field, parse = _PARSED[key]
-            fields[field] = parse(value, flag_name(key))
-        elif key in _PLAIN:
-            fields[key] = value
+        elif key in OPTIONS:
+            parse = _PARSERS.get(key)
+            fields[_FIELDS[key]] = parse(value, flag_name(key)) if parse else value
         else:
             near = difflib.get_close_matches(key, OPTIONS, n=1)
             raise BadInput(f"unknown option {key!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
@@ -228,38 +226,24 @@ def _text(value: object, flag: str) -> str:
     return str(value).strip()
 
 
-_PARSED: dict[str, tuple[str, Callable[[Any, str], Any]]] = {
-    "vram": ("vram_bytes", parse_size),
-    "ram": ("ram_bytes", parse_size),
-    "gpu": ("gpu", _text),
-    "link": ("link", _text),
-    "headroom": ("headroom", _headroom),
-    "effective_batch": ("effective_batch", _lower),
-    "text_column": ("text_column", _text),
-    "loss_on": ("loss_on", _lower),
-    "language": ("language", _language),
-    "max_pixels": ("max_pixels", _pixels),
-    "adapter": ("adapter", _text),
-    "set": ("overrides", _overrides),
-    "lora_targets": ("lora_targets", _names),
-    "device": ("device", _lower),
-    "prefer": ("prefer", _lower),
-    "timeout": ("timeout_s", _seconds),
-    "trial_timeout": ("trial_timeout_s", _seconds),
+_PARSERS: dict[str, Callable[[object, str], object]] = {
+    **dict.fromkeys(["vram", "ram"], parse_size),
+    **dict.fromkeys(["timeout", "trial_timeout"], _seconds),
+    **dict.fromkeys(["gpu", "link", "text_column", "adapter"], _text),
+    **dict.fromkeys(["effective_batch", "loss_on", "device", "prefer"], _lower),
+    "headroom": _headroom,
+    "language": _language,
+    "max_pixels": _pixels,
+    "set": _overrides,
+    "lora_targets": _names,
 }
-_PLAIN = (
-    "gpus",
-    "nodes",
-    "task",
-    "seq_len",
-    "target_len",
-    "trust_remote_code",
-    "lora_rank",
-    "predict",
-    "max_trials",
-    "random_weights",
-)
-OPTIONS = (*PIN_FLAGS, "pin", *_PARSED, *_PLAIN)
+# Each option's field of Job, which has its name and then its unit.
+_FIELDS = {
+    "set" if field == "overrides" else re.sub(r"_(bytes|s)$", "", field): field
+    for field in Job.model_fields
+    if field not in ("model", "pins", "vram_share", "ram_share")
+}
+OPTIONS = (*PIN_FLAGS, "pin", *_FIELDS)
 
 
 def short_name(model: str) -> str:

@@ -71,7 +71,7 @@ def examine(as_data: bool) -> None:
     gpus = [
         f"{gpu.name}, {format_size(gpu.free_bytes)} free of {format_size(gpu.total_bytes)}, "
         f"compute capability {gpu.capability[0]}.{gpu.capability[1]}"
-        + "; unified memory, shared with the CPU" * gpu.unified_memory
+        + ("; unified memory, shared with the CPU" if gpu.unified_memory else "")
         + "".join(f"; used by {user}" for user in gpu.other_users)
         for gpu in machine.gpus
     ]

@@ -1,4 +1,4 @@
-"""The flags that find, estimate and sweep share. Their values are checked in job.py, as Python's are."""
+"""The commands' flags. Their values are checked in job.py, as Python's are."""
 
 import inspect
 from collections.abc import Callable
@@ -6,96 +6,93 @@ from typing import Annotated, Any
 
 import typer
 
-# Panel, then for each flag its name, the word for its value (None for a switch), and its help.
-_FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
-    "Budget": [
-        ("vram", "SIZE", "Per card, such as 11GB or 80%. Default: what is free."),
-        ("ram", "SIZE", "Per machine, such as 24GB or 80%."),
-        ("gpu", "NAME", "The card to predict for: t4, 3090, A100-80GB…"),
-        ("gpus", "N", "Cards per machine."),
-        ("nodes", "N", "Machines. More than one is predicted."),
-        ("link", "NAME", "Between the cards: nvlink, pcie, pcie4, 300GB/s…"),
-        ("headroom", "SHARE", "Kept free of both budgets. Default: 5%."),
-    ],
-    "Workload": [
-        ("task", "NAME", "Such as dpo or embedding. Default: from the model and the data."),
-        ("seq_len", "N", "Default: from --data, or else 1024."),
-        ("target_len", "N", "For seq2seq. Default: 128."),
-        ("effective_batch", "N|any", "Samples per optimizer step. A search's default: 32."),
-        ("data", "SOURCE", "Size for this file, folder or Hub dataset."),
-        ("text_column", "NAME", "The data's text or chat column."),
-        ("loss_on", "WHICH", "Tokens of a dialogue to score: assistant (default) or all."),
-        ("language", "NAME", "For Whisper, such as de. For NLLB or mBART, SOURCE,TARGET."),
-        ("max_pixels", "N", "For image-text. Default: from --data, or else 768x768."),
-        ("adapter", "DIR", "Go on from this LoRA adapter."),
-        ("set", "KEY=VALUE", "Override the model's config. Repeatable."),
-        ("trust_remote_code", None, "Let the model's own code run."),
-    ],
-    "Pins: one value fixes a choice, a comma list narrows it": [
-        ("method", "LIST", "full, lora, qlora, prompt, head"),
-        ("precision", "LIST", "fp32, fp16, bf16, pure-bf16"),
-        ("batch_size", "LIST", "The micro-batch, per device."),
-        ("checkpointing", "LIST", "off, partial, full, offload"),
-        ("optimizer", "LIST", "adamw, adamw-8bit, paged-adamw-8bit, adafactor"),
-        ("zero", "LIST", "0, 1, 2, 3"),
-        ("offload", "LIST", "none, optimizer, all, nvme"),
-        ("attention", "LIST", "eager, sdpa, flash"),
-        ("loss", "LIST", "standard, chunked"),
-        ("vision_tower", "LIST", "frozen, trained"),
-        ("fsdp", "LIST", "off, shard, offload"),
-        ("kernels", "LIST", "standard, liger"),
-        ("compile", "LIST", "off, on"),
-        ("packing", "LIST", "off, on"),
-        ("pin", "NAME=VALUE", "Any option that `doctor` lists. Repeatable."),
-        ("lora_rank", "N", "Default: 16. Alpha is twice that."),
-        ("lora_targets", "LIST", "Default: every linear layer but the head."),
-    ],
-    "Running": [
-        ("device", "NAME", "auto, cuda, cpu, or virtual for a GPU that is not here."),
-        ("predict", None, "Run no trials."),
-        ("prefer", "WHAT", "speed, or quality: the recipe that gives up least."),
-        ("max_trials", "N", "Default: 4 once a recipe fits."),
-        ("timeout", "TIME", "For the whole search, such as 10m."),
-        ("trial_timeout", "TIME", "Default: 15m."),
-        ("random_weights", None, "Run trials without downloading weights."),
-        ("job", "FILE", "YAML with these keys. Flags win."),
-    ],
-    "Output": [
-        ("out", "DIR", "Default: autofit-out/<model>."),
-        ("verbose", None, "Print every detail."),
-        ("json", None, "Print JSON instead of a table."),
-    ],
-}
-_REPEATABLE = ("set", "pin")
+# A flag's name, the word for its value (None for a switch), and its help.
+Flag = tuple[str, str | None, str]
+
+JSON: Flag = ("json", None, "Print JSON instead of a table.")
+TRUST: Flag = ("trust_remote_code", None, "Let the model's own code run.")
+CONFIG: Flag = (
+    "config",
+    "FILE",
+    "Your config of TRL, Axolotl, LLaMA-Factory, Trainer, DeepSpeed or accelerate. Repeatable.",
+)
+_SHARED: list[Flag] = [
+    # Budget.
+    ("vram", "SIZE", "Per card, such as 11GB or 80%. Default: what is free."),
+    ("ram", "SIZE", "Per machine, such as 24GB or 80%."),
+    ("gpu", "NAME", "The card to predict for: t4, 3090, A100-80GB…"),
+    ("gpus", "N", "Cards per machine."),
+    ("nodes", "N", "Machines. More than one is predicted."),
+    ("link", "NAME", "Between the cards: nvlink, pcie, pcie4, 300GB/s…"),
+    ("headroom", "SHARE", "Kept free of both budgets. Default: 5%."),
+    # Workload.
+    ("task", "NAME", "Such as dpo or embedding. Default: from the model and the data."),
+    ("seq_len", "N", "Default: from --data, or else 1024."),
+    ("target_len", "N", "For seq2seq. Default: 128."),
+    ("effective_batch", "N|any", "Samples per optimizer step. A search's default: 32."),
+    ("data", "SOURCE", "Size for this file, folder or Hub dataset."),
+    ("text_column", "NAME", "The data's text or chat column."),
+    ("loss_on", "WHICH", "Tokens of a dialogue to score: assistant (default) or all."),
+    ("language", "NAME", "For Whisper, such as de. For NLLB or mBART, SOURCE,TARGET."),
+    ("max_pixels", "N", "For image-text. Default: from --data, or else 768x768."),
+    ("adapter", "DIR", "Go on from this LoRA adapter."),
+    ("set", "KEY=VALUE", "Override the model's config. Repeatable."),
+    TRUST,
+    # Pins: one value fixes a choice, a comma list narrows it.
+    ("method", "LIST", "full, lora, qlora, prompt, head"),
+    ("precision", "LIST", "fp32, fp16, bf16, pure-bf16"),
+    ("batch_size", "LIST", "The micro-batch, per device."),
+    ("checkpointing", "LIST", "off, partial, full, offload"),
+    ("optimizer", "LIST", "adamw, adamw-8bit, paged-adamw-8bit, adafactor"),
+    ("zero", "LIST", "0, 1, 2, 3"),
+    ("offload", "LIST", "none, optimizer, all, nvme"),
+    ("attention", "LIST", "eager, sdpa, flash"),
+    ("loss", "LIST", "standard, chunked"),
+    ("vision_tower", "LIST", "frozen, trained"),
+    ("fsdp", "LIST", "off, shard, offload"),
+    ("kernels", "LIST", "standard, liger"),
+    ("compile", "LIST", "off, on"),
+    ("packing", "LIST", "off, on"),
+    ("pin", "NAME=VALUE", "Any option that `doctor` lists. Repeatable."),
+    ("lora_rank", "N", "Default: 16. Alpha is twice that."),
+    ("lora_targets", "LIST", "Default: every linear layer but the head."),
+    # Running.
+    ("device", "NAME", "auto, cuda, cpu, or virtual for a GPU that is not here."),
+    ("predict", None, "Run no trials."),
+    ("prefer", "WHAT", "speed, or quality: the recipe that gives up least."),
+    ("max_trials", "N", "Default: 4 once a recipe fits."),
+    ("timeout", "TIME", "For the whole search, such as 10m."),
+    ("trial_timeout", "TIME", "Default: 15m."),
+    ("random_weights", None, "Run trials without downloading weights."),
+    ("job", "FILE", "YAML with these keys. Flags win."),
+    # Output.
+    ("out", "DIR", "Default: autofit-out/<model>."),
+    ("verbose", None, "Print every detail."),
+    JSON,
+]
+_REPEATABLE = ("set", "pin", "config", "vary")
 
 
-def with_shared_flags(*left_out: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def shared(*left_out: str) -> list[Flag]:
+    return [flag for flag in _SHARED if flag[0] not in left_out]
+
+
+def with_flags(*flags: Flag) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Add the flags to a command that ends in **options. One that is not given arrives as None."""
 
     def add(command: Callable[..., None]) -> Callable[..., None]:
-        own = [
-            parameter
-            for parameter in inspect.signature(command).parameters.values()
-            if parameter.name != "options"
-        ]
-        shared = [
-            _parameter(panel, *flag)
-            for panel, flags in _FLAGS.items()
-            for flag in flags
-            if flag[0] not in left_out
-        ]
-        command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
+        *own, _ = inspect.signature(command).parameters.values()
+        parameters = [*own, *(_parameter(*flag) for flag in flags)]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
 
     return add
 
 
-def _parameter(panel: str, name: str, metavar: str | None, text: str) -> inspect.Parameter:
+def _parameter(name: str, metavar: str | None, text: str) -> inspect.Parameter:
     kind: Any = bool | None if metavar is None else list[str] | None if name in _REPEATABLE else str | None
-    option = typer.Option(
-        "--" + name.replace("_", "-"), metavar=metavar, help=text, rich_help_panel=panel, show_default=False
-    )
+    option = typer.Option("--" + name.replace("_", "-"), metavar=metavar, help=text, show_default=False)
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
     )

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from autofit.cli.flags import with_shared_flags
+from autofit.cli.flags import CONFIG, JSON, TRUST, shared, with_flags
 from autofit.errors import INTERRUPTED, AutofitError, first_line
 
 COMMANDS = ("find", "estimate", "verify", "run", "sweep", "doctor")
@@ -28,86 +28,48 @@ Model = Annotated[
     str | None,
     typer.Argument(metavar="MODEL", help="A Hub id, a folder or a config.json.", show_default=False),
 ]
-Config = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="FILE",
-        help="Your config of TRL, Axolotl, LLaMA-Factory, Trainer, DeepSpeed or accelerate. Repeatable.",
-    ),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="An export.")]
 
 
 @app.command()
-@with_shared_flags()
-def find(
-    context: typer.Context,
-    model: Model = None,
-    config: Config = None,
-    emit: Annotated[
-        str | None, typer.Option(metavar="LIST", help="Also write a config for trl, axolotl or llamafactory.")
-    ] = None,
-    **options: Any,
-) -> None:
+@with_flags(CONFIG, ("emit", "LIST", "Also write a config for trl, axolotl or llamafactory."), *shared())
+def find(context: typer.Context, model: Model = None, **options: Any) -> None:
     """Search, rank and export. In place of MODEL, end the line with -- and your own command."""
     from autofit.cli import commands
 
-    raise typer.Exit(
-        commands.find(model, {"command": context.obj, "config": config, "emit": emit, **options})
-    )
+    raise typer.Exit(commands.find(model, {"command": context.obj, **options}))
 
 
 @app.command()
-@with_shared_flags("out", "prefer", "max_trials", "random_weights")
-def estimate(context: typer.Context, model: Model = None, config: Config = None, **options: Any) -> None:
+@with_flags(CONFIG, *shared("out", "prefer", "max_trials", "random_weights"))
+def estimate(context: typer.Context, model: Model = None, **options: Any) -> None:
     """Predict one recipe and explain its memory. In place of MODEL, end the line with -- and your own command."""
     from autofit.cli import commands
 
-    raise typer.Exit(commands.estimate(model, {"command": context.obj, "config": config, **options}))
+    raise typer.Exit(commands.estimate(model, {"command": context.obj, **options}))
 
 
 @app.command()
-def verify(
-    context: typer.Context,
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="An export.")],
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Let the model's own code run.")
-    ] = False,
-    data: Annotated[
-        str | None, typer.Option(metavar="SOURCE", help="Default: the search's, if it is here.")
-    ] = None,
-    random_weights: Annotated[bool, typer.Option("--random-weights", help="Download no weights.")] = False,
-    trial_timeout: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Each part gets four times this.")
-    ] = None,
-    device: Annotated[str | None, typer.Option(metavar="NAME", help="`virtual` needs no card.")] = None,
-    gpu: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Another virtual card than the export's.")
-    ] = None,
-    vram: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Another budget for the virtual card.")
-    ] = None,
-    json: Json = False,
-) -> None:
+@with_flags(
+    TRUST,
+    ("data", "SOURCE", "Default: the search's, if it is here."),
+    ("random_weights", None, "Download no weights."),
+    ("trial_timeout", "TIME", "Each part gets four times this."),
+    ("device", "NAME", "`virtual` needs no card."),
+    ("gpu", "NAME", "Another virtual card than the export's."),
+    ("vram", "SIZE", "Another budget for the virtual card."),
+    JSON,
+)
+def verify(context: typer.Context, folder: Folder, **options: Any) -> None:
     """Run an export under its budgets, here or on a virtual GPU."""
     from autofit.cli import commands
 
-    options = {
-        "trust_remote_code": trust_remote_code,
-        "data": data,
-        "random_weights": random_weights,
-        "trial_timeout": trial_timeout,
-        "device": device,
-        "gpu": gpu,
-        "vram": vram,
-    }
-    raise typer.Exit(commands.verify(folder, options, json, context.obj))
+    as_data = bool(options.pop("json"))
+    raise typer.Exit(commands.verify(folder, options, as_data, context.obj))
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def run(
-    context: typer.Context, folder: Annotated[str, typer.Argument(metavar="DIR", help="An export.")]
-) -> None:
+def run(context: typer.Context, folder: Folder) -> None:
     """Train with an export: your command with the winner applied, or its train.py. Further arguments go to that."""
     from autofit.cli import commands
 
@@ -115,28 +77,25 @@ def run(
 
 
 @app.command()
-@with_shared_flags("prefer", "max_trials")
-def sweep(
-    model: Model = None,
-    vary: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=V1,V2", help="A pin, a length or a config key. Repeatable."),
-    ] = None,
-    measure: Annotated[bool | None, typer.Option("--measure", help="Run a trial at each point.")] = None,
-    **options: Any,
-) -> None:
+@with_flags(
+    ("vary", "NAME=V1,V2", "A pin, a length or a config key. Repeatable."),
+    ("measure", None, "Run a trial at each point."),
+    *shared("prefer", "max_trials"),
+)
+def sweep(model: Model = None, **options: Any) -> None:
     """Memory and speed across values."""
     from autofit.cli import commands
 
-    raise typer.Exit(commands.sweep(model, {"vary": vary, "measure": measure, **options}))
+    raise typer.Exit(commands.sweep(model, options))
 
 
 @app.command()
-def doctor(json: Json = False) -> None:
+@with_flags(JSON)
+def doctor(**options: Any) -> None:
     """What this machine has, and which strategies it can run."""
     from autofit.cli.doctor import examine
 
-    examine(json)
+    examine(bool(options["json"]))
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str] | None]:
