@@ -9,6 +9,7 @@ import tempfile
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
+from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -75,16 +76,17 @@ def _software() -> str:
     return _digest(json.dumps([library_versions(), stamps]))
 
 
-def _spec(module: str) -> Any:
+def _spec(module: str) -> ModuleSpec | None:
     with suppress(ImportError, ValueError):
         return find_spec(module)
+    return None
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def key_of(*parts: Any) -> str:
+def key_of(*parts: object) -> str:
     """A name for these values under the installed software."""
 
     def plain(value: Any) -> Any:
@@ -103,7 +105,7 @@ def recall(key: str, folder: str = "dry-runs") -> Any:
     return None
 
 
-def remember(key: str, value: Any, folder: str = "dry-runs") -> None:
+def remember(key: str, value: object, folder: str = "dry-runs") -> None:
     text = json.dumps(value)
     with suppress(OSError):  # A full disk costs only speed.
         write_whole(cache_folder(folder, room_bytes=0) / key, f"{_digest(key + text)}\n{text}".encode())

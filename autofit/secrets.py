@@ -47,16 +47,11 @@ _PAIR = re.compile(
 _NO_VALUE = rf"\$\{{?[A-Z_]+\}}?|.*{_PLACE.pattern}.*"
 
 
-def is_secret(name: str, value: object) -> bool:
-    """Whether the value of an option, a key or a variable is a secret, or holds one.
+def secrets_in(name: str, value: object) -> list[str]:
+    """The value, if its name says that it is a secret; else those parts of it that look like one.
 
     The name may be spelled `hub_token`, `--hub-token`, `HF_TOKEN`, `logger.apiKey` or "".
     """
-    return bool(secrets_in(name, value))
-
-
-def secrets_in(name: str, value: object) -> list[str]:
-    """The value, if its name says that it is a secret; else those parts of it that look like one."""
     if isinstance(value, bool) or not isinstance(value, str | int) or str(value).lower() in _SWITCHES:
         return []
     text = str(value)

@@ -10,6 +10,8 @@ from autofit.devices.cpu import exit_without_destructors
 from autofit.errors import AutofitError, BadInput, first_line
 from autofit.export.checkpoints import Saver
 from autofit.export.output import LABELS, MERGED, OutputFolder
+from autofit.export.writing import handling
+from autofit.library_types import Trainer
 from autofit.report.words import example_words, printable
 from autofit.sizes import format_size
 
@@ -54,7 +56,7 @@ class Training:
     def __init__(
         self,
         result: Any,
-        trainer: Any,
+        trainer: Trainer,
         *,
         eval_split: float | None = None,
         resume: bool = False,
@@ -75,9 +77,7 @@ class Training:
             )
         if trainer.eval_dataset is None:
             self._hold_out(eval_split)
-        self._batch = (
-            self._args.train_batch_size * self._args.gradient_accumulation_steps * self._args.world_size
-        )
+        self._batch = self._folder.effective_batch
         self._steps_an_epoch = math.ceil(len(trainer.train_dataset) / self._batch)
         steps = self._args.max_steps
         self._steps = steps if steps > 0 else math.ceil(self._args.num_train_epochs * self._steps_an_epoch)
@@ -171,10 +171,8 @@ class Training:
             lines["Resume"] = (
                 f"from step {step}" if step else "there is no checkpoint, so it starts from the beginning"
             )
-        notes = [
-            *getattr(samples, "notes", ()),
-            *(f"Evaluation: {note}" for note in getattr(self._evaluated, "notes", ())),
-        ]
+        notes = list(getattr(samples, "notes", ()))
+        notes += [f"Evaluation: {note}" for note in getattr(self._evaluated, "notes", ())]
         return "\n".join(["Plan", *(f"  {name + ':':<15}{text}" for name, text in lines.items()), *notes])
 
     def train(self, save_minutes: float = 15) -> None:
@@ -187,7 +185,7 @@ class Training:
         saver = Saver(trainer, save_minutes * 60)
         trainer.add_callback(saver)
         try:
-            with saver.handling_signals():
+            with handling(("SIGINT", "SIGTERM"), saver.note_signal):
                 trainer.train(resume_from_checkpoint=str(checkpoint.folder) if checkpoint else None)
         except Exception as error:
             if checkpoint is None or saver.has_begun or isinstance(error, AutofitError):
@@ -204,12 +202,9 @@ class Training:
             )
             sys.exit(128 + saver.stopped_by)
         if trainer.eval_dataset is not None:
-            last = (
-                entry
-                for entry in trainer.state.log_history
-                if "eval_loss" in entry and entry["step"] == trainer.state.global_step
-            )
-            self.say(f"eval_loss: {(next(last, None) or trainer.evaluate())['eval_loss']:.4f}")
+            logged = (entry for entry in trainer.state.log_history if "eval_loss" in entry)
+            last = next((entry for entry in logged if entry["step"] == trainer.state.global_step), None)
+            self.say(f"eval_loss: {(last or trainer.evaluate())['eval_loss']:.4f}")
         return None
 
     def save(self) -> None:

@@ -179,3 +179,10 @@ def write_tone(path: Path, hertz: int, rate: int = SAMPLING_RATE, seconds: float
         file.setparams((1, 2, rate, 0, "NONE", ""))
         file.writeframes((samples * 2**14).astype("<i2").tobytes())
     return path
+
+
+def prepare(data, workload, config):
+    from autofit.samples.dataset import samples_of
+    from autofit.samples.reading import Reading
+
+    return samples_of(Reading(data, workload, config))

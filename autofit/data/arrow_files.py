@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from autofit.sizes import MIB
 
@@ -47,7 +47,7 @@ def class_names(features: Mapping[str, Any]) -> dict[str, list[str]]:
     return {column: feature.names for column, feature in inner.items() if hasattr(feature, "names")}
 
 
-def _arrow_reader(file: Any) -> Any:
+def _arrow_reader(file: IO[bytes]) -> Any:
     """`datasets` writes the stream format, and pandas and Polars the file format."""
     from pyarrow import ipc
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from autofit.data.table import Table, plain_name, shown
 from autofit.errors import BadInput
@@ -54,28 +55,15 @@ DIALOGUE = {
     "text": ("text",),
 }
 
-_ALL = (
-    tuple(DIALOGUE.values()),
-    CHAT,
-    LABEL,
-    WORDS,
-    TAGS,
-    SOURCE,
-    TARGET,
-    IMAGE,
-    AUDIO,
-    TRANSCRIPT,
-    PROMPT_AND_REPLY,
-    TEXT_PAIRS,
-)
 _BOOKKEEPING = ("id", "idx", "index", "uid", "unnamed:_0", "_index_level_0_")
 # A longer "name" is the first sample of a file that has no header.
 _MOST_WORDS_IN_A_NAME = 3
 
 
 def known_names(text_column: str | None) -> set[str]:
-    usual = {name for groups in _ALL for group in groups for name in group}
-    return usual | {plain_name(name) for name in (text_column or "").split(",") if name.strip()}
+    usual = chain(DIALOGUE.values(), CHAT, LABEL, WORDS, TAGS, SOURCE, TARGET, IMAGE, AUDIO, TRANSCRIPT)
+    chosen = [plain_name(name) for name in (text_column or "").split(",") if name.strip()]
+    return set(chain(*usual, *PROMPT_AND_REPLY, *TEXT_PAIRS, chosen))
 
 
 @dataclass(frozen=True)
@@ -105,8 +93,8 @@ class ColumnFinder:
         return tuple(columns)
 
     def named(self, names: Names, besides: Sequence[str] = ()) -> str | None:
+        found = {plain_name(column): column for column in reversed(self._others(besides))}
         for group in names:
-            found = {plain_name(column): column for column in reversed(self._others(besides))}
             matches = [column for name, column in found.items() if name in group]
             if len(matches) > 1:
                 both = " and ".join(reversed(matches))
@@ -120,9 +108,12 @@ class ColumnFinder:
         return tuple(columns[name] for name in names if name in columns)
 
     def together(self, sets: Sets) -> tuple[str, ...]:
-        columns = {plain_name(column): column for column in self.table.examples}
-        complete = (names for names in sets if all(name in columns for name in names))
-        return tuple(columns[name] for name in next(complete, ()))
+        return next((found for names in sets if len(found := self.every(names)) == len(names)), ())
+
+    def dialogue(self, *left_out: str) -> dict[str, tuple[str, ...]]:
+        """The columns of each part of a dialogue that the data has."""
+        parts = {part: self.every(names) for part, names in DIALOGUE.items() if part not in left_out}
+        return {part: found for part, found in parts.items() if found}
 
     def input(self, names: Names, besides: Sequence[str] = ()) -> str:
         """The column with one of these names, or else the only one that holds text."""

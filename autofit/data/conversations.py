@@ -25,11 +25,18 @@ _SPEAKER = ("role", "from", "speaker")
 _CONTENT = ("content", "value", "parts", "text")
 
 
-def is_turn(value: Any) -> bool:
+def is_turn(value: object) -> bool:
     return isinstance(value, dict) and any(str(value.get(key)).lower() in _ROLES for key in _SPEAKER)
 
 
-def is_spelled_list(value: Any) -> bool:
+def as_row(value: object) -> object:
+    """A bare text or conversation as a row with that one column."""
+    if isinstance(value, str):
+        return {"text": value}
+    return {"messages": value} if isinstance(value, list) and value and is_turn(value[0]) else value
+
+
+def is_spelled_list(value: object) -> bool:
     return isinstance(value, str) and bool(_SPELLED_LIST.match(value))
 
 
@@ -40,12 +47,12 @@ def as_turns(value: Any, note: Note) -> list[Turn] | None:
         if not value or not is_turn(_parsed(value[0])):
             return None
     value = value.tolist() if hasattr(value, "tolist") else [value] if is_turn(value) else value
-    return (
-        [turn for item in value for turn in _turns(_parsed(item), note)] if isinstance(value, list) else None
-    )
+    if not isinstance(value, list):
+        return None
+    return [turn for item in value for turn in _turns(_parsed(item), note)]
 
 
-def as_tools(value: Any) -> list[dict[str, Any]]:
+def as_tools(value: object) -> list[dict[str, Any]]:
     """The tools' schemas in OpenAI's form."""
     tools = [] if is_blank(value) else _parsed(value)
     tools = [_parsed(tool) for tool in (tools if isinstance(tools, list) else [tools])]
@@ -64,13 +71,13 @@ def has_answer(turn: Turn) -> bool:
     return turn["role"] == "assistant" and turn.get("weight") != 0
 
 
-def _parsed(value: Any) -> Any:
+def _parsed(value: object) -> Any:
     """A cell of a CSV file, and some columns of Parquet, hold their lists and objects as text."""
     parsed = spelled_value(value) if isinstance(value, str) else None
     return value if parsed is None else parsed
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: object) -> Any:
     """Arrow gives every object the keys of all the objects in its column."""
     if isinstance(value, Mapping):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
@@ -81,7 +88,7 @@ def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next((fields.pop(key) for key in keys if key in fields), None)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     """Nearly every turn is, and needs none of the work below."""
     if type(value) is not dict or len(value) != 2 or value.get("role") not in ("user", "assistant", "system"):
         return False
@@ -90,7 +97,7 @@ def _is_plain(value: Any) -> bool:
     )
 
 
-def _turns(value: Any, note: Note) -> list[Turn]:
+def _turns(value: object, note: Note) -> list[Turn]:
     """One turn, after a turn for each tool result that it holds."""
     if _is_plain(value):
         return [dict(value)]
@@ -110,9 +117,10 @@ def _turns(value: Any, note: Note) -> list[Turn]:
     elif isinstance(content, list | dict):
         content = _text_of_parts(content, calls, results, thoughts, note)
     turn |= {"role": role, "content": as_text(content)}
-    turn |= {
-        key: item for key, item in (("tool_calls", calls), ("reasoning_content", "".join(thoughts))) if item
-    }
+    if calls:
+        turn["tool_calls"] = calls
+    if any(thoughts):
+        turn["reasoning_content"] = "".join(thoughts)
     if is_blank(turn["content"]) and not calls:
         if results:
             return results
@@ -121,7 +129,9 @@ def _turns(value: Any, note: Note) -> list[Turn]:
     return [*results, turn]
 
 
-def _text_of_parts(parts: Any, calls: list[Any], results: list[Turn], thoughts: list[str], note: Note) -> str:
+def _text_of_parts(
+    parts: object, calls: list[Any], results: list[Turn], thoughts: list[str], note: Note
+) -> str:
     """The text of a turn's parts. Those of other kinds are added to the lists."""
     texts = []
     for part in parts if isinstance(parts, list) else [parts]:
@@ -141,7 +151,7 @@ def _text_of_parts(parts: Any, calls: list[Any], results: list[Turn], thoughts: 
     return "".join(texts)
 
 
-def _result(content: Any, note: Note) -> str:
+def _result(content: object, note: Note) -> str:
     if isinstance(content, list) and any(
         isinstance(part, Mapping) and part.get("type") == "text" for part in content
     ):
@@ -149,7 +159,7 @@ def _result(content: Any, note: Note) -> str:
     return as_json(content) if isinstance(content, list | dict) else as_text(content)
 
 
-def _call(value: Any) -> dict[str, Any]:
+def _call(value: object) -> dict[str, Any]:
     call = _parsed(value)
     function = _parsed(call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
@@ -160,5 +170,5 @@ def _call(value: Any) -> dict[str, Any]:
     return body | ({"id": call["id"]} if call.get("id") else {})
 
 
-def as_json(value: Any) -> str:
+def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)

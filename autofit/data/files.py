@@ -14,7 +14,7 @@ from typing import Any
 
 from autofit.data import arrow_files, folders
 from autofit.data.columns import known_names
-from autofit.data.conversations import is_turn
+from autofit.data.conversations import as_row
 from autofit.data.delimited import DelimitedFile
 from autofit.data.folders import FORMATS, data_suffix
 from autofit.data.json_files import JsonFile
@@ -29,7 +29,7 @@ _LONGEST_HEADER = 2**16
 _SAVE_AS = "save it as .jsonl, .json, .csv, .tsv, .parquet or .txt"
 
 
-def open_table(data: Any, known: Collection[str] = (), *, held_out: bool = False) -> Table:
+def open_table(data: object, known: Collection[str] = (), *, held_out: bool = False) -> Table:
     """`known` has the column names, in plain form, by which a CSV header is told from a title.
 
     Of data with splits it takes `train`, or with `held_out` the one for validation.
@@ -65,7 +65,7 @@ def open_table(data: Any, known: Collection[str] = (), *, held_out: bool = False
     return opener.of_hub(source, subset or None)
 
 
-def has_validation_split(data: Any) -> bool:
+def has_validation_split(data: object) -> bool:
     """Whether the data has a split for validation beside the one that trains."""
     return open_table(data, known_names(None)).has_validation
 
@@ -179,10 +179,9 @@ class _Opener:
         with _reading(path):
             if kind in ("parquet", "arrow"):
                 rows = arrow_files.parquet_rows if kind == "parquet" else arrow_files.arrow_rows
+                names = arrow_files.stored_class_names(path, kind == "parquet")
                 table = Table(
-                    str(path),
-                    partial(_numbered, partial(rows, path), str(path)),
-                    class_names=arrow_files.stored_class_names(path, kind == "parquet"),
+                    str(path), partial(_numbered, partial(rows, path), str(path)), class_names=names
                 )
             else:
                 table = self._of_text(path, kind)
@@ -252,7 +251,7 @@ class _Opener:
         records = partial(_numbered, lambda: (data[at] for at in range(len(data))), name)
         return Table(name, records, dataset=data, has_schema=not isinstance(data, list | tuple))
 
-    def _split_of(self, splits: Mapping[Any, Any], name: str) -> tuple[Any, list[str]]:
+    def _split_of(self, splits: Iterable[object], name: str) -> tuple[str, list[str]]:
         """The split to read, and the others."""
         names = [str(split) for split in splits]
         chosen = next(
@@ -265,12 +264,9 @@ class _Opener:
 
 def _from(folder: Path, table: Table) -> Iterator[Record]:
     """The rows, with a list's `file_name` starting from the folder that holds all the lists."""
-    if table.folder == folder:
-        yield from table.records()
-        return
     inner = table.folder.relative_to(folder)
     for place, row in table.records():
-        is_listed = isinstance(row.get("file_name"), str) and row["file_name"]
+        is_listed = inner.parts and isinstance(row.get("file_name"), str) and row["file_name"]
         yield place, {**row, "file_name": str(inner / row["file_name"])} if is_listed else row
 
 
@@ -287,12 +283,8 @@ def _undecoded(dataset: Any) -> Any:
     return dataset
 
 
-def _numbered(rows: Callable[[], Iterable[Any]], name: str) -> Iterator[Record]:
-    for number, row in enumerate(rows(), 1):
-        if isinstance(row, str):
-            row = {"text": row}
-        elif isinstance(row, list) and row and is_turn(row[0]):
-            row = {"messages": row}
-        elif not isinstance(row, Mapping):
+def _numbered(rows: Callable[[], Iterable[object]], name: str) -> Iterator[Record]:
+    for number, row in enumerate(map(as_row, rows()), 1):
+        if not isinstance(row, Mapping):
             raise BadInput(f"{name}, row {number} is a {type(row).__name__}; each sample must be a dict")
         yield f"{name}, row {number}", row

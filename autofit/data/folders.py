@@ -79,11 +79,8 @@ def choose(folder: Path, splits: Sequence[str]) -> tuple[list[Path], list[str]]:
             has_media = True
         else:
             files.append(path)
-    lists = [
-        path
-        for path in files
-        if has_media and path.stem.lower() == "metadata" and data_suffix(path) in FORMATS
-    ]
+    metadata = [path for path in files if path.stem.lower() == "metadata"]
+    lists = [path for path in metadata if has_media and data_suffix(path) in FORMATS]
     data = lists or [path for path in files if not _ABOUT_THE_DATA.fullmatch(path.name)]
     is_listed = lists or any(
         path.parent == folder and _split(path.name) and data_suffix(path) in FORMATS for path in data
@@ -91,8 +88,7 @@ def choose(folder: Path, splits: Sequence[str]) -> tuple[list[Path], list[str]]:
     if has_media and not is_listed and (root := _class_folders(folder, splits)):
         beside = [] if root == folder else [f"{path.name}/" for path in _subfolders(folder) if path != root]
         return [root], [*beside, *(_name(path, folder) for path in data)]
-    data = data or [path for path in files if path.stem.lower() == "metadata"]
-    chosen = _of_one_format(_of_split(data, folder, splits))
+    chosen = _of_one_format(_of_split(data or metadata, folder, splits))
     if not chosen:
         raise BadInput(
             f"{folder} holds no data; it needs data files, a saved dataset, a folder of images for each "
@@ -126,19 +122,19 @@ def image_records(folder: Path) -> Iterator[Record]:
 
 def loose_images(folder: Path) -> list[str]:
     """The images beside the classes' folders, which have no class."""
-    return sorted(
-        path.name
-        for path in folder.iterdir()
-        if path.suffix.lower() in _IMAGES and not _HIDDEN.fullmatch(path.name)
-    )
+    return [path.name for path in _entries(folder) if path.suffix.lower() in _IMAGES]
 
 
 def _name(path: Path, folder: Path) -> str:
     return path.relative_to(folder).as_posix()
 
 
+def _entries(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not _HIDDEN.fullmatch(path.name))
+
+
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not _HIDDEN.fullmatch(path.name))
+    return [path for path in _entries(folder) if path.is_dir()]
 
 
 def _class_folders(folder: Path, splits: Sequence[str]) -> Path | None:

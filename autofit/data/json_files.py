@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from autofit.data import limits
-from autofit.data.conversations import is_turn
+from autofit.data.conversations import as_row, is_turn
 from autofit.data.table import Record, listed, shown
 from autofit.data.text_files import STRAY_MARKS, open_text
 from autofit.errors import BadInput
@@ -32,7 +32,7 @@ class _Member:
     """What a list or an object inside the file's one object is like."""
 
     length: int
-    first: Any
+    first: object
     # A list, or an object keyed by row number as pandas writes a column.
     is_sequence: bool
 
@@ -65,9 +65,8 @@ class JsonFile:
             if stream.peek():
                 return file
         lists = [name for name, member in members.items() if member.is_sequence and _is_row(member.first)]
-        if _LISTS_OF_ONE_SAMPLE & members.keys() and any(
-            is_turn(member.first) for member in members.values()
-        ):
+        of_one_sample = [members[name] for name in _LISTS_OF_ONE_SAMPLE & members.keys()]
+        if of_one_sample and any(is_turn(member.first) for member in members.values()):
             return file
         if {"columns", "data"} <= members.keys() and isinstance(members["data"].first, list):
             return cls(path, encoding, ("columns", "data"), "split")
@@ -79,29 +78,21 @@ class JsonFile:
                 raise BadInput(
                     f"{path} holds several lists of rows ({listed(lists)}); name one of them {splits[0]}"
                 )
-            return cls(
-                path, encoding, (chosen,), "member", tuple(other for other in lists if other != chosen)
-            )
-        is_one_sample = any(
-            not isinstance(members[name].first, list) for name in _LISTS_OF_ONE_SAMPLE & members.keys()
-        )
+            lists.remove(chosen)
+            return cls(path, encoding, (chosen,), "member", tuple(lists))
+        is_one_sample = any(not isinstance(member.first, list) for member in of_one_sample)
         return cls(path, encoding, tuple(members), "columns") if is_table and not is_one_sample else file
 
     def records(self) -> Iterator[Record]:
         for place, value in self._values():
-            if isinstance(value, dict):
-                if value:
-                    yield place, value
-            elif isinstance(value, str):
-                yield place, {"text": value}
-            elif isinstance(value, list) and value and is_turn(value[0]):
-                yield place, {"messages": value}
-            elif value not in (None, []):
+            if isinstance(row := as_row(value), dict) and row:
+                yield place, row
+            elif value not in (None, [], {}):
                 raise BadInput(
                     f'{place}: {shown(value)} is not a sample; write objects such as {{"text": ...}}'
                 )
 
-    def _values(self) -> Iterator[tuple[str, Any]]:
+    def _values(self) -> Iterator[tuple[str, object]]:
         rows: Iterator[Any]
         if self.layout == "rows":
             yield from self._top_level()
@@ -117,7 +108,7 @@ class JsonFile:
         for number, row in enumerate(rows, 1):
             yield f"{self.path}, row {number}", row
 
-    def _top_level(self) -> Iterator[tuple[str, Any]]:
+    def _top_level(self) -> Iterator[tuple[str, object]]:
         """Values one after another. An array is its rows, unless it is one conversation."""
         with self._stream() as stream:
             while start := stream.peek():
@@ -156,7 +147,7 @@ class JsonFile:
             yield _Stream(self.path, file)
 
 
-def _is_row(value: Any) -> bool:
+def _is_row(value: object) -> bool:
     return isinstance(value, dict) and not is_turn(value)
 
 

@@ -9,8 +9,9 @@ from decimal import Decimal
 from itertools import pairwise
 from typing import Any
 
-from autofit.data.table import as_text, is_blank, listed, shown
+from autofit.data.table import as_text, is_blank, listed, located, shown
 from autofit.errors import BadInput
+from autofit.library_types import ModelConfig
 
 Label = str | int | float
 
@@ -40,21 +41,15 @@ class Classes:
     numbers: Mapping[Label, int] | None = None
     are_scores: bool = False
 
-    def number(self, value: Any) -> int | float:
+    def number(self, value: object) -> int | float:
         label = as_label(value)
         if label == IGNORED and not self.are_scores:
             return IGNORED
-        if (
-            self.numbers is None
-            and not isinstance(label, str)
-            and (self.are_scores or label in range(self.count))
-        ):
-            return float(label) if self.are_scores else label
-        numbers = (
-            {as_label(name): at for at, name in enumerate(self.names)}
-            if self.numbers is None
-            else self.numbers
-        )
+        numbers = self.numbers
+        if numbers is None:
+            if not isinstance(label, str) and (self.are_scores or label in range(self.count)):
+                return float(label) if self.are_scores else label
+            numbers = {as_label(name): at for at, name in enumerate(self.names)}
         if label not in numbers:
             known = "scores" if self.are_scores else listed(self.names) or f"0 to {self.count - 1}"
             raise BadInput(
@@ -90,8 +85,8 @@ def as_label(value: Any) -> Label:
 
 
 def find_classes(
-    values: Iterable[tuple[str, Any]],
-    config: Any,
+    values: Iterable[tuple[str, object]],
+    config: ModelConfig,
     stored_names: Sequence[str],
     *,
     wants_scores: bool,
@@ -157,7 +152,7 @@ def _doubtful_words(words: Sequence[str], are_tags: bool) -> Iterator[tuple[Labe
         combinations.add(parts)
 
 
-def _of_config(config: Any) -> Classes:
+def _of_config(config: ModelConfig) -> Classes:
     numbers = {as_label(name): int(number) for name, number in (config.label2id or {}).items() if name}
     names = {number: str(name) for name, number in (config.label2id or {}).items()}
     return Classes(config.num_labels, tuple(names.get(at, "") for at in range(config.num_labels)), numbers)
@@ -169,15 +164,13 @@ def _in_order(labels: Sequence[Label]) -> Classes:
     return Classes(max(len(labels), 2), tuple(map(str, labels)), numbers)
 
 
-def _distinct(values: Iterable[tuple[str, Any]]) -> dict[Label, str]:
+def _distinct(values: Iterable[tuple[str, object]]) -> dict[Label, str]:
     """Each label with the place where it first is. One fraction stands for all scores."""
     places: dict[Label, str] = {}
     has_fraction = False
     for place, value in values:
-        try:
+        with located(place):
             label = as_label(value)
-        except BadInput as error:
-            raise BadInput(f"{place}: {error}") from None
         if label != IGNORED and not (has_fraction and not isinstance(label, str)):
             places.setdefault(label, place)
         has_fraction |= isinstance(label, float)

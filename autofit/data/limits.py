@@ -19,7 +19,7 @@ PIECE_CHARS = 4 * MIB
 MAX_COLUMNS = 10_000
 
 
-def nests_too_deeply(value: Any) -> bool:
+def nests_too_deeply(value: object) -> bool:
     level = [value]
     for _ in range(MAX_NESTING + 1):
         # By identity, so that a value which is held many times, as a YAML alias is, counts once.

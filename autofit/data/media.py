@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps
 
 from autofit.data.table import shown
 from autofit.errors import BadInput, first_line
@@ -20,12 +21,11 @@ Stored = Mapping[str, Any]
 _LARGE_PIXELS = 2**21
 
 
-def store_image(value: Any, folder: Path, side: int | None = None) -> Stored:
+def store_image(value: object, folder: Path, side: int | None = None) -> Stored:
     """A large image that cannot be decoded at a small size is shrunk now, before the model takes its memory.
 
     `side` is the least that its shorter side must keep.
     """
-    from PIL import Image
 
     if isinstance(value, np.ndarray) and value.dtype == np.uint8:
         value = Image.fromarray(value)
@@ -34,16 +34,15 @@ def store_image(value: Any, folder: Path, side: int | None = None) -> Stored:
     stored = _store(value, folder)
     with _opened(stored, side) as image:
         # A progressive JPEG is held whole while it is decoded, at any size.
-        scale = image.decoderconfig[0] if image.info.get("progressive") and image.decoderconfig else 1
+        scale = (getattr(image, "decoderconfig", ()) or (1,))[0] if image.info.get("progressive") else 1
         is_large = image.width * image.height * scale**2 > _LARGE_PIXELS
         if side is None or not is_large or min(image.size) < side:
             return stored
     return _as_png(load_image(stored, 3, side))
 
 
-def image_size(value: Any, folder: Path) -> tuple[int, int]:
+def image_size(value: object, folder: Path) -> tuple[int, int]:
     """The width and the height of the image as it is shown. Only the file's header is read."""
-    from PIL import ExifTags, Image
 
     if isinstance(value, np.ndarray):
         return value.shape[1], value.shape[0]
@@ -54,16 +53,14 @@ def image_size(value: Any, folder: Path) -> tuple[int, int]:
         return (image.height, image.width) if is_turned else (image.width, image.height)
 
 
-def load_image(stored: Stored, channels: int, side: int | None = None) -> Any:
-    from PIL import ImageOps
+def load_image(stored: Stored, channels: int, side: int | None = None) -> Image.Image:
 
     with _opened(stored, side) as image:
         return ImageOps.exif_transpose(_reduced(image, side)).convert("L" if channels == 1 else "RGB")
 
 
 @contextmanager
-def _opened(stored: Stored, side: int | None) -> Iterator[Any]:
-    from PIL import Image
+def _opened(stored: Stored, side: int | None) -> Iterator[Image.Image]:
 
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
@@ -76,14 +73,14 @@ def _opened(stored: Stored, side: int | None) -> Iterator[Any]:
         raise _unreadable(stored, "an image", error) from None
 
 
-def _reduced(image: Any, side: int | None) -> Any:
+def _reduced(image: Image.Image, side: int | None) -> Image.Image:
     factor = min(image.size) // side if side else 1
     if factor < 2:
         return image
     return (image if image.mode in ("L", "RGB", "RGBA", "CMYK") else image.convert("RGB")).reduce(factor)
 
 
-def _as_png(image: Any) -> Stored:
+def _as_png(image: Image.Image) -> Stored:
     buffer = io.BytesIO()
     image.save(buffer, "PNG", compress_level=1)
     return {"path": "", "bytes": buffer.getvalue()}
@@ -125,12 +122,8 @@ def load_audio(stored: Stored, rate: int, seconds: float) -> NDArray[np.float32]
 
     try:
         with soundfile.SoundFile(_source(stored)) as file:
-            blocks = file.blocks(
-                2**16,
-                frames=min(int(seconds * file.samplerate), file.frames),
-                dtype="float32",
-                always_2d=True,
-            )
+            frames = min(int(seconds * file.samplerate), file.frames)
+            blocks = file.blocks(2**16, frames=frames, dtype="float32", always_2d=True)
             samples = np.concatenate([np.zeros(0, np.float32), *(block.mean(axis=1) for block in blocks)])
             if file.samplerate != rate:
                 samples = soxr.resample(samples, file.samplerate, rate)
@@ -139,7 +132,7 @@ def load_audio(stored: Stored, rate: int, seconds: float) -> NDArray[np.float32]
     return np.asarray(samples, dtype=np.float32)
 
 
-def _store(value: Any, folder: Path) -> Stored:
+def _store(value: object, folder: Path) -> Stored:
     if isinstance(value, Mapping):
         value = value.get("bytes") or value.get("path")
     if isinstance(value, bytes):
@@ -153,8 +146,8 @@ def _store(value: Any, folder: Path) -> Stored:
     raise BadInput(f"the file {shown(name)} does not exist; paths start from {folder.absolute()}")
 
 
-def _source(stored: Stored) -> Any:
-    return stored["path"] or io.BytesIO(stored["bytes"])
+def _source(stored: Stored) -> str | io.BytesIO:
+    return str(stored["path"]) or io.BytesIO(stored["bytes"])
 
 
 def _unreadable(stored: Stored, kind: str, error: Exception) -> BadInput:

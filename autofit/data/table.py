@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import islice
@@ -73,7 +73,7 @@ class Notes:
     def add(self, what: str) -> None:
         count, first, last = self._rows.get(what, (0, self.place, ""))
         if count or len(self._rows) < _MOST_NOTES:
-            self._rows[what] = count + (last != self.place), first, self.place
+            self._rows[what] = count if last == self.place else count + 1, first, self.place
         self.last_place = self.place
 
     def sentences(self) -> list[str]:
@@ -83,13 +83,22 @@ class Notes:
         ]
 
 
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Puts the row's place before what is wrong with it."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{place}{' ' if str(error).startswith('has no ') else ': '}{error}") from None
+
+
 @lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
     """A column's name without the differences in case and spacing that people don't mean."""
     return re.sub(r"[\s_-]+", "_", name.strip("\ufeff").strip().casefold())
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     if isinstance(value, float):
@@ -111,7 +120,7 @@ def optional(row: Mapping[str, Any], column: str) -> Any:
         return None
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     if isinstance(value, bytes):  # Some writers of Parquet do not mark their text as text.
         with suppress(UnicodeDecodeError):
             value = value.decode()
@@ -123,7 +132,7 @@ def as_text(value: Any) -> str:
     return "" if is_blank(value) else str(value).encode(errors="replace").decode()
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """A value short enough for a message."""
     text = repr(value[:100] if isinstance(value, str | bytes | list) else value)
     return text if len(text) <= 60 else f"{text[:57]}..."

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 from autofit.data.table import Record, is_blank
 
@@ -37,7 +36,7 @@ def with_totals_marked(records: Iterable[Record]) -> Iterator[tuple[Record, bool
     yield from ((record, True) for record in held)
 
 
-def _name(row: Mapping[str, Any]) -> re.Match[str] | None:
+def _name(row: Mapping[str, object]) -> re.Match[str] | None:
     """That of a row which has only such a name and then figures."""
     values = (value for value in row.values() if not is_blank(value))
     first = next(values, None)
@@ -47,5 +46,5 @@ def _name(row: Mapping[str, Any]) -> re.Match[str] | None:
     return name if name and all(map(_is_figure, values)) else None
 
 
-def _is_figure(value: Any) -> bool:
+def _is_figure(value: object) -> bool:
     return bool(_FIGURE.fullmatch(value)) if isinstance(value, str) else isinstance(value, int | float)

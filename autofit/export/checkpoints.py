@@ -2,16 +2,15 @@
 
 import json
 import signal
-import threading
 import time
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from autofit.inject.phases import Callback
+from autofit.library_types import Trainer
 
 # Trainer writes it last.
 _STATE = "trainer_state.json"
@@ -58,37 +57,25 @@ def _safetensors_open(folder: Path) -> bool:
 
 
 class Saver(Callback):
-    def __init__(self, trainer: Any, interval_s: float) -> None:
+    def __init__(self, trainer: Trainer, interval_s: float) -> None:
         self._trainer, self._interval_s = trainer, interval_s
         self._saved_at, self._signal = time.monotonic(), 0
         self.has_begun = False
         # The signal that ended the run early.
         self.stopped_by = 0
 
-    @contextmanager
-    def handling_signals(self) -> Iterator[None]:
-        def note(number: int, _: Any) -> None:
-            self._signal = number
-            if number == signal.SIGINT:  # A second Ctrl-C does not wait.
-                signal.signal(number, signal.default_int_handler)
+    def note_signal(self, number: int) -> None:
+        self._signal = number
+        if number == signal.SIGINT:  # A second Ctrl-C does not wait.
+            signal.signal(number, signal.default_int_handler)
 
-        numbers = (
-            (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        )
-        before = {number: signal.signal(number, note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         self.has_begun, self._saved_at = True, time.monotonic()
 
-    def on_save(self, *_: Any, **__: Any) -> None:
+    def on_save(self, *_: object, **__: object) -> None:
         self._saved_at = time.monotonic()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
         number, is_due = self._signal, int(0 < self._interval_s <= time.monotonic() - self._saved_at)
         if args.world_size > 1:  # The ranks must save at one step, though their clocks and signals differ.
             import torch
@@ -100,5 +87,5 @@ class Saver(Callback):
             self.stopped_by = number
             control.should_training_stop, control.should_evaluate = True, False
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: object) -> None:
         self.on_step_end(args, state, control)

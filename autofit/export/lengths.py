@@ -19,10 +19,18 @@ _MOST_LOST_BEYOND = 0.1
 _MOST_COLLATED = 500
 
 
-def check_lengths(result: SearchResult, trainable: Trainable, data: Any, collator: Any = None) -> None:
-    """After a search with no data, a length that the user chose stands."""
-    workload, seen = trainable.workload, result.data
-    if workload.task == OWN_TASK or (seen is None and not workload.default_lengths):
+def check_lengths(
+    result: SearchResult, trainable: Trainable, data: Any, collator: Any = None, cut_share: float = 1
+) -> None:
+    """After a search with no data, a length that the user chose stands.
+
+    Where it is known that at most `cut_share` of the rows are cut, and those are few, the data is not read again.
+    """
+    workload, searched = trainable.workload, result.data
+    if workload.task == OWN_TASK or (searched is None and not workload.default_lengths):
+        return
+    allowed = (_most_lost(searched, workload) if searched else 0) + _MOST_LOST_BEYOND
+    if cut_share <= allowed:
         return
     from autofit.builtin.task import UNCUT_TASKS
     from autofit.samples.profile import Measurement
@@ -43,7 +51,7 @@ def check_lengths(result: SearchResult, trainable: Trainable, data: Any, collato
         if workload.target_len:
             kept = np.minimum(kept, workload.target_len / targets)
         lost = float(1 - kept.clip(max=1).mean())
-    if lost <= (_most_lost(seen, workload) if seen else 0) + _MOST_LOST_BEYOND:
+    if lost <= allowed:
         return
     flags, longest = f"--seq-len {workload.seq_len}", f"{inputs.max():,} tokens"
     if task.has_target:
@@ -61,18 +69,15 @@ def _collated_lengths(data: Any, collator: Any) -> Any:
     lengths = []
     for index in range(0, len(data), -(-len(data) // _MOST_COLLATED)):
         batch = collator([copy.copy(data[index])])
-        tokens = (
-            batch["attention_mask"].sum()
-            if "attention_mask" in batch
-            else np.shape(batch.get("input_ids", [1]))[-1]
-        )
+        mask = batch.get("attention_mask")
+        tokens = np.shape(batch.get("input_ids", [1]))[-1] if mask is None else mask.sum()
         lengths.append((int(tokens), np.shape(batch.get("labels", [1]))[-1]))
     return np.array(lengths).clip(min=1).T
 
 
-def _most_lost(seen: DataProfile, workload: Workload) -> float:
+def _most_lost(searched: DataProfile, workload: Workload) -> float:
     """A bound on the share that the search's data lost: as if every sample that was cut were the longest."""
-    kept = min(1, workload.seq_len / max(seen.longest, 1))
-    if seen.longest_target and workload.target_len:
-        kept = min(kept, workload.target_len / seen.longest_target)
-    return (seen.cut * (1 - kept) + seen.skipped) / (seen.samples + seen.skipped)
+    kept = min(1, workload.seq_len / max(searched.longest, 1))
+    if searched.longest_target and workload.target_len:
+        kept = min(kept, workload.target_len / searched.longest_target)
+    return (searched.cut * (1 - kept) + searched.skipped) / (searched.samples + searched.skipped)

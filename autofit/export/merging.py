@@ -8,6 +8,7 @@ import psutil
 
 from autofit.errors import BadInput
 from autofit.hardware.machine import free_ram_bytes
+from autofit.library_types import Model, Trainer
 from autofit.models import loading, quantization
 from autofit.models.config import load_config
 from autofit.process import tree
@@ -24,7 +25,7 @@ _UPDATE_BYTES_PER_WEIGHT = 8
 class Merge:
     """How a run's adapter is merged, and what that takes."""
 
-    def __init__(self, trainer: Any, result: SearchResult) -> None:
+    def __init__(self, trainer: Trainer, result: SearchResult) -> None:
         assert result.setup is not None and result.best is not None
         self._trainer, self._result, setup = trainer, result, result.setup
         model, config = trainer.accelerator.unwrap_model(trainer.model), load_config(result.workload)
@@ -80,11 +81,11 @@ class Merge:
             )
 
 
-def _dtype(model: Any) -> Any:
+def _dtype(model: Model) -> Any:
     return model.config.dtype or model.dtype
 
 
-def save_merged(trainer: Any, workload: Workload, folder: Path, *, in_place: bool) -> None:
+def save_merged(trainer: Trainer, workload: Workload, folder: Path, *, in_place: bool) -> None:
     """The adapter has been saved in the Trainer's output folder. `folder` appears only once it is whole."""
     model = trainer.accelerator.unwrap_model(trainer.model)
     if not in_place:
@@ -109,7 +110,7 @@ def save_merged(trainer: Any, workload: Workload, folder: Path, *, in_place: boo
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _loaded_again(model: Any, workload: Workload, adapter: str) -> Any:
+def _loaded_again(model: Model, workload: Workload, adapter: str) -> Any:
     import peft
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 

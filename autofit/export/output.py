@@ -12,6 +12,8 @@ from typing import Any
 from autofit.errors import BadInput
 from autofit.export.checkpoints import Checkpoint, has_whole_weights, last_checkpoint
 from autofit.export.writing import lock_file
+from autofit.library_types import Trainer
+from autofit.ranks import Ranks
 from autofit.result import SearchResult
 
 MERGED, LABELS = "merged", "labels.json"
@@ -25,16 +27,7 @@ _MODEL_FILES = (
     "added_tokens.json chat_template.j* additional_chat_templates *processor_config.json modules.json "
     f"sentence_bert_config.json config_sentence_transformers.json [0-9]_Pooling [0-9]_Dense {LABELS} {MERGED}"
 )
-_TRAINING_STATE = (
-    "optimizer*",
-    "scheduler*",
-    "scaler*",
-    "rng_state*",
-    "trainer_state*",
-    "global_step*",
-    "latest",
-    "*fsdp*",
-)
+_TRAINING_STATE = "optimizer* scheduler* scaler* rng_state* trainer_state* global_step* latest *fsdp*"
 # Images are decoded as they are read, so large data is told apart by its size and by this many of its samples.
 _SAMPLES_COMPARED = 512
 
@@ -42,10 +35,10 @@ _SAMPLES_COMPARED = 512
 class OutputFolder:
     """It guards the Trainer's `train`, so that it holds for any script."""
 
-    def __init__(self, trainer: Any, result: SearchResult, overwrite: bool | None) -> None:
+    def __init__(self, trainer: Trainer, result: SearchResult, overwrite: bool | None) -> None:
         """`overwrite` is None for a caller that does not offer the choice."""
         self._trainer, self._result, self.overwrite = trainer, result, overwrite
-        self._samples = trainer.train_dataset
+        self._samples, self._is_adapter = trainer.train_dataset, bool(result.setup and result.setup.peft)
         # The folder that this Trainer has trained into, or has been allowed to resume.
         self._claimed: Path | None = None
         trainer.train = update_wrapper(partial(self._train, trainer.train), trainer.train)
@@ -53,6 +46,11 @@ class OutputFolder:
     @property
     def path(self) -> Path:
         return Path(self._trainer.args.output_dir)
+
+    @property
+    def effective_batch(self) -> int:
+        args = self._trainer.args
+        return Ranks(args.world_size).effective_batch(args.train_batch_size, args.gradient_accumulation_steps)
 
     def check(self, *, resume: bool, steps: str) -> Checkpoint | None:
         """Refuse a run that would touch another. Returns the checkpoint to go on from."""
@@ -81,7 +79,7 @@ class OutputFolder:
         raise BadInput(f"{self.path} already holds files that this run would replace ({names}); {steps}")
 
     def _held(self) -> list[Path]:
-        cards = ["README.md"] if self._result.setup and self._result.setup.peft else []  # PEFT rewrites it.
+        cards = ["README.md"] if self._is_adapter else []  # PEFT rewrites it.
         return self._matching(_CHECKPOINTS, *_MODEL_FILES.split(), *cards)
 
     def _matching(self, *patterns: str) -> list[Path]:
@@ -100,12 +98,8 @@ class OutputFolder:
         if stored := self._record().get("run"):
             return next((what for what, value in self._run.items() if stored.get(what, value) != value), None)
         # Without a record, the checkpoint still tells an adapter from a whole model.
-        is_adapter = bool(self._result.setup and self._result.setup.peft)
-        return (
-            "another method"
-            if last and (last.folder / "adapter_config.json").exists() != is_adapter
-            else None
-        )
+        differs = last and (last.folder / "adapter_config.json").exists() != self._is_adapter
+        return "another method" if differs else None
 
     @cached_property
     def _run(self) -> dict[str, str]:
@@ -113,34 +107,19 @@ class OutputFolder:
         trainer, workload, setup = self._trainer, self._result.workload, self._result.setup
         assert setup is not None
         args, dataset = trainer.args, trainer.train_dataset
+        model = [workload.model, workload.revision, workload.adapter, workload.task, workload.overrides]
+        trained = sum(weight.requires_grad for weight in trainer.model.parameters())
         parts = {
-            "another model": [
-                workload.model,
-                workload.revision,
-                workload.adapter,
-                workload.task,
-                workload.overrides,
-            ],
-            "another method": [setup.peft, "quantization_config" in setup.model, self._trained_weights],
+            "another model": model,
+            "another method": [setup.peft, "quantization_config" in setup.model, trained],
             "another length": [workload.seq_len, workload.target_len],
             "other data": [len(dataset) if hasattr(dataset, "__len__") else None, _some_of(self._samples)],
-            "another effective batch": args.train_batch_size
-            * args.gradient_accumulation_steps
-            * args.world_size,
+            "another effective batch": self.effective_batch,
             "another optimizer": args.optim.removesuffix("_fused"),
             "another learning rate": args.learning_rate,
             "another seed": [args.seed, args.data_seed],
         }
-        return {
-            what: hashlib.sha256(
-                json.dumps(value, sort_keys=True, default=_whole_numbers).encode()
-            ).hexdigest()
-            for what, value in parts.items()
-        }
-
-    @property
-    def _trained_weights(self) -> int:
-        return sum(weight.requires_grad for weight in self._trainer.model.parameters())
+        return {what: _checksum(value, sort_keys=True) for what, value in parts.items()}
 
     def _record(self) -> dict[str, Any]:
         with suppress(OSError, ValueError, TypeError):
@@ -160,8 +139,12 @@ class OutputFolder:
         return step if step and has_whole_weights(self.path) else 0
 
     def _train(
-        self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+        self,
+        train: Callable[..., object],
+        resume_from_checkpoint: Any = None,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         given = resume_from_checkpoint
         resume = given is True or (bool(given) and Path(given).resolve().parent == self.path.resolve())
         with self._alone():
@@ -205,7 +188,7 @@ class OutputFolder:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """For a run that was killed between its last checkpoint and the saving of its model."""
-        ignore = shutil.ignore_patterns(*_TRAINING_STATE)
+        ignore = shutil.ignore_patterns(*_TRAINING_STATE.split())
         shutil.copytree(checkpoint.folder, self.path, ignore=ignore, dirs_exist_ok=True)
         self.saved(checkpoint.step)
 
@@ -223,17 +206,20 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _some_of(samples: Any) -> list[Any]:
+def _some_of(samples: object) -> list[object]:
     """Nothing of a dataset class of the user's, which may give other values at each reading."""
     from autofit.samples.dataset import Samples
 
     if not isinstance(samples, Samples | list):
         return []
     spread = range(0, len(samples), len(samples) // _SAMPLES_COMPARED + 1)
-    rows = (json.dumps(samples[at], default=_whole_numbers) for at in spread)
-    return [getattr(samples, "tokens", None), *(hashlib.sha256(row.encode()).hexdigest() for row in rows)]
+    return [getattr(samples, "tokens", None), *(_checksum(samples[at]) for at in spread)]
 
 
-def _whole_numbers(value: Any) -> Any:
+def _checksum(value: object, sort_keys: bool = False) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=sort_keys, default=_whole_numbers).encode()).hexdigest()
+
+
+def _whole_numbers(value: Any) -> object:
     """An array's values, unless they are floats, which differ in their last bits between machines."""
     return value.tolist() if "int" in str(getattr(value, "dtype", "")) else None

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from autofit.data.table import shown
 from autofit.errors import BadInput
@@ -77,7 +76,7 @@ def _what_strategies_set(result: SearchResult) -> Setup:
     return setup
 
 
-def _loading_code(value: Any) -> Iterator[str]:
+def _loading_code(value: object) -> Iterator[str]:
     if isinstance(value, list):
         for item in value:
             yield from _loading_code(item)

@@ -11,11 +11,12 @@ import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from autofit.cache import cache_folder
 from autofit.errors import AutofitError, BadInput
 
 # The checksums of the files that autofit wrote here.
@@ -68,7 +69,6 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def lock_file(folder: Path, purpose: str) -> Path:
-    from autofit.cache import cache_folder
 
     return cache_folder("locks") / f"{purpose}-{_checksum(os.fsencode(folder.resolve()))}"
 
@@ -158,18 +158,23 @@ def finish_pending(folder: Path) -> None:
 def _signals_held() -> Iterator[None]:
     """Ctrl-C, SIGTERM and a closed terminal take effect afterwards."""
     arrived: list[int] = []
-    is_main = threading.current_thread() is threading.main_thread()  # Only that one may set handlers.
-    numbers = [
-        number for number in signal.Signals if is_main and number.name in ("SIGINT", "SIGTERM", "SIGHUP")
-    ]
-    before = {number: signal.signal(number, lambda got, _: arrived.append(got)) for number in numbers}
     try:
-        yield
+        with handling(("SIGINT", "SIGTERM", "SIGHUP"), arrived.append):
+            yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        for got in arrived:
-            signal.raise_signal(got)
+        for number in arrived:
+            signal.raise_signal(number)
+
+
+@contextmanager
+def handling(names: Container[str], handle: Callable[[int], None]) -> Iterator[None]:
+    """Those of these signals that the system has. Only the main thread may set handlers."""
+    with ExitStack() as stack:
+        for number in signal.Signals if threading.current_thread() is threading.main_thread() else ():
+            if number.name in names:
+                before = signal.signal(number, lambda got, _: handle(got))
+                stack.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+        yield
 
 
 def _checksum(content: bytes) -> str:

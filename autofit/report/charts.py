@@ -199,12 +199,9 @@ class Stretch:
     start: float
     width: float
 
-
-@dataclass(frozen=True)
-class Phase(Stretch):
     @property
     def captions(self) -> dict[str, str]:
-        """For each layout, the longest form of the name that fits under the phase."""
+        """For each layout, the longest form of a phase's name that fits under it."""
         forms = (self.name, SHORT_PHASES.get(self.name, self.name))
         # The last one may reach past the plot's edge.
         spare = OVERHANG if math.isclose(self.start + self.width, 100) else 0
@@ -228,7 +225,7 @@ class Layer:
 class Stack:
     # From the bottom up.
     layers: list[Layer]
-    phases: list[Phase]
+    phases: list[Stretch]
     y_ticks: list[Tick]
     peak_bytes: int
     peak_phase: str
@@ -258,7 +255,7 @@ def stack(timeline: Sequence[Moment]) -> Stack | None:
     peak = totals.index(peak_bytes)
     return Stack(
         layers=layers,
-        phases=[Phase(span.name, span.start, span.width) for span in _spans(runs, len(timeline))],
+        phases=_spans(runs, len(timeline)),
         y_ticks=[Tick(100 - tick.at, tick.text) for tick in _size_ticks(axis)],
         peak_bytes=peak_bytes,
         peak_phase=timeline[peak].phase,

@@ -24,42 +24,38 @@ def one_bar(candidate: Candidate, budget: Budget) -> Iterator[RenderableType]:
         return
     bar = bars[-1] if candidate.outcome == "host_oom" else bars[0]
     parts, rest = bar.parts[: len(_SHADES) - 1], bar.parts[len(_SHADES) - 1 :]
-    parts += [("the rest", sum(size for _, size in rest))] * bool(rest)
+    if rest:
+        parts.append(("the rest", sum(size for _, size in rest)))
     scale, cells, total = BAR_WIDTH / max(bar.total_bytes, bar.budget_bytes or 0, 1), "", 0
     for shade, (_, size) in zip(_SHADES, parts, strict=False):
         total += size
         cells = cells.ljust(round(total * scale), shade)
-    of = "" if bar.budget_bytes is None else f" of {format_size(bar.budget_bytes)}"
     yield ""
     yield (
         line(f"{bar.title:<5}")
         + Text(cells.ljust(BAR_WIDTH, "·"), "cyan")
-        + line(f" {format_size(bar.total_bytes)}{of}, predicted")
+        + line(f" {_total(bar)}, predicted")
     )
-    yield line(
-        " " * 5
-        + "  ".join(
-            f"{shade} {name} {format_size(size)}" for shade, (name, size) in zip(_SHADES, parts, strict=False)
-        ),
-        "dim",
-    )
+    key = (f"{shade} {name} {format_size(size)}" for shade, (name, size) in zip(_SHADES, parts, strict=False))
+    yield line(" " * 5 + "  ".join(key), "dim")
+
+
+def _total(bar: words.Bar) -> str:
+    return " of ".join(format_size(size) for size in (bar.total_bytes, bar.budget_bytes) if size is not None)
 
 
 def stepped_bars(candidate: Candidate, budget: Budget) -> Iterator[RenderableType]:
     for bar in words.bars(candidate, budget):
-        of = "" if bar.budget_bytes is None else f" of {format_size(bar.budget_bytes)}"
         yield ""
-        yield line(f"{bar.title}, predicted: {format_size(bar.total_bytes)}{of}", "bold")
+        yield line(f"{bar.title}, predicted: {_total(bar)}", "bold")
         scale = BAR_WIDTH / max(bar.total_bytes, bar.budget_bytes or 0)
         limit = None if bar.limit_bytes is None else min(round(bar.limit_bytes * scale), BAR_WIDTH)
         start = 0
         for name, size in bar.parts:
             # Each part starts where the last ended, so the steps lead up to the total.
             first = min(round(start * scale), BAR_WIDTH - 1)
-            cells = list(
-                (" " * first + "█" * max(round((start + size) * scale) - first, 0) or "").ljust(BAR_WIDTH + 1)
-            )
-            cells[first] = "█" if cells[first] == "█" else "▏"
+            drawn = "█" * (round((start + size) * scale) - first) or "▏"
+            cells = list((" " * first + drawn).ljust(BAR_WIDTH + 1))
             if limit is not None:
                 cells.insert(limit, "│")
             start += size

@@ -47,18 +47,9 @@ def notebook_table(result: SearchResult) -> str:
 
 
 def _render(template: str, result: SearchResult, **values: object) -> str:
-    data = words.data_summary(result, result.best)
-    return (
-        _environment()
-        .get_template(template)
-        .render(
-            result=result,
-            ranked=_ranked(result),
-            sides=_sides(result.budget),
-            notes=[*filter(None, [data]), *result.notes],
-            **values,
-        )
-    )
+    notes = [*filter(None, [words.data_summary(result, result.best)]), *result.notes]
+    values |= {"result": result, "ranked": _ranked(result), "sides": _sides(result.budget), "notes": notes}
+    return _environment().get_template(template).render(values)
 
 
 @cache
@@ -112,8 +103,10 @@ class _Side:
 
 def _sides(budget: Budget) -> list[_Side]:
     """The memory of the device that trains comes first."""
-    vram = _Side("VRAM", " per card" * (budget.world_size > 1), budget.vram_bytes, budget.vram_limit_bytes)
-    ram = _Side("RAM", " per machine" * (budget.nodes > 1), budget.ram_bytes, budget.ram_limit_bytes)
+    vram = _Side(
+        "VRAM", " per card" if budget.world_size > 1 else "", budget.vram_bytes, budget.vram_limit_bytes
+    )
+    ram = _Side("RAM", " per machine" if budget.nodes > 1 else "", budget.ram_bytes, budget.ram_limit_bytes)
     return [vram, ram] if budget.on_gpu else [ram]
 
 
@@ -128,7 +121,9 @@ def _nearest_miss(result: SearchResult) -> Candidate | None:
 
 
 def _effective_batch(candidate: Candidate, budget: Budget) -> int:
-    return int(candidate.recipe["batch_size"]) * int(candidate.recipe["grad_accum"]) * budget.world_size
+    return budget.ranks.effective_batch(
+        int(candidate.recipe["batch_size"]), int(candidate.recipe["grad_accum"])
+    )
 
 
 @dataclass(frozen=True)
@@ -143,11 +138,8 @@ def _comparisons(trial: Candidate, sides: Sequence[_Side]) -> list[_Comparison]:
     predicted, found = trial.predicted or Figures(), []
     for side in sides:
         expected, actual = side.peak_bytes(predicted), side.peak_bytes(trial)
-        found.append(
-            _Comparison(
-                side.name, words.size_words(expected), words.size_words(actual), _difference(expected, actual)
-            )
-        )
+        sizes = words.size_words(expected), words.size_words(actual)
+        found.append(_Comparison(side.name, *sizes, _difference(expected, actual)))
     if trial.ran_on == "virtual-gpu":
         return found[:1]
     difference = _difference(predicted.samples_per_s, trial.samples_per_s)

@@ -15,9 +15,12 @@ def own_script(result: SearchResult, folder: str) -> list[str]:
     needs_autofit = has_hooks or setup.framework or workload.adapter
     lines = _through_autofit(folder) if needs_autofit else _plain(result, folder, task.auto_class)
     hints = [] if needs_autofit else list(result.by_hand)
-    hints += [f"cut samples to {workload.seq_len} tokens"] * task.has_length
-    hints += [f"cut targets to {workload.target_len} tokens"] * bool(workload.target_len)
-    hints += ["pad on the right, and pass no attention_mask"] * (task.peft_task == "CAUSAL_LM")
+    if task.has_length:
+        hints.append(f"cut samples to {workload.seq_len} tokens")
+    if workload.target_len:
+        hints.append(f"cut targets to {workload.target_len} tokens")
+    if task.peft_task == "CAUSAL_LM":
+        hints.append("pad on the right, and pass no attention_mask")
     if not (needs_autofit or result.budget.on_gpu):
         hints.append(f"start Python with MALLOC_MMAP_THRESHOLD_={MMAP_THRESHOLD_BYTES}")
     return lines + [f"# {' '.join((hint[:1].upper() + hint[1:]).split())}." for hint in hints]
@@ -38,17 +41,13 @@ def _plain(result: SearchResult, folder: str, auto_class: str) -> list[str]:
     def read(name: str) -> str:
         return f"json.load(open({f'{folder}/{name}'!r}))"
 
-    keywords = {
-        **setup.model,
-        **workload.overrides,
-        **({"revision": workload.revision} if workload.revision else {}),
-    }
-    keywords |= {"ignore_mismatched_sizes": True} if workload.overrides else {}
-    keywords |= (
-        {"device_map": {"": 0}}
-        if result.budget.on_gpu and result.budget.world_size == 1 and not setup.deepspeed
-        else {}
-    )
+    keywords = {**setup.model, **workload.overrides}
+    if workload.revision:
+        keywords["revision"] = workload.revision
+    if workload.overrides:
+        keywords["ignore_mismatched_sizes"] = True
+    if result.budget.on_gpu and result.budget.world_size == 1 and not setup.deepspeed:
+        keywords["device_map"] = {"": 0}
     lines = ["import json, os", *(f"os.environ[{name!r}] = {value!r}" for name, value in setup.env.items())]
     lines += [
         "import transformers",

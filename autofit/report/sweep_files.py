@@ -2,7 +2,6 @@
 
 import csv
 import io
-from typing import Any
 
 from autofit.report.words import job_words
 from autofit.result import Point, SweepTable
@@ -21,13 +20,10 @@ _COLUMNS = (
 _MOST_IN_LEGEND = 14
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     """A spreadsheet runs text that starts like a formula."""
-    return (
-        f"'{value}"
-        if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        else value
-    )
+    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if is_formula else value
 
 
 def as_csv(table: SweepTable) -> str:
@@ -54,9 +50,8 @@ def as_png(table: SweepTable) -> bytes:
     lines: dict[str, list[Point]] = {}
     for point in sorted(points, key=lambda point: point.values[along]) if numeric[along] else points:
         if point.samples_per_s:
-            lines.setdefault(
-                ", ".join(f"{name}={value}" for name, value in point.values.items() if name != along), []
-            ).append(point)
+            label = ", ".join(f"{name}={value}" for name, value in point.values.items() if name != along)
+            lines.setdefault(label, []).append(point)
     figure = Figure(figsize=(11, 4.6), layout="constrained")
     memory, speed = figure.subplots(1, 2)
     for label, line in lines.items():

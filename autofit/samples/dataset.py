@@ -14,7 +14,6 @@ from autofit.data.table import Record
 from autofit.errors import BadInput
 from autofit.samples.profile import example
 from autofit.samples.reading import Reading
-from autofit.setup import Workload
 from autofit.tasks.classes import check_class_count
 from autofit.tasks.tokens import Row
 
@@ -25,32 +24,31 @@ class Samples:
     """A torch dataset. Images and audio are decoded one at a time, as they are read."""
 
     def __init__(self, reading: Reading, records: Iterable[Record], *, came_encoded: bool) -> None:
-        self._task, self._file = reading.task, SampleFile()
-        self._encoder = reading.encoder if reading.task.finishes_on_read and not came_encoded else None
+        task, limit = reading.task, reading.workload.seq_len
+        self._task, self._file, self._encoder = task, SampleFile(), None if came_encoded else reading.encoder
         self.classes: Classes | None = None if came_encoded else reading.classes
         # Of the inputs after the cut: all their tokens, and how many samples are as long as the length allows.
         self.tokens = self.at_limit = 0
         unscored, first_unscored, largest = 0, "", list[tuple[int, int]]()
         for place, row in records:
-            if reading.task.first_scored(row) >= reading.workload.seq_len:
+            if task.first_scored(row) >= limit:
                 unscored, first_unscored = unscored + 1, first_unscored or place
                 continue
-            length = min(
-                reading.task.input_length(row) if reading.task.has_length else 0, reading.workload.seq_len
-            )
-            self.tokens, self.at_limit = (
-                self.tokens + length,
-                self.at_limit + (length == reading.workload.seq_len),
-            )
+            length = min(task.input_length(row), limit)
+            self.tokens += length
+            if length == limit:
+                self.at_limit += 1
             push = heapq.heappush if len(largest) < _LARGEST_KEPT else heapq.heappushpop
             push(largest, (_size(row), len(self._file)))
             self._file.append(row)
         self._file.flush()
         # The indexes of the samples that take the most memory, the largest first.
         self.largest = [index for _, index in sorted(largest, reverse=True)]
-        self.notes = reading.notes
+        self.notes, self.has_validation = reading.notes, reading.table.has_validation
+        # No more than this share of the rows has lost anything to the lengths.
+        self.cut_share = 1.0 if came_encoded else (reading.rows_cut + unscored) / max(reading.rows_encoded, 1)
         if unscored:
-            cut = f"{reading.workload.seq_len} tokens end before the answer starts"
+            cut = f"{limit} tokens end before the answer starts"
             if not len(self):
                 raise BadInput(
                     f"in every sample of {reading.table.name}, {cut}; search with a longer --seq-len, or pass --loss-on all"
@@ -63,24 +61,16 @@ class Samples:
     def __len__(self) -> int:
         return len(self._file)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Row:
         row = self._file[index]
-        if self._encoder is None:
-            return row
-        columns = self._task.finish({name: [value] for name, value in row.items()}, self._encoder)
-        return {name: values[0] for name, values in columns.items()}
+        return row if self._encoder is None else self._task.finish(row, self._encoder)
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))
 
 
-def prepare(data: Any, workload: Workload, config: Any) -> Any:
-    """A dataset whose rows the task's `collate` takes. One that is already encoded comes back as it is."""
-    return samples_of(Reading(data, workload, config))
-
-
 def samples_of(reading: Reading, most: int | None = None) -> Any:
-    """With `most`, only that many from the start."""
+    """A dataset whose rows the task's `collate` takes. With `most`, only that many from the start."""
     task, table, workload, config = reading.task, reading.table, reading.workload, reading.config
     if task.is_encoded(table.examples):
         if table.dataset is not None:

@@ -3,21 +3,26 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from PIL import Image
 
 from autofit.data import media
+from autofit.data.table import located
 from autofit.devices.fake.device import Fake
 from autofit.errors import BadInput, Unsupported, first_line
 from autofit.hardware.budget import Budget
+from autofit.library_types import Model, ModelConfig
 from autofit.models import loading, quantization
 from autofit.models.config import config_at_depth, load_config
 from autofit.models.processor import require_processor
+from autofit.nested import tensors_in
 from autofit.samples.reading import Reading
 from autofit.setup import Images, Setup, Workload
 from autofit.tasks import get_task, pixels
+from autofit.tasks.tokens import Batch
 
 # LLaMA-Factory's default.
 DEFAULT_MAX_PIXELS = 768 * 768
@@ -31,7 +36,7 @@ Size = tuple[int, int]
 
 
 def sized_for_images(
-    workload: Workload, config: Any, max_pixels: int | None, reading: Reading | None
+    workload: Workload, config: ModelConfig, max_pixels: int | None, reading: Reading | None
 ) -> tuple[Workload, str]:
     """The workload with its worst images, and a note that says which they are."""
     if getattr(config, "vision_config", ...) is None:
@@ -65,11 +70,8 @@ def sized_for_images(
     except _WrongWidth as wrong:
         # No checkpoint can be so, but a config that was written by hand can.
         key, (made, taken) = "vision_config.out_hidden_size", wrong.args
-        if (
-            workload.has_weights
-            or key in workload.overrides
-            or getattr(getattr(config, "vision_config", None), "out_hidden_size", None) != made
-        ):
+        stated = getattr(getattr(config, "vision_config", None), "out_hidden_size", None)
+        if workload.has_weights or key in workload.overrides or stated != made:
             raise Unsupported(
                 f"the vision tower of {workload.model} gives features of width {made}, and its text model takes {taken}"
             ) from None
@@ -79,16 +81,16 @@ def sized_for_images(
     except BadInput:
         raise
     except Exception as error:  # Each processor and each model fails in its own way.
-        step = "; save its processor beside its config" * (not has_processor)
+        step = "" if has_processor else "; save its processor beside its config"
         raise Unsupported(
             f"the images of {workload.model} cannot be sized ({first_line(error)}){step}"
         ) from error
-    note = (
-        f"Sized for {f'{count} images' if count > 1 else 'one image'} of {width}×{height} in each sample"
-        + f", which adds {count * (images.tokens + images.tags):,} tokens to its text" * bool(images.tokens)
-        + f", by the defaults of {config.model_type} since the model has no processor" * (not has_processor)
-        + ". --max-pixels limits images, and --task causal-lm trains on text alone."
-    )
+    note = f"Sized for {f'{count} images' if count > 1 else 'one image'} of {width}×{height} in each sample"
+    if images.tokens:
+        note += f", which adds {count * (images.tokens + images.tags):,} tokens to its text"
+    if not has_processor:
+        note += f", by the defaults of {config.model_type} since the model has no processor"
+    note += ". --max-pixels limits images, and --task causal-lm trains on text alone."
     return workload.replace(images=images), note
 
 
@@ -103,17 +105,14 @@ def _in_data(reading: Reading, max_pixels: int | None) -> tuple[list[Size], int]
     for place, sample in reading.samples():
         count = max(count, len(sample.answer))
         for image in sample.answer:
-            try:
+            with located(place):
                 size = pixels.capped(media.image_size(image, reading.table.folder), max_pixels or math.inf)
-            except BadInput as error:
-                raise BadInput(f"{place}: {error}") from None
             shape = round(_SHAPES_TO_AN_OCTAVE * math.log2(size[0] / size[1]))
             largest[shape] = max(largest.get(shape, size), size, key=math.prod)
     return list(largest.values()), count
 
 
-def _by_processor(workload: Workload, config: Any, images: Images) -> Images | None:
-    from PIL import Image
+def _by_processor(workload: Workload, config: ModelConfig, images: Images) -> Images | None:
 
     try:
         processor = require_processor(workload)
@@ -137,7 +136,7 @@ class _WrongWidth(Exception):
     pass
 
 
-def _by_model(workload: Workload, config: Any, images: Images) -> Images:
+def _by_model(workload: Workload, config: ModelConfig, images: Images) -> Images:
     """Run the vision tower on fake tensors, and count the features that come out."""
     if pixels.image_token(config) is None:
         return images
@@ -151,7 +150,7 @@ def _by_model(workload: Workload, config: Any, images: Images) -> Images:
     return images.replace(tokens=sum(shape.numel() for shape in shapes) // width)
 
 
-def _run(workload: Workload, config: Any, use: Callable[[Any, Any], Any]) -> Any:
+def _run(workload: Workload, config: ModelConfig, use: Callable[[Model, Batch], Any]) -> Any:
     """Call `use` with a shallow model and one short sample, on fake tensors."""
     one, task, text = workload.replace(seq_len=8), get_task(workload.task), config.get_text_config()
     try:
@@ -164,8 +163,8 @@ def _run(workload: Workload, config: Any, use: Callable[[Any, Any], Any]) -> Any
         return use(model, task.collate([task.sample(config, one, 0)], config, one))
 
 
-def _features(model: Any, batch: dict[str, torch.Tensor]) -> list[torch.Size]:
-    def count(*args: Any, inputs_embeds: Any = None, **kwargs: Any) -> None:
+def _features(model: Model, batch: Batch) -> list[torch.Size]:
+    def count(*args: object, inputs_embeds: object = None, **kwargs: object) -> None:
         raise _Counted(_shapes([inputs_embeds, *args, *kwargs.values()])[1:])  # The text's come first.
 
     mergers = [(module, name) for module in model.modules() for name in _MERGERS if hasattr(module, name)]
@@ -185,12 +184,5 @@ def _features(model: Any, batch: dict[str, torch.Tensor]) -> list[torch.Size]:
     return []
 
 
-def _shapes(values: Iterable[Any]) -> list[torch.Size]:
-    """Of the floating-point tensors among the values, at any depth."""
-    found: list[torch.Size] = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found += [value.shape] * value.is_floating_point()
-        elif isinstance(value, list | tuple):
-            found += _shapes(value)
-    return found
+def _shapes(values: object) -> list[torch.Size]:
+    return [tensor.shape for tensor in tensors_in(values) if tensor.is_floating_point()]

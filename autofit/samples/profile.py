@@ -6,15 +6,15 @@ Every row is read. Of large data only some are encoded, and the others' lengths 
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from autofit.data.labels import MOST_CLASSES
-from autofit.data.table import Record
+from autofit.data.table import Record, located
 from autofit.description import DataProfile
 from autofit.errors import BadInput
+from autofit.library_types import ModelConfig
 from autofit.samples.reading import Placed, Reading
 from autofit.setup import Workload
 from autofit.tasks import tokens
@@ -34,7 +34,7 @@ Lengths = NDArray[np.int64]
 
 
 class Measurement:
-    def __init__(self, data: Any, workload: Workload, config: Any) -> None:
+    def __init__(self, data: object, workload: Workload, config: ModelConfig) -> None:
         self._reading = reading = Reading(data, workload, config)
         self._came_encoded = reading.task.input_name in reading.table.examples
         self._classes, self._longest_stored, self._estimated = 0, 0, False
@@ -55,10 +55,8 @@ class Measurement:
         found = array("q")
         for place, sample in reading.samples():
             found.append(size_of(sample))
-            try:
+            with located(place):
                 self._plain.append(reading.task.plain_text(sample) is not None)
-            except BadInput as error:
-                raise BadInput(f"{place}: {error}") from None
         sizes = np.asarray(found)
         if not len(sizes):
             raise reading.no_samples()
@@ -85,35 +83,28 @@ class Measurement:
         task, config, found = self._reading.task, self._reading.config, array("q")
         vocabulary = tokens.text_setting(config, "vocab_size") if task.has_length else 0
         for place, row in records:
-            try:
-                ids = tokens.unpadded(row, "input_ids") if task.has_length else tokens.as_ids([])
+            with located(place):
                 found.extend(
-                    (
-                        task.input_length(row) if task.has_length else 0,
-                        task.target_length(row, config) if task.has_target else 0,
-                        task.first_scored(row),
-                    )
+                    (task.input_length(row), task.target_length(row, config), task.first_scored(row))
                 )
                 if task.has_length and self._came_encoded:
                     self._longest_stored = max(self._longest_stored, np.size(row["input_ids"]))
                 if task.new_head and self._came_encoded:
                     self._classes = max(self._classes, self._classes_needed(row))
-            except BadInput as error:
-                raise BadInput(f"{place}: {error}") from None
-            if len(ids) and ids.max() >= vocabulary:
-                raise BadInput(
-                    f"{place}: the token id {ids.max()} is beyond the model's {vocabulary} tokens; "
-                    "encode the data with this model's tokenizer"
-                )
+                if (
+                    task.has_length
+                    and (most := tokens.unpadded(row, "input_ids").max(initial=0)) >= vocabulary
+                ):
+                    raise BadInput(
+                        f"the token id {most} is beyond the model's {vocabulary} tokens; "
+                        "encode the data with this model's tokenizer"
+                    )
             if not self._examples and not self._came_encoded:
                 self._examples.append(row)
         return np.array(found).reshape(-1, 3)
 
     def _classes_needed(self, row: Row) -> int:
-        labels, by_token = (
-            np.asarray(tokens.required(row, "labels", "label")),
-            self._reading.task.labels_tokens,
-        )
+        labels, by_token = np.asarray(tokens.labels_of(row)), self._reading.task.labels_tokens
         if not by_token and labels.size > 1:
             return labels.size
         if not by_token and (labels.dtype.kind == "f" or self._reading.wants_scores):
@@ -146,7 +137,7 @@ class Measurement:
         kept = self._first_scored < workload.seq_len
         if unscored := int((~kept).sum()):
             notes.append(
-                f"{'About ' * self._estimated}{unscored:,} of {len(kept):,} rows are left out, "
+                f"{'About ' if self._estimated else ''}{unscored:,} of {len(kept):,} rows are left out, "
                 f"since {workload.seq_len} tokens end before their answer starts."
             )
         is_split = self.is_plain & (self.inputs > workload.seq_len)
@@ -154,11 +145,7 @@ class Measurement:
         pieces = self._pieces(self.inputs[is_split], workload.seq_len)
         lengths = np.concatenate([self.inputs[kept & ~is_split], pieces])
         classes = None if self._came_encoded else reading.classes
-        percentiles = (
-            np.percentile(lengths if len(lengths) else self.inputs, range(101), method="nearest")
-            if task.has_length
-            else ()
-        )
+        percentiles = np.percentile(lengths if len(lengths) else self.inputs, range(101), method="nearest")
         profile = DataProfile(
             samples=len(lengths),
             longest=int(self.inputs.max()),
@@ -170,7 +157,7 @@ class Measurement:
             column=None if self._came_encoded else ",".join(reading.roles.inputs),
             labels=classes.count if classes else self._classes or None,
             label_names=classes.names if classes else (),
-            percentiles=tuple(map(int, percentiles)),
+            percentiles=tuple(map(int, percentiles)) if task.has_length else (),
             tokens=int(np.minimum(lengths, workload.seq_len).sum()),
             target_tokens=int(np.minimum(self.targets[kept], tokens.target_len(workload)).sum()),
             estimated=self._estimated,
@@ -209,4 +196,4 @@ def example(reading: Reading, row: Row, workload: Workload) -> tuple[tuple[str, 
         (text if len(text) <= _PIECE_CHARS else f"{text[:half]} … {text[-half:]}", scored)
         for text, scored in pieces
     ]
-    return (*short[:_EXAMPLE_PIECES], *[("…", False)] * (len(short) > _EXAMPLE_PIECES))
+    return (*short[:_EXAMPLE_PIECES], ("…", False)) if len(short) > _EXAMPLE_PIECES else tuple(short)

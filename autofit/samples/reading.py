@@ -8,13 +8,15 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from autofit.data.columns import ColumnFinder, Roles, known_names
 from autofit.data.files import open_table
 from autofit.data.labels import Classes, find_classes
-from autofit.data.table import Notes, Record, listed, shown
+from autofit.data.table import Notes, Record, listed, located, shown
 from autofit.data.totals import with_totals_marked
 from autofit.errors import BadInput
+from autofit.library_types import ModelConfig
 from autofit.models.language import prompt_tokenizer
 from autofit.models.processor import require_processor
 from autofit.setup import Workload
@@ -31,9 +33,9 @@ Placed = tuple[str, Raw]
 class Reading:
     def __init__(
         self,
-        data: Any,
+        data: object,
         workload: Workload,
-        config: Any,
+        config: ModelConfig,
         *,
         held_out: bool = False,
         classes: Classes | None = None,
@@ -49,6 +51,8 @@ class Reading:
         # For each row of that pass, whether it gave a sample.
         self._gives = bytearray()
         self._splits = Notes()
+        # Of the samples that were encoded for training, and of those that may have been cut.
+        self.rows_encoded = self.rows_cut = 0
 
     @cached_property
     def roles(self) -> Roles:
@@ -65,15 +69,7 @@ class Reading:
         processor = self.processor or require_processor(self.workload)
         prompt_tokenizer(processor, self.workload, self.config)
         scores_all = self.workload.loss_on != "assistant"
-        return Encoder(
-            processor,
-            self.config,
-            self.table.folder,
-            None,
-            None,
-            scores_all,
-            self.workload.images,
-        )
+        return Encoder(processor, self.config, self.table.folder, scores_all, self.workload.images)
 
     @cached_property
     def classes(self) -> Classes | None:
@@ -127,15 +123,13 @@ class Reading:
             notes.place = place
             if is_total:
                 notes.add("Rows of totals are left out")
-            try:
+            with located(place):
                 sample = None if is_total else self.task.read(row, roles, encoder, notes.add)
-            except BadInput as error:
-                raise _at(place, error) from None
             gives.append(sample is not None)
-            if sample is None:
-                skipped += notes.last_place == place
-            else:
+            if sample is not None:
                 yield place, sample
+            elif notes.last_place == place:
+                skipped += 1
         self._notes, self.skipped, self._gives = notes, skipped, gives
 
     def picked(self, indexes: Container[int]) -> Iterator[Placed]:
@@ -157,8 +151,11 @@ class Reading:
         for chunk in self._chunks(samples):
             rows = self._encode([(place, task.clipped(sample, chars)) for place, sample in chunk], encoder)
             for (place, sample), (_, row) in zip(chunk, rows, strict=True):
-                text = task.plain_text(sample)
-                if text is None or (len(text) <= chars and task.input_length(row) < length):
+                text, is_full = task.plain_text(sample), task.input_length(row) >= length
+                self.rows_encoded += 1
+                if text is None and (is_full or task.target_length(row, self.config) >= target_len):
+                    self.rows_cut += 1
+                if text is None or (len(text) <= chars and not is_full):
                     yield place, row
                     continue
                 self._splits.place = place
@@ -182,10 +179,11 @@ class Reading:
     def _encode(self, chunk: list[Placed], encoder: Encoder) -> list[Record]:
         classes = self.classes
         try:
-            batch = self.task.encode([self._numbered(sample, classes) for _, sample in chunk], encoder)
-        except BadInput as error:
+            with located(chunk[0][0]):
+                batch = self.task.encode([self._numbered(sample, classes) for _, sample in chunk], encoder)
+        except BadInput:  # One at a time, they tell which is at fault.
             if len(chunk) == 1:
-                raise _at(chunk[0][0], error) from None
+                raise
             return [record for placed in chunk for record in self._encode([placed], encoder)]
         return [
             (place, {name: value for name, value in zip(batch, values, strict=True) if value is not None})
@@ -228,11 +226,7 @@ class Reading:
             self.table.notes.append(f"Columns left out: {listed(unused)}.")
 
 
-def _at(place: str, error: BadInput) -> BadInput:
-    return BadInput(f"{place}{' ' if str(error).startswith('has no ') else ': '}{error}")
-
-
-def _numbers(value: Any, name: str) -> Any:
+def _numbers(value: object, name: str) -> NDArray[Any]:
     try:
         # A CSV cell holds a list or a number as text.
         array = np.asarray(json.loads(value) if isinstance(value, str) else value)

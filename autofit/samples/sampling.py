@@ -1,10 +1,12 @@
 """Shuffle and split a dataset with no Python object for each sample, which would take 40 MB for a million."""
 
+from array import array
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Subset
 
 
 class Shuffled(torch.utils.data.Sampler[int]):
@@ -21,25 +23,8 @@ class Shuffled(torch.utils.data.Sampler[int]):
         return map(int, torch.randperm(self._length, generator=generator, dtype=torch.int32).numpy())
 
 
-class _Part(torch.utils.data.Dataset[Any]):
-    def __init__(self, dataset: Any, chosen: Any, is_rest: bool) -> None:
-        self._dataset, self._chosen, self._is_rest = dataset, chosen, is_rest
-        # For each chosen sample, how many of the rest come before it.
-        self._before = chosen - np.arange(len(chosen))
-
-    def __len__(self) -> int:
-        return len(self._dataset) - len(self._chosen) if self._is_rest else len(self._chosen)
-
-    def __getitem__(self, index: int) -> Any:
-        at = (
-            index + np.searchsorted(self._before, index, side="right")
-            if self._is_rest
-            else self._chosen[index]
-        )
-        return self._dataset[int(at)]
-
-
-def split_off(dataset: Any, count: int, seed: int) -> tuple[_Part, _Part]:
+def split_off(dataset: Any, count: int, seed: int) -> tuple[Subset[object], Subset[object]]:
     """The rest, and this many samples at random."""
     chosen = np.sort(np.random.default_rng(seed).choice(len(dataset), count, replace=False))
-    return _Part(dataset, chosen, is_rest=True), _Part(dataset, chosen, is_rest=False)
+    rest = np.delete(np.arange(len(dataset), dtype=np.int32), chosen)
+    return Subset(dataset, array("i", rest.tobytes())), Subset(dataset, chosen.tolist())

@@ -3,14 +3,15 @@
 import math
 import warnings
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from autofit.data.labels import Classes
+from autofit.data.table import Table
 from autofit.description import DataProfile
 from autofit.errors import BadInput
 from autofit.job import Job
+from autofit.library_types import ModelConfig
 from autofit.models.config import load_config, position_limit
 from autofit.samples.profile import Lengths, Measurement
 from autofit.setup import Workload
@@ -26,7 +27,7 @@ _FEW_CLASSES = 100
 
 
 def sized_for(
-    data: Any, job: Job, workload: Workload, table: Any = None
+    data: object, job: Job, workload: Workload, table: Table | None = None
 ) -> tuple[Workload, DataProfile, list[str]]:
     """The workload of the worst batch that the data can make, its profile, and what the user should know.
 
@@ -62,18 +63,14 @@ def _length(
     length = min(longest, usual, _LONGEST_CHOSEN, limit or longest)
     if length == longest:
         return length, f"Sized for the data's longest {what}, {longest} tokens; longer ones will be {fate}."
-    why = (
-        "the model's limit"
-        if length == limit
-        else "the most that is chosen unasked"
-        if length < usual
-        else "well above the 99th percentile"
-    )
-    step = "" if length == limit else f"; {flag} {min(longest, limit or longest)} {fate}s less"
+    why = "the most that is chosen unasked" if length < usual else "well above the 99th percentile"
+    step = f"; {flag} {min(longest, limit or longest)} {fate}s less"
+    if length == limit:
+        why, step = "the model's limit", ""
     return length, f"Sized for {length} tokens, {why}. The longest {what} has {longest}{step}."
 
 
-def with_classes(workload: Workload, config: Any, classes: Classes) -> Workload:
+def with_classes(workload: Workload, config: ModelConfig, classes: Classes) -> Workload:
     """The workload whose head has these classes. Their names go in the config, which is saved with the model."""
     overrides = dict(workload.overrides)
     if classes.count != config.num_labels:
@@ -88,7 +85,7 @@ def with_classes(workload: Workload, config: Any, classes: Classes) -> Workload:
     return workload.replace(overrides=overrides)
 
 
-def retrained_for(classes: Classes, workload: Workload, config: Any) -> Workload:
+def retrained_for(classes: Classes, workload: Workload, config: ModelConfig) -> Workload:
     """An export's workload for the classes of the data that it now trains on, which the search may not have seen."""
     fits = classes.count <= config.num_labels and classes.are_scores == (config.num_labels == 1)
     is_stored = list(classes.names) == [config.id2label.get(at) for at in range(config.num_labels)]

@@ -1,8 +1,7 @@
 """The tasks that autofit can fit. Importing them loads neither torch nor transformers."""
 
-from typing import Any
-
 from autofit.errors import BadInput
+from autofit.library_types import ModelConfig
 from autofit.tasks.base import Task
 from autofit.tasks.causal_lm import CausalLm
 from autofit.tasks.dpo import Dpo
@@ -54,11 +53,11 @@ def get_task(name: str) -> Task:
     return task
 
 
-def takes_images(config: Any) -> bool:
+def takes_images(config: ModelConfig) -> bool:
     return any(word in key for key in vars(config) for word in ("vision", "visual", "image", "patch", "vq_"))
 
 
-def infer_task(config: Any) -> Task:
+def infer_task(config: ModelConfig) -> Task:
     """The task that a transformers config was saved for."""
     supported = [task for task in TASKS.values() if task.supports(config)]
     if not takes_images(config):

@@ -3,16 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from types import MappingProxyType
 from typing import Any
 
 from autofit.data.columns import ColumnFinder, Roles
 from autofit.data.conversations import Note
 from autofit.data.table import cell, is_blank, optional, shown
 from autofit.errors import BadInput
+from autofit.library_types import ModelConfig, Tensor
 from autofit.setup import Workload
 from autofit.tasks.encoding import Encoder, Raw, clip, size_of
-from autofit.tasks.tokens import IGNORED, Batch, Row, as_ids, required, unpadded
+from autofit.tasks.tokens import IGNORED, Batch, Row, as_ids, labels_of, unpadded
 
 Columns = dict[str, list[Any]]
 
@@ -24,8 +24,6 @@ class Task(ABC):
     auto_mapping: str
     # The same for the model types that are not in that table.
     other_auto_classes: Sequence[tuple[str, str]] = ()
-    # How the names of this task's model classes end, for those that transformers does not list.
-    class_ending: str
     # None where PEFT's wrappers would pass arguments that the model does not take.
     peft_task: str | None = None
     new_head = False
@@ -39,32 +37,28 @@ class Task(ABC):
     # Whether plain text gets the end token, so that the model learns to stop.
     closes_text = False
     processor_class = "AutoTokenizer"
-    processor_options: Mapping[str, Any] = MappingProxyType({})
-    # Whether `finish` has work to do.
-    finishes_on_read = False
+    processor_options: Mapping[str, Any] = {}
     # The Trainer and its arguments' class, and the package that they need beyond autofit's own.
     trainer = "autofit.builtin.trainer:WeightedTrainer"
     arguments_class = "transformers:TrainingArguments"
     needs: str | None = None
     # What the arguments are unless the recipe sets them.
-    default_arguments: Mapping[str, Any] = MappingProxyType({})
+    default_arguments: Mapping[str, Any] = {}
     # For `full` and `lora`, where they differ from those of fine-tuning.
-    learning_rates: Mapping[str, float] = MappingProxyType({})
+    learning_rates: Mapping[str, float] = {}
 
-    def supports(self, config: Any) -> bool:
-        return bool(self._class_names(config))
+    def supports(self, config: ModelConfig) -> bool:
+        return bool(self._classes(config)[1])
 
-    def owns(self, architecture: str, config: Any) -> bool:
-        """Whether this entry of a config's `architectures` is a model for this task."""
-        return architecture in self._class_names(config) or architecture.endswith(self.class_ending)
+    def owns(self, architecture: str, config: ModelConfig) -> bool:
+        """Whether this entry of a config's `architectures` is a model for this task, listed or only named so."""
+        ending = self.auto_class.removeprefix("AutoModel")
+        return architecture in self._classes(config)[1] or architecture.endswith(ending)
 
-    def auto_class_for(self, config: Any) -> str:
+    def auto_class_for(self, config: ModelConfig) -> str:
         return self._classes(config)[0]
 
-    def _class_names(self, config: Any) -> tuple[str, ...]:
-        return self._classes(config)[1]
-
-    def _classes(self, config: Any) -> tuple[str, tuple[str, ...]]:
+    def _classes(self, config: ModelConfig) -> tuple[str, tuple[str, ...]]:
         """The first Auto class that has this model, and the names of the classes that it would load."""
         from transformers.models.auto import modeling_auto
 
@@ -77,14 +71,14 @@ class Task(ABC):
         return self.auto_class, ()
 
     @abstractmethod
-    def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
+    def sample(self, config: ModelConfig, workload: Workload, index: int) -> dict[str, Any]:
         """A seeded, encoded sample. Any batch of consecutive ones is the worst batch for memory."""
 
     @abstractmethod
-    def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
+    def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
         """Encoded rows as the model's inputs, with `labels`, cut to the workload's lengths."""
 
-    def count_scored(self, batch: Batch) -> Any:
+    def count_scored(self, batch: Batch) -> Tensor | None:
         """How many terms the batch's loss is the mean of. None where that is not known."""
         labels = batch.get("labels")
         if labels is None or not hasattr(labels, "ne"):
@@ -131,7 +125,7 @@ class Task(ABC):
     def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
         """Raw samples as the columns to store. A value of None is left out of its row."""
 
-    def finish(self, stored: Columns, encoder: Encoder) -> Columns:
+    def finish(self, stored: Row, encoder: Encoder) -> Row:
         """The part of encoding that is done at each read, because it is random or its result is large."""
         return stored
 
@@ -141,12 +135,12 @@ class Task(ABC):
 
     def input_length(self, row: Row) -> int:
         """The tokens in an encoded row's input, or in the longest of its inputs, without padding."""
-        return len(unpadded(row, "input_ids"))
+        return len(unpadded(row, "input_ids")) if self.has_length else 0
 
     def first_scored(self, row: Row) -> int:
         """The position of the first token that the loss counts. A sample that is cut before it is left out."""
         return 0
 
-    def target_length(self, row: Row, config: Any) -> int:
+    def target_length(self, row: Row, config: ModelConfig) -> int:
         """The tokens in an encoded row's target, without padding."""
-        return int((as_ids(required(row, "labels", "label")) != IGNORED).sum())
+        return int((as_ids(labels_of(row)) != IGNORED).sum()) if self.has_target else 0

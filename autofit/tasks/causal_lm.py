@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from autofit.data import columns
 from autofit.data.columns import ColumnFinder, Roles
@@ -11,10 +12,11 @@ from autofit.data.conversations import ROLES, Note, Turn, as_tools, as_turns, ha
 from autofit.data.limits import spelled_value
 from autofit.data.table import as_text, is_blank, optional, shown
 from autofit.errors import BadInput
+from autofit.library_types import ModelConfig
 from autofit.setup import Workload
 from autofit.tasks import tokens
 from autofit.tasks.base import Columns, Task
-from autofit.tasks.chat import Span, Tools
+from autofit.tasks.chat import Span, Tools, paragraphs
 from autofit.tasks.encoding import Encoder, Raw, joined
 from autofit.tasks.tokens import Batch, Row
 
@@ -40,16 +42,15 @@ class CausalLm(Task):
         ("AutoModelForImageTextToText", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"),
         ("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES"),
     )
-    class_ending = "ForCausalLM"
     peft_task = "CAUSAL_LM"
     closes_text = True
     # False where an image may be the whole question.
     needs_prompt = True
 
-    def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
+    def sample(self, config: ModelConfig, workload: Workload, index: int) -> dict[str, Any]:
         return {"input_ids": tokens.random_ids(config, workload.seq_len, index)}
 
-    def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
+    def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
         # No attention mask: no token attends to padding on its right, so the loss is the same,
         # and the attention kernel does not depend on whether a batch happens to be padded.
         ids = [tokens.unpadded(row, "input_ids") for row in rows]
@@ -60,19 +61,12 @@ class CausalLm(Task):
         }
 
     def roles(self, finder: ColumnFinder) -> Roles:
-        parts = {part: found for part, names in columns.DIALOGUE.items() if (found := finder.every(names))}
-        if finder.chosen:
-            parts = {
-                part: kept
-                for part, found in parts.items()
-                if (kept := tuple(c for c in found if c in finder.chosen))
-            }
-            if (
-                sum(map(len, parts.values())) < len(finder.chosen)
-                or not {"chat", "reply"} & parts.keys()
-                or len(finder.chosen) == 1
-            ):
-                return Roles(finder.chosen)
+        parts = finder.dialogue()
+        if chosen := finder.chosen:
+            parts = {part: kept for part in parts if (kept := tuple(c for c in parts[part] if c in chosen))}
+            are_all_parts = sum(map(len, parts.values())) >= len(chosen)
+            if len(chosen) == 1 or not are_all_parts or not {"chat", "reply"} & parts.keys():
+                return Roles(chosen)
         if "prompt" not in parts and "context" in parts:
             parts["prompt"] = parts.pop("context")
         if not {"prompt", "reply"} <= parts.keys():
@@ -170,7 +164,7 @@ def _values(row: Row, roles: Roles, note: Note) -> dict[str, Any]:
     return values
 
 
-def _context(value: Any) -> str:
+def _context(value: object) -> str:
     return "\n\n".join(map(_context, value)) if isinstance(value, list) else as_text(value)
 
 
@@ -190,9 +184,9 @@ def _turns(values: dict[str, Any], note: Note) -> list[Turn]:
             first["content"] = f"{context}\n\n{first['content']}"
     elif (turns := as_turns(values.get("prompt"), note)) is not None:
         turns = [{**turn, "weight": 0} for turn in turns]
-        turns[-1]["content"] = "\n\n".join(filter(None, [turns[-1]["content"], context]))
+        turns[-1]["content"] = paragraphs(turns[-1]["content"], context)
     else:
-        prompt = "\n\n".join(filter(None, [as_text(values.get("prompt")), context]))
+        prompt = paragraphs(as_text(values.get("prompt")), context)
         turns = [*_history(values.get("history"), note), {"role": "user", "content": prompt}]
     if "reply" in values:
         turns += as_turns(values["reply"], note) or [
@@ -224,11 +218,8 @@ def _conversation(turns: list[Turn], tools: Tools, encoder: Encoder, note: Note)
     if not encoder.scores_all and not any(map(has_answer, turns)):
         note("Rows with no answer are left out")
         return None
-    if (
-        turns[-1]["role"] == "assistant"
-        and not (turns[-1]["content"] or "tool_calls" in turns[-1])
-        and turns[:-1]
-    ):
+    last = turns[-1]
+    if len(turns) > 1 and last["role"] == "assistant" and not (last["content"] or "tool_calls" in last):
         note("An empty last answer is left out")
         turns = turns[:-1]
     return Raw(encoder.template.adapted(turns, tools, note), None)
@@ -245,7 +236,9 @@ def _text(sample: Raw, encoder: Encoder) -> _Text:
     return _Text(text, None if is_whole else [(len(text) - len(sample.inputs[-1]), len(text))])
 
 
-def _is_scored(text: _Text, length: int, offsets: Sequence[Span] | None, encoder: Encoder) -> Any:
+def _is_scored(
+    text: _Text, length: int, offsets: Sequence[Span] | None, encoder: Encoder
+) -> NDArray[np.bool_]:
     scored = np.zeros(length, dtype=bool)
     starts, ends = np.array(offsets or [], dtype=np.int64).reshape(-1, 2).T
     for start, end in text.scored or ():

@@ -9,6 +9,7 @@ from typing import Any
 
 from autofit.data.conversations import Note, Turn, as_json, has_answer
 from autofit.errors import BadInput, first_line
+from autofit.library_types import Tokenizer
 
 Span = tuple[int, int]
 Tools = Sequence[dict[str, Any]]
@@ -27,7 +28,7 @@ _CALL_ID = "call00000"  # Mistral's template wants nine characters.
 class Template:
     """A tokenizer's chat template, or `role: content` lines where it has none."""
 
-    def __init__(self, tokenizer: Any, *, has_images: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, has_images: bool = False) -> None:
         self.tokenizer, self._has_images = tokenizer, has_images
         self.exists = bool(tokenizer.chat_template)
         # The templates of some vision models take a turn's content only as a list of parts.
@@ -49,7 +50,7 @@ class Template:
         """With `prompt`, it ends where the assistant would start to write."""
         if not self.exists:
             lines = [f"{turn['role']}: {turn['content']}" for turn in turns]
-            return "\n".join([*lines, *["assistant:"] * prompt])
+            return "\n".join([*lines, "assistant:"] if prompt else lines)
         try:
             text = self.tokenizer.apply_chat_template(
                 self._spelled(turns), tools=list(tools) or None, tokenize=False, add_generation_prompt=prompt
@@ -62,11 +63,8 @@ class Template:
 
     def knows_role(self, role: str) -> bool:
         """Whether the template names a role of its own, as some do for documents. Most print any word."""
-        return bool(
-            re.search(
-                rf"""role\W+(in\b[^%]*?)?['"]{re.escape(role)}['"]""", str(self.tokenizer.chat_template)
-            )
-        )
+        comparison = rf"""role\W+(in\b[^%]*?)?['"]{re.escape(role)}['"]"""
+        return bool(re.search(comparison, str(self.tokenizer.chat_template)))
 
     def adapted(self, turns: Sequence[Turn], tools: Tools, note: Note) -> tuple[list[Turn], Tools]:
         """The conversation with all that this template would drop or refuse written into the turns' text."""
@@ -82,7 +80,7 @@ class Template:
             note("The model has no chat format for tools, so their schemas go in the system prompt")
             schemas = "\n".join(["<tools>", *map(as_json, tools), "</tools>"])
             system = turns.pop(0)["content"] if turns[0]["role"] == "system" else ""
-            turns, tools = [{"role": "system", "content": _joined(system, schemas)}, *turns], ()
+            turns, tools = [{"role": "system", "content": paragraphs(system, schemas)}, *turns], ()
         if not self._has_system and any(turn["role"] == "system" for turn in turns):
             note("The model has no chat format for a system prompt, so it goes in the user's turn")
             turns = [
@@ -139,11 +137,8 @@ class Template:
             return None
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        options = {
-            "chat_template": template,
-            "return_assistant_tokens_mask": True,
-            **self.tokenizer.special_tokens_map,
-        }
+        options = {"chat_template": template, "return_assistant_tokens_mask": True}
+        options |= self.tokenizer.special_tokens_map
         (spans,) = render_jinja_template([self._spelled(turns)], list(tools) or None, **options)[1]
         scored = [has_answer(turn) for turn in turns if turn["role"] == "assistant"]
         if len(spans) == len(scored):
@@ -232,7 +227,7 @@ def _calling(content: str) -> Turn:
     return {"role": "assistant", "content": content, "tool_calls": [call]}
 
 
-def _joined(*texts: str) -> str:
+def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
@@ -242,7 +237,7 @@ def _merged(turns: Sequence[Turn]) -> list[Turn]:
     for turn in turns:
         last = merged[-1] if merged else {}
         if last.get("role") == turn["role"] == "user" and (last.get("joins") or turn.get("joins")):
-            merged[-1] = {**turn, "content": _joined(last["content"], turn["content"])}
+            merged[-1] = {**turn, "content": paragraphs(last["content"], turn["content"])}
         else:
             merged.append(turn)
     return merged

@@ -1,22 +1,20 @@
 """Labels of tasks that give a whole sample one class, several classes or a number."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from autofit.errors import BadInput
-from autofit.tasks.tokens import Row, required
-
-if TYPE_CHECKING:
-    import torch
+from autofit.library_types import ModelConfig, Tensor
+from autofit.tasks.tokens import Row, labels_of
 
 
-def is_regression(config: Any) -> bool:
+def is_regression(config: ModelConfig) -> bool:
     return bool(config.num_labels == 1 or getattr(config, "problem_type", None) == "regression")
 
 
-def sample_label(config: Any, index: int) -> Any:
+def sample_label(config: ModelConfig, index: int) -> ArrayLike:
     if config.num_labels == 1:
         return float(index % 2)
     if getattr(config, "problem_type", None) in ("regression", "multi_label_classification"):
@@ -24,7 +22,7 @@ def sample_label(config: Any, index: int) -> Any:
     return index % config.num_labels
 
 
-def check_class_count(count: int, config: Any) -> None:
+def check_class_count(count: int, config: ModelConfig) -> None:
     if count > config.num_labels:
         raise BadInput(
             f"the data has {count} classes, but the model's head has {config.num_labels}; "
@@ -32,10 +30,10 @@ def check_class_count(count: int, config: Any) -> None:
         )
 
 
-def class_labels(rows: Sequence[Row], config: Any) -> "torch.Tensor":
+def class_labels(rows: Sequence[Row], config: ModelConfig) -> Tensor:
     import torch
 
-    labels = np.stack([np.asarray(required(row, "labels", "label")) for row in rows])
+    labels = np.stack([np.asarray(labels_of(row)) for row in rows])
     if labels.dtype.kind not in "biuf":
         raise BadInput(f"an encoded sample has the label {labels.flat[0]!s}; give class numbers instead")
     if labels.size == len(rows):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from autofit.data import columns
 from autofit.data.columns import ColumnFinder, Roles
 from autofit.data.conversations import Note, as_turns
 from autofit.data.table import is_blank, optional, plain_name
+from autofit.library_types import ModelConfig, Tensor
 from autofit.setup import Workload
 from autofit.tasks import tokens
 from autofit.tasks.base import Columns
@@ -24,7 +24,6 @@ _PAIRS: columns.Sets = (
     ("response_chosen", "response_rejected"),
     ("preferred_output", "non_preferred_output"),
 )
-_PROMPT_PARTS = ("system", "tools", "history", "chat", "prompt", "context")
 
 
 class Dpo(CausalLm):
@@ -38,23 +37,21 @@ class Dpo(CausalLm):
     trainer = "autofit.builtin.preference:PreferenceTrainer"
     arguments_class = "trl:DPOConfig"
     # Samples come cut, and what DPOConfig turns on unasked is the recipe's to decide.
-    default_arguments = MappingProxyType(
-        {"max_length": None, "bf16": False, "activation_checkpointing": False}
-    )
+    default_arguments = {"max_length": None, "bf16": False, "activation_checkpointing": False}
     # DPOConfig's default, and what TRL's guide advises for adapters.
-    learning_rates = MappingProxyType({"full": 1e-6, "lora": 1e-5})
+    learning_rates = {"full": 1e-6, "lora": 1e-5}
 
-    def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
+    def sample(self, config: ModelConfig, workload: Workload, index: int) -> dict[str, Any]:
         chosen, rejected = (tokens.random_ids(config, workload.seq_len, index, side) for side in (0, 1))
         rejected[0], rejected[1] = chosen[0], chosen[1] ^ 1
         return {"input_ids": chosen, "rejected_ids": rejected}
 
-    def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
+    def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
         import torch
 
         pairs = [_pair(row) for row in rows]
         ids = [pair[side] for side in (0, 1) for pair in pairs]
-        starts = [_shared(*pair) for pair in pairs] * 2
+        starts = [tokens.shared_start(*pair) for pair in pairs] * 2
         masks = [
             (np.arange(len(row)) >= start).astype(np.int64) for row, start in zip(ids, starts, strict=True)
         ]
@@ -66,7 +63,7 @@ class Dpo(CausalLm):
             "completion_mask": tokens.padded(masks, workload.seq_len, 0),
         }
 
-    def count_scored(self, batch: Batch) -> Any:
+    def count_scored(self, batch: Batch) -> Tensor:
         return batch["input_ids"].new_tensor(len(batch["input_ids"]) // 2)
 
     def roles(self, finder: ColumnFinder) -> Roles:
@@ -78,7 +75,7 @@ class Dpo(CausalLm):
                 "has no columns named chosen and rejected",
                 "name them with --text-column PROMPT,CHOSEN,REJECTED",
             )
-        parts = {part: found for part in _PROMPT_PARTS if (found := finder.every(columns.DIALOGUE[part]))}
+        parts = finder.dialogue("reply", "text")
         if len(finder.chosen) in (1, 3):
             parts = {"prompt": finder.chosen[:1]}
         elif "prompt" not in parts and "context" in parts:
@@ -123,7 +120,9 @@ class Dpo(CausalLm):
             causal.encode([sample.inputs[side] for sample in samples], encoder)["input_ids"]
             for side in (0, 1)
         )
-        starts = [_shared(*map(tokens.as_ids, pair)) for pair in zip(chosen, rejected, strict=True)]
+        starts = [
+            tokens.shared_start(*map(tokens.as_ids, pair)) for pair in zip(chosen, rejected, strict=True)
+        ]
         labels = [[tokens.IGNORED] * start + ids[start:] for start, ids in zip(starts, chosen, strict=True)]
         return {"input_ids": chosen, "labels": labels, "rejected_ids": rejected}
 
@@ -131,7 +130,7 @@ class Dpo(CausalLm):
         return max(map(len, _pair(row)))
 
     def first_scored(self, row: Row) -> int:
-        return _shared(*_pair(row))
+        return tokens.shared_start(*_pair(row))
 
 
 def pair_in(finder: ColumnFinder) -> tuple[str, ...]:
@@ -142,9 +141,3 @@ def pair_in(finder: ColumnFinder) -> tuple[str, ...]:
 
 def _pair(row: Row) -> tuple[Ids, Ids]:
     return tokens.unpadded(row, "input_ids"), tokens.as_ids(tokens.required(row, "rejected_ids"))
-
-
-def _shared(chosen: Ids, rejected: Ids) -> int:
-    length = min(len(chosen), len(rejected))
-    differences = np.flatnonzero(chosen[:length] != rejected[:length])
-    return int(differences[0]) if len(differences) else length

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from autofit.data.columns import ColumnFinder, Roles
 from autofit.data.conversations import Note
 from autofit.data.table import as_text, is_blank, optional, plain_name
 from autofit.errors import BadInput
+from autofit.library_types import ModelConfig
 from autofit.setup import Workload
 from autofit.tasks import tokens
 from autofit.tasks.base import Columns, Task
@@ -41,21 +41,20 @@ class Embedding(Task):
     auto_class = "AutoModelForTextEncoding"
     auto_mapping = "MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES"
     other_auto_classes = (("AutoModel", "MODEL_MAPPING_NAMES"),)
-    class_ending = "ForTextEncoding"
     peft_task = "FEATURE_EXTRACTION"
     trainer = "autofit.builtin.contrastive:ContrastiveTrainer"
     # As in sentence-transformers' examples.
-    learning_rates = MappingProxyType({"full": 2e-5})
+    learning_rates = {"full": 2e-5}
 
-    def supports(self, config: Any) -> bool:
+    def supports(self, config: ModelConfig) -> bool:
         return bool(tokens.text_setting(config, "vocab_size")) and super().supports(config)
 
-    def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
+    def sample(self, config: ModelConfig, workload: Workload, index: int) -> dict[str, Any]:
         count = 2 + workload.negatives
         first, *others = (tokens.uneven_ids(config, workload, index * count + at) for at in range(count))
         return {"input_ids": first, "other_ids": others}
 
-    def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
+    def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
         """One block of samples × texts × tokens."""
         samples, fitted = [_texts(row) for row in rows], 2 + workload.negatives
         count = min(map(len, samples))

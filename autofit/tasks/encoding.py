@@ -10,6 +10,7 @@ from autofit.data.limits import size_in_utf8, spelled_value
 from autofit.data.table import as_text, is_blank
 from autofit.data.text_files import first_words
 from autofit.errors import BadInput
+from autofit.library_types import ModelConfig, Tokenizer
 from autofit.setup import Images
 from autofit.tasks.chat import Template
 
@@ -28,28 +29,28 @@ class Raw(NamedTuple):
 @dataclass(frozen=True)
 class Encoder:
     processor: Any
-    config: Any
+    config: ModelConfig
     # What relative paths of images and audio start from.
     folder: Path
-    # None leaves samples whole, to measure them.
-    seq_len: int | None
-    target_len: int | None
     # False to score only what the assistant says.
     scores_all: bool = True
     images: Images | None = None
+    # None leaves samples whole, to measure them.
+    seq_len: int | None = None
+    target_len: int | None = None
 
     @cached_property
     def template(self) -> Template:
         return Template(self.tokenizer, has_images=self.processor is not self.tokenizer)
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer:
         return getattr(self.processor, "tokenizer", self.processor)
 
-    def inputs(self, *texts: Sequence[Any], **options: Any) -> Any:
+    def inputs(self, *texts: Sequence[object], **options: object) -> Any:
         return self._tokenize(self.seq_len, *texts, **options)
 
-    def targets(self, values: Sequence[Any]) -> list[list[int]]:
+    def targets(self, values: Sequence[object]) -> list[list[int]]:
         if any(map(is_blank, values)):
             raise BadInput("the target text is empty; fill it in, or remove the row")
         texts = [as_text(value) for value in values]
@@ -86,7 +87,7 @@ class Encoder:
         own = [at for at, special in enumerate(is_special) if not special] or [len(ids)]
         return ids[: own[0]], ids[own[-1] + 1 :]
 
-    def _tokenize(self, limit: int | None, *texts: Sequence[Any], **options: Any) -> Any:
+    def _tokenize(self, limit: int | None, *texts: Sequence[object], **options: object) -> Any:
         tokenizer = self.tokenizer
         side, tokenizer.truncation_side = tokenizer.truncation_side, "right"
         options |= {"truncation": limit is not None, "max_length": limit, "return_attention_mask": False}
@@ -114,7 +115,7 @@ def chars_for(length: int) -> int:
     return 16 * length + 4096
 
 
-def size_of(value: Any) -> int:
+def size_of(value: object) -> int:
     """The bytes of text in a value, which tell its length in tokens better than its characters do."""
     if isinstance(value, str):
         return size_in_utf8(value)
@@ -140,7 +141,7 @@ def clip(value: Any, chars: int) -> Any:
     return kept
 
 
-def joined(values: Sequence[Any]) -> str:
+def joined(values: Sequence[object]) -> str:
     return "\n".join(filter(None, map(as_text, values)))
 
 

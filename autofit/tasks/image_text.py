@@ -1,15 +1,15 @@
 """Answer in text about images, with a decoder-only vision-language model."""
 
 import base64
-import binascii
 import difflib
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
 
 from autofit.data import columns, media
 from autofit.data.columns import ColumnFinder, Roles
@@ -17,6 +17,7 @@ from autofit.data.conversations import Note
 from autofit.data.limits import spelled_value
 from autofit.data.table import is_blank, optional
 from autofit.errors import BadInput
+from autofit.library_types import ModelConfig, Tensor
 from autofit.setup import Images, Workload
 from autofit.tasks import pixels, tokens
 from autofit.tasks.base import Columns
@@ -44,17 +45,15 @@ class ImageText(CausalLm):
     auto_class = "AutoModelForImageTextToText"
     auto_mapping = "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"
     other_auto_classes = ()
-    class_ending = "ForImageTextToText"
     processor_class = "AutoProcessor"
-    finishes_on_read = True
     needs_prompt = False
     # A batch may have no image, and the model may have an audio tower too.
-    default_arguments = MappingProxyType({"ddp_find_unused_parameters": True})
+    default_arguments = {"ddp_find_unused_parameters": True}
 
-    def supports(self, config: Any) -> bool:
-        return not config.is_encoder_decoder and bool(self._class_names(config))
+    def supports(self, config: ModelConfig) -> bool:
+        return not config.is_encoder_decoder and super().supports(config)
 
-    def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
+    def sample(self, config: ModelConfig, workload: Workload, index: int) -> dict[str, Any]:
         images, placeholder = _fitted(workload), pixels.image_token(config)
         ids = tokens.random_ids(config, _length(workload), index)
         marks = [value for key, value in vars(config).items() if "token_i" in key and type(value) is int]
@@ -75,7 +74,7 @@ class ImageText(CausalLm):
                 row[_CROSS_MASK] = np.ones((len(ids), *row["pixel_values"].shape[1:3]), dtype=np.int64)
         return row
 
-    def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
+    def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
         import torch
 
         batch = super().collate(rows, config, workload.replace(seq_len=_length(workload)))
@@ -104,10 +103,7 @@ class ImageText(CausalLm):
         elif finder.chosen and isinstance(finder.table.examples[finder.chosen[0]], list):
             parts = {"chat": finder.chosen}
         elif is_dialogue and not finder.chosen:
-            parts = {
-                part: found for part, names in columns.DIALOGUE.items() if (found := finder.every(names))
-            }
-            parts.pop("text", None)
+            parts = finder.dialogue("text")
         elif caption:
             asked = finder.every(columns.DIALOGUE["prompt"])
             parts = {"reply": caption, **({"prompt": asked} if asked else {})}
@@ -123,7 +119,7 @@ class ImageText(CausalLm):
             raise BadInput(
                 "the model has no chat template to place the images; give its instruction-tuned version"
             )
-        inline: list[Any] = []
+        inline: list[object] = []
         marked = {**row, **{name: _marked(optional(row, name), inline) for name in roles.inputs}}
         if (sample := super().read(marked, roles, encoder, note)) is None:
             return None
@@ -165,26 +161,25 @@ class ImageText(CausalLm):
             )
         return rows
 
-    def finish(self, stored: Columns, encoder: Encoder) -> Columns:
-        """One row at a time, since rows with images and without have different inputs."""
-        ((text,), (files,), (ids,)) = stored["text"], stored["images"], stored["input_ids"]
-        images = [_within_fit(media.load_image(file, 3, _side(_fitted(encoder))), encoder) for file in files]
-        made = encoder.processor(
-            text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt"
+    def finish(self, stored: Row, encoder: Encoder) -> Row:
+        processor, side, ids = encoder.processor, _side(_fitted(encoder)), tokens.as_ids(stored["input_ids"])
+        images = [_within_fit(media.load_image(file, 3, side), encoder) for file in stored["images"]]
+        made = processor(
+            text=[stored["text"]],
+            images=[images] if images else None,
+            add_special_tokens=False,
+            return_tensors="pt",
         )
         row = {name: np.asarray(value) for name, value in made.items() if name != "attention_mask"}
         row |= {name: row[name][0] for name in ("input_ids", *_TOKEN_TYPES, _CROSS_MASK) if name in row}
-        labels = np.array(stored.get("labels", [ids])[0])
-        labels[
-            np.array(ids) == encoder.tokenizer.convert_tokens_to_ids(str(encoder.processor.image_token))
-        ] = tokens.IGNORED
-        row["labels"] = _moved(labels, ids, row["input_ids"].tolist())
-        return {name: [value] for name, value in row.items()}
+        is_image = ids == encoder.tokenizer.convert_tokens_to_ids(str(processor.image_token))
+        labels = np.where(is_image, tokens.IGNORED, stored.get("labels", ids))
+        return row | {"labels": _moved(labels, ids, row["input_ids"])}
 
 
 def has_images(examples: Mapping[str, Any]) -> bool:
     """Whether data with these first values of its columns has any."""
-    inline: list[Any] = []
+    inline: list[object] = []
     for name, value in examples.items():
         if name.lower().partition(".")[0] in IMAGE_COLUMNS and not is_blank(value):
             return True
@@ -206,7 +201,7 @@ def _side(images: Images) -> int:
     return math.ceil(math.sqrt(images.max_pixels))
 
 
-def _marked(value: Any, found: list[Any]) -> Any:
+def _marked(value: object, found: list[object]) -> object:
     """A text or a conversation with IMAGE for each image. `found` gets the image, or None for a bare place."""
     if isinstance(value, str) and value.lstrip().startswith("[{") and (turns := spelled_value(value)):
         value = turns
@@ -226,13 +221,13 @@ def _marked(value: Any, found: list[Any]) -> Any:
     return {"type": "text", "text": IMAGE}
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: object) -> list[object]:
     if isinstance(value, str) and value.lstrip().startswith("["):
         value = spelled_value(value) or value
     return [_decoded(item) for item in (value if isinstance(value, list) else [value]) if not is_blank(item)]
 
 
-def _decoded(source: Any) -> Any:
+def _decoded(source: object) -> object:
     if not isinstance(source, str):
         return source
     if source.startswith(("http://", "https://")):
@@ -241,13 +236,12 @@ def _decoded(source: Any) -> Any:
         return source.removeprefix("file://")
     try:
         return base64.b64decode(source.partition(",")[2])
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise BadInput("an image's data: URL is not base64; correct it") from None
 
 
-def _within_fit(image: Any, encoder: Encoder) -> Any:
+def _within_fit(image: Image.Image, encoder: Encoder) -> Image.Image:
     """Scaled down to the most pixels, and further if its shape would still take more than the fit has."""
-    from PIL import ImageOps
 
     fitted, process = _fitted(encoder), encoder.processor.image_processor
     size = pixels.capped(image.size, fitted.max_pixels)
@@ -265,23 +259,21 @@ def _within_fit(image: Any, encoder: Encoder) -> Any:
     return ImageOps.pad(image, (fitted.width, fitted.height))
 
 
-def _moved(labels: Ids, ids: list[int], expanded: list[int]) -> Ids:
+def _moved(labels: Ids, ids: Ids, expanded: Ids) -> Ids:
     """The labels of `ids`, at the places that those tokens have once the images' tokens are among them."""
     moved = np.full(len(expanded), tokens.IGNORED)
     # Mostly all that is scored comes after the last image, where nothing differs.
-    length = min(len(ids), len(expanded))
-    differing = np.flatnonzero(np.array(ids[::-1][:length]) != np.array(expanded[::-1][:length]))
-    same = int(differing[0]) if len(differing) else length
+    same = tokens.shared_start(ids[::-1], expanded[::-1])
     blocks = [(len(ids) - same, len(expanded) - same, same)]
     if (labels[: len(ids) - same] != tokens.IGNORED).any():
-        matcher = difflib.SequenceMatcher(None, ids[: blocks[0][0]], expanded[: blocks[0][1]], autojunk=False)
-        blocks += matcher.get_matching_blocks()
+        starts = ids[: len(ids) - same].tolist(), expanded[: len(expanded) - same].tolist()
+        blocks += difflib.SequenceMatcher(None, *starts, autojunk=False).get_matching_blocks()
     for old, new, count in blocks:
         moved[new : new + count] = labels[old : old + count]
     return moved
 
 
-def _joined(parts: Sequence[Any]) -> Any:
+def _joined(parts: Sequence[NDArray[Any]]) -> Tensor:
     """One after another, padded with zeros in the other dimensions as processors do."""
     import torch
 

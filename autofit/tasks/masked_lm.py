@@ -8,6 +8,7 @@ import numpy as np
 from autofit.data import columns
 from autofit.data.columns import ColumnFinder, Roles
 from autofit.errors import BadInput
+from autofit.library_types import ModelConfig
 from autofit.setup import Workload
 from autofit.tasks import tokens
 from autofit.tasks.base import Columns, Task
@@ -21,15 +22,13 @@ class MaskedLm(Task):
     name = "masked-lm"
     auto_class = "AutoModelForMaskedLM"
     auto_mapping = "MODEL_FOR_MASKED_LM_MAPPING_NAMES"
-    class_ending = "ForMaskedLM"
-    finishes_on_read = True
 
-    def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
+    def sample(self, config: ModelConfig, workload: Workload, index: int) -> dict[str, Any]:
         # Every position has a label: the worst case for models that compute only labelled logits.
         ids = tokens.uneven_ids(config, workload, index)
         return {"input_ids": ids, "labels": ids}
 
-    def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
+    def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
         batch = tokens.encoder_inputs(rows, config, workload.seq_len)
         return {**batch, "labels": tokens.token_labels(rows, workload.seq_len)}
 
@@ -54,24 +53,20 @@ class MaskedLm(Task):
             return {"input_ids": [ids[ids != padding][: encoder.seq_len].tolist() for ids in rows]}
         return {"input_ids": encoder.inputs([joined(sample.inputs) for sample in samples])["input_ids"]}
 
-    def finish(self, stored: Columns, encoder: Encoder) -> Columns:
-        rows = [_masked(tokens.as_ids(ids), encoder.tokenizer) for ids in stored["input_ids"]]
-        return {"input_ids": [ids for ids, _ in rows], "labels": [labels for _, labels in rows]}
+    def finish(self, stored: Row, encoder: Encoder) -> Row:
+        """BERT's masking, but never of no token at all, which would make a small batch's loss NaN."""
+        ids, tokenizer = tokens.as_ids(stored["input_ids"]), encoder.tokenizer
+        ordinary = np.flatnonzero(~np.isin(ids, tokenizer.all_special_ids))
+        candidates = ordinary if len(ordinary) else np.arange(len(ids))
+        # NumPy's global generator is the one that Trainer seeds, also in its data workers.
+        chosen = np.random.permutation(candidates)[: max(round(_MASKED_SHARE * len(candidates)), 1)]
+        inputs, labels = ids.copy(), np.full_like(ids, tokens.IGNORED)
+        labels[chosen] = ids[chosen]
+        draw = np.random.random(len(chosen))
+        inputs[chosen[draw < 0.8]] = tokenizer.mask_token_id
+        inputs[chosen[draw >= 0.9]] = np.random.randint(tokenizer.vocab_size, size=int((draw >= 0.9).sum()))
+        return {"input_ids": inputs, "labels": labels}
 
 
-def _is_ids(value: Any) -> bool:
+def _is_ids(value: object) -> bool:
     return isinstance(value[0], int) if isinstance(value, list) else bool(getattr(value, "ndim", 0))
-
-
-def _masked(ids: tokens.Ids, tokenizer: Any) -> tuple[tokens.Ids, tokens.Ids]:
-    """BERT's masking, but never of no token at all, which would make a small batch's loss NaN."""
-    ordinary = np.flatnonzero(~np.isin(ids, tokenizer.all_special_ids))
-    candidates = ordinary if len(ordinary) else np.arange(len(ids))
-    # NumPy's global generator is the one that Trainer seeds, also in its data workers.
-    chosen = np.random.permutation(candidates)[: max(round(_MASKED_SHARE * len(candidates)), 1)]
-    inputs, labels = ids.copy(), np.full_like(ids, tokens.IGNORED)
-    labels[chosen] = ids[chosen]
-    draw = np.random.random(len(chosen))
-    inputs[chosen[draw < 0.8]] = tokenizer.mask_token_id
-    inputs[chosen[draw >= 0.9]] = np.random.randint(tokenizer.vocab_size, size=int((draw >= 0.9).sum()))
-    return inputs, labels

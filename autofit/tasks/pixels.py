@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from autofit.errors import BadInput, first_line
+from autofit.library_types import ModelConfig
 from autofit.setup import Workload
 from autofit.source import optional_file
 
@@ -20,24 +22,25 @@ _FROM_CONFIG = {
     "merge_size": "spatial_merge_size",
 }
 _TOKEN_KEYS = ("image_token_id", "image_token_index")
-_USUAL_SIDE = 224
+# For convolutional models, whose configs name no size.
+USUAL_SIDE = 224
 # Dry runs of one model share a process.
-_KNOWN: dict[tuple[Any, ...], Any] = {}
+_KNOWN: dict[tuple[object, ...], Any] = {}
 
 
-def image_token(config: Any) -> int | None:
+def image_token(config: ModelConfig) -> int | None:
     """The id whose places the image's features take. None for a model that takes them in another way."""
     ids = (getattr(part, key, None) for part in (config, config.get_text_config()) for key in _TOKEN_KEYS)
     return next((found for found in ids if isinstance(found, int)), None)
 
 
-def argument_names(config: Any) -> set[str] | None:
+def argument_names(config: ModelConfig) -> set[str] | None:
     """Those of the model's forward. None for a model with code of its own."""
     from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING as classes
 
-    return (
-        set(inspect.signature(classes[type(config)].forward).parameters) if type(config) in classes else None
-    )
+    if type(config) not in classes:
+        return None
+    return set(inspect.signature(classes[type(config)].forward).parameters)
 
 
 def has_processor(workload: Workload) -> bool:
@@ -45,9 +48,8 @@ def has_processor(workload: Workload) -> bool:
     return any(optional_file(workload.model, name, workload.revision) for name in names)
 
 
-def inputs_for(config: Any, workload: Workload, size: tuple[int, int], count: int = 1) -> Inputs:
+def inputs_for(config: ModelConfig, workload: Workload, size: tuple[int, int], count: int = 1) -> Inputs:
     """The inputs of one sample with `count` images of this width and height. Large ones take no memory."""
-    from PIL import Image
     from torch.utils._python_dispatch import _disable_current_modes
 
     model = workload.model, workload.revision, repr(workload.overrides)
@@ -76,7 +78,7 @@ def _constant(values: NDArray[Any]) -> NDArray[Any]:
     return np.broadcast_to(values.flat[0], values.shape) if is_constant else values
 
 
-def _image_processor(config: Any, workload: Workload) -> Any:
+def _image_processor(config: ModelConfig, workload: Workload) -> Any:
     """The model's own, or else the usual one of its type, set to its config. None where there is neither."""
     from transformers.models.auto import image_processing_auto as auto
 
@@ -99,7 +101,7 @@ def _image_processor(config: Any, workload: Workload) -> Any:
     return kind and kind(**_settings(kind, getattr(config, "vision_config", None)))
 
 
-def _settings(kind: Any, vision: Any) -> dict[str, Any]:
+def _settings(kind: type, vision: object) -> dict[str, Any]:
     settings: dict[str, Any] = {
         name: getattr(vision, key)
         for name, key in _FROM_CONFIG.items()
@@ -116,7 +118,7 @@ def _settings(kind: Any, vision: Any) -> dict[str, Any]:
     return settings
 
 
-def _from_config(config: Any, size: tuple[int, int], count: int) -> Inputs:
+def _from_config(config: ModelConfig, size: tuple[int, int], count: int) -> Inputs:
     """The two usual layouts: a flat list of patches on a grid, or one square of the tower's own size."""
     vision, one = getattr(config, "vision_config", None) or config, np.float32(1)
     if "image_grid_thw" in (argument_names(config) or ()):
@@ -127,15 +129,22 @@ def _from_config(config: Any, size: tuple[int, int], count: int) -> Inputs:
             "pixel_values": np.broadcast_to(one, shape),
             "image_grid_thw": np.array([[1, rows, columns]] * count),
         }
-    side = getattr(vision, "image_size", None) or _USUAL_SIDE
-    sides = (side, side) if isinstance(side, int) else tuple(side)
+    sides = image_shape(config)[1:]
     return {
         "pixel_values": np.broadcast_to(one, (count, 3, *sides)),
         "image_sizes": np.array([sides] * count),
     }
 
 
-def cost(inputs: Any) -> int:
+def image_shape(config: ModelConfig) -> tuple[int, int, int]:
+    """The channels, the height and the width that a model of fixed size takes."""
+    vision = getattr(config, "vision_config", None) or config
+    size = getattr(vision, "image_size", None) or USUAL_SIDE
+    height, width = (size, size) if isinstance(size, int) else size
+    return getattr(vision, "num_channels", 3), height, width
+
+
+def cost(inputs: Inputs) -> int:
     """The numbers that the vision tower gets."""
     arrays = (np.asarray(value) for value in inputs.values())
     return sum(array.size for array in arrays if array.dtype.kind == "f")

@@ -5,6 +5,7 @@ from typing import Any
 
 from autofit.data import columns
 from autofit.data.columns import ColumnFinder, Roles
+from autofit.library_types import ModelConfig
 from autofit.setup import Workload
 from autofit.tasks import tokens
 from autofit.tasks.base import Columns, Task
@@ -16,21 +17,20 @@ class Seq2Seq(Task):
     name = "seq2seq"
     auto_class = "AutoModelForSeq2SeqLM"
     auto_mapping = "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES"
-    class_ending = "ForSeq2SeqLM"
     peft_task = "SEQ_2_SEQ_LM"
     has_target = True
 
-    def supports(self, config: Any) -> bool:
+    def supports(self, config: ModelConfig) -> bool:
         # transformers lists some decoder-only audio models under this Auto class too.
         return bool(config.is_encoder_decoder) and super().supports(config)
 
-    def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
+    def sample(self, config: ModelConfig, workload: Workload, index: int) -> dict[str, Any]:
         return {
             "input_ids": tokens.uneven_ids(config, workload, index),
             "labels": tokens.random_ids(config, tokens.target_len(workload), index, 1),
         }
 
-    def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
+    def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
         batch = tokens.encoder_inputs(rows, config, workload.seq_len)
         return {**batch, "labels": tokens.target_labels(rows, tokens.target_len(workload))}
 

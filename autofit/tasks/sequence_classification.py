@@ -7,6 +7,7 @@ from autofit.data import columns
 from autofit.data.columns import ColumnFinder, Roles
 from autofit.data.conversations import Note
 from autofit.data.table import as_text, is_blank
+from autofit.library_types import ModelConfig
 from autofit.setup import Workload
 from autofit.tasks import classes, tokens
 from autofit.tasks.base import Columns, Task
@@ -18,17 +19,16 @@ class SequenceClassification(Task):
     name = "sequence-classification"
     auto_class = "AutoModelForSequenceClassification"
     auto_mapping = "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES"
-    class_ending = "ForSequenceClassification"
     peft_task = "SEQ_CLS"
     new_head = True
 
-    def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
+    def sample(self, config: ModelConfig, workload: Workload, index: int) -> dict[str, Any]:
         ids = tokens.uneven_ids(config, workload, index)
         if config.is_encoder_decoder:
             ids[-1] = config.eos_token_id
         return {"input_ids": ids, "labels": classes.sample_label(config, index)}
 
-    def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
+    def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
         batch = tokens.encoder_inputs(rows, config, workload.seq_len)
         if config.is_encoder_decoder:
             # BART and T5 classify from the closing token, which a cut must not remove.

@@ -9,6 +9,7 @@ import numpy as np
 from autofit.data import columns, media
 from autofit.data.columns import ColumnFinder, Roles
 from autofit.errors import BadInput
+from autofit.library_types import ModelConfig
 from autofit.setup import Workload
 from autofit.tasks import tokens
 from autofit.tasks.base import Columns, Task
@@ -23,24 +24,22 @@ class SpeechSeq2Seq(Task):
     name = "speech-seq2seq"
     auto_class = "AutoModelForSpeechSeq2Seq"
     auto_mapping = "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES"
-    class_ending = "ForSpeechSeq2Seq"
     has_target = True
     has_length = False
     input_name = "input_features"
     processor_class = "AutoProcessor"
-    finishes_on_read = True
 
-    def supports(self, config: Any) -> bool:
+    def supports(self, config: ModelConfig) -> bool:
         has_fixed_input = hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions")
         return has_fixed_input and super().supports(config)
 
-    def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
+    def sample(self, config: ModelConfig, workload: Workload, index: int) -> dict[str, Any]:
         return {
             "input_features": np.random.default_rng(index).random(_spectrogram_shape(config), np.float32),
             "labels": tokens.random_ids(config, _target_len(config, workload), index),
         }
 
-    def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
+    def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
         import torch
 
         bins, frames = _spectrogram_shape(config)
@@ -53,16 +52,14 @@ class SpeechSeq2Seq(Task):
                     "encode the audio with this model's processor"
                 )
             block[:, : clip.shape[-1]] = clip.reshape(bins, -1)[:, :frames]
-        labels = [_without_start(tokens.required(row, "labels", "label"), config) for row in rows]
+        labels = [_without_start(row, config) for row in rows]
         return {
             "input_features": torch.from_numpy(features),
             "labels": tokens.padded(labels, _target_len(config, workload), tokens.IGNORED),
         }
 
-    def target_length(self, row: Row, config: Any) -> int:
-        return super().target_length(
-            {"labels": _without_start(tokens.required(row, "labels", "label"), config)}, config
-        )
+    def target_length(self, row: Row, config: ModelConfig) -> int:
+        return super().target_length({"labels": _without_start(row, config)}, config)
 
     def roles(self, finder: ColumnFinder) -> Roles:
         # --text-column is the transcript here, as the only text that there is.
@@ -84,25 +81,23 @@ class SpeechSeq2Seq(Task):
         whole = replace(encoder, target_len=None).targets([sample.answer for sample in samples])
         return {"input_features": clips, "labels": whole}
 
-    def finish(self, stored: Columns, encoder: Encoder) -> Columns:
-        if "input_features" not in stored:
-            return stored
+    def finish(self, stored: Row, encoder: Encoder) -> Row:
         extractor = encoder.processor.feature_extractor
-        rate = extractor.sampling_rate
-        clips = [media.load_audio(clip, rate, extractor.chunk_length) for clip in stored["input_features"]]
-        return {**stored, "input_features": list(extractor(clips, sampling_rate=rate)["input_features"])}
+        clip = media.load_audio(stored["input_features"], extractor.sampling_rate, extractor.chunk_length)
+        features = extractor([clip], sampling_rate=extractor.sampling_rate)["input_features"][0]
+        return {**stored, "input_features": features}
 
 
-def _spectrogram_shape(config: Any) -> tuple[int, int]:
+def _spectrogram_shape(config: ModelConfig) -> tuple[int, int]:
     # The encoder's convolutions halve the frames.
     return config.num_mel_bins, 2 * config.max_source_positions
 
 
-def _target_len(config: Any, workload: Workload) -> int:
+def _target_len(config: ModelConfig, workload: Workload) -> int:
     return min(workload.target_len or config.max_target_positions, int(config.max_target_positions))
 
 
-def _without_start(labels: Any, config: Any) -> tokens.Ids:
+def _without_start(row: Row, config: ModelConfig) -> tokens.Ids:
     """The tokenizer writes the start token, and the model puts it in front again."""
-    ids = tokens.as_ids(labels)
+    ids = tokens.as_ids(tokens.labels_of(row))
     return ids[1:] if len(ids) > 1 and ids[0] == config.decoder_start_token_id else ids

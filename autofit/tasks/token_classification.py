@@ -1,7 +1,6 @@
 """Give each word a tag."""
 
 from collections.abc import Sequence
-from types import MappingProxyType
 from typing import Any
 
 from autofit.data import columns
@@ -9,6 +8,7 @@ from autofit.data.columns import ColumnFinder, Roles
 from autofit.data.conversations import Note
 from autofit.data.table import as_text
 from autofit.errors import BadInput
+from autofit.library_types import ModelConfig
 from autofit.setup import Workload
 from autofit.tasks import classes, tokens
 from autofit.tasks.base import Columns, Task
@@ -20,18 +20,17 @@ class TokenClassification(Task):
     name = "token-classification"
     auto_class = "AutoModelForTokenClassification"
     auto_mapping = "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES"
-    class_ending = "ForTokenClassification"
     peft_task = "TOKEN_CLS"
     new_head = True
     labels_tokens = True
     # Byte-level tokenizers need this to take text that is already split into words.
-    processor_options = MappingProxyType({"add_prefix_space": True})
+    processor_options = {"add_prefix_space": True}
 
-    def sample(self, config: Any, workload: Workload, index: int) -> dict[str, Any]:
+    def sample(self, config: ModelConfig, workload: Workload, index: int) -> dict[str, Any]:
         ids = tokens.uneven_ids(config, workload, index)
         return {"input_ids": ids, "labels": ids % config.num_labels}
 
-    def collate(self, rows: Sequence[Row], config: Any, workload: Workload) -> Batch:
+    def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
         labels = tokens.token_labels(rows, workload.seq_len)
         classes.check_class_count(int(labels.numpy().max()) + 1, config)
         return {**tokens.encoder_inputs(rows, config, workload.seq_len), "labels": labels}

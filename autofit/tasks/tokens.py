@@ -1,30 +1,28 @@
 """Making, cutting and padding rows of token ids, without a tokenizer."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from autofit.data.labels import IGNORED as IGNORED
 from autofit.errors import BadInput
+from autofit.library_types import ModelConfig, Tensor
 from autofit.setup import Workload
 
-if TYPE_CHECKING:
-    import torch
-
 Row = Mapping[str, Any]
-Batch = dict[str, "torch.Tensor"]
+Batch = dict[str, Tensor]
 Ids = NDArray[np.int64]
 
 
-def text_setting(config: Any, name: str) -> Any:
+def text_setting(config: ModelConfig, name: str) -> Any:
     """A setting of the config, or of its text part where the model has several parts."""
     value = getattr(config, name, None)
     return getattr(config.get_text_config(), name, None) if value is None else value
 
 
-def pad_id(config: Any) -> int:
+def pad_id(config: ModelConfig) -> int:
     # Some configs say -1, which no embedding takes.
     return max(text_setting(config, "pad_token_id") or 0, 0)
 
@@ -33,7 +31,7 @@ def target_len(workload: Workload) -> int:
     return workload.target_len or workload.seq_len
 
 
-def random_ids(config: Any, length: int, *seed: int) -> Ids:
+def random_ids(config: ModelConfig, length: int, *seed: int) -> Ids:
     """Ids of ordinary tokens: models treat padding and the end of a sequence differently."""
     special = np.hstack([pad_id(config), text_setting(config, "eos_token_id") or 0])
     # Low ids only: multimodal models keep their image and audio placeholders at the top.
@@ -41,14 +39,21 @@ def random_ids(config: Any, length: int, *seed: int) -> Ids:
     return np.asarray(np.random.default_rng(seed).choice(ordinary, length), dtype=np.int64)
 
 
-def uneven_ids(config: Any, workload: Workload, index: int) -> Ids:
+def uneven_ids(config: ModelConfig, workload: Workload, index: int) -> Ids:
     """Every other sample is one token short, since a padded batch takes a costlier attention path."""
     return random_ids(config, max(workload.seq_len - index % 2, 1), index)
 
 
-def as_ids(values: Any) -> Ids:
+def as_ids(values: ArrayLike) -> Ids:
     # Flat, because a tokenizer asked for tensors gives one sample the shape (1, length).
     return np.asarray(values, dtype=np.int64).reshape(-1)
+
+
+def shared_start(first: Ids, second: Ids) -> int:
+    """How many tokens both begin with."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
 
 
 def required(row: Row, *names: str) -> Any:
@@ -57,6 +62,10 @@ def required(row: Row, *names: str) -> Any:
         if row.get(name) is not None:
             return row[name]
     raise BadInput(f"an encoded sample needs `{names[0]}`, but this one has only {', '.join(row)}; add it")
+
+
+def labels_of(row: Row) -> Any:
+    return required(row, "labels", "label")
 
 
 def unpadded(row: Row, *names: str) -> Ids:
@@ -71,7 +80,7 @@ def unpadded(row: Row, *names: str) -> Ids:
     return values if mask is None else values[as_ids(mask) != 0]
 
 
-def padded(rows: Sequence[Ids], limit: int, fill: int) -> "torch.Tensor":
+def padded(rows: Sequence[Ids], limit: int, fill: int) -> Tensor:
     """Rows cut to the limit and filled on the right to the longest."""
     import torch
 
@@ -81,7 +90,7 @@ def padded(rows: Sequence[Ids], limit: int, fill: int) -> "torch.Tensor":
     return torch.from_numpy(block)
 
 
-def encoder_inputs(rows: Sequence[Row], config: Any, limit: int) -> Batch:
+def encoder_inputs(rows: Sequence[Row], config: ModelConfig, limit: int) -> Batch:
     ids = [unpadded(row, "input_ids") for row in rows]
     batch = {
         "input_ids": padded(ids, limit, pad_id(config)),
@@ -93,9 +102,9 @@ def encoder_inputs(rows: Sequence[Row], config: Any, limit: int) -> Batch:
     return batch
 
 
-def token_labels(rows: Sequence[Row], limit: int) -> "torch.Tensor":
+def token_labels(rows: Sequence[Row], limit: int) -> Tensor:
     return padded([unpadded(row, "labels", "label") for row in rows], limit, IGNORED)
 
 
-def target_labels(rows: Sequence[Row], limit: int) -> "torch.Tensor":
-    return padded([as_ids(required(row, "labels", "label")) for row in rows], limit, IGNORED)
+def target_labels(rows: Sequence[Row], limit: int) -> Tensor:
+    return padded([as_ids(labels_of(row)) for row in rows], limit, IGNORED)

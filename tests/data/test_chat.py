@@ -8,11 +8,11 @@ import datasets
 import pytest
 import tiny_models
 import transformers
+from tiny_models import prepare
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from autofit.errors import BadInput
 from autofit.samples import reading
-from autofit.samples.dataset import prepare
 from autofit.setup import Workload
 
 CHATML = (

@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 import tiny_models
 import transformers
-from tiny_models import VOCABULARY
+from tiny_models import VOCABULARY, prepare
 
 from autofit.builtin.base import trainable_of
 from autofit.description import DataProfile
 from autofit.errors import BadInput
 from autofit.models.processor import load_processor
-from autofit.samples.dataset import prepare
 from autofit.samples.profile import Measurement
 from autofit.setup import Workload
 from autofit.tasks import TASKS

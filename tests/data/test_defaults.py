@@ -8,7 +8,7 @@ import random
 import pytest
 import tiny_models
 import transformers
-from tiny_models import VOCABULARY
+from tiny_models import VOCABULARY, prepare
 
 from autofit.builtin.base import trainable_of
 from autofit.builtin.task_choice import choose_task
@@ -23,7 +23,6 @@ from autofit.models.config import load_config
 from autofit.predict.stamps import folders_stamp
 from autofit.report import page, words
 from autofit.result import SearchResult
-from autofit.samples.dataset import prepare
 from autofit.samples.sizing import sized_for
 from autofit.setup import Setup, Workload
 from autofit.source import locate
