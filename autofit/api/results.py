@@ -159,15 +159,23 @@ class Best(_View):
         """Evaluation takes the data's validation split, unless it is given other data."""
         _ = self._run.entered  # Before the libraries are imported.
         from autofit.data.files import has_validation_split
+        from autofit.samples.dataset import Samples
 
-        data, held_out = keywords["train_dataset"], keywords.get("eval_dataset")
-        check_lengths(self._result, self._run.trainable, data, keywords.get("data_collator"))
-        if keywords.get("data_collator") is not None:
+        data, held_out, trainable = (
+            keywords["train_dataset"],
+            keywords.get("eval_dataset"),
+            self._run.trainable,
+        )
+        if (collator := keywords.get("data_collator")) is not None or self._workload.task == OWN_TASK:
+            check_lengths(self._result, trainable, data, collator)
             return keywords
+        samples = trainable.dataset(data)
+        is_read = isinstance(samples, Samples)  # An encoded dataset comes back as it is.
+        check_lengths(self._result, trainable, data, cut_share=samples.cut_share if is_read else 1)
         is_given = held_out is not None and not (isinstance(held_out, tuple) and not held_out)
-        if is_given or self._workload.task == OWN_TASK or not has_validation_split(data):
-            return keywords
-        return {**keywords, "eval_dataset": data}
+        if not is_given and (samples.has_validation if is_read else has_validation_split(data)):
+            keywords = {**keywords, "eval_dataset": data}
+        return {**keywords, "train_dataset": samples}
 
     def training_arguments(self, **overrides: Any) -> Any:
         """With `args=`, an object of that class in which only the fitted fields differ."""

@@ -74,10 +74,12 @@ class TrainableTask(Trainable):
         return self.task.collate(rows, self.config, self.workload)
 
     def dataset(self, data: Any, *, held_out: bool = False, most: int | None = None) -> Any:
-        from autofit.samples.dataset import samples_of
+        from autofit.samples.dataset import Samples, samples_of
         from autofit.samples.reading import Reading
         from autofit.samples.sizing import retrained_for
 
+        if isinstance(data, Samples) and most is None:
+            return data
         reading = Reading(
             data, self.workload, self.config, held_out=held_out, classes=self._classes if held_out else None
         )
