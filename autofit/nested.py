@@ -48,3 +48,17 @@ def map_nested(kind: type[T], change: Callable[[T], object], value: object) -> A
         return leaf
 
     return tree_map(visit, value, is_leaf=lambda node: isinstance(node, kind))
+
+
+def map_arguments(kind: type[T], change: Callable[[T], object], value: Any) -> Any:
+    """`map_nested` for an operator's arguments or results, which are plain lists, tuples and dicts.
+
+    It runs for every operator. pytree takes 20 µs a call and this takes 3, which is a tenth of a dry run's time.
+    """
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_arguments(kind, change, item) for item in value])
+    if type(value) is dict:
+        return {name: map_arguments(kind, change, item) for name, item in value.items()}
+    return value

@@ -56,9 +56,9 @@ def read(files: Files, environment: Environment, edits: Mapping[ConfigFile, Edit
     for document in files.flat:
         for keys, section in sections(values(document)):
             _add(settings, section, document.source + "".join(f" ({key})" for key in keys))
-    launcher = files.launcher and Launcher(
-        values(files.launcher), files.launcher.source, settings.unsupported
-    )
+    launcher = None
+    if files.launcher:
+        launcher = Launcher(values(files.launcher), files.launcher.source, settings.unsupported)
     deepspeed = _deepspeed(files, values, launcher, settings)
 
     has_trainer = bool(framework.name or files.keys.keys() & trainer.MARKS)

@@ -97,7 +97,7 @@ def _is_plain(value: object) -> bool:
     )
 
 
-def _turns(value: object, note: Note) -> list[Turn]:
+def _turns(value: Any, note: Note) -> list[Turn]:
     """One turn, after a turn for each tool result that it holds."""
     if _is_plain(value):
         return [dict(value)]

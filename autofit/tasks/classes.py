@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from autofit.errors import BadInput
 from autofit.library_types import ModelConfig, Tensor
@@ -14,7 +13,7 @@ def is_regression(config: ModelConfig) -> bool:
     return bool(config.num_labels == 1 or getattr(config, "problem_type", None) == "regression")
 
 
-def sample_label(config: ModelConfig, index: int) -> ArrayLike:
+def sample_label(config: ModelConfig, index: int) -> object:
     if config.num_labels == 1:
         return float(index % 2)
     if getattr(config, "problem_type", None) in ("regression", "multi_label_classification"):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tiny_models
 from PIL import Image
+from tiny_models import prepare
 
 import autofit
 from autofit.builtin.assembly import Assembly
@@ -22,7 +23,7 @@ from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.models.config import load_config
 from autofit.samples import profile
-from autofit.samples.dataset import prepare, samples_of
+from autofit.samples.dataset import samples_of
 from autofit.samples.reading import Reading
 from autofit.samples.sizing import sized_for
 from autofit.setup import Setup, Workload

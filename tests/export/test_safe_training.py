@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 import autofit
 from autofit.export.folder import read_export
 from autofit.export.writing import lock_file
+from autofit.samples.reading import Reading
 
 LORA = {"peft_type": "LORA", "r": 2, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 IDS = torch.tensor([[5, 12, 6]])
@@ -236,3 +237,10 @@ def test_the_language_is_the_flags(train, monkeypatch):
     )
     train("--language", "de")
     assert languages == ["de"] and autofit.load("out").workload.language is None
+
+
+def test_data_that_fits_the_lengths_is_read_once(tiny_gpt2, tmp_path, monkeypatch):
+    passes, samples = [], Reading.samples
+    monkeypatch.setattr(Reading, "samples", lambda reading: passes.append(reading) or samples(reading))
+    winner(tiny_gpt2, {}).trainer(train_dataset=dialogues(4) * 8, output_dir=tmp_path)
+    assert len(passes) == 1

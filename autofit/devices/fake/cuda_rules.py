@@ -17,11 +17,10 @@ from unittest import mock
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 
-from autofit.devices.fake.shapes import each
 from autofit.devices.fake.tensors import is_on_card
 from autofit.hardware.cards import Card
 from autofit.hooks.upstream import replace
-from autofit.nested import Args, Keywords, Operator
+from autofit.nested import Args, Keywords, Operator, map_arguments
 
 aten = torch.ops.aten
 
@@ -236,8 +235,8 @@ def _is_eligible(tensor: torch.Tensor) -> bool:
 
 
 def _call_as(dtype: torch.dtype, op: Operator, args: Args, kwargs: Keywords) -> object:
-    args, kwargs = each(
-        (args, kwargs), torch.Tensor, lambda tensor: tensor.to(dtype) if _is_eligible(tensor) else tensor
+    args, kwargs = map_arguments(
+        torch.Tensor, lambda tensor: tensor.to(dtype) if _is_eligible(tensor) else tensor, (args, kwargs)
     )
     return op(*args, **kwargs)
 

@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autofit.devices.fake import unknowns
-from autofit.devices.fake.shapes import META, Output, ShapePlan, each, make_plan, signature
+from autofit.devices.fake.shapes import META, Output, ShapePlan, make_plan, signature
 from autofit.devices.fake.tensors import (
     CARD,
     HOST,
@@ -27,7 +27,7 @@ from autofit.devices.fake.tensors import (
     view_of,
 )
 from autofit.hardware.cards import Card
-from autofit.nested import Args, Keywords, Operator, plain_tensors
+from autofit.nested import Args, Keywords, Operator, map_arguments, plain_tensors
 from autofit.trace import kernels
 from autofit.trace.base import Place, Span, Trace, Work
 
@@ -167,7 +167,7 @@ class FakeRecorder(TorchDispatchMode):
             if not op.__name__.startswith(("_foreach", "_fused_adam")):
                 return NotImplemented  # A DTensor comes back with the operators on its shards.
             # These act on each shard alone, and DTensor takes seconds to find that out for a long list.
-            args = each(args, torch.Tensor, lambda tensor: getattr(tensor, "_local_tensor", tensor))
+            args = map_arguments(torch.Tensor, lambda tensor: getattr(tensor, "_local_tensor", tensor), args)
         kwargs = kwargs or {}
         self._sum = None
         if op is aten.resize_.default:
@@ -206,10 +206,10 @@ class FakeRecorder(TorchDispatchMode):
         kind = self._kind_of(op, plan, tensors)
         held = [self.reserve(size, place, kind) for size in plan.scratch.before if size]
         make = partial(self._make, tensors=tensors, place=place, kind=kind)
-        is_dropout = op is aten.native_dropout.default  # Dropout.cu makes the mask first.
-        result = (
-            each(plan.result[::-1], Output, make)[::-1] if is_dropout else each(plan.result, Output, make)
-        )
+        if op is aten.native_dropout.default:  # Dropout.cu makes the mask first.
+            result = map_arguments(Output, make, plan.result[::-1])[::-1]
+        else:
+            result = map_arguments(Output, make, plan.result)
         if on_card and plan.work and plan.work[-1].kernel == "matmul":
             self._take_workspace(op)
         if plan.scratch.after:
@@ -318,7 +318,7 @@ class FakeRecorder(TorchDispatchMode):
             originals[id(values)] = tensor
             return values
 
-        args, kwargs = each((args, unknowns.on_host(kwargs)), torch.Tensor, real)
+        args, kwargs = map_arguments(torch.Tensor, real, (args, unknowns.on_host(kwargs)))
         if op is aten.histc.default:  # The CPU's takes no integers.
             return self._adopt(op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype), place, {})
         return self._adopt(op(*args, **kwargs), place, originals)
@@ -334,7 +334,7 @@ class FakeRecorder(TorchDispatchMode):
             self._watch(storage, place, self._kind)
             return view_of(storage, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
-        return each(result, torch.Tensor, adopt)
+        return map_arguments(torch.Tensor, adopt, result)
 
 
 def keeping_the_index(

@@ -51,17 +51,6 @@ def signature(values: Iterable[object], tensors: list[Tensor]) -> tuple[object, 
     return tuple(key)
 
 
-def each(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """`value` with `change` applied to everything of this kind in its lists, tuples and dicts."""
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) in (list, tuple):
-        return type(value)([each(item, kind, change) for item in value])
-    if type(value) is dict:
-        return {name: each(item, kind, change) for name, item in value.items()}
-    return value
-
-
 def make_plan(op: Operator, args: Args, kwargs: Keywords, card: Card | None) -> ShapePlan:
     inputs: list[Tensor] = []
     if op in (aten.masked_fill.Scalar, aten.masked_fill_.Scalar):
@@ -86,7 +75,7 @@ def make_plan(op: Operator, args: Args, kwargs: Keywords, card: Card | None) -> 
         if argument.alias_info is not None and argument.alias_info.is_write:
             written += tensors_in(given.get(argument.name))
     if not op._schema.returns:
-        result = None
+        result: object = None
     elif op._schema.name.endswith("_") and len(written) == 1 and len(op._schema.returns) == 1:
         result = written[0]
     else:

@@ -22,6 +22,9 @@ from torch import Tensor, arange, empty, full
 from torch import tensor as make_tensor
 
 from autofit.hooks.upstream import lookup
+from autofit.nested import Args, Keywords, Operator, map_arguments
+
+Kernel = Callable[..., object]
 
 # The C library moves no more than this.
 COPIED_BYTES = 2**20
@@ -53,40 +56,36 @@ _PICKING = ("argmax", "argmin", "multinomial", "max", "min")
 _KEYS = torch._C.DispatchKey
 _CPU, _META = torch._C.DispatchKeySet(_KEYS.CPU), torch.device("meta")
 _storage_at = lookup("torch._C:_construct_storage_from_data_pointer")
+_map_tensors = partial(map_arguments, Tensor)
 _library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def register() -> None:
     """BackendSelect is the last stop before every device's kernel, and these operators do not use it."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    groups = (
-        (_COMPUTED, _computed),
-        (_SHAPED_BY_VALUES, _shaped_by_values),
-        (_ZEROED, _zeroed),
-        (_HOST_ONLY, None),
-    )
-    for names, on_card in groups:
+    groups = {_COMPUTED: _computed, _SHAPED_BY_VALUES: _shaped_by_values, _ZEROED: _zeroed, _HOST_ONLY: None}
+    for names, on_card in groups.items():
         for name in names.split():
             packet = getattr(torch.ops.aten, name)
             for op in (getattr(packet, overload) for overload in packet.overloads()):
                 is_native = torch._C._dispatch_has_kernel(op.name()) and (
-                    op.name() == "aten::copy_"
-                    or has_kernel(op.name(), "CUDA")
-                    or has_kernel(op.name(), "CPU")
+                    op.name() == "aten::copy_" or any(has_kernel(op.name(), key) for key in ("CUDA", "CPU"))
                 )
                 if is_native and not has_kernel(op.name(), "BackendSelect"):
                     _library.impl(op, _kernel(op, on_card), "BackendSelect", with_keyset=True)
     _library.impl("_local_scalar_dense", _item, "BackendSelect", with_keyset=True)
 
 
-def _kernel(op: Any, on_card: Callable[..., Any] | None) -> Callable[..., Any]:
+def _kernel(op: Operator, on_card: Kernel | None) -> Kernel:
     wanted = [index for index, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"]
 
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def kernel(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> object:
         tensors = _tensors((*args, *kwargs.values()))
         for index in wanted:
-            if index < len(args) and not isinstance(args[index], Tensor):
-                args = (*args[:index], _number(args[index], tensors), *args[index + 1 :])
+            # Python is handed a wrapped number as a plain one, which the dispatcher does not take back.
+            if index < len(args) and not isinstance(args[index], Tensor | None):
+                dtype = torch.result_type(tensors[0], args[index]) if tensors else None
+                args = (*args[:index], _scalar(args[index], dtype), *args[index + 1 :])
         keys = keys.remove(_KEYS.BackendSelect)
         run, device = partial(op.redispatch, keys), keys.highestPriorityTypeId()
         if device == _KEYS.CUDA:
@@ -99,37 +98,22 @@ def _kernel(op: Any, on_card: Callable[..., Any] | None) -> Callable[..., Any]:
     return kernel
 
 
-def _tensors(values: Iterable[Any]) -> list[Tensor]:
+def _tensors(values: Iterable[object]) -> list[Tensor]:
+    """It runs several times for each operator, and takes 1 µs where `nested.tensors_in` takes 8."""
     found: list[Tensor] = []
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, (list, tuple)):  # noqa: UP038, RUF100
+        elif isinstance(value, list | tuple):
             found += _tensors(value)
     return found
 
 
-def _each(change: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, dict):
-        return {name: _each(change, item) for name, item in value.items()}
-    return type(value)(_each(change, item) for item in value) if type(value) in (list, tuple) else value
-
-
-def _number(value: Any, tensors: list[Tensor]) -> Any:
-    """Python is handed a wrapped number as a plain one, which the dispatcher does not take back."""
-    return (
-        value if value is None else _scalar(value, torch.result_type(tensors[0], value) if tensors else None)
-    )
-
-
 @lru_cache(maxsize=1024, typed=True)
-def _scalar(value: Any, dtype: torch.dtype | None) -> Tensor:
+def _scalar(value: complex, dtype: torch.dtype | None) -> Tensor:
     with torch.inference_mode(False):
-        return make_tensor(value, device="cpu", dtype=torch.float64 if isinstance(value, float) else None).to(
-            dtype
-        )
+        exact = make_tensor(value, device="cpu", dtype=torch.float64 if isinstance(value, float) else None)
+        return exact.to(dtype)
 
 
 # Which tensors hold values.
@@ -184,7 +168,7 @@ def _uniform(tensor: Tensor) -> Any:
     return getattr(tensor.untyped_storage(), "uniform", 0)
 
 
-def _fill(tensor: Tensor, value: Any) -> None:
+def _fill(tensor: Tensor, value: complex) -> None:
     if _is_index(tensor) and tensor.nbytes > COPIED_BYTES:
         tensor.untyped_storage().uniform = value  # type: ignore[attr-defined]
     elif _has_room(tensor) and not value and tensor.is_contiguous():
@@ -196,26 +180,27 @@ def _fill(tensor: Tensor, value: Any) -> None:
 # What each kind of operator does.
 
 
-def _computed(op: Any, run: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+def _computed(op: Operator, run: Kernel, args: Args, kwargs: Keywords, tensors: list[Tensor]) -> object:
     # torch compiles prod's kernel as it runs, which the virtual driver does not survive. sum has the same shapes.
     result = (torch.sum if op.overloadpacket is torch.ops.aten.prod else run)(*args, **kwargs)
     outputs = _tensors([result])
     if not any(_has_room(output) or _is_index(output) for output in outputs):
         return result
-    name = op.overloadpacket.__name__
+    name, inputs = op.overloadpacket.__name__, tensors[1:] if op._schema.is_mutable else tensors
     if name in ("topk", "sort") and args[0].is_floating_point():
-        _spread(outputs, args[0], kwargs.get("dim", args[2] if name == "topk" and len(args) > 2 else -1))
-    elif name == "multinomial" or not (
-        all(map(_holds_values, tensors[op._schema.is_mutable :])) and all(map(_has_room, outputs))
-    ):
+        dim: int = args[2] if name == "topk" and len(args) > 2 else -1
+        _spread(outputs, args[0], kwargs.get("dim", dim))
+    elif name == "multinomial" or not (all(map(_holds_values, inputs)) and all(map(_has_room, outputs))):
         _answer_without_values(op, args, kwargs, outputs)
     else:
         _compute(op, args, kwargs, outputs)
     return result
 
 
-def _compute(op: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
-    args, kwargs = _each(_tidied, (args, {**kwargs, "generator": None} if "generator" in kwargs else kwargs))
+def _compute(op: Operator, args: Args, kwargs: Keywords, outputs: list[Tensor]) -> None:
+    args, kwargs = _map_tensors(
+        _tidied, (args, {**kwargs, "generator": None} if "generator" in kwargs else kwargs)
+    )
     if op.overloadpacket is torch.ops.aten.histc:  # The CPU's takes no integers.
         args = (args[0].double(), *args[1:])
     try:
@@ -231,19 +216,18 @@ def _compute(op: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
             vars(output.untyped_storage()).pop("uniform", None)
 
 
-def _answer_without_values(op: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
+def _answer_without_values(op: Operator, args: Args, kwargs: Keywords, outputs: list[Tensor]) -> None:
     """Floats are zero. A mask or a count is what the operator gives for one element of each input."""
     name = op.overloadpacket.__name__
     for position, output in enumerate(outputs):
-        value: Any = 0
+        value: complex = 0
         if name in _PICKING and args[0].is_floating_point() and output.dtype == torch.int64:
             value = min(USUAL_CHOICE, args[0].shape[-1] - 1)
         elif _is_index(output):
             with suppress(RuntimeError, IndexError):
-                small_args, small_kwargs = _each(_one_element, (args, kwargs))
-                value = (
-                    _tensors([op.redispatch(_CPU, *small_args, **small_kwargs)])[position].flatten()[0].item()
-                )
+                small_args, small_kwargs = _map_tensors(_one_element, (args, kwargs))
+                small_outputs = _tensors([op.redispatch(_CPU, *small_args, **small_kwargs)])
+                value = small_outputs[position].flatten()[0].item()
         _fill(output, value)
 
 
@@ -262,38 +246,38 @@ def _spread(outputs: list[Tensor], scores: Tensor, dim: int) -> None:
     return None
 
 
-def _shaped_by_values(op: Any, run: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+def _shaped_by_values(
+    op: Operator, run: Kernel, args: Args, kwargs: Keywords, tensors: list[Tensor]
+) -> object:
     def values(tensor: Tensor) -> Tensor:
-        return (
-            _tidied(tensor)
-            if _holds_values(tensor)
-            else _one_element(tensor).to(tensor.dtype).expand(tensor.shape)
-        )
+        if _holds_values(tensor):
+            return _tidied(tensor)
+        return _one_element(tensor).to(tensor.dtype).expand(tensor.shape)
 
     out = kwargs.pop("out", None)
     functional = op if out is None else op.overloadpacket.default
-    result = functional(*_each(values, args), **_each(values, kwargs))
+    result = functional(*_map_tensors(values, args), **_map_tensors(values, kwargs))
     if out is not None:
         return out.resize_(result.shape).copy_(result)
-    return _each(lambda tensor: tensor.contiguous().to(tensors[0].device), result)
+    return _map_tensors(lambda tensor: tensor.contiguous().to(tensors[0].device), result)
 
 
-def _zeroed(op: Any, run: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+def _zeroed(op: Operator, run: Kernel, args: Args, kwargs: Keywords, tensors: list[Tensor]) -> object:
     result = run(*args, **kwargs)
     for output in _tensors([result]):
         _fill(output, 0)
     return result
 
 
-def _skipped(op: Any, args: Any, kwargs: Any) -> Any:
+def _skipped(op: Operator, args: Args, kwargs: Keywords) -> object:
     """The result of an operator on large host tensors, which neither reads nor writes them."""
     if not op._schema.returns:
         return None
     if op._schema.is_mutable and len(op._schema.returns) == 1 and "out" not in kwargs:
         result = args[0]
     else:
-        shapes = op(*_each(_on_meta, args), **_each(_on_meta, kwargs))
-        result = _each(lambda meta: torch.empty_like(meta, device="cpu"), shapes)
+        shapes = op(*_map_tensors(_on_meta, args), **_map_tensors(_on_meta, kwargs))
+        result = _map_tensors(lambda meta: torch.empty_like(meta, device="cpu"), shapes)
         if "out" in kwargs:
             result = kwargs["out"].resize_(shapes.shape)
     outputs = [output for output in _tensors([result]) if _is_index(output) or not _is_bulk_on_host(output)]
@@ -308,7 +292,7 @@ def _on_meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
 
 
-def _item(keys: Any, tensor: Tensor) -> Any:
+def _item(keys: torch._C.DispatchKeySet, tensor: Tensor) -> object:
     value = torch.ops.aten._local_scalar_dense.default.redispatch(keys.remove(_KEYS.BackendSelect), tensor)
     is_stale = tensor.is_cuda and isinstance(value, float) and not math.fabs(value) <= 2**32
     return 0.0 if is_stale else value
