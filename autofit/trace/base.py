@@ -1,4 +1,4 @@
-"""What a dry run records: every block of memory's birth and death, and the work in between."""
+"""What a dry run records: when each block of memory is made and freed, and the work in between."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -22,6 +22,12 @@ class Work(NamedTuple):
     flops: int
     # The size of each tensor read or written.
     moved_bytes: tuple[int, ...]
+    # True where it is known not to grow with the batch.
+    is_fixed: bool = False
+
+    def over_the_bus(self, is_pinned: bool) -> "Work":
+        """As a copy between the host and the card."""
+        return Work("pinned-copy" if is_pinned else "copy", self.width, 0, self.moved_bytes[-1:])
 
 
 @dataclass
@@ -44,7 +50,7 @@ class Trace:
     kinds: list[str] = field(default_factory=list)
     # The blocks that were not made on the default stream, each with its stream's number.
     streams: dict[int, int] = field(default_factory=dict)
-    # A block's number at its birth and the number's complement (~n) at its death.
+    # A block's number where it is made, and the number's complement (~n) where it is freed.
     events: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     # Indexes of the events before which the allocator's cache is emptied.
@@ -53,6 +59,17 @@ class Trace:
     fixed_ram: dict[str, int] = field(default_factory=dict)
     # The ranks whose card may be fuller than this rank's.
     other_ranks: tuple[int, ...] = ()
+
+    def begin(self, phase: str, step: int = 0, micro_step: int = 0) -> Span:
+        self.spans.append(Span(phase, step, micro_step, len(self.events)))
+        return self.spans[-1]
+
+    def allocate(self, size_bytes: int, place: Place, kind: str, stream: int = 0) -> int:
+        self.events.append(block := self.add_block(size_bytes, place, kind, stream))
+        return block
+
+    def free(self, block: int) -> None:
+        self.events.append(~block)
 
     def add_block(self, size_bytes: int, place: Place, kind: str, stream: int = 0) -> int:
         """Returns its number. The events say when it lives."""

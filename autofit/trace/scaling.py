@@ -12,9 +12,6 @@ from autofit.trace.base import TRAINING_PHASES, Trace, Work
 from autofit.trace.replay import ALWAYS_SHOWN
 from autofit.trace.timing import Floats, Hardware, span_seconds
 
-# The recorder leaves the amounts that grow with the batch even.
-_GROWING = 2
-
 
 class Step:
     def __init__(self, trace: Trace) -> None:
@@ -68,7 +65,7 @@ class Step:
                 optimizer += span_seconds(span.work, hardware, None, batch_factors)
             else:
                 part = last if is_later else first
-                part += span_seconds(span.work, hardware, _GROWING, batch_factors)
+                part += span_seconds(span.work, hardware, 1, batch_factors)
         # Only the last micro-step exchanges gradients.
         return optimizer + first * (grad_accums - 1) + (last if self._later.any() else first)
 

@@ -112,8 +112,8 @@ class Hardware:
 def span_seconds(works: Counter[Work], hardware: Hardware, unit: int | None, factors: Floats) -> Floats:
     """The span's time at several batch sizes. Amounts that are multiples of `unit` scale by `factors`."""
 
-    def scaled(amounts: tuple[int, ...]) -> Floats:
-        scaling = sum(amount for amount in amounts if amount % unit == 0) if unit else 0
+    def scaled(work: Work, *amounts: int) -> Floats:
+        scaling = sum(amount for amount in amounts if amount % unit == 0) if unit and not work.is_fixed else 0
         return sum(amounts) - scaling + scaling * factors
 
     efficiency = hardware.efficiency
@@ -123,11 +123,11 @@ def span_seconds(works: Counter[Work], hardware: Hardware, unit: int | None, fac
             if work.kernel.startswith("all_"):  # A collective moves weights, whatever the batch.
                 waiting += count * (sum(work.moved_bytes) / rate + COLLECTIVE_LATENCY_S)
             else:
-                waiting += count * (scaled(work.moved_bytes) / rate)
+                waiting += count * (scaled(work, *work.moved_bytes) / rate)
             continue
-        seconds = scaled(work.moved_bytes) / (hardware.memory_bytes_per_s * efficiency.memory)
+        seconds = scaled(work, *work.moved_bytes) / (hardware.memory_bytes_per_s * efficiency.memory)
         if work.flops:
-            seconds = np.maximum(seconds, scaled((work.flops,)) / hardware.flops(work))
+            seconds = np.maximum(seconds, scaled(work, work.flops) / hardware.flops(work))
         busy += count * (seconds + efficiency.kernel_s)
         launches += count
     # The host issues kernels while the device runs earlier ones, so the slower of the two sets the pace.

@@ -29,7 +29,7 @@ from autofit.devices.fake.tensors import (
 from autofit.hardware.cards import Card
 from autofit.nested import Args, Keywords, Operator, map_arguments, plain_tensors
 from autofit.trace import kernels
-from autofit.trace.base import Place, Span, Trace, Work
+from autofit.trace.base import Place, Trace, Work
 
 aten = torch.ops.aten
 
@@ -40,6 +40,7 @@ _COMMON_VIEWS = (
 )
 _PHASE_KINDS = {"load": "weights", "optimizer": "optimizer", "save": "saving"}
 _RANDOM_FILLS = (aten.normal_.default, aten.uniform_.default)
+_COPIES = (aten.copy_.default, aten._to_copy.default)
 _STATE_MAKERS = (aten.zeros_like.default, aten.zeros.default)
 _PLANS: dict[object, ShapePlan] = {}
 
@@ -118,8 +119,7 @@ class FakeRecorder(TorchDispatchMode):
         return mock.patch.object(self, "_records", False)
 
     def begin(self, phase: str, step: int = 0, micro_step: int = 0) -> None:
-        self.span = Span(phase, step, micro_step, len(self.trace.events))
-        self.trace.spans.append(self.span)
+        self.span = self.trace.begin(phase, step, micro_step)
         self._kind = _PHASE_KINDS.get(phase, "activations")
 
     def label(self, tensors: object, kind: str) -> None:
@@ -135,19 +135,13 @@ class FakeRecorder(TorchDispatchMode):
         self.span.work[Work(kernel, 4, 0, moved_bytes)] += 1
 
     def reserve(self, size_bytes: int, place: Place, kind: str) -> int:
-        """A block that no tensor stands for."""
-        block = self.trace.add_block(size_bytes, place, kind, self.stream.number)
-        self.trace.events.append(block)
-        return block
-
-    def release(self, block: int) -> None:
-        self.trace.events.append(~block)
+        return self.trace.allocate(size_bytes, place, kind, self.stream.number)
 
     def free_early(self, tensor: torch.Tensor) -> None:
         """As resizing its storage to nothing does."""
         storage: Any = tensor.untyped_storage()
         if (block := self._watched.pop(getattr(storage, "watcher", None), None)) is not None:
-            self.release(block)
+            self.trace.free(block)
 
     def allocate_again(self, tensor: torch.Tensor) -> None:
         storage: Any = tensor.untyped_storage()
@@ -160,7 +154,7 @@ class FakeRecorder(TorchDispatchMode):
     def touch(self, sizes: Iterable[int], place: Place, kind: str) -> None:
         """Blocks that live only for a moment, together."""
         for block in reversed([self.reserve(size, place, kind) for size in sizes if size]):
-            self.release(block)
+            self.trace.free(block)
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
@@ -215,7 +209,7 @@ class FakeRecorder(TorchDispatchMode):
         if plan.scratch.after:
             self.touch(plan.scratch.after, place, kind)
         for block in held:
-            self.release(block)
+            self.trace.free(block)
         if op in unknowns.CHOOSES_INDEXES:
             return result[0], self._adopt(unknowns.even_indexes(args, result[1]), place, {})
         if op is aten.add.Tensor and self.span.phase == "backward":
@@ -232,15 +226,11 @@ class FakeRecorder(TorchDispatchMode):
     def _count(self, op: Operator, work: Work, tensors: list[torch.Tensor], place: Place) -> None:
         if op in _STATE_MAKERS and (self.span.phase, self.span.step) == ("optimizer", 0):
             return  # Later steps find the optimizer's state there.
-        if self.card:
-            if op in (aten.copy_.default, aten._to_copy.default):
-                sides = {place_of(tensor) for tensor in tensors} | {place}
-                if Place.DEVICE in sides and len(sides) > 1:
-                    kernel = "pinned-copy" if Place.PINNED in sides else "copy"
-                    self.span.work[Work(kernel, work.width, 0, work.moved_bytes[-1:])] += 1
-                    return
-            if place != Place.DEVICE:
-                work = work._replace(kernel="host")
+        sides = {place, *map(place_of, tensors)} if op in _COPIES else {place}
+        if Place.DEVICE in sides and len(sides) > 1:
+            work = work.over_the_bus(Place.PINNED in sides)
+        elif self.card and place != Place.DEVICE:
+            work = work._replace(kernel="host")
         self.span.work[work] += 1
 
     def _take_workspace(self, op: Operator) -> None:
@@ -291,7 +281,7 @@ class FakeRecorder(TorchDispatchMode):
             storage.block = self._watched[storage.watcher] = block
             self._sum = None
         else:
-            self.release(block)
+            self.trace.free(block)
 
     def _forget(self, block: int) -> None:
         events = self.trace.events

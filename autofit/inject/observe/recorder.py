@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from autofit.hooks.upstream import wrap
 from autofit.nested import plain_tensors
 from autofit.trace import kernels
-from autofit.trace.base import BATCH_KINDS, Place, Span, Trace, Work
+from autofit.trace.base import BATCH_KINDS, Place, Trace, Work
 
 _FROM_WEIGHTS = ("weights", "weight_copies", "gathered_weights")
 _PRODUCTS = ("mm", "addmm", "embedding_dense_backward")
@@ -49,8 +49,7 @@ class Recorder(TorchDispatchMode):
     def begin(self, phase: str, micro_step: int = 0) -> None:
         if phase == "optimizer" or (phase == "forward" and micro_step):
             self._label([weight.grad for weight in self._parameters], "gradients")
-        self.span = Span(phase, 0, micro_step, len(self.trace.events))
-        self.trace.spans.append(self.span)
+        self.span = self.trace.begin(phase, 0, micro_step)
 
     def start(self) -> None:
         """Take in all that lives already."""
@@ -72,7 +71,7 @@ class Recorder(TorchDispatchMode):
             if weight.requires_grad:
                 self._shapes |= {tuple(weight.shape), tuple(weight.shape)[::-1]}
         if self._place == Place.DEVICE:  # What only C++ holds, such as DDP's buckets and cuBLAS's workspace.
-            self._born(max(torch.cuda.memory_allocated() - sum(self.trace.sizes), 0), "workspace")
+            self._allocate(max(torch.cuda.memory_allocated() - sum(self.trace.sizes), 0), "workspace")
         wrap("torch:UntypedStorage.resize_", self._resize, self._hooks)
 
     def finish(self) -> Trace:
@@ -80,17 +79,12 @@ class Recorder(TorchDispatchMode):
         self._blocks.clear()
         return self.trace
 
-    def _born(self, size_bytes: int, kind: str) -> int:
-        trace = self.trace
-        trace.events.append(len(trace.sizes))
-        trace.sizes.append(size_bytes)
-        trace.places.append(self._place)
-        trace.kinds.append(kind)
-        return len(trace.sizes) - 1
+    def _allocate(self, size_bytes: int, kind: str) -> int:
+        return self.trace.allocate(size_bytes, self._place, kind)
 
-    def _died(self, key: int) -> None:
+    def _free(self, key: int) -> None:
         if (known := self._blocks.pop(key, None)) is not None:
-            self.trace.events.append(~known[0])
+            self.trace.free(known[0])
 
     def _block(self, storage: Any, kind: str) -> int | None:
         key = storage._cdata
@@ -98,8 +92,8 @@ class Recorder(TorchDispatchMode):
             if storage.device.type != self.device:
                 return None
             self._blocks[key] = (
-                self._born(storage.nbytes(), kind),
-                weakref.ref(storage, lambda _: self._died(key)),
+                self._allocate(storage.nbytes(), kind),
+                weakref.ref(storage, lambda _: self._free(key)),
             )
         return self._blocks[key][0]
 
@@ -112,7 +106,7 @@ class Recorder(TorchDispatchMode):
     def _resize(self, resize: Any, storage: Any, size_bytes: int) -> Any:
         """How FSDP frees a layer's weights, and makes room for them again."""
         result = resize(storage, size_bytes)
-        self._died(storage._cdata)
+        self._free(storage._cdata)
         self._block(storage, "gathered_weights")
         return result
 
@@ -191,27 +185,21 @@ class Recorder(TorchDispatchMode):
         for work in kernels.work(op, args, kwargs, result, inputs, outputs):
             if len(sides) > 1:
                 is_pinned = any(tensor.is_cpu and tensor.is_pinned() for tensor in (*inputs, *outputs))
-                work = Work("pinned-copy" if is_pinned else "copy", work.width, 0, work.moved_bytes[-1:])
+                work = work.over_the_bus(is_pinned)
             elif sides and self.device not in sides:
                 work = work._replace(kernel="host")
             # A weight's gradient has a fixed size, but is summed over the whole batch.
             grows = kind in BATCH_KINDS or (kind == "gradients" and work.kernel == "matmul")
-            self.span.work[work if grows else _fixed(work)] += 1
+            self.span.work[work._replace(is_fixed=not grows)] += 1
         if self.device in sides:
             scratch = kernels.scratch(op, args, inputs, outputs, self._card)
             made = "weight_copies" if op.namespace == "bitsandbytes" else kind
-            self.trace.events += [~self._born(size, made) for size in (*scratch.before, *scratch.after)]
+            for block in [self._allocate(size, made) for size in (*scratch.before, *scratch.after)]:
+                self.trace.free(block)
 
 
 def _current_card() -> kernels.CardFeatures:
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
     return SimpleNamespace(
         capability=(card.major, card.minor), multiprocessor_count=card.multi_processor_count
-    )
-
-
-def _fixed(work: Work) -> Work:
-    """trace/scaling.py scales the even amounts with the batch, so those that stay are made odd."""
-    return work._replace(
-        flops=work.flops and work.flops | 1, moved_bytes=tuple(size | 1 for size in work.moved_bytes)
     )
