@@ -9,7 +9,6 @@ import tempfile
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
-from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -53,12 +52,10 @@ def _stand_in() -> Path:
 
 
 def library_versions() -> dict[str, str | None]:
-    versions: dict[str, str | None] = {}
+    versions: dict[str, str | None] = dict.fromkeys(LIBRARIES)
     for name in LIBRARIES:
-        try:
+        with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            versions[name] = None
     return versions
 
 
@@ -70,16 +67,13 @@ def _software() -> str:
         *("trl", "liger_kernel"),
         *sorted({type(strategy).__module__ for strategy in registry().strategies.values()}),
     ]
-    origins = [Path(spec.origin) for module in modules if (spec := _spec(module)) and spec.origin]
-    files = [*origins, *sorted(Path(__file__).parent.rglob("*.py"))]
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    for module in modules:
+        with suppress(ImportError, ValueError):
+            if (spec := find_spec(module)) and spec.origin:
+                files.append(Path(spec.origin))
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return _digest(json.dumps([library_versions(), stamps]))
-
-
-def _spec(module: str) -> ModuleSpec | None:
-    with suppress(ImportError, ValueError):
-        return find_spec(module)
-    return None
 
 
 def _digest(text: str) -> str:

@@ -4,14 +4,13 @@ import errno
 import json
 import re
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from autofit.configs.documents import read_document
-from autofit.errors import AutofitError, BadInput, first_line
+from autofit.errors import BadInput, first_line
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _WEIGHT_FILES = (
@@ -108,8 +107,7 @@ def _locate(model: str, revision: str | None) -> Source:
     if not exists(path):
         if model.startswith((".", "/", "~")) or path.suffix == ".json" or model.count("/") > 1:
             raise BadInput(f"there is no file or folder {model}")
-        with _hub_errors(model, "config.json"):
-            file = _download(model, "config.json", revision)
+        file = _hub_config(model, revision)
         # The cache keeps a commit's files in a folder of its name.
         commit = file.parent.name if _COMMIT.fullmatch(file.parent.name) else None
         return Source(model, _read_config(file), has_weights=True, revision=commit)
@@ -170,7 +168,7 @@ def fetch_weights(
             return
         except Exception as error:  # The Hub client, the network and the disk raise their own kinds.
             # With no connection, the cache may still hold the weights under one of the other names.
-            if name not in _WEIGHT_FILES or _status(error) != 404:
+            if name not in _WEIGHT_FILES or _root_and_status(error)[1] != 404:
                 failure = failure or error
             if name not in _WEIGHT_FILES:
                 break
@@ -186,19 +184,12 @@ def exists(path: Path) -> bool:
 
 
 def _download(model: str, name: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import HfApi, constants, hf_hub_download
 
-    return Path(hf_hub_download(model, name, revision=revision or _revision(model)))
-
-
-def _revision(model: str) -> str | None:
-    """The commit that `main` is at, as transformers asks for it. On any failure the download says why."""
-    from huggingface_hub import HfApi, constants
-
-    try:
-        return HfApi().resolve_revision(model, local_files_only=constants.HF_HUB_OFFLINE)
-    except Exception:
-        return None
+    # The commit that `main` is at, as transformers asks for it. On any failure the download says why.
+    with suppress(Exception):
+        revision = revision or HfApi().resolve_revision(model, local_files_only=constants.HF_HUB_OFFLINE)
+    return Path(hf_hub_download(model, name, revision=revision))
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -208,20 +199,18 @@ def _read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-@contextmanager
-def _hub_errors(model: str, name: str) -> Iterator[None]:
+def _hub_config(model: str, revision: str | None) -> Path:
     from huggingface_hub import errors
 
     try:
-        yield
-    except AutofitError:
-        raise
+        return _download(model, "config.json", revision)
     except errors.HFValidationError:
         raise BadInput(f"{model!r} is neither a path that exists nor a Hub id such as gpt2-large") from None
-    except Exception as error:
-        if _status(error) in (401, 403, 404) and not isinstance(_root(error), errors.GatedRepoError):
+    except Exception as error:  # The Hub client, the network and the disk raise their own kinds.
+        root, status = _root_and_status(error)
+        if status in (401, 403, 404) and not isinstance(root, errors.GatedRepoError):
             raise BadInput(
-                f"{model} is no folder here, and the Hub has no {name} for it; "
+                f"{model} is no folder here, and the Hub has no config.json for it; "
                 "check the spelling, or run `hf auth login` if it is private"
             ) from None
         raise BadInput(
@@ -229,27 +218,21 @@ def _hub_errors(model: str, name: str) -> Iterator[None]:
         ) from None
 
 
-def _root(error: BaseException) -> BaseException:
-    from huggingface_hub.errors import LocalEntryNotFoundError
-
-    return (error.__cause__ or error) if isinstance(error, LocalEntryNotFoundError) else error
-
-
-def _status(error: BaseException) -> int | None:
-    """The HTTP status, unless it is that of a missing commit."""
+def _root_and_status(error: BaseException) -> tuple[BaseException, int | None]:
+    """The error behind a miss in the cache, and its HTTP status unless that is for a missing commit."""
     from huggingface_hub import errors
 
-    root = _root(error)
-    if isinstance(root, errors.RevisionNotFoundError):
-        return None
-    return root.response.status_code if isinstance(root, errors.HfHubHTTPError) else None
+    root = (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
+    if isinstance(root, errors.HfHubHTTPError) and not isinstance(root, errors.RevisionNotFoundError):
+        return root, root.response.status_code
+    return root, None
 
 
 def _cause(model: str, error: BaseException) -> str:
     """Why a download failed, and the next step."""
     from huggingface_hub import constants, errors
 
-    root, status = _root(error), _status(error)
+    root, status = _root_and_status(error)
     if isinstance(root, errors.GatedRepoError):
         return f"it is gated; accept its terms at https://huggingface.co/{model}, then run `hf auth login`"
     if isinstance(root, errors.RevisionNotFoundError):

@@ -48,11 +48,9 @@ def examine(as_data: bool) -> None:
         broken = runner.broken_modules(
             sorted({"torch", "transformers", *(name for _, option in options for name in option.needs)})
         )
-        problems = [
-            reason
-            for reason in (runner.why_unusable(), broken.get("torch"), broken.get("transformers"))
-            if reason
-        ]
+        problems = list(
+            filter(None, [runner.why_unusable(), broken.get("torch"), broken.get("transformers")])
+        )
     problems += machine.dropped_gpus
     problems += [f"strategy {name} does not load: {reason}" for name, reason in registry().broken.items()]
     strategies: dict[str, dict[str, str | None]] = {}

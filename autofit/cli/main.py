@@ -102,9 +102,9 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str] | None]:
     """Our arguments, and the user's command. One word after -- that is no program is a model or a folder."""
     if "--" not in arguments or arguments[0] in ("sweep", "doctor"):
         return arguments, None
-    ours, command = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
+    own, command = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
     is_name = len(command) == 1 and " " not in command[0] and not command[0].endswith((".py", ".sh"))
-    return (arguments, None) if is_name and shutil.which(command[0]) is None else (ours, command)
+    return (arguments, None) if is_name and shutil.which(command[0]) is None else (own, command)
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ def is_launcher(values: Mapping[str, Any]) -> bool:
     return bool(values.keys() & {"compute_environment", "distributed_type"})
 
 
-class Launcher:
+class AccelerateFile:
     def __init__(self, values: Mapping[str, Any], source: str, unsupported: dict[str, str]) -> None:
         settings = Settings(unsupported=unsupported)
         settings.add(by_key_name(values, source), source)

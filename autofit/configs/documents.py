@@ -5,6 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +99,6 @@ _LOOSE_JSON = re.compile(
     r"|\b(?P<word>[A-Za-z_]\w*+)(?P<colon>[ \t]*+:)?"
 )
 _TRAILING_COMMA = re.compile(rf"{_STRING}|(?P<comma>,)(?=\s*+[\]}}])")
-_KEY_OR_BRACE = re.compile(rf"(?P<string>{_STRING})(?P<colon>\s*+:)?|[{{}}]")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -129,7 +129,9 @@ def _parse_json(text: str) -> object:
         result: dict[str, Any] = {}
         for key, value in pairs:
             if result.setdefault(key, value) is not value and result[key] != value:
-                raise _repeated(key, _line_of_repeat(text, key))
+                with suppress(yaml.YAMLError):  # JSON is YAML too, and that parser knows the line.
+                    _build(yaml.compose(text.replace("\t", " "), _Loader))
+                raise _repeated(key, None)
         return result
 
     try:
@@ -141,21 +143,6 @@ def _parse_json(text: str) -> object:
         raise _Unreadable(f"not valid JSON {where} ({cause})", error.lineno) from None
     except ValueError:
         raise _Unreadable("it holds a number with too many digits") from None
-
-
-def _line_of_repeat(text: str, key: str) -> int | None:
-    """The line where one JSON object names `key` for the second time."""
-    seen = [False]
-    for token in _KEY_OR_BRACE.finditer(text):
-        if token[0] == "{":
-            seen.append(False)
-        elif token[0] == "}" and len(seen) > 1:
-            seen.pop()
-        elif token["colon"] and token["string"][1:-1] == key:
-            if seen[-1]:
-                return text.count("\n", 0, token.start()) + 1
-            seen[-1] = True
-    return None
 
 
 def _repeated(key: str, line: int | None) -> _Unreadable:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from autofit.configs import model, trainer
-from autofit.configs.accelerate import Launcher
+from autofit.configs.accelerate import AccelerateFile
 from autofit.configs.deepspeed import DeepSpeedFile
 from autofit.configs.editing import Edits, edited_values
 from autofit.configs.files import ConfigFile, Files, sections, value_at
@@ -58,7 +58,7 @@ def read(files: Files, environment: Environment, edits: Mapping[ConfigFile, Edit
             _add(settings, section, document.source + "".join(f" ({key})" for key in keys))
     launcher = None
     if files.launcher:
-        launcher = Launcher(values(files.launcher), files.launcher.source, settings.unsupported)
+        launcher = AccelerateFile(values(files.launcher), files.launcher.source, settings.unsupported)
     deepspeed = _deepspeed(files, values, launcher, settings)
 
     has_trainer = bool(framework.name or files.keys.keys() & trainer.MARKS)
@@ -101,7 +101,7 @@ def read(files: Files, environment: Environment, edits: Mapping[ConfigFile, Edit
 
 def processes(files: Files) -> tuple[int | None, int | None]:
     """How many processes accelerate's config starts, and on how many machines."""
-    launcher = files.launcher and Launcher(files.launcher.values, files.launcher.source, {})
+    launcher = files.launcher and AccelerateFile(files.launcher.values, files.launcher.source, {})
     return (launcher.processes, launcher.machines) if launcher else (None, None)
 
 
@@ -120,7 +120,7 @@ def _add(settings: Settings, section: Mapping[str, Any], source: str) -> None:
 def _deepspeed(
     files: Files,
     values: Callable[[ConfigFile], dict[str, Any]],
-    launcher: Launcher | None,
+    launcher: AccelerateFile | None,
     settings: Settings,
 ) -> DeepSpeedFile | None:
     named = settings.given.pop("deepspeed", [])

@@ -3,15 +3,15 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
 from autofit.errors import BadInput
 from autofit.export.checkpoints import Checkpoint, has_whole_weights, last_checkpoint
-from autofit.export.writing import lock_file
+from autofit.export.writing import locked
 from autofit.library_types import Trainer
 from autofit.ranks import Ranks
 from autofit.result import SearchResult
@@ -147,7 +147,8 @@ class OutputFolder:
     ) -> object:
         given = resume_from_checkpoint
         resume = given is True or (bool(given) and Path(given).resolve().parent == self.path.resolve())
-        with self._alone():
+        is_first = self._trainer.is_world_process_zero()
+        with locked(self.path, "training", waits=False) if is_first else nullcontext():
             last = self.check(
                 resume=resume, steps="choose another --output-dir (in Python, output_dir= or overwrite=True)"
             )
@@ -170,21 +171,6 @@ class OutputFolder:
                 _remove(path)
         self.path.mkdir(parents=True, exist_ok=True)
         self._write_record(self.saved_step if resume else 0)
-
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
-        from filelock import FileLock, Timeout
-
-        with ExitStack() as stack:
-            with suppress(OSError):  # The cache may be full, or have no locks.
-                try:
-                    if self._trainer.is_world_process_zero():
-                        stack.enter_context(FileLock(lock_file(self.path, "training"), blocking=False))
-                except Timeout:
-                    raise BadInput(
-                        f"another run is training into {self.path}; choose another --output-dir"
-                    ) from None
-            yield
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """For a run that was killed between its last checkpoint and the saving of its model."""

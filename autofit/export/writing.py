@@ -58,13 +58,17 @@ def check_writable(folder: Path, names: Iterable[str]) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """One writer at a time. A thread may take it again."""
-    from filelock import FileLock
+def locked(folder: Path, purpose: str = "export", *, waits: bool = True) -> Iterator[None]:
+    """One holder at a time. A thread that waits may take it again, and one that does not wait is refused."""
+    from filelock import FileLock, Timeout
 
     with ExitStack() as stack:
-        with suppress(OSError):  # A cache that is full, or has no locks, must not cost the export.
-            stack.enter_context(FileLock(lock_file(folder, "export"), is_singleton=True))
+        try:
+            stack.enter_context(FileLock(lock_file(folder, purpose), blocking=waits, is_singleton=waits))
+        except Timeout:
+            raise BadInput(f"another run is {purpose} into {folder}; choose another --output-dir") from None
+        except OSError:  # A cache that is full, or has no locks, must not cost the work.
+            pass
         yield
 
 

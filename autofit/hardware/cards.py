@@ -83,6 +83,9 @@ class Card(Frozen):
 # Above the table's largest card, the share of the box that counts. A B200 has 178.3 of 192 GB, a B300 267.7 of 288.
 USABLE_SHARE = 0.928
 
+_RATES = ("fp32_tflops", "half_tflops", "tf32_tflops", "bandwidth_gbs", "pcie_gbs")
+_OF_THE_CHIP = ("capability", "multiprocessors", "context", *_RATES)
+
 # Words that never tell two cards apart.
 _FILLER = re.compile(
     r"nvidia|geforce|tesla|quadro|[gr]tx|gpu|generation|workstation|edition|superchip|grace|hopper"
@@ -136,6 +139,10 @@ class _Listed:
 @cache
 def _entries() -> tuple[_Listed, ...]:
     table = tomllib.loads(files("autofit.hardware").joinpath("cards.toml").read_text(encoding="utf-8"))
+    rows: dict[str, dict[str, Any]] = {}
+    for row in table["card"]:
+        chip = rows[row["same_chip_as"]] if "same_chip_as" in row else {}
+        rows[row["name"]] = {key: chip[key] for key in _OF_THE_CHIP if key in chip} | row
     return tuple(
         _Listed(
             _card(row, table["context_mib"][row["context"]] * MIB),
@@ -143,7 +150,7 @@ def _entries() -> tuple[_Listed, ...]:
             row.get("role"),
             row.get("rare", False),
         )
-        for row in table["card"]
+        for row in rows.values()
     )
 
 

@@ -39,7 +39,7 @@ class Machine(Frozen):
 
 
 def probe() -> Machine:
-    cpu = _cpu_info()
+    cpu = _fields(_read(_ROOT / "proc/cpuinfo").partition("\n\n")[0], ":")
     flags = set(cpu.get("flags", cpu.get("Features", "")).split())
     total_bytes, free_bytes = _ram_bytes()
     driver = read_driver(total_bytes, free_bytes)
@@ -84,9 +84,13 @@ def _numbers(*paths: Path) -> list[int]:
     return [int(word) for path in paths for word in _read(path).split() if word.isdecimal()]
 
 
+def _fields(text: str, separator: str) -> dict[str, str]:
+    pairs = (line.partition(separator) for line in text.splitlines())
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
 def _counters(path: Path) -> dict[str, int]:
-    pairs = (line.partition(" ") for line in _read(path).splitlines())
-    return {name: int(count) for name, _, count in pairs if count.isdecimal()}
+    return {name: int(count) for name, count in _fields(_read(path), " ").items() if count.isdecimal()}
 
 
 def _cgroups(controller: str) -> list[Path]:
@@ -146,12 +150,6 @@ def _cores() -> int:
             case [quota_us, period_us] if period_us:
                 cores = min(cores, max(quota_us // period_us, 1))
     return cores
-
-
-def _cpu_info() -> dict[str, str]:
-    first_cpu = _read(_ROOT / "proc/cpuinfo").partition("\n\n")[0]
-    pairs = (line.partition(":") for line in first_cpu.splitlines())
-    return {name.strip(): value.strip() for name, _, value in pairs}
 
 
 def _shm_bytes() -> int | None:

@@ -48,7 +48,7 @@ class Gpu(Frozen):
 
 
 @dataclass(frozen=True)
-class Driver:
+class NvidiaDriver:
     """All that NVML tells."""
 
     version: str | None = None
@@ -89,7 +89,7 @@ def read_use(uuids: Sequence[str]) -> list[Use]:
     return []
 
 
-def read_driver(ram_total_bytes: int, ram_free_bytes: int) -> Driver:
+def read_driver(ram_total_bytes: int, ram_free_bytes: int) -> NvidiaDriver:
     """The RAM is what a card with unified memory has."""
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
     try:
@@ -102,8 +102,8 @@ def read_driver(ram_total_bytes: int, ram_free_bytes: int) -> Driver:
             _ask(pynvml.nvmlShutdown)
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND or _hides_all(selection):
-            return Driver()
-        return Driver(
+            return NvidiaDriver()
+        return NvidiaDriver(
             dropped=(f"No GPU is used, since the NVIDIA driver does not answer ({error}); check nvidia-smi.",)
         )
     slots, dropped = _visible(slots, selection)
@@ -117,7 +117,7 @@ def read_driver(ram_total_bytes: int, ram_free_bytes: int) -> Driver:
             if gpu != first
         ]
         gpus = [first]
-    return Driver(version, tuple(gpus), tuple(dropped))
+    return NvidiaDriver(version, tuple(gpus), tuple(dropped))
 
 
 def _ask(query: Callable[..., T], *arguments: object) -> T | None:

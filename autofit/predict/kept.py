@@ -25,8 +25,8 @@ def kept_dry_run(
     env = {name: value for name, value in setup.env.items() if name != "PYTORCH_CUDA_ALLOC_CONF"}
     asks_for_room = setup.deepspeed is not None
     hardware = budget if asks_for_room else budget.replace(vram_bytes=None)
-    seen = setup.replace(env=env).merge(training={"tf32": False})
-    file = Path(folder, "traces", key_of(workload, trainable.config, seen, hardware, rank, steps))
+    traced = setup.replace(env=env).merge(training={"tf32": False})
+    file = Path(folder, "traces", key_of(workload, trainable.config, traced, hardware, rank, steps))
     with suppress(OSError, EOFError, pickle.UnpicklingError):
         return cast(Trace, pickle.loads(file.read_bytes()))
     trace = dry_run(trainable, setup, budget, rank, steps=steps)

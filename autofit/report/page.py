@@ -25,7 +25,6 @@ def report_page(result: SearchResult) -> str:
     return _render(
         "page.html.jinja",
         result,
-        effective_batch=_effective_batch(result.best, budget) if result.best else None,
         scatter=charts.scatter(
             [(number, one, size) for number, one, size in peaks if size],
             sides[0].budget_bytes,
@@ -118,12 +117,6 @@ def _ranked(result: SearchResult) -> list[Candidate]:
 def _nearest_miss(result: SearchResult) -> Candidate | None:
     misses = [miss for miss in result.candidates if miss.outcome.endswith("_oom") and miss.breakdown]
     return min(misses, key=lambda miss: load_ratio(miss.predicted or miss, result.budget), default=None)
-
-
-def _effective_batch(candidate: Candidate, budget: Budget) -> int:
-    return budget.ranks.effective_batch(
-        int(candidate.recipe["batch_size"]), int(candidate.recipe["grad_accum"])
-    )
 
 
 @dataclass(frozen=True)

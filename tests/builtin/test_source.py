@@ -39,7 +39,7 @@ def hub(monkeypatch, tmp_path):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(source, "_revision", lambda _: None)
+    monkeypatch.setattr("huggingface_hub.HfApi.resolve_revision", lambda *_, **__: None)
     return files, revisions
 
 
