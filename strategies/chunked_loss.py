@@ -81,7 +81,8 @@ class _Chunker:
         # PEFT calls the model's forward directly, past its hooks.
         self.forward = model.forward
         self.argument_names = list(inspect.signature(self.forward).parameters)
-        model.forward = _with_signature(self.forward, self.run)
+        # Trainer reads the signature of `forward` to learn which inputs a model takes.
+        model.forward = functools.update_wrapper(functools.partial(self.run), self.forward)
         self.head.register_forward_pre_hook(self.hold_back)
         # DDP keeps the graph of every output through the backward pass, and with it this layer's cast weight.
         self.head.register_forward_hook(lambda _, args, logits: None if logits.numel() else logits.detach())
@@ -131,8 +132,3 @@ class _Chunker:
         return total / (
             (shift_labels != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
         )
-
-
-def _with_signature(original: Any, replacement: Any) -> Any:
-    """Trainer reads the signature of `forward` to learn which inputs a model takes."""
-    return functools.update_wrapper(functools.partial(replacement), original)

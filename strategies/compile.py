@@ -57,20 +57,21 @@ class Compile(Strategy):
             hooks={name: value for name, value in setup.hooks.items() if name != self.name},
         )
 
-    def prepare(self, value: Value, model: Any) -> None:
+    def attach(self, value: Value, trainer: Any) -> None:
         """accelerate would compile a copy of the model, which other strategies' hooks do not call."""
-        import torch
         from accelerate import accelerator
 
         for name in ("compile_regions", "compile_regions_fsdp2"):
-            setattr(accelerator, name, partial(_compile_layers, torch.backends.cuda.matmul.allow_tf32))
+            setattr(accelerator, name, partial(_compile_layers, bool(trainer.args.tf32)))
 
 
 def _compile_layers(allow_tf32: bool, model: Any, **keywords: Any) -> Any:
     import torch
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    torch.backends.cuda.matmul.allow_tf32 = allow_tf32  # accelerate turns it on with compiling.
+    torch.backends.cuda.matmul.allow_tf32 = (
+        allow_tf32  # transformers and accelerate turn it on with compiling.
+    )
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     for layer in layers or [model]:
         # Real batches differ in length. With this the trial compiles the same code as the training.

@@ -118,7 +118,7 @@ class Packing(Strategy):
 
 
 def _why_not_packed(batch: Mapping[str, Any]) -> str | None:
-    if extra := sorted(batch.keys() - {"input_ids", "labels", "attention_mask"}):
+    if extra := sorted(batch.keys() - {"input_ids", "labels", "attention_mask", "use_cache"}):
         return f"a batch with {extra[0]} cannot be packed"
     return None
 

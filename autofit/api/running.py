@@ -16,7 +16,7 @@ from autofit.hardware.budget import Budget
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
 from autofit.hooks import lookout, loopback, startup, variables
-from autofit.inject import intercept, running
+from autofit.inject import intercept
 from autofit.process import keeper
 from autofit.report import changes as wording
 from autofit.result import SearchResult
@@ -78,11 +78,10 @@ def run(folder: Path, arguments: Sequence[str], command: Sequence[str], say: Cal
         meeting = Path(temporary).resolve()
         hooked, trained = meeting / keeper.HOOKED_FILE, meeting / keeper.TRAINER_FILE
         changes = intercept.Changes.of(setup, result.own_setup, budget)
-        env = {**setup.env, intercept.VARIABLE: changes.to_json(), running.VARIABLE: str(trained)}
+        env = {**setup.env, intercept.VARIABLE: changes.to_json(), intercept.MARK_VARIABLE: str(trained)}
         env |= startup.environment("autofit.inject.intercept:install_from_environment")
         env |= lookout.environment(hooked, cache_folder("hooks"), os.environ)
         env |= variables.environment(setup.env | cards, {**os.environ, **env})
-        env |= startup.environment("autofit.inject.running:install", base={**os.environ, **env})
         if budget.nodes == 1:
             env |= startup.environment("autofit.hooks.loopback:install", base={**os.environ, **env})
             env[loopback.VARIABLE] = f"{budget.gpus} {meeting}"

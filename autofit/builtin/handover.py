@@ -71,7 +71,7 @@ class Handover(Assembly):
             own["max_length"], loading = self.trainable.workload.seq_len, own["model_init_kwargs"]
             if loading or self.setup.model != {"dtype": "float32"}:
                 own["model_init_kwargs"] = loading_keywords(self.setup.model, loading or {})
-        # A switch that they left unset, such as tf32, does more when it is False.
+        # A switch that the user left unset, such as tf32, does more when it is False.
         unset = {name for name, value in own.items() if value is None and fitted.get(name) is False}
         return own | {name: value for name, value in fitted.items() if name not in unset}
 

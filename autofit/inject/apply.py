@@ -57,6 +57,16 @@ def wrap_loading(wrapper: Callable[..., Any], stack: ExitStack | None = None) ->
     )
 
 
+def before_loading() -> None:
+    """On a CPU accelerate leaves this out, and ZeRO-3 would load as if each rank were the only one."""
+    from torch import distributed
+
+    if lookup("transformers.integrations:is_deepspeed_zero3_enabled")() and distributed.is_initialized():
+        lookup("deepspeed:init_distributed")(
+            distributed.get_backend(), auto_mpi_discovery=False, verbose=False
+        )
+
+
 def loading_keywords(wanted: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of from_pretrained: a Setup's `model`, over those that the caller gives."""
     import transformers

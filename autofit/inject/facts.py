@@ -15,20 +15,13 @@ from autofit.facts import ModelFacts
 from autofit.hooks.upstream import lookup
 from autofit.inject import sharding
 from autofit.inject.batching.loss_structure import NORMALISES, has_batch_norm
+from autofit.inject.loss_only import base_of
 from autofit.nested import map_nested
 from autofit.plugin import Strategy
 from autofit.setup import BATCH_ARGUMENTS, CHECKPOINTING, Setup
 
 PROBE_FAILED = "it does not work on this model"
-_REPORTED = (
-    "per_device_eval_batch_size",
-    "fp16",
-    "bf16",
-    "tf32",
-    "optim",
-    "use_liger_kernel",
-    "torch_compile",
-)
+_REPORTED = "per_device_eval_batch_size fp16 bf16 tf32 optim use_liger_kernel torch_compile"
 
 
 def pretrained_in(model: Any) -> Any:
@@ -106,7 +99,8 @@ def describe_trainer(trainer: Any) -> ModelFacts:
     facts = describe_model(trainer.model).replace(from_trl=is_from_trl(trainer), sums_tokens=False)
     if model is None:
         return facts
-    if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+    # Inside a module of the user's own it may serve any task.
+    if model is base_of(trainer.model) and type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
         facts = facts.replace(task="causal-lm", peft_task="CAUSAL_LM")
     method = getattr(model, "quantization_method", None)
     return facts.replace(
@@ -121,7 +115,7 @@ def describe_trainer(trainer: Any) -> ModelFacts:
 def setup_of(trainer: Any, batch_size: int, grad_accum: int) -> Setup:
     """The run as it is. The batch is that of its passes, which a changed micro-batch makes unlike the Trainer's."""
     arguments, state = trainer.args, trainer.accelerator.state
-    given = {name: getattr(arguments, name, None) for name in _REPORTED}
+    given = {name: getattr(arguments, name, None) for name in _REPORTED.split()}
     training: dict[str, Any] = dict(zip(BATCH_ARGUMENTS, (batch_size, grad_accum), strict=True))
     training |= {name: getattr(value, "value", value) for name, value in given.items() if value is not None}
     name, _ = _checkpointing()
@@ -179,7 +173,7 @@ def refusals(
 
 def live_refusals(trainer: Any, sources: Mapping[str, str], batch: Mapping[str, Any]) -> dict[str, str]:
     """Once the trial is over, since a probe may do harm. It gets the first tokens of the batch's first sample."""
-    found, shape = {}, getattr(batch.get("input_ids"), "shape", ())
+    found, shape = {}, getattr(batch["input_ids"], "shape", ()) if "input_ids" in batch else ()
     inputs = map_nested(
         torch.Tensor, lambda one: one[:1, :8] if len(shape) == 2 and one.shape == shape else one, batch
     )

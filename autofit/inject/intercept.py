@@ -9,7 +9,7 @@ import copy
 import json
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from itertools import product
@@ -19,8 +19,9 @@ from typing import TYPE_CHECKING, Any
 from autofit import registry
 from autofit.devices.meter import cap
 from autofit.errors import BadInput
+from autofit.hooks import startup
 from autofit.hooks.startup import when_imported
-from autofit.hooks.upstream import wrap
+from autofit.hooks.upstream import lookup, wrap
 from autofit.inject import apply, loss_only
 from autofit.plugin import Strategy
 from autofit.setup import BATCH_ARGUMENTS, CHECKPOINTING, Plain, Setup, merged
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from autofit.hardware.budget import Budget
 
 VARIABLE = "AUTOFIT_CHANGES"
+# The file that a process holds open once it has imported Trainer.
+MARK_VARIABLE = "AUTOFIT_TRAINER_MARK"
 _GENERATING = "steps_per_generation"
 _DEEPSPEED_BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
@@ -68,7 +71,14 @@ class Changes(Plain):
 
 
 def install_from_environment() -> None:
+    """Runs as each Python of a command starts under `autofit run`."""
+
+    def mark(_: object) -> None:
+        with suppress(OSError):  # This is another machine.
+            startup.mark(os.environ[MARK_VARIABLE])
+
     install(Changes.from_json(os.environ[VARIABLE]))
+    when_imported("transformers.trainer", mark)
 
 
 def install(changes: Changes, stack: ExitStack | None = None) -> None:
@@ -78,9 +88,10 @@ def install(changes: Changes, stack: ExitStack | None = None) -> None:
     when_imported("transformers.trainer", lambda _: apply.wrap_trainer(_Trainers(changes).make, stack))
 
     def load(original: Any, *args: Any, **keywords: Any) -> Any:
+        apply.before_loading()
         return original(*args, **apply.loading_keywords(changes.setup.model, keywords))
 
-    if changes.setup.model:
+    if changes.setup.model or changes.setup.deepspeed:
         when_imported("transformers.modeling_utils", lambda _: apply.wrap_loading(load, stack))
 
 
@@ -102,9 +113,8 @@ def _set(changes: Changes, arguments: Any, starts: str | tuple[str, ...] = "") -
             if name.startswith(CHECKPOINTING):
                 setattr(arguments, spelling, value)
             elif now is None or now == changes.own.training.get(name, now):
-                setattr(
-                    arguments, spelling, merged(_as_dict(now), value) if isinstance(value, dict) else value
-                )
+                new = merged(_as_dict(now), value) if isinstance(value, dict) else value
+                setattr(arguments, spelling, new)
 
 
 def _set_batch(changes: Changes, arguments: Any) -> tuple[tuple[int, int], int]:
@@ -155,6 +165,7 @@ class _Trainers:
     def __init__(self, changes: Changes) -> None:
         self.changes, self.setup = changes, changes.setup
         self._first: tuple[type, type] | None = None
+        self._after_training = ExitStack()
 
     def _strategies(self, trainer: Any, model: Any) -> dict[str, Strategy]:
         if self._first not in (None, (type(trainer), type(loss_only.base_of(model)))):
@@ -163,7 +174,11 @@ class _Trainers:
 
     def _train(self, trainer: Any, train: Any, *args: Any, **kwargs: Any) -> Any:
         self._first = self._first or (type(trainer), type(loss_only.base_of(trainer.model)))
-        return train(*args, **kwargs)
+        self._after_training.close()
+        result = train(*args, **kwargs)
+        if self.setup.fsdp or self.setup.zero.get("stage") == 3:
+            _keep_whole_weights(trainer, self._after_training)
+        return result
 
     def make(self, initialise: Callable[..., None], trainer: Any, parts: dict[str, Any]) -> None:
         from autofit.inject.batching.micro_batches import MicroBatches
@@ -173,7 +188,7 @@ class _Trainers:
             _set(changes, arguments, ("per_device", *CHECKPOINTING))
             if changes.gpus == 1 and arguments.n_gpu > 1:
                 arguments._n_gpu = 1  # Trainer would put a batch on every card in sight.
-        if (setup.peft or setup.fsdp) and parts.get("optimizers", [None])[0] is not None:
+        if (setup.peft or setup.fsdp) and any(parts.get("optimizers") or ()):
             raise BadInput(
                 "the command makes its own optimizer, which would not get the weights of new adapters or of FSDP; "
                 "leave the optimizer to Trainer, or leave that option out"
@@ -189,11 +204,7 @@ class _Trainers:
         apply.attach(trainer, setup, strategies)
         if strategies:
             loss_only.attach(trainer)
-            trainer.train = update_wrapper(partial(self._train, trainer, trainer.train), trainer.train)
-        if setup.fsdp or setup.zero.get("stage") == 3:
-            trainer.train = update_wrapper(
-                partial(_train_and_gather, trainer, trainer.train, ExitStack()), trainer.train
-            )
+        trainer.train = update_wrapper(partial(self._train, trainer, trainer.train), trainer.train)
         batch, size = _set_batch(changes, trainer.args)
         if size != batch[0]:
             trainer.add_callback(MicroBatches(trainer, batch, size, packs=setup.packs and bool(strategies)))
@@ -213,27 +224,24 @@ class _Trainers:
             with loss_only.preparing(model):
                 apply.prepare(model, self.setup, strategies)
         if self.setup.shards_while_loading and not hasattr(model, "reshard"):
-            shard(
-                model,
-                self.setup.merge(training={"bf16": arguments.bf16, "fp16": arguments.fp16}),
-                str(arguments.device),
-            )
+            precision = {"bf16": arguments.bf16, "fp16": arguments.fp16}
+            shard(model, self.setup.merge(training=precision), str(arguments.device))
         return model
 
 
-def _train_and_gather(trainer: Any, train: Any, patches: ExitStack, *args: Any, **kwargs: Any) -> Any:
+def _keep_whole_weights(trainer: Any, patches: ExitStack) -> None:
     """The script knows nothing of shards, and may save on one rank alone. So the first keeps what Trainer would save."""
     from unittest.mock import patch
 
-    patches.close()
-    result, whole, save = train(*args, **kwargs), {}, trainer.model.save_pretrained
-    with patch.object(trainer, "_save", lambda _, state_dict: whole.update(state_dict)):
-        trainer.save_model(_internal_call=True)
-
-    def save_whole(*args: Any, state_dict: Any = None, **kwargs: Any) -> None:
+    def save_whole(save: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> None:
         if trainer.args.should_save:
             save(*args, state_dict=state_dict or dict(whole), **kwargs)
 
-    patches.enter_context(patch.object(trainer.model, "save_pretrained", save_whole))
+    model, whole = trainer.model, dict[str, Any]()
+    with patch.object(trainer, "_save", lambda _, state_dict: whole.update(state_dict or {})):
+        lookup("transformers:Trainer").save_model(trainer, _internal_call=True)
     patches.enter_context(patch.object(trainer.accelerator, "get_state_dict", lambda *_, **__: dict(whole)))
-    return result
+    if hasattr(model, "save_pretrained"):
+        patches.enter_context(
+            patch.object(model, "save_pretrained", partial(save_whole, model.save_pretrained))
+        )

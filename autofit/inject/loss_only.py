@@ -3,8 +3,6 @@
 The chunked loss returns no logits, and the script may read them in `predict()`, in a callback or after training.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial, update_wrapper

@@ -27,11 +27,7 @@ _MOST_NEW_SHARE = 0.2
 def load_model(workload: Workload, setup: Setup, config: Any, device: Device) -> Any:
     quantization.refuse_the_unsized(workload, config, setup, device.budget.card)
     partitioned = setup.zero.get("stage") == 3
-    if partitioned and torch.distributed.is_initialized():
-        import deepspeed
-
-        # On a CPU accelerate leaves this out, and loading would take each rank for the only one.
-        deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
+    apply.before_loading()
     # accelerate's own FSDP moves a layer at a time to the card. Only quantising needs the card sooner.
     in_ram = (
         setup.fsdp is not None and not setup.shards_while_loading and "quantization_config" not in setup.model

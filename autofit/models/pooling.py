@@ -67,7 +67,7 @@ class Pooling:
 
     @property
     def note(self) -> str:
-        dense = " Its dense layers after the pooling stay frozen." * bool(self._folders("Dense"))
+        dense = " Its dense layers after the pooling stay frozen." if self._folders("Dense") else ""
         return (
             f"Trains with {' and '.join(self.modes)} pooling. "
             f"A sample's negatives are the whole effective batch, at any micro-batch.{dense}"

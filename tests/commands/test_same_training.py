@@ -19,6 +19,8 @@ from own_training import (
 )
 from torch.nn import functional
 
+from autofit.errors import BadInput
+
 CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 5.0])
 
 
@@ -313,6 +315,44 @@ def test_checkpointing_and_the_chunked_loss_change_nothing_either(tmp_path):
     )
     assert_same(changed, alone)
     assert max(changed.passes) == 2
+
+
+@pytest.mark.parametrize("new", [(4, 4), (1, 16), (8, 2)])
+def test_packing_is_the_same_training_at_any_micro_batch(new, tmp_path):
+    changed, alone = both(
+        llama, list, {}, batch(4, 4), batch(*new), tmp_path, hooks={"packing": 16}, packs=True
+    )
+    assert_same(changed, alone)
+    assert sum(changed.passes) < 0.7 * sum(alone.passes)
+    assert new[0] / 2 < max(changed.passes) <= new[0]
+
+
+def test_a_step_that_is_padded_on_the_left_is_not_packed(tmp_path):
+    def on_the_left(rows):
+        return {name: values.flip(1) for name, values in padded(rows).items()}
+
+    with pytest.warns(UserWarning, match="not packed"):
+        changed, alone = both(
+            llama,
+            list,
+            {"collate": on_the_left},
+            batch(8, 1),
+            batch(4, 2),
+            tmp_path,
+            hooks={"packing": 16},
+            packs=True,
+        )
+    assert_same(changed, alone)
+
+
+def test_new_adapters_are_refused_beside_an_optimizer_of_the_scripts_own(tmp_path):
+    def build():
+        model = llama()
+        optimizers = torch.optim.SGD(model.parameters()), None
+        return transformers.Trainer(model, transformers.TrainingArguments(tmp_path), optimizers=optimizers)
+
+    with pytest.raises(BadInput, match="makes its own optimizer"):
+        with_changes(build, {}, {}, peft={"peft_type": "LORA", "target_modules": "all-linear"})
 
 
 def test_the_chunked_loss_leaves_the_logits_to_whatever_else_reads_them(tmp_path):

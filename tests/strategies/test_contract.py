@@ -13,7 +13,7 @@ from strategy_lab import apart
 from autofit.facts import ModelFacts
 from autofit.job import Job
 from autofit.plugin import Context, Strategy, When
-from autofit.registry import registry, stand_in
+from autofit.registry import registry, sources_of, stand_in
 from autofit.search.space import Space
 from autofit.setup import Setup
 
@@ -64,6 +64,8 @@ def recipes_with(space, name):
     strategy = STRATEGIES[name]
     values = [option.value for option in strategy.options(space.context) if option.unavailable is None]
     plain = space.plain() | {"batch_size": 2}  # At 1, some options come to the same.
+    if name == "lora_cast":  # No conflict leads to the recipes that it changes.
+        plain |= {"method": "lora", "precision": "bf16" if "bf16" in space.offered["precision"] else "fp16"}
     found = [space.nearest(plain, {strategy.key: value}) for value in values]
     return [recipe for recipe in found if recipe is not None]
 
@@ -194,6 +196,44 @@ def test_every_option_dry_runs(hardware):
         figures = lab.Plan(workload, stand_in(setup), budget).figures()
         assert figures.allocated_bytes > 0 and figures.samples_per_s > 0, recipe
         assert (figures.vram_bytes is None) == (budget.card is None), recipe
+
+
+def test_every_strategy_loads_with_the_standard_library_alone(repository):
+    """As in a command's environment."""
+    code = f"from autofit.registry import from_sources; print(*from_sources({sources_of(STRATEGIES)}))"
+    ended = subprocess.run([sys.executable, "-S", "-c", code], cwd=repository, capture_output=True, text=True)
+    assert ended.stdout.split() == list(STRATEGIES), ended.stderr
+
+
+@pytest.mark.slow
+@apart
+def test_a_command_is_offered_the_same_options_and_trains_with_their_hooks(tmp_path):
+    import own_training
+    from transformers import AutoModelForCausalLM
+
+    from autofit.inject.facts import describe_trainer
+
+    def build():
+        model = AutoModelForCausalLM.from_pretrained(tmp_path)
+        return own_training.trainer_of(model, own_training.rows(list, 2), {}, tmp_path, num_train_epochs=1)
+
+    def steps_with(setup):
+        parts = {name: value for name, value in vars(setup).items() if name != "training"}
+        trainer = own_training.with_changes(build, {}, stand_in(setup).training, **parts)
+        return trainer.train().global_step
+
+    own_training.llama(num_key_value_heads=1).save_pretrained(tmp_path)
+    job = Job(model="model", effective_batch=EFFECTIVE_BATCH)
+    by_name = lab.forked(lambda: lab.settle(tmp_path).facts)
+    live = lab.forked(lambda: describe_trainer(build())).replace(sums_tokens=True)
+    for budget in (lab.card("a100-80gb", gpus=2), lab.CPU):
+        named, space = (Space(Context(job, budget, facts, 16)) for facts in (by_name, live))
+        assert [list(values) for values in space.offered.values()] == [
+            list(values) for values in named.offered.values()
+        ]
+    with_hooks = {tuple(setup.hooks): setup for _, setup in setups(space).values() if setup.hooks}
+    for names, setup in with_hooks.items():
+        assert lab.forked(steps_with, setup) == 1, names
 
 
 @apart

@@ -11,7 +11,7 @@ from strategy_lab import apart
 
 from autofit.errors import BadInput
 from autofit.hardware.budget import Budget
-from autofit.process.launch import rank_environment
+from autofit.process.launch import join_group, rank_environment
 
 WIDE = lab.LLAMA | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6}
 
@@ -88,3 +88,46 @@ def test_no_rank_holds_the_model_while_it_loads_or_saves_adapters():
 def test_qlora_is_sharded_by_fsdp_and_not_by_zero():
     with pytest.raises(BadInput, match="ZeRO-3 cannot partition 4-bit weights; --fsdp shard can"):
         lab.plan(WIDE, lab.card("4090", gpus=2), method="qlora", zero=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pins", [{"fsdp": "shard"}, {"zero": 3}], ids=["fsdp", "zero-3"])
+@apart
+def test_a_users_own_trainer_is_sharded_and_its_script_saves_the_same_weights(pins, tmp_path):
+    import own_training
+    import torch
+    from safetensors.torch import load_file
+    from transformers import AutoModelForCausalLM
+
+    own, setup = own_training.batch(4, 1), lab.plan(budget=Budget(gpus=2), **pins).setup
+    sharding = {
+        name: value for name, value in setup.training.items() if name.startswith(("fsdp", "accelerator"))
+    }
+
+    def build():
+        join_group("gloo", even_alone=False)
+        model, rows = AutoModelForCausalLM.from_pretrained(tmp_path), own_training.rows(list, 16)
+        return own_training.trainer_of(model, rows, own, tmp_path, optim="adamw_torch", adam_epsilon=0.1)
+
+    def script(make, folder):
+        trainer = make()
+        trainer.train()
+        if trainer.is_world_process_zero():
+            trainer.model.save_pretrained(folder)
+        shards = (
+            getattr(one, "_local_tensor", getattr(one, "ds_tensor", one))
+            for one in trainer.model.parameters()
+        )
+        return sum(shard.numel() for shard in shards)
+
+    def changed():
+        return own_training.with_changes(
+            build, own, sharding | own_training.batch(2, 2), deepspeed=setup.deepspeed
+        )
+
+    own_training.llama().save_pretrained(tmp_path)
+    whole = on_two_ranks(lambda: script(build, tmp_path / "alone"))
+    assert on_two_ranks(lambda: script(changed, tmp_path / "sharded")) < 0.75 * whole
+    torch.testing.assert_close(
+        *(load_file(tmp_path / name / "model.safetensors") for name in ("sharded", "alone"))
+    )

@@ -178,3 +178,26 @@ def test_lora_adapts_a_model_of_the_users_own(tmp_path: Path):
         .trainer(train_dataset=torch.randn(4, 4, 8), output_dir=tmp_path, max_steps=2)
     )
     assert changed_by_training(trainer) == {name for name in names(trainer) if ".lora_" in name} != set()
+
+
+@pytest.mark.slow
+@apart
+def test_lora_casts_its_input_only_outside_autocast():
+    import torch
+
+    def first_step(**pins):
+        return lab.plan(method="lora", precision="bf16", **pins).first_step()
+
+    def activations(**pins):
+        return (
+            lab.plan(budget=lab.card("a100"), seq_len=512, method="lora", precision="bf16", **pins)
+            .figures()
+            .allocated_bytes
+        )
+
+    torch.testing.assert_close(
+        lab.forked(first_step), lab.forked(first_step, lora_cast="always"), rtol=0, atol=0
+    )
+    assert lab.forked(activations) < lab.forked(activations, lora_cast="always")
+    model = lab.plan(method="lora", precision="bf16").run().model()
+    assert model(torch.ones(1, 4, dtype=torch.long)).logits.isfinite().all()

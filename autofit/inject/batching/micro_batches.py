@@ -4,8 +4,6 @@ The Trainer keeps its own batch size and accumulation. So its loader, its steps,
 script computes from them stay as they are, and only the forward and backward passes change.
 """
 
-from __future__ import annotations
-
 import copy
 import sys
 from collections.abc import Callable, Mapping, MutableMapping

@@ -1,7 +1,5 @@
 """Tell the user's own code from a library's, which is taken to treat every batch and every step alike."""
 
-from __future__ import annotations
-
 import linecache
 from collections.abc import Iterator
 from functools import cache

@@ -1,7 +1,5 @@
 """Follow the dimension that counts a batch's samples through one of torch's operators."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
