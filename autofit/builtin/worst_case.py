@@ -32,7 +32,6 @@ _OWN_RUN = {
     "lr_scheduler_kwargs": None,
     "warmup_steps": 0,
     "train_sampling_strategy": "sequential",
-    "ignore_data_skip": True,
     "save_only_model": False,
     "enable_jit_checkpoint": False,
     "ddp_backend": None,

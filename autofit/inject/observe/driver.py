@@ -10,7 +10,7 @@ from autofit.inject.phases import Callback
 
 # fp16's loss scale starts at 2**16 or, in DeepSpeed, at up to 2**32, and halves until a step is applied.
 MOST_STEPS = 64
-# What is no part of the fit, and would get in a trial's way. A resumed run takes further steps.
+# What is no part of the fit, and would get in a trial's way.
 UNDISTURBED: dict[str, Any] = {
     "report_to": [],
     "push_to_hub": False,
@@ -20,6 +20,8 @@ UNDISTURBED: dict[str, Any] = {
     "metric_for_best_model": None,
     "logging_nan_inf_filter": False,
     "auto_find_batch_size": False,
+    # A resumed run takes a further step, and not on the short batch that may end an epoch.
+    "ignore_data_skip": True,
     "max_steps": 2 * MOST_STEPS,
 }
 

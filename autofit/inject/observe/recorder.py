@@ -3,8 +3,6 @@
 A dispatch mode changes some of torch's choices, so a trial's figures come from its other steps.
 """
 
-from __future__ import annotations
-
 import gc
 import weakref
 from collections.abc import Iterable
