@@ -16,6 +16,8 @@ SCHEMA = 1
 FOLDER = "$DIR"
 
 Outcome = Literal["fits", "gpu_oom", "host_oom", "diverged", "unsupported", "timeout", "crashed"]
+# A method, and how much of what is learned its other choices give up. The table has a row for each.
+Kind = tuple[Value, int]
 RanOn = Literal["dry-run", "virtual-gpu", "gpu", "cpu"]
 
 
@@ -86,6 +88,10 @@ class Candidate(Figures):
     label: str = ""
     gives_up: list[str] = []
     cost: int = 0
+    # The part of the cost that changes what is learned.
+    lossy_cost: int = 0
+    # Whether it is the user's own command as it stands.
+    unchanged: bool = False
     # Spread of the timed steps, as a share of their median.
     timing_noise: float = 0.0
     # Whether this run was the whole-run check, and whether a trial was cut short as clearly slower.
@@ -109,6 +115,32 @@ class Candidate(Figures):
     @property
     def fits(self) -> bool:
         return self.outcome == "fits"
+
+    @property
+    def ran_out(self) -> bool:
+        return self.outcome in ("gpu_oom", "host_oom")
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether its run ended before it had reached its peak."""
+        return self.ran and not self.fits and not (self.reason or "").startswith("needs ")
+
+    @property
+    def needed(self) -> Usage:
+        """Its peaks without the allocator's cache, which grows until the card is full."""
+        if self.vram_bytes and self.allocated_bytes:
+            return Usage(
+                vram_bytes=self.allocated_bytes + (self.context_bytes or 0), ram_bytes=self.ram_bytes
+            )
+        return self
+
+    @property
+    def kind(self) -> Kind:
+        return self.recipe.get("method", ""), self.lossy_cost
+
+    @property
+    def name(self) -> str:
+        return f"{self.label}, batch {self.recipe['batch_size']}×{self.recipe['grad_accum']}"
 
 
 class Effect(Frozen):
@@ -244,6 +276,10 @@ def judge(usage: Usage, budget: Budget) -> tuple[Outcome, str | None]:
     return (short[0][0], "; ".join(reason for _, reason in short)) if short else ("fits", None)
 
 
+def budget_shares(usage: Usage, budget: Budget) -> dict[str, float]:
+    """The share of each budget that is in use: above 1 does not fit."""
+    return {name: used / limit for _, name, used, limit in _checks(usage, budget) if used and limit}
+
+
 def load_ratio(usage: Usage, budget: Budget) -> float:
-    """The fuller budget's share in use: above 1 does not fit."""
-    return max((used / limit for _, _, used, limit in _checks(usage, budget) if used and limit), default=0.0)
+    return max(budget_shares(usage, budget).values(), default=0.0)

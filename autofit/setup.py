@@ -85,6 +85,10 @@ class Setup(Plain):
         return int(self.training.get("gradient_accumulation_steps", 1))
 
     @property
+    def eval_batch_size(self) -> int:
+        return int(self.training.get("per_device_eval_batch_size", 8))  # Trainer's default.
+
+    @property
     def batch(self) -> tuple[int, int]:
         return self.batch_size, self.grad_accum
 

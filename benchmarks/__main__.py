@@ -44,6 +44,7 @@ BENCHMARKS = {
     "fit-timing": f"fit_timing.py {_RUNS}",
     "host": "host.py",
     "models": "coverage.py --models {data}/models",
+    "planner": "planner.py",
     "promise": "promise.py",
     "search": "search.py",
     "speed": "speed.py",

@@ -4,163 +4,140 @@ All three use autofit's trials under the same RAM cap. The grid is method × che
 every micro-batch. The search also runs with its memory predictions made 30% too low and 30% too high.
 """
 
-import argparse
 import itertools
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import small_models
 from accelerate.utils import find_executable_batch_size
+from checks import Check, at_least, at_most, conclude, parser_for
 
 import autofit
 from autofit.api import calls
-from autofit.hardware.machine import probe
-from autofit.job import make_job
-from autofit.plugin import Recipe
-from autofit.predict.predictor import Predictor, Question
-from autofit.process.deadline import Deadline
-from autofit.result import Candidate
-from autofit.search.progress import Progress
-from autofit.search.resolved import ResolvedJob, Session
-from autofit.setup import Workload
-from autofit.source import locate
-from autofit.trial.launchers import ForkLauncher
-from autofit.trial.run import Trial
-from autofit.trial.runner import Runner
+from autofit.api.call import Call
+from autofit.plugin import Recipe, When
+from autofit.predict.coarse_figures import Coarse
+from autofit.predict.predictor import Predictor
+from autofit.result import Candidate, SearchResult
+from autofit.search.program import Progress
+from autofit.search.space import Space
 
 MODELS = ("bert-mlm", "t5", "gpt2")
 JOB: dict[str, Any] = {"device": "cpu", "effective_batch": 8, "seq_len": 256}
 GRID_KEYS = ("method", "checkpointing", "optimizer", "loss", "batch_size")
+ERRORS = (1, 0.7, 1.3)
 # One timing is noisy, so this many of the grid's leaders are timed again, and the best of them counts.
 LEADERS = 3
-TURNS = 5
+TURNS = 7
+
+Trial = Callable[[Recipe], Candidate]
 
 
-class Clock(Progress):
-    def __init__(self) -> None:
-        self.start = self.last_trial = time.perf_counter()
+def search(model: Path, job: dict[str, Any], error: float) -> tuple[SearchResult, float]:
+    """The result and the seconds that it took, from an empty cache."""
+    coarse, start = Predictor.coarse, time.perf_counter()
 
-    def finished(self, trial: Candidate, reused: bool) -> None:
-        if not trial.whole_run:
-            self.last_trial = time.perf_counter()
-
-
-def search(model: Path, job: dict[str, Any], error: float) -> tuple[Recipe, int, float, float]:
-    """The winner, its trials, and the seconds up to the last trial and in all, from an empty cache."""
-    run = Predictor.run
-
-    def skewed(self: Predictor, requests: Sequence[Question], **keywords: Any) -> list[Any]:
-        answers = zip(requests, run(self, requests, **keywords), strict=True)
-        return [
-            [*([size * error for size in row] for row in answer[:-1]), answer[-1]]
-            if request.function.endswith(":coarse_estimate") and isinstance(answer, list)
-            else answer
-            for request, answer in answers
-        ]
+    def skewed(*arguments: Any) -> list[Coarse]:
+        return [Coarse(np.vstack([one.table[:-1] * error, one.seconds])) for one in coarse(*arguments)]
 
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, AUTOFIT_CACHE=cache),
-        mock.patch.object(Predictor, "run", skewed),
+        mock.patch.object(Predictor, "coarse", skewed),
     ):
-        result = calls.find(calls.Call.of(model, job, takes=()), clock := Clock())
+        result = calls.find(Call.of(model, job, takes=()), Progress())
     assert result.best is not None and result.best.verified
-    trials = sum(not trial.whole_run for trial in result.trials)
-    return result.best.recipe, trials, clock.last_trial - clock.start, time.perf_counter() - clock.start
+    return result, time.perf_counter() - start
 
 
 def ram_budget(model: Path) -> str:
-    """Between what plain training is predicted to need at micro-batches of 2 and 4, so it binds."""
+    """Between what plain training is predicted to need at micro-batches of 2 and 4, so that memory is short."""
     plain = {"method": "full", "checkpointing": "off", "optimizer": "adamw", "precision": "fp32", "zero": 0}
     points = autofit.sweep(model, {"batch_size": [2, 4]}, **JOB, **plain).points
     return f"{statistics.mean(point.ram_bytes for point in points) / 0.95 / 2**20:.0f}MiB"
 
 
-def compare(model: Path, job: dict[str, Any]) -> None:
-    searches = {error: search(model, job, error) for error in (1, 0.7, 1.3)}
-    source = locate(str(model))
-    with closing(Predictor(source, Deadline())) as predictor:
-        session = Session(predictor, probe(), Workload(model=source.name, task="", seq_len=0))
-        resolved = ResolvedJob.of(session, make_job(str(model), job))
-    space, plain = resolved.space, resolved.space.plain()
-    start = time.perf_counter()
-    with closing(Runner(ForkLauncher(resolved.target, Deadline()), 300)) as runner:
+def whole_grid(space: Space, trial: Trial) -> list[Candidate]:
+    usual = [
+        [value for value, choice in space.offered[key].items() if choice.option.when <= When.MEMORY_BINDS]
+        for key in GRID_KEYS
+    ]
+    return [
+        trial({**space.plain(), **dict(zip(GRID_KEYS, values, strict=True))})
+        for values in itertools.product(*usual)
+    ]
+
+
+def finders_result(space: Space, trial: Trial) -> Candidate:
+    @find_executable_batch_size(starting_batch_size=JOB["effective_batch"])
+    def finder(size: int) -> Candidate:
+        # It trains with any size that fits. The nearest that keeps the effective batch stands for it.
+        run = trial({**space.plain(), "batch_size": max(one for one, _ in space.batches() if one <= size)})
+        if not run.fits:
+            raise RuntimeError("CUDA out of memory.")
+        return run
+
+    return finder()
+
+
+def compare(model: Path, job: dict[str, Any]) -> Iterator[Check]:
+    searches = {error: search(model, job, error) for error in ERRORS}
+    call = Call.of(model, job, takes=())
+    with calls.opened(call, Progress(), searches=True) as program:
+        target, runner = program.target(call.job, wants_trials=True)
+        resolved = program.settle(call.job, target)
 
         def trial(recipe: Recipe) -> Candidate:
-            return runner.trial(
-                Trial(space.blank(recipe), resolved.workload, space.setup(recipe), resolved.target)
-            ).candidate
+            with mock.patch.object(type(resolved.estimator), "expected", return_value=None):
+                return runner.trial(resolved.trial(recipe, resolved.workload)).candidate
 
-        usual = {
-            key: [value for value, choice in space.offered[key].items() if choice.option.when <= 1]
-            for key in GRID_KEYS
+        start = time.perf_counter()
+        grid = whole_grid(resolved.space, trial)
+        grid_s, found = time.perf_counter() - start, finders_result(resolved.space, trial)
+        leaders = sorted((run for run in grid if run.fits), key=lambda run: -run.samples_per_s)[:LEADERS]
+        rivals = {
+            one.name: one for one in [*(result.best for result, _ in searches.values()), *leaders, found]
         }
-        grid = [
-            trial({**plain, **dict(zip(usual, values, strict=True))})
-            for values in itertools.product(*usual.values())
-        ]
-        grid_s = time.perf_counter() - start
-        finder_runs = []
-
-        @find_executable_batch_size(starting_batch_size=job["effective_batch"])
-        def finder(size: int) -> Recipe:
-            # It trains with any size that fits. The nearest that keeps the effective batch stands for it.
-            recipe = {
-                **plain,
-                "batch_size": max(other for other in usual["batch_size"] if int(other) <= size),
-            }
-            finder_runs.append(size)
-            if not trial(recipe).fits:
-                raise RuntimeError("CUDA out of memory.")
-            return recipe
-
-        try:
-            found = [finder()]
-        except RuntimeError:
-            found = []
-        leaders = sorted((run for run in grid if run.fits), key=lambda run: -(run.samples_per_s or 0))[
-            :LEADERS
-        ]
-        rivals = [*(recipe for recipe, *_ in searches.values()), *(run.recipe for run in leaders), *found]
-        names = [f"{space.blank(recipe).label}, batch {recipe['batch_size']}" for recipe in rivals]
-        speeds: dict[str, list[float]] = {name: [] for name in names}
-        for _, (name, recipe) in itertools.product(
-            range(TURNS), dict(zip(names, rivals, strict=True)).items()
-        ):
-            speeds[name].append(trial(recipe).samples_per_s or 0)
-    speed = [statistics.median(speeds[name]) for name in names]
-    best = max(range(3, 3 + len(leaders)), key=speed.__getitem__)
-    ruled_out = sum(not run.fits for run in grid) / len(grid)
+        timings: dict[str, list[float]] = {name: [] for name in rivals}
+        for _, name in itertools.product(range(TURNS), rivals):
+            timings[name].append(trial(rivals[name].recipe).samples_per_s or 0)
+    speeds = {name: statistics.median(runs) for name, runs in timings.items()}
+    best = max((leader.name for leader in leaders), key=speeds.__getitem__)
+    misses = sum(not run.fits for run in grid) / len(grid)
     print(
-        f"{model.name}, {job['seq_len']} tokens, {job['ram']}: {len(grid)} recipes in {grid_s:.0f} s, {ruled_out:.0%} do not fit"
+        f"{model.name}, {job['ram']}: {len(grid)} recipes in {grid_s:.0f} s, of which {misses:.0%} do not fit"
     )
-    print(f"  the grid's best: {names[best]}, {speed[best]:.1f} samples/s")
-    for index, (error, (_, trials, trials_s, all_s)) in enumerate(searches.items()):
+    print(f"  the grid's best: {best}, {speeds[best]:.1f} samples/s")
+    print(f"  the finder: {found.name}, {speeds[found.name] / speeds[best]:.1%} of the best")
+    for error, (result, seconds) in searches.items():
+        share, checks = speeds[result.best.name] / speeds[best], sum(one.whole_run for one in result.trials)
+        trials = len(result.trials) - checks
         print(
-            f"  autofit, predictions × {error}: {names[index]}, {speed[index] / speed[best]:.1%} of the best, {trials} trials, "
-            f"{trials_s / grid_s:.1%} of the grid's time ({all_s / grid_s:.1%} with the whole-run check)"
+            f"  autofit, memory predicted × {error}: {result.best.name}, {share:.1%} of the best, "
+            f"{trials} trials, {seconds / grid_s:.1%} of the grid's time"
         )
-    outcome = f"{names[-1]}; autofit is {speed[0] / speed[-1]:.2f} × as fast" if found else "nothing"
-    print(f"  the finder, in {len(finder_runs)} runs: {outcome}", flush=True)
+        for one in result.trials:
+            print(f"    {one.name}: {one.outcome}, {one.samples_per_s or 0:.1f} samples/s")
+        if error == 1:
+            yield at_least(f"{model.name}: the winner's speed over the grid's best", share, 0.97, ".1%")
+            yield at_most(f"{model.name}: trials", trials, 6)
+            yield at_most(f"{model.name}: whole runs", checks, 1)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", help="one model's name")
-    only = parser.parse_args().only
+def main() -> Iterator[Check]:
+    only = parser_for(__doc__).parse_args().only
     with tempfile.TemporaryDirectory() as folder:
-        for name in MODELS:
-            if only in (None, name):
-                model = small_models.save(name, Path(folder))
-                compare(model, {**JOB, "ram": ram_budget(model)})
+        for name in filter(only.search, MODELS):
+            model = small_models.save(name, Path(folder))
+            yield from compare(model, {**JOB, "ram": ram_budget(model)})
 
 
 if __name__ == "__main__":
-    main()
+    conclude(main())

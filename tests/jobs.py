@@ -1,16 +1,15 @@
 """A ResolvedJob for tests of the search's parts."""
 
-from autofit.hardware.machine import probe
-from autofit.job import make_job
-from autofit.predict.predictor import Predictor
-from autofit.process.deadline import Deadline
-from autofit.search.resolved import ResolvedJob, Session
-from autofit.setup import Workload
-from autofit.source import locate
+from contextlib import ExitStack
+
+from autofit.api import calls
+from autofit.api.call import Call
+from autofit.search.program import Progress
+
+# The helper processes are the session's, so nothing has to be closed.
+_OPEN = ExitStack()
 
 
 def resolved_job(model, **options):
-    source = locate(str(model))
-    workload = Workload(model=source.name, task="", seq_len=0, has_weights=source.has_weights)
-    session = Session(Predictor(source, Deadline()), probe(), workload)
-    return ResolvedJob.of(session, make_job(str(model), {"effective_batch": 32, **options}))
+    call = Call.of(model, {"effective_batch": 32, **options}, takes=())
+    return _OPEN.enter_context(calls.opened(call, Progress(), searches=True)).settle(call.job)

@@ -13,7 +13,8 @@ import autofit
 from autofit.registry import registry
 
 # Each may import from those before it, and from none after.
-LAYERS = """errors sizes phrases secrets ranks setup frozen job hardware facts description result plugin registry cache hooks data configs
+LAYERS = """errors sizes phrases secrets ranks nested setup frozen job hardware facts description result plugin
+registry cache hooks data configs
 source process trace devices inject tasks models samples builtin predict export trial search explain programs report
 api training cli __init__ __main__""".split()  # noqa: SIM905
 
@@ -24,7 +25,6 @@ def imports(path):
             yield node.module.split(".")[1]
 
 
-@pytest.mark.xfail(strict=True, reason="a command has a search and a runner of its own")
 def test_no_module_imports_from_a_layer_above_it(repository):
     level = {name: index for index, name in enumerate(LAYERS)}
     upward = [
@@ -65,7 +65,6 @@ def test_there_is_no_circle_of_imports(modules):
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= modules.keys()
 
 
-@pytest.mark.xfail(strict=True, reason="a command has a search, a runner and an observer of its own")
 def test_no_class_name_is_defined_twice(modules):
     counts = Counter(node.name for tree in modules.values() for node in nodes(tree, ast.ClassDef))
     assert [name for name, count in counts.items() if count > 1] == []
@@ -159,7 +158,7 @@ def test_the_public_surface_is_the_documented_one():
 
 
 def test_the_callers_side_needs_no_heavy_library():
-    code = "import sys, autofit.cli.commands, autofit.search.measured, autofit.registry as r; r.registry(); print(*sys.modules)"
+    code = "import sys, autofit.cli.commands, autofit.registry as r; r.registry(); print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()

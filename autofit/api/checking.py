@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autofit.api import own_command
+from autofit.api.running import shown
 from autofit.builtin.base import require_builder
 from autofit.data.folders import FORMATS, data_suffix
 from autofit.errors import AutofitError, BadInput, NothingFits
@@ -18,14 +18,15 @@ from autofit.job import Job
 from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline
 from autofit.process.nodes import Node, is_spare_process, this_node
-from autofit.result import Candidate, EstimateResult, Figures, Prediction, SearchResult
-from autofit.search import finalists
-from autofit.search.progress import Progress
+from autofit.programs.command import command_workload, stored
+from autofit.result import Candidate, EstimateResult, SearchResult
+from autofit.search.dry_runs import expected
+from autofit.search.program import Progress
 from autofit.setup import COMMAND_TASK, Builder, Setup, Workload
-from autofit.source import Source, exists, locate
-from autofit.trial.launchers import ForkLauncher
+from autofit.source import exists, locate
+from autofit.trial.launchers import CommandLauncher, ForkLauncher, Launcher
 from autofit.trial.nodes import NodeLauncher
-from autofit.trial.run import Trial
+from autofit.trial.run import Observations, Trial
 from autofit.trial.runner import Runner
 
 
@@ -51,13 +52,16 @@ def verify(
     options = options.replace(
         ram_bytes=fitted.ram_bytes, gpus=fitted.gpus, nodes=fitted.nodes, headroom=fitted.headroom
     )
-    if workload.task == COMMAND_TASK:
-        return own_command.verify(result, workload, command, options, progress)
-    if command:
+    is_command = workload.task == COMMAND_TASK
+    if command and not is_command:
         raise BadInput(f"{folder} was not fitted for a command; leave out -- COMMAND")
-    node = _node_of(fitted, options)
+    if is_command:
+        workload = _given_again(workload, command)
+    node = _node_of(fitted, options, is_command)
     target = (_virtual_target if options.device == "virtual" else _real_target)(fitted, options)
-    notes = [*target.notes, *[f"It was fitted for {fitted.gpu}."] * (target.budget.gpu != fitted.gpu)]
+    notes, source = list(target.notes), None
+    if target.budget.gpu != fitted.gpu:
+        notes.append(f"It was fitted for {fitted.gpu}.")
     if data is None and result.data is not None:
         data = _stored_data(result.data.path, folder)
         notes.append(
@@ -65,30 +69,60 @@ def verify(
             if data
             else "The search's data is not here, so batches are synthetic; pass --data."
         )
-    source = None if builder else locate(workload.model, workload.revision)
-    if source is not None:
+    if not (builder or is_command):
+        source = locate(workload.model, workload.revision)
         workload = workload.replace(has_weights=source.has_weights)
-    if not (target.virtual or (workload.has_weights and not options.random_weights)):
-        notes.append("It ran on random weights.")
-    launcher = NodeLauncher(node, target, Deadline()) if node else ForkLauncher(target, Deadline())
+    launcher: Launcher
+    if is_command:
+        launcher = CommandLauncher(workload, Deadline())
+    else:
+        launcher = NodeLauncher(node, target, Deadline()) if node else ForkLauncher(target, Deadline())
     with closing(Runner(launcher, options.trial_timeout_s)) as runner:
-        progress.status("Dry-running")
-        predicted = None if node and node.index else _predicted(source, workload, setup, target.budget)
+        predicted = None
+        if not (is_command or (node and node.index)):
+            progress.status("Dry-running")
+            with closing(Predictor(source, Deadline())) as predictor:
+                predicted = expected(predictor, workload, setup, target.budget)
         if reason := runner.why_unusable():
             raise AutofitError(reason)
         workload = runner.with_weights(workload, options.random_weights, progress.status)
-        recipe = {**best.recipe, "batch_size": setup.batch_size, "grad_accum": setup.grad_accum}
+        if not (target.virtual or workload.has_weights):
+            notes.append("It ran on random weights.")
+        known = Observations(setup=result.own_setup or Setup()) if is_command else Observations()
+        whole = known.setup.merge(training=setup.training)
+        recipe = {**best.recipe, "batch_size": whole.batch_size, "grad_accum": whole.grad_accum}
         blank = Candidate(recipe=recipe, label=best.label, gives_up=best.gives_up, cost=best.cost)
         progress.status("Running the export: train, evaluate, save, resume")
-        trial = Trial(blank, workload, setup, target, predicted, data=data)
-        candidate = runner.whole_run(trial, folder.absolute()).candidate
+        run = runner.whole_run(
+            Trial(blank, workload, setup, target, predicted, known, data=data), folder.absolute()
+        )
+    if run.error:
+        raise run.error
+    candidate = run.candidate
     if best.tokens_per_s and best.samples_per_s and candidate.samples_per_s:
         candidate = candidate.replace(
             tokens_per_s=best.tokens_per_s / best.samples_per_s * candidate.samples_per_s
         )
     return EstimateResult(
-        budget=target.budget, workload=workload, parameters=result.parameters, notes=notes, **vars(candidate)
+        budget=target.budget,
+        workload=stored(workload),
+        parameters=result.parameters,
+        notes=[*notes, *run.notes],
+        **vars(candidate),
     )
+
+
+def _given_again(workload: Workload, command: Sequence[str]) -> Workload:
+    """The stored command may be anyone's, so only one that is given again is run."""
+    if command:
+        return command_workload(command).replace(seq_len=workload.seq_len)
+    if workload.builder is None:
+        raise BadInput(
+            f"verify does not run the command that an export stores; if you trust it, add it: -- {shown(workload.command)}"
+            if workload.command
+            else f"this export is for the Trainer that {workload.model}() returns; pass that function after the folder"
+        )
+    return workload
 
 
 def _stored_data(name: str | None, folder: Path) -> str | None:
@@ -99,21 +133,17 @@ def _stored_data(name: str | None, folder: Path) -> str | None:
     return name if is_plain or not path.resolve().is_relative_to(folder.resolve()) else None
 
 
-def _predicted(source: Source | None, workload: Workload, setup: Setup, budget: Budget) -> Figures | None:
-    with closing(Predictor(source, Deadline())) as predictor:
-        (prediction,) = predictor.exact([(workload, setup, budget)])
-        if isinstance(prediction, Prediction):
-            return prediction.figures
-        return finalists.expected(predictor, workload, setup, budget)
-
-
-def _node_of(fitted: Budget, options: Job) -> Node | None:
+def _node_of(fitted: Budget, options: Job, is_command: bool) -> Node | None:
     """This machine's place among several that run the export together."""
     node = this_node()
     if is_spare_process():
         raise BadInput("verify starts a machine's ranks itself; call it in the process of LOCAL_RANK 0 alone")
     if options.device == "virtual" or fitted.nodes == (node.count if node else 1) == 1:
         return None
+    if is_command:
+        raise AutofitError(
+            "a command for several machines is verified on a virtual GPU; add --device virtual"
+        )
     if node is None or node.count != fitted.nodes:
         command = f"torchrun --nnodes {fitted.nodes} --node-rank N --master-addr HOST -m autofit verify DIR"
         raise AutofitError(

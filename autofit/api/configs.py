@@ -15,10 +15,11 @@ from autofit.configs.values import key_name
 from autofit.errors import BadInput
 from autofit.export.folder import EXPORT_FILES
 from autofit.job import Job
+from autofit.programs.model import ModelProgram
+from autofit.programs.user_settings import checking_command
 from autofit.result import FOLDER, FittedConfig, SearchResult
-from autofit.search.resolved import ResolvedJob
+from autofit.search.program import ResolvedJob
 from autofit.search.space import RATE
-from autofit.search.user_settings import Start, checking_command
 
 _HUB_TOKENS = ("hub_token", "hf_token", "hf_hub_token", "token", "use_auth_token", "push_to_hub_token")
 
@@ -57,12 +58,15 @@ def new_names(frameworks: Iterable[Framework]) -> list[str]:
     return [name for framework in frameworks for name in (framework.file_name, *framework.data_files)]
 
 
-def check_expressible(start: Start, resolved: ResolvedJob) -> None:
+def check_expressible(resolved: ResolvedJob) -> None:
     """Refuse, before the search, a job that the framework's file could not hold."""
-    framework, adapter = start.framework, resolved.workload.adapter
-    if start.emit is not None:
+    if not isinstance(resolved.program, ModelProgram):
+        return
+    settings = resolved.program.settings
+    framework, adapter = settings.framework, resolved.workload.adapter
+    if settings.emit is not None:
         framework.data_keys(_data_source(framework, resolved), Path())
-    if not (adapter and framework.name and (start.emit or copy_names(start.files))):
+    if not (adapter and framework.name and (settings.emit or copy_names(settings.files))):
         return
     if framework.adapter_key is None:
         raise BadInput(
@@ -72,7 +76,7 @@ def check_expressible(start: Start, resolved: ResolvedJob) -> None:
 
 
 def _data_source(framework: Framework, resolved: ResolvedJob) -> DataSource | None:
-    data, profile = resolved.session.data, resolved.description.data
+    data, profile = resolved.program.data, resolved.description.data
     if profile is None:
         return None
     source = DataSource.of(data, profile.column, framework.title, scores_all=resolved.job.loss_on == "all")
@@ -88,13 +92,14 @@ def _key_in(files: Files, keys: tuple[str, ...]) -> str:
     return next((key for key in keys if key in files.keys), keys[0])
 
 
-def fitted_config(
-    asked: Job, start: Start, resolved: ResolvedJob, result: SearchResult
-) -> FittedConfig | None:
+def fitted_config(asked: Job, resolved: ResolvedJob, result: SearchResult) -> FittedConfig | None:
     """The files that train with the winner of this search. None where the settings came as an object."""
-    setup, job, workload, framework = result.setup, resolved.job, resolved.workload, start.framework
-    names = copy_names(start.files)
-    if start.emit is None and not names:
+    if not isinstance(resolved.program, ModelProgram):
+        return None
+    settings = resolved.program.settings
+    setup, job, workload, framework = result.setup, resolved.job, resolved.workload, settings.framework
+    names = copy_names(settings.files)
+    if settings.emit is None and not names:
         return None
     if setup is None or result.best is None:
         return FittedConfig(framework=framework.name)
@@ -102,38 +107,38 @@ def fitted_config(
     job_keys: dict[str, Any] = {}
     if framework.adapter_key and workload.adapter:
         job_keys[framework.adapter_key] = workload.adapter
-    config = start.config(resolved.space.context)
-    if start.emit is not None:
+    config = settings.config(resolved.space.context)
+    if settings.emit is not None:
         values = writing.new_values(framework, setup, workload.model, workload.seq_len) | job_keys
-        if config and start.files and start.files.flat:
+        if config and settings.files and settings.files.flat:
             values |= framework.schedule_keys(
-                start.files.other_arguments | config.setup.training | {RATE: values[RATE]}
+                settings.files.other_arguments | config.setup.training | {RATE: values[RATE]}
             )
         source = _data_source(framework, resolved)
         texts = partial(writing.new_files, framework, values, resolved.budget.describe(), source)
         command, changes = f"{framework.commands({})[0]} {FOLDER}/{framework.file_name}", {}
         files, to_do = list(texts(Path())), [] if source else ["Name your data at the end of the file."]
     else:
-        assert start.files is not None and config is not None
+        assert settings.files is not None and config is not None
         if config.adapter and job.adapter == config.adapter:
             job_keys.clear()
         if asked.seq_len != config.seq_len or config.is_uncut:
-            job_keys[_key_in(start.files, framework.length_keys)] = asked.seq_len
+            job_keys[_key_in(settings.files, framework.length_keys)] = asked.seq_len
         if asked.target_len and asked.target_len != config.target_len:
             job_keys["max_target_length"] = asked.target_len
         if config.model != job.model and (config.model or framework.name):
-            job_keys[_key_in(start.files, framework.model_keys)] = workload.model
-        edits = writing.edits(start.files, config, setup, job_keys, resolved.budget.world_size)
+            job_keys[_key_in(settings.files, framework.model_keys)] = workload.model
+        edits = writing.edits(settings.files, config, setup, job_keys, resolved.budget.world_size)
         changes = {
             ".".join(keys): redacted(value) for found in edits.values() for keys, value in found.items()
         }
-        command = writing.command(start.files, FOLDER, names)
-        files, texts = list(names.values()), partial(writing.copies, start.files, edits, names)
+        command = writing.command(settings.files, FOLDER, names)
+        files, texts = list(names.values()), partial(writing.copies, settings.files, edits, names)
         to_do = list(_secrets_to_pass(names))
     if (
         setup.deepspeed is not None
         and resolved.budget.world_size == 1
-        and not (start.files and start.files.launcher)
+        and not (settings.files and settings.files.launcher)
     ):
         command = framework.alone_with_deepspeed.format(command)
     check = checking_command(job, command)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from autofit.api import calls, checking
-from autofit.api.calls import Call, builder_of
+from autofit.api.call import Call, builder_of
 from autofit.api.exporting import Destination
 from autofit.api.keywords import Keywords, SearchKeywords, showing
 from autofit.api.results import Estimate, Result, Sweep, exported
@@ -64,7 +64,7 @@ def sweep(
     model: Model | None = None, vary: Mapping[str, Sequence[Any]] | None = None, **options: Any
 ) -> Sweep:
     """Memory and speed at every combination of `vary`: pins, lengths, config keys or the builder's arguments."""
-    call = Call.of(model, {"vary": vary, **options}, takes=["vary", "measure"])
+    call = Call.of(model, {"vary": vary, **options}, takes=["vary", "measure", "command"])
     destination = Destination(out, SWEEP_FILES) if (out := call.apart.get("out")) else None
     with showing_progress() as progress:
         table = calls.sweep(call, progress)

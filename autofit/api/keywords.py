@@ -106,7 +106,7 @@ class Keywords(TypedDict, total=False):
 
 class SearchKeywords(Keywords, total=False):
     max_trials: int | None
-    """Default: 4 once a recipe fits."""
+    """Default: 6 once a recipe fits."""
     trial_timeout: str | float | None
     """Default: "15m"."""
     random_weights: bool | None

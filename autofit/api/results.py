@@ -11,6 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import optuna
+
 from autofit.api import running
 from autofit.api.exporting import Destination
 from autofit.builtin.base import require_builder, trainable_of
@@ -25,6 +27,7 @@ from autofit.hardware.resolve import freest
 from autofit.process import launch
 from autofit.process.children import die_with_parent
 from autofit.result import Candidate, Document, EstimateResult, SearchResult, SweepTable
+from autofit.search.study import study_of
 from autofit.setup import COMMAND_TASK, LOADING_ENV, OWN_TASK
 from autofit.source import require_weights
 
@@ -87,6 +90,11 @@ class Result(_View):
             what = "The search ended before a recipe fitted" if self._result.stopped else "Nothing fits"
             raise NothingFits(f"{what} {self._result.budget.describe()}.", self._result.advice)
         return Best(self._result, self._arguments)
+
+    @cached_property
+    def study(self) -> optuna.Study:
+        """The search's trials, or else its dry runs, for Optuna's plots and dashboard."""
+        return study_of(self._result.trials or self._result.candidates, self._result.budget)
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write the config files, train.py, result.json and report.html. Other files there are left alone.

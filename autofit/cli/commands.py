@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from autofit.api import calls, checking, running
-from autofit.api.calls import Call
+from autofit.api.call import Call
 from autofit.api.exporting import Destination
 from autofit.errors import INTERRUPTED, AutofitError, NothingFits, Unsupported
 from autofit.export.folder import SWEEP_FILES, as_json
@@ -80,8 +80,8 @@ def estimate(model: str | None, options: dict[str, Any]) -> int:
     with showing_progress() as progress:
         result = calls.estimate(call, progress)
     _print(result, call.apart)
-    is_searchable = call.theirs is None or "method" in result.recipe
-    if result.outcome.endswith("_oom") and is_searchable and not call.apart.get("json"):
+    is_searchable = call.own_code is None or "method" in result.recipe
+    if result.ran_out and is_searchable and not call.apart.get("json"):
         text.emit(
             stdout(), text.line("\nTo search for a recipe that fits, use `find` in place of `estimate`.")
         )
@@ -111,7 +111,7 @@ def run(folder: str, arguments: list[str], command: list[str] | None) -> int:
 
 
 def sweep(model: str | None, options: dict[str, Any]) -> int:
-    call = Call.of(model, options, takes=["vary", "measure"])
+    call = Call.of(model, options, takes=["vary", "measure", "command"])
     destination = _destination(call, SWEEP_FILES)
     with showing_progress() as progress:
         table = calls.sweep(call, progress)

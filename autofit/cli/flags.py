@@ -60,7 +60,7 @@ _SHARED: list[Flag] = [
     ("device", "NAME", "auto, cuda, cpu, or virtual for a GPU that is not here."),
     ("predict", None, "Run no trials."),
     ("prefer", "WHAT", "speed, or quality: the recipe that gives up least."),
-    ("max_trials", "N", "Default: 4 once a recipe fits."),
+    ("max_trials", "N", "Default: 6 once a recipe fits."),
     ("timeout", "TIME", "For the whole search, such as 10m."),
     ("trial_timeout", "TIME", "Default: 15m."),
     ("random_weights", None, "Run trials without downloading weights."),

@@ -82,11 +82,11 @@ def run(context: typer.Context, folder: Folder) -> None:
     ("measure", None, "Run a trial at each point."),
     *shared("prefer", "max_trials"),
 )
-def sweep(model: Model = None, **options: Any) -> None:
-    """Memory and speed across values."""
+def sweep(context: typer.Context, model: Model = None, **options: Any) -> None:
+    """Memory and speed across values. In place of MODEL, end the line with -- and your own command."""
     from autofit.cli import commands
 
-    raise typer.Exit(commands.sweep(model, options))
+    raise typer.Exit(commands.sweep(model, {"command": context.obj, **options}))
 
 
 @app.command()
@@ -100,7 +100,7 @@ def doctor(**options: Any) -> None:
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str] | None]:
     """Our arguments, and the user's command. One word after -- that is no program is a model or a folder."""
-    if "--" not in arguments or arguments[0] in ("sweep", "doctor"):
+    if "--" not in arguments or arguments[0] == "doctor":
         return arguments, None
     own, command = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
     is_name = len(command) == 1 and " " not in command[0] and not command[0].endswith((".py", ".sh"))

@@ -1,7 +1,7 @@
-"""When nothing fits: by how much, and the smallest changes that do, each checked by a dry run."""
+"""When nothing fits: by how much, and the smallest changes that are predicted to."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from autofit.errors import BadInput
@@ -9,12 +9,11 @@ from autofit.hardware.cards import all_cards
 from autofit.hardware.resolve import resolve
 from autofit.job import Job, as_flag
 from autofit.plugin import Recipe
-from autofit.result import Candidate, Usage, judge, load_ratio
-from autofit.search import predicted
-from autofit.search.planner import Planner
-from autofit.search.ranking import rank
-from autofit.search.resolved import ResolvedJob
-from autofit.search.space import BATCH, METHOD
+from autofit.result import Candidate, SearchResult, Usage, judge, load_ratio
+from autofit.search import ranking
+from autofit.search.loop import Search, with_remedies
+from autofit.search.program import Progress, ResolvedJob
+from autofit.search.space import METHOD, is_same
 from autofit.sizes import GIB, MIB, format_size
 
 SHORTEST_LENGTH = 16
@@ -23,25 +22,28 @@ GPU_COUNTS = (2, 4, 8)
 MARGIN = 1.03
 
 
-def advise(resolved: ResolvedJob, nearest: Candidate, misses: list[Candidate]) -> list[str]:
-    """Each line after the first is `FLAGS: what then fits`."""
-    adviser = _Adviser(resolved, nearest)
-    lines = [f"The nearest miss ({nearest.label}, batch {nearest.recipe[BATCH]}) {nearest.reason}."]
+def advise(resolved: ResolvedJob, result: SearchResult, misses: Sequence[Candidate]) -> list[str]:
+    """`misses` have their full figures, the nearest first. Each line after the first is `FLAGS: what then fits`."""
+    # More memory is no cure for a run that diverged, hung or crashed.
+    failed = [trial for trial in result.trials if not (trial.fits or trial.ran_out)]
+    if not misses or (failed and not resolved.known):
+        reasons = dict.fromkeys(f"{miss.label}: {miss.reason}" for miss in failed or result.candidates)
+        return ["; ".join(list(reasons)[:3]) + "."] if reasons else []
+    nearest = misses[0]
+    reason = nearest.reason
+    if nearest.fits:
+        reason = f"failed its trial: {next(one.reason for one in result.candidates if is_same(one.recipe, nearest.recipe))}"
+    lines = [f"The nearest miss ({nearest.name}) {reason}."]
     if held := _held_by_others(resolved, nearest):
         lines[0] += f" It fits once {held} is free."
-    for flags, candidate in (
-        *adviser.unpinned(),
-        *adviser.shorter(),
-        *adviser.larger(misses),
-        *adviser.more_gpus(),
-    ):
-        lines.append(f"{flags}: then {candidate.label} fits (predicted)")
-    return lines
+    adviser = _Adviser(resolved, nearest)
+    changes = (*adviser.unpinned(), *adviser.shorter(), *adviser.larger(misses), *adviser.more_gpus())
+    return lines + [f"{flags}: then {candidate.label} fits (predicted)" for flags, candidate in changes]
 
 
 def _held_by_others(resolved: ResolvedJob, nearest: Candidate) -> str | None:
     """The memory of other processes, where the budget was lowered for it and the miss would fit without that."""
-    machine, gpus = resolved.session.machine, resolved.target.gpus
+    machine, gpus = resolved.program.machine, resolved.target.gpus
     if not gpus or judge(nearest, resolved.budget)[0] != "gpu_oom":
         return None
     empty = machine.replace(gpus=tuple(gpu.replace(free_bytes=gpu.total_bytes) for gpu in gpus))
@@ -56,45 +58,34 @@ class _Adviser:
     def __init__(self, resolved: ResolvedJob, nearest: Candidate) -> None:
         self.resolved, self.job, self.nearest = resolved, resolved.job, nearest
         # Where trials failed a recipe that was predicted to fit, predictions here run low by at least that.
-        self.margin = MARGIN * max(
-            1, 1.1 / (load_ratio(nearest, resolved.budget) or 1) if nearest.fits else 1
-        )
-
-    def _resolved(self, job: Job) -> ResolvedJob:
-        return ResolvedJob.of(self.resolved.session, job)
+        self.margin = MARGIN
+        if nearest.fits:
+            self.margin *= resolved.estimator.near_miss / (load_ratio(nearest, resolved.budget) or 1)
 
     def _has_room(self, resolved: ResolvedJob, candidate: Candidate) -> bool:
-        # Under its cap the allocator fills the card with cache, which is no sign of a close call.
-        needed = candidate.replace(
-            vram_bytes=candidate.vram_bytes
-            and (candidate.allocated_bytes or 0) + (candidate.context_bytes or 0)
-        )
-        return candidate.fits and load_ratio(needed, resolved.budget) * self.margin <= 1
+        return candidate.fits and ranking.load(candidate, resolved.budget) * self.margin <= 1
 
     def _check(self, job: Job, recipe: Recipe) -> Candidate | None:
         """That recipe under another job, with whatever that job does not offer made plain."""
         with suppress(BadInput):
-            resolved = self._resolved(job)
+            resolved = self.resolved.program.resolve(job)
             offered = resolved.space.offered
             recipe = {
                 key: recipe[key] if recipe[key] in values else next(iter(values))
                 for key, values in offered.items()
             }
-            (candidate,) = predicted.confirm(resolved, [recipe])
+            candidate = with_remedies(resolved, [recipe])[-1]
             return candidate if self._has_room(resolved, candidate) else None
         return None
 
-    def _search(self, job: Job, steps: int = predicted.MOST_STEPS_DOWN) -> Candidate | None:
+    def _search(self, job: Job) -> Candidate | None:
         """The fit that gives up least."""
         with suppress(BadInput):
-            resolved, found = self._resolved(job), list[Candidate]()
-            resolved.space.drop_broken(resolved.session.predictor.broken_modules)
-            predicted.search(Planner(resolved), found, steps=steps)
-            return min(
-                (fit for fit in found if self._has_room(resolved, fit)),
-                key=lambda fit: fit.cost,
-                default=None,
-            )
+            search = Search(self.resolved.program.resolve(job.replace(prefer="speed")), None, Progress())
+            search.prepare()
+            search.loop()
+            fits = [fit for fit in search.history.candidates if self._has_room(search.resolved, fit)]
+            return min(fits, key=lambda fit: (fit.lossy_cost, fit.cost), default=None)
         return None
 
     def unpinned(self) -> Iterator[tuple[str, Candidate]]:
@@ -134,11 +125,10 @@ class _Adviser:
         if fit is not None:
             yield f"--seq-len {low}", fit
 
-    def larger(self, misses: list[Candidate]) -> Iterator[tuple[str, Candidate]]:
+    def larger(self, misses: Sequence[Candidate]) -> Iterator[tuple[str, Candidate]]:
         """For the nearest miss on each side, the budget that it needs."""
-        ranked = rank([self.nearest, *misses], self.resolved.budget)
         for outcome in ("fits", "gpu_oom", "host_oom"):
-            miss = next((candidate for candidate in ranked if candidate.outcome == outcome), None)
+            miss = next((candidate for candidate in misses if candidate.outcome == outcome), None)
             for flags, job in self._budgets_for(miss) if miss else ():
                 if miss and (fit := self._check(job, miss.recipe)):
                     yield flags, fit
@@ -186,21 +176,12 @@ class _Adviser:
             return
         # More cards split only weights and state. Those take two bytes a weight at the least, unless quantised.
         weight_bytes = 2 * self.resolved.description.facts.parameters
-        if "quantization_config" in self.resolved.space.setup(miss.recipe).model:
+        if "quantization_config" in self.resolved.space.whole_setup(miss.recipe).model:
             weight_bytes //= 4
         rest_bytes = miss.breakdown.get("activations", 0) + miss.breakdown.get("logits", 0)
-        # An exact run of a deep model takes seconds, so after one miss the next count is tried.
-        steps = 1 if self.resolved.is_deep else predicted.MOST_STEPS_DOWN
         for count in GPU_COUNTS:
             least_bytes = rest_bytes + weight_bytes / (count * budget.nodes)
-            if (
-                count > budget.gpus
-                and least_bytes < budget.vram_bytes
-                and (
-                    fit := self._search(
-                        self.job.replace(gpus=count).pinned(**{METHOD: miss.recipe[METHOD]}), steps
-                    )
-                )
-            ):
+            job = self.job.replace(gpus=count).pinned(**{METHOD: miss.recipe[METHOD]})
+            if count > budget.gpus and least_bytes < budget.vram_bytes and (fit := self._search(job)):
                 yield f"--gpus {count}", fit
                 return

@@ -1,20 +1,22 @@
 """What single changes to a recipe do. Each is the estimate of the same job with the change's flags added."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from autofit.errors import BadInput
-from autofit.job import as_flag
+from autofit.job import Job, as_flag
 from autofit.plugin import Recipe, When
 from autofit.result import Candidate, Effect, Usage, load_ratio
-from autofit.search.resolved import ResolvedJob
+from autofit.search.program import ResolvedJob
 from autofit.search.space import ACCUM, BATCH, METHOD, Space, distance
 from autofit.setup import Value
 
 # A search's table already compares recipes, so its winner gets only as many changes as one round of dry runs.
 _FOR_A_WINNER = 2
+# From about this depth, one exact dry run takes longer than all of a search's coarse ones.
+_DEEP_LAYERS = 40
 
 
 @dataclass(frozen=True)
@@ -32,39 +34,42 @@ class Change:
         return as_flag(self.key, self.value) + batch
 
 
-def of_estimate(
-    resolved: ResolvedJob, base: Candidate, again: Callable[[Mapping[str, Value], int | None], ResolvedJob]
-) -> list[Effect]:
-    """`again` resolves the user's job with more pins and an effective batch, as their command line would."""
+def of_estimate(resolved: ResolvedJob, base: Candidate, job: Job) -> list[Effect]:
+    """`job` is as the user gave it. A change's flags may bring other choices along, as they would on their command line."""
+    if not resolved.estimator.is_exact:
+        return of_winner(resolved, base)
     cases = []
     for change in _changes(resolved, base):
+        changed = job.pinned(**{change.key: change.value})
         with suppress(BadInput):  # Their own flags rule it out.
-            other = again({change.key: change.value}, change.effective_batch)
+            other = resolved.program.settle(
+                changed.replace(effective_batch=change.effective_batch or job.effective_batch)
+            )
             cases.append((change, other, other.space.plain()))
     return _effects(resolved, base, cases)
 
 
 def of_winner(resolved: ResolvedJob, base: Candidate) -> list[Effect]:
-    return _effects(resolved, base, cases_of_winner(resolved, base))
-
-
-def cases_of_winner(resolved: ResolvedJob, base: Candidate) -> list[tuple[Change, ResolvedJob, Recipe]]:
-    firsts: dict[str, Change] = {}
-    for change in _changes(resolved, base):
-        is_saver = (
-            change.key == BATCH or resolved.space.offered[change.key][change.value].option.when > When.ALWAYS
-        )
-        if is_saver and not change.is_heavy and change.key != METHOD:
-            firsts.setdefault(change.key, change)
-    chosen = list(firsts.values())[: 0 if resolved.is_deep else _FOR_A_WINNER]
-    return [(change, resolved, {**base.recipe, change.key: change.value}) for change in chosen]
+    space, changes = resolved.space, list(_changes(resolved, base))
+    if resolved.estimator.is_exact:
+        savers: dict[str, Change] = {}
+        for change in changes:
+            is_saver = (
+                change.key == BATCH or space.offered[change.key][change.value].option.when > When.ALWAYS
+            )
+            if is_saver and not change.is_heavy and change.key != METHOD:
+                savers.setdefault(change.key, change)
+        is_deep = (resolved.description.facts.layers or 0) > _DEEP_LAYERS
+        changes = [] if is_deep else list(savers.values())[:_FOR_A_WINNER]
+    cases = [(one, resolved, space.nearest(base.recipe, {one.key: one.value})) for one in changes]
+    return _effects(resolved, base, [(change, job, recipe) for change, job, recipe in cases if recipe])
 
 
 def _changes(resolved: ResolvedJob, base: Candidate) -> Iterator[Change]:
     space, recipe = resolved.space, {key: value for key, value in base.recipe.items() if key != ACCUM}
-    if recipe[BATCH] != 1:
-        total = int(recipe[BATCH]) * int(base.recipe[ACCUM]) * resolved.budget.world_size
-        yield Change("micro-batch 1", BATCH, 1, total)
+    if recipe[BATCH] != 1 and not space.why_not_smaller:
+        total = resolved.budget.ranks.effective_batch(int(recipe[BATCH]), int(base.recipe[ACCUM]))
+        yield Change("micro-batch 1", BATCH, 1, None if resolved.known else total)
     remedies = {choice for remedy in space.remedies(base, pinned_too=True) for choice in remedy.items()}
     for key, offered in space.offered.items():
         now = offered[recipe[key]].option if key != BATCH else None
@@ -101,26 +106,25 @@ def _effects(
     resolved: ResolvedJob, base: Candidate, cases: list[tuple[Change, ResolvedJob, Recipe]]
 ) -> list[Effect]:
     """Those that make it fit come first, and then those that bring it nearest. Where it fits, the largest saving."""
-    budget = resolved.budget
-    resolved.session.predictor.exact(
-        [(job.workload, job.space.setup(recipe), job.budget) for _, job, recipe in cases]
-    )
+    budget, is_exact = resolved.budget, resolved.estimator.is_exact
+    resolved.estimator.prepare([(job, recipe) for _, job, recipe in cases])
     found: list[tuple[Any, Effect]] = []
     seen = [base.recipe]
     for change, job, recipe in cases:
-        (new,) = job.predict([recipe])
+        (new,) = job.estimator.predict([recipe])
         if not new.breakdown or new.recipe in seen:
             continue
         seen.append(new.recipe)
         effect = Effect(
             label=change.label,
-            flags=change.flags,
-            memory_bytes=(new.allocated_bytes or 0) - (base.allocated_bytes or 0),
+            # A loop of the user's own takes no flag.
+            flags=change.flags if METHOD in base.recipe else f"batch {new.recipe[BATCH]}×{new.recipe[ACCUM]}",
+            memory_bytes=sum(new.breakdown.values()) - sum(base.breakdown.values()),
             ram_bytes=(new.ram_bytes or 0) - (base.ram_bytes or 0),
             speed_ratio=(new.samples_per_s or 1) / (base.samples_per_s or 1),
-            after=Usage.highest([new]),
-            fits=new.fits,
+            after=Usage.highest([new]) if is_exact else None,
+            fits=new.fits if is_exact else None,
         )
         order = (not new.fits, new.cost if new.fits else load_ratio(new, budget), -effect.speed_ratio)
-        found.append((effect.memory_bytes if base.fits else order, effect))
+        found.append((effect.memory_bytes if base.fits or not is_exact else order, effect))
     return [effect for _, effect in sorted(found, key=lambda pair: pair[0])]

@@ -24,12 +24,12 @@ def why(
         sentences = [_about_ram(candidate)]
     elif budget.on_gpu and candidate.ram_breakdown.get("optimizer", 0) > total / 4:
         sentences.append(_about_ram(candidate))
-    if candidate.outcome.endswith("_oom") and any(effect.after for effect in changes):
+    if candidate.ran_out and any(effect.after for effect in changes):
         return [_remedy(budget, candidate, changes), *sentences]
     helping = [
         _named(effect, effect.label, False) for effect in changes if effect.memory_bytes <= -HELPS * total
     ]
-    return sentences + [f"Would help: {', '.join(helping[:MOST_NAMED])}."] * bool(helping)
+    return [*sentences, f"Would help: {', '.join(helping[:MOST_NAMED])}."] if helping else sentences
 
 
 def _named(effect: Effect, name: str, of_ram: bool) -> str:
@@ -50,7 +50,7 @@ def _remedy(budget: Budget, candidate: Candidate, changes: list[Effect]) -> str:
     most = (1 - NEARER) * load_ratio(candidate, budget)
     nearer = [effect for effect in changes if effect.after and load_ratio(effect.after, budget) <= most]
     nearest = ", ".join(_named(effect, effect.flags, of_ram) for effect in nearer[:MOST_NAMED])
-    return "No single change makes it fit." + f" Nearest: {nearest}." * bool(nearer)
+    return f"No single change makes it fit.{f' Nearest: {nearest}.' if nearer else ''}"
 
 
 def _dominant(budget: Budget, candidate: Candidate, total: int, trains_few: bool) -> str:

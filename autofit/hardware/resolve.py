@@ -26,6 +26,10 @@ class Target:
     def takes_trials(self) -> bool:
         return self.virtual or self.budget.here
 
+    @property
+    def device_words(self) -> str:
+        return "a virtual GPU" if self.virtual else "the GPU" if self.budget.on_gpu else "the CPU"
+
 
 def freest(machine: Machine, count: int, model: str | None = None) -> tuple[Gpu, ...]:
     """The cards with the most free memory, those of the given model first."""

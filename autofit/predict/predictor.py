@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from autofit.cache import key_of, recall, remember
 from autofit.description import Description
 from autofit.devices.libraries import DEEPSPEED
@@ -14,13 +16,14 @@ from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.models.config import check_limits
+from autofit.predict.coarse_figures import Coarse
 from autofit.predict.stamps import folders_stamp
 from autofit.process.deadline import Deadline
 from autofit.process.fork_server import ForkServer
 from autofit.process.payload import pack
 from autofit.process.pool import Failure
 from autofit.result import Prediction
-from autofit.setup import LOADING_ENV, Setup, Workload
+from autofit.setup import BATCH_ARGUMENTS, LOADING_ENV, Setup, Workload
 from autofit.source import Source, exists, file_stamp
 
 _ENV = {
@@ -83,9 +86,9 @@ class Predictor:
             data, is_file = str(path), path.is_file()
             stamp = data + file_stamp(path)
         stamp += folders_stamp(self.source) if self.source else ""
-        request = replace(self._request("describe", asked, workload, stamp), args=(asked, workload, data))
+        question = replace(self._question("describe", asked, workload, stamp), args=(asked, workload, data))
         (answer,) = self.run(
-            [request],
+            [question],
             # The stamp of a data file does not cover the images that it names.
             keeps=lambda answer: data is None or (is_file and not answer["workload"]["images"]),
         )
@@ -97,62 +100,58 @@ class Predictor:
         private = {"builder": workload.builder, "trust_remote_code": workload.trust_remote_code}
         return description.replace(workload=description.workload.replace(**private))
 
-    def exact_request(self, workload: Workload, setup: Setup, budget: Budget) -> Question:
-        return self._request("exact", workload, setup, budget.replace(ram_bytes=None, here=False))
+    def exact(self, runs: Sequence[tuple[Workload, Setup, Budget]]) -> list[Prediction | Failure]:
+        questions = [
+            self._question("exact", workload, setup, budget.replace(ram_bytes=None, here=False))
+            for workload, setup, budget in runs
+        ]
+        return [
+            one if isinstance(one, Failure) else Prediction.model_validate(one) for one in self.run(questions)
+        ]
 
-    def coarse_request(
+    def coarse(
         self,
         workload: Workload,
-        setup: Setup,
+        setups: Sequence[Setup],
         budget: Budget,
         facts: ModelFacts,
         batches: Sequence[tuple[int, int]],
-    ) -> Question:
+    ) -> list[Coarse | Failure]:
         hardware = budget.replace(ram_bytes=None, vram_bytes=None, headroom=0, here=False)
         # A coarse estimate sets its own batch, and has no allocator for the environment to change.
-        batch = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
-        setup = setup.replace(
-            env={}, training={key: value for key, value in setup.training.items() if key not in batch}
-        )
-        return self._request("coarse_estimate", workload, setup, hardware, facts, batches)
-
-    def exact(self, runs: Sequence[tuple[Workload, Setup, Budget]]) -> list[Prediction | Failure]:
-        answers = self.run([self.exact_request(*run) for run in runs])
-        return [
-            answer if isinstance(answer, Failure) else Prediction.model_validate(answer) for answer in answers
-        ]
+        batch = (*BATCH_ARGUMENTS, "per_device_eval_batch_size")
+        questions = []
+        for setup in setups:
+            training = {key: value for key, value in setup.training.items() if key not in batch}
+            seen = setup.replace(env={}, training=training)
+            questions.append(self._question("coarse_estimate", workload, seen, hardware, facts, batches))
+        return [one if isinstance(one, Failure) else Coarse(np.array(one)) for one in self.run(questions)]
 
     def run(
-        self, requests: Sequence[Question], *, keeps: Callable[[Any], bool] = lambda _: True
+        self, questions: Sequence[Question], *, keeps: Callable[[Any], bool] = lambda _: True
     ) -> list[Any]:
-        """Each request's answer or Failure. They run side by side. The cache gets the answers that `keeps` takes."""
+        """Each question's answer or Failure. They run side by side. The cache gets the answers that `keeps` takes."""
         self._deadline.check()
-        if missing := self._missing(requests):
+        if missing := self._missing(questions):
             for key, answer in self._call("autofit.process.pool:run_all", missing, _workers()).items():
                 if isinstance(answer, Failure) and answer.is_bad_input:
                     raise BadInput(answer.reason)
                 self._answers[key] = answer
                 if self.source is not None and not isinstance(answer, Failure) and keeps(answer):
                     remember(key, answer)
-        return [self._answers[request.key] for request in requests]
+        return [self._answers[question.key] for question in questions]
 
-    def start(self, requests: Sequence[Question]) -> list[bool]:
-        """Have these run while other requests come and go. Tells for each whether `run` would answer at once."""
-        missing = self._missing(requests)
-        ended = self._call("autofit.process.pool:start", missing, _workers()) if missing else []
-        return [request.key in ended or request.key not in missing for request in requests]
-
-    def _missing(self, requests: Sequence[Question]) -> dict[str, bytes]:
-        for key in {request.key for request in requests} - self._answers.keys():
+    def _missing(self, questions: Sequence[Question]) -> dict[str, bytes]:
+        for key in {question.key for question in questions} - self._answers.keys():
             if self.source is not None and (answer := recall(key)) is not None:
                 self._answers[key] = answer
         return {
-            request.key: pack((request.function, request.args))
-            for request in requests
-            if request.key not in self._answers
+            question.key: pack((question.function, question.args))
+            for question in questions
+            if question.key not in self._answers
         }
 
-    def _request(self, name: str, *args: Any) -> Question:
+    def _question(self, name: str, *args: Any) -> Question:
         workload = next(arg for arg in args if isinstance(arg, Workload))
         model = (
             (self.source.config, self.source.stamp)

@@ -40,35 +40,18 @@ class _Worker:
 
 
 _IDLE: list[_Worker] = []
-# Workers that were started ahead, by their payloads' keys.
-_AHEAD: dict[str, _Worker] = {}
-
-
-def _started(payload: bytes) -> _Worker:
-    worker = _IDLE.pop() if _IDLE else _Worker()
-    worker.pipe.send_bytes(payload)
-    return worker
-
-
-def start(payloads: dict[str, bytes], most: int) -> list[str]:
-    """Start the first of these now, for run_all to collect, and drop any others. Returns the keys that have ended."""
-    for key in _AHEAD.keys() - payloads.keys():
-        _AHEAD.pop(key).stop()
-    for key, payload in payloads.items():
-        if key not in _AHEAD and len(_AHEAD) < most:
-            _AHEAD[key] = _started(payload)
-    return [key for key, worker in _AHEAD.items() if worker.pipe.poll()]
 
 
 def run_all(payloads: dict[str, bytes], workers: int) -> dict[str, Any]:
     """Each payload is (`module:function`, arguments). Returns each one's result, or its Failure."""
     results: dict[str, Any] = {}
-    waiting = sorted(payloads, key=lambda key: key not in _AHEAD)
+    waiting = list(payloads)
     busy: dict[Any, tuple[_Worker, str, float]] = {}
     while waiting or busy:
-        while waiting and (len(busy) < workers or waiting[0] in _AHEAD):
+        while waiting and len(busy) < workers:
             key = waiting.pop(0)
-            worker = _AHEAD.pop(key, None) or _started(payloads[key])
+            worker = _IDLE.pop() if _IDLE else _Worker()
+            worker.pipe.send_bytes(payloads[key])
             busy[worker.pipe] = worker, key, time.monotonic() + TIME_LIMIT_S
         ready = wait(list(busy), timeout=1)
         for pipe in [pipe for pipe, (_, _, end) in busy.items() if pipe in ready or time.monotonic() > end]:

@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
-from autofit.report.words import batch_words, memory_words, printable, speed_words
+from autofit.report.words import memory_words, printable, speed_words
 from autofit.result import Candidate
-from autofit.search.progress import Progress
+from autofit.search.program import Progress
 
 
 class Live(Progress):
@@ -27,21 +27,16 @@ class Live(Progress):
             self.console.print(Text(printable(text) + "…"), soft_wrap=True)
         self._said.add(text)
 
-    def leads(self, candidate: Candidate) -> None:
-        text = f"Best so far: {candidate.label}, batch {batch_words(candidate)} (predicted)"
-        if self.spinner is not None or "Best so far" not in self._said:
-            self.status(text)
-        self._said.add("Best so far")
-
     def finished(self, trial: Candidate, reused: bool) -> None:
-        what = "whole run" if trial.whole_run else "earlier trial" if reused else "trial"
-        what += " on the virtual GPU" * (trial.ran_on == "virtual-gpu")
+        what = ("earlier " if reused else "") + ("whole run" if trial.whole_run else "trial")
+        if trial.ran_on == "virtual-gpu":
+            what += " on the virtual GPU"
         result = (
             f"fits in {memory_words(trial)}, {speed_words(trial)} samples/s"
             if trial.fits
             else f"{trial.outcome}: {trial.reason}"
         )
-        line = f"{what}: {trial.label}, batch {batch_words(trial)}: {result}"
+        line = f"{what}: {trial.name}: {result}"
         self.console.print(Text(printable(line), style="green" if trial.fits else "yellow"), soft_wrap=True)
 
 

@@ -92,7 +92,7 @@ class _Side:
 
     def peak_bytes(self, figures: Figures) -> int | None:
         """None for a run that was stopped, since it had not reached its peak."""
-        if isinstance(figures, Candidate) and words.was_stopped(figures):
+        if isinstance(figures, Candidate) and figures.was_stopped:
             return None
         return figures.vram_bytes if self.name == "VRAM" else figures.ram_bytes
 
@@ -115,7 +115,7 @@ def _ranked(result: SearchResult) -> list[Candidate]:
 
 
 def _nearest_miss(result: SearchResult) -> Candidate | None:
-    misses = [miss for miss in result.candidates if miss.outcome.endswith("_oom") and miss.breakdown]
+    misses = [miss for miss in result.candidates if miss.ran_out and miss.breakdown]
     return min(misses, key=lambda miss: load_ratio(miss.predicted or miss, result.budget), default=None)
 
 
@@ -153,5 +153,5 @@ def _change_words(change_bytes: int) -> str:
 
 
 def _failure_words(candidate: Candidate) -> str:
-    what = "Does not fit" if candidate.outcome.endswith("_oom") else candidate.outcome.capitalize()
+    what = "Does not fit" if candidate.ran_out else candidate.outcome.capitalize()
     return f"{what}: {candidate.reason}" if candidate.reason else what

@@ -15,7 +15,16 @@ from autofit.report import changes, words
 from autofit.report.memory_bars import one_bar, stepped_bars
 from autofit.report.text import WIDTH, emit, indented, line, table_of, unwrapped
 from autofit.report.words import size_words
-from autofit.result import FOLDER, Candidate, Document, Effect, EstimateResult, SearchResult, SweepTable
+from autofit.result import (
+    FOLDER,
+    Candidate,
+    Document,
+    Effect,
+    EstimateResult,
+    SearchResult,
+    SweepTable,
+    Usage,
+)
 from autofit.setup import COMMAND_TASK
 from autofit.sizes import MIB
 
@@ -49,9 +58,7 @@ def _configs(result: SearchResult, folder: str) -> Iterator[RenderableType]:
         if best is None:
             yield line(f"\n{name}: nothing that its config can say fits.", "bold red")
             continue
-        yield line(
-            f"\n{name}: {best.label}, batch {words.batch_words(best)}, {words.memory_words(best)}.", "bold"
-        )
+        yield line(f"\n{name}: {best.name}, {words.memory_words(best)}.", "bold")
         for key, value in config.changes.items():
             yield indented(f"{key}: {json.dumps(value)}")
         yield from (line(text, "yellow") for text in config.to_do)
@@ -101,13 +108,21 @@ def _heading(document: Document, verbose: bool = True) -> Iterator[RenderableTyp
     yield ""
 
 
+def _size_headings(on_card: bool) -> list[str]:
+    return ["VRAM", "RAM"] if on_card else ["RAM"]
+
+
+def _sizes(usage: Usage, on_card: bool) -> list[str]:
+    return [
+        size_words(size) for size in ((usage.vram_bytes, usage.ram_bytes) if on_card else (usage.ram_bytes,))
+    ]
+
+
 def _candidates(candidates: Sequence[Candidate], budget: Budget) -> Table:
     on_card = budget.on_gpu or any(candidate.vram_bytes for candidate in candidates)
     rows = []
     for rank, candidate in enumerate(candidates, 1):
-        sizes = [candidate.vram_bytes] * on_card + [candidate.ram_bytes]
-        stopped = words.was_stopped(candidate)
-        figures = ["–" if stopped else size_words(size) for size in sizes]
+        figures = ["–" if candidate.was_stopped else size for size in _sizes(candidate, on_card)]
         speed = words.speed_words(candidate) if candidate.fits else words.outcome_words(candidate)
         rows.append(
             [
@@ -120,17 +135,19 @@ def _candidates(candidates: Sequence[Candidate], budget: Budget) -> Table:
             ]
         )
     return table_of(
-        ["#", "recipe", "batch", *["VRAM"] * on_card, "RAM", "samples/s", "evidence"], rows, left=(1,)
+        ["#", "recipe", "batch", *_size_headings(on_card), "samples/s", "evidence"], rows, left=(1,)
     )
 
 
 def _shown(result: SearchResult) -> list[Candidate]:
-    """Each method's fastest or its nearest miss, the fit that gives up least, and what failed in another way."""
-    firsts = {candidate.recipe.get("method"): candidate for candidate in reversed(result.candidates)}
-    wanted = [*firsts.values(), words.least_loss(result)]
-    wanted += [miss for miss in result.candidates if not (miss.fits or miss.outcome.endswith("_oom"))]
-    by_label = {one.label: one for one in reversed(result.candidates) if one in wanted}
-    return [one for one in result.candidates if by_label.get(one.label) is one][:MOST_ROWS]
+    """The best of each kind, each other method's nearest miss, the command as it is, and what failed in another way."""
+    fits = {one.kind: one for one in reversed(result.candidates) if one.fits}
+    firsts = {one.recipe.get("method"): one for one in reversed(result.candidates)}
+    wanted = [*fits.values(), *firsts.values()]
+    failures = {one.label: one for one in reversed(result.candidates) if not (one.fits or one.ran_out)}
+    return [
+        one for one in result.candidates if one in wanted or one.unchanged or failures.get(one.label) is one
+    ][:MOST_ROWS]
 
 
 def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
@@ -149,7 +166,7 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
     if shown:
         yield _candidates(shown, result.budget)
     for number, candidate in enumerate(shown, 1):
-        if not candidate.fits and (verbose or not candidate.outcome.endswith("_oom")):
+        if not candidate.fits and (verbose or not candidate.ran_out):
             log = f" (log: {candidate.log})" if candidate.log else ""
             yield line(f"{candidate.label}: {candidate.reason}{log}", "yellow")
         elif (
@@ -164,7 +181,7 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
             share = (candidate.samples_per_s or 0) / (best.samples_per_s or 1)
             what = "; ".join(candidate.gives_up) or "nothing"
             yield line(
-                f"#{number} gives up{' least' * is_least}, at {share:.0%} of the winner's speed: {what}."
+                f"#{number} gives up{' least' if is_least else ''}, at {share:.0%} of the winner's speed: {what}."
             )
     if ram := words.ram_words([fit for fit in shown if fit.fits], result.budget):
         yield line(ram, "yellow")
@@ -176,10 +193,14 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
             yield line(data)
         yield from (stepped_bars if verbose else one_bar)(best, result.budget)
         yield from map(line, ["", *result.why] if verbose and result.why else ())
+    elif own := next((one for one in result.candidates if one.unchanged and one.breakdown), None):
+        yield line("\nThe command as it is:")
+        yield from list((stepped_bars if verbose else one_bar)(own, result.budget))[1:]
+        yield from map(line, result.why)
 
 
 def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]:
-    recipe = f"{result.label}, batch {words.batch_words(result)}"
+    recipe = result.name
     evidence = "on a virtual GPU" if result.ran_on == "virtual-gpu" else result.evidence
     if result.outcome == "unsupported":
         reason, _, command = str(result.reason).partition(": `autofit ")
@@ -187,7 +208,7 @@ def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]
         if command:
             yield unwrapped(f"  autofit {command[:-1]}")
     elif not result.fits:
-        verb = "Does not fit" if result.outcome.endswith("_oom") else "Fails"
+        verb = "Does not fit" if result.ran_out else "Fails"
         yield line(f"{verb} ({evidence}): {recipe}: {result.reason}.", "bold red")
     else:
         judged = result.budget.vram_bytes or result.budget.ram_bytes
@@ -204,7 +225,7 @@ def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]
         if result.ran_on == "virtual-gpu":
             text += f" RAM and speed are {'predicted' if result.ram_bytes else 'not known'}."
         yield line(text, "bold green")
-    has_remedy = result.outcome.endswith("_oom") and any(effect.after for effect in result.effects)
+    has_remedy = result.ran_out and any(effect.after for effect in result.effects)
     remedy, why = (result.why[:1], result.why[1:]) if has_remedy else ([], result.why)
     yield from map(line, remedy)
     if result.log:
@@ -233,34 +254,34 @@ def _effects(effects: Sequence[Effect], budget: Budget) -> Table:
     """The figures that an estimate with those flags prints, or else the differences."""
     rows = []
     for effect in effects:
-        sizes = [
-            signed(effect.memory_bytes),
-            signed(effect.ram_bytes) if abs(effect.ram_bytes) > MIB else "–",
-        ]
+        sizes = [signed(effect.ram_bytes) if abs(effect.ram_bytes) > MIB else "–"]
         if effect.after is not None:
-            sizes = [size_words(effect.after.vram_bytes), size_words(effect.after.ram_bytes)]
+            sizes = _sizes(effect.after, budget.on_gpu)
+        elif budget.on_gpu:
+            sizes.insert(0, signed(effect.memory_bytes))
         fits = {True: "yes", False: "no", None: "–"}[effect.fits]
-        rows.append([effect.flags, *sizes[not budget.on_gpu :], pace(effect.speed_ratio), fits])
-    headings = ["with one change (predicted)", *["VRAM"] * budget.on_gpu, "RAM", "speed", "fits"]
+        rows.append([effect.flags, *sizes, pace(effect.speed_ratio), fits])
+    headings = ["with one change (predicted)", *_size_headings(budget.on_gpu), "speed", "fits"]
     is_judged = (budget.vram_bytes or budget.ram_bytes) and any(effect.fits is not None for effect in effects)
     end = None if is_judged else -1
     return table_of(headings[:end], [row[:end] for row in rows])
 
 
 def _phases(result: EstimateResult) -> Table:
-    predicted = result.predicted.phases if result.predicted else {}
-    is_virtual = result.ran_on == "virtual-gpu"
-    columns = [
-        ("VRAM predicted", "vram_bytes", predicted),
-        ("VRAM on virtual GPU" if is_virtual else "VRAM measured", "vram_bytes", result.phases),
-    ] * result.budget.on_gpu
-    columns += [("RAM predicted", "ram_bytes", predicted)] + [
-        ("RAM measured", "ram_bytes", result.phases)
-    ] * (not is_virtual)
-    if result.workload.task == COMMAND_TASK:  # It has no dry run.
-        columns = [column for column in columns if column[2]] + [
-            ("RAM predicted", "ram_bytes", result.phases)
-        ] * is_virtual
+    is_virtual, predicted = (
+        result.ran_on == "virtual-gpu",
+        result.predicted.phases if result.predicted else {},
+    )
+    columns = []
+    if result.budget.on_gpu:
+        columns.append(("VRAM predicted", "vram_bytes", predicted))
+        columns.append(
+            ("VRAM on virtual GPU" if is_virtual else "VRAM measured", "vram_bytes", result.phases)
+        )
+    columns.append(("RAM predicted", "ram_bytes", result.phases if is_virtual else predicted))
+    if not is_virtual:
+        columns.append(("RAM measured", "ram_bytes", result.phases))
+    columns = [column for column in columns if column[2]]
     rows = [
         [phase, *(size_words(getattr(phases.get(phase), field, None)) for _, field, phases in columns)]
         for phase in result.phases
@@ -274,18 +295,15 @@ def _sweep(table: SweepTable) -> Iterator[RenderableType]:
     rows = [
         [
             *map(str, point.values.values()),
-            *[size_words(point.vram_bytes)] * on_card,
-            size_words(point.ram_bytes),
+            *_sizes(point, on_card),
             words.speed_words(point),
             words.outcome_words(point),
         ]
         for point in table.points
     ]
     yield line(words.source_words(table.points))
-    yield table_of([*names, *["VRAM"] * on_card, "RAM", "samples/s", "fits"], rows, left=range(len(names)))
-    for reason in dict.fromkeys(
-        point.reason for point in table.points if not (point.fits or point.outcome.endswith("_oom"))
-    ):
+    yield table_of([*names, *_size_headings(on_card), "samples/s", "fits"], rows, left=range(len(names)))
+    for reason in dict.fromkeys(point.reason for point in table.points if not (point.fits or point.ran_out)):
         yield line(str(reason), "yellow")
     if table.largest:
         yield ""

@@ -54,11 +54,6 @@ def source_words(candidates: Sequence[Candidate]) -> str:
     return f"All figures are {'measured' if any(candidate.ran for candidate in candidates) else 'predicted'}."
 
 
-def was_stopped(candidate: Candidate) -> bool:
-    """Whether its run ended before it had reached its peak."""
-    return candidate.ran and not candidate.fits and not (candidate.reason or "").startswith("needs ")
-
-
 def outcome_words(candidate: Candidate) -> str:
     return {"gpu_oom": "no: VRAM", "host_oom": "no: RAM", "fits": "yes"}.get(
         candidate.outcome, candidate.outcome
@@ -79,13 +74,15 @@ def job_words(document: Document) -> str:
     workload, count = document.workload, document.parameters
     parts = [f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"] if count else []
     if workload.task == COMMAND_TASK:
-        parts += [f"up to {workload.seq_len} tokens"] * bool(workload.seq_len)
-        return workload.model + f" ({', '.join(parts)})" * bool(parts)
-    parts += [workload.task] * (workload.task != OWN_TASK)
-    parts += [f"{workload.seq_len} tokens"] * (
-        workload.task not in ("image-classification", "speech-seq2seq")
-    )
-    parts += [f"targets of {workload.target_len}"] * bool(workload.target_len)
+        if workload.seq_len:
+            parts.append(f"up to {workload.seq_len} tokens")
+        return f"{workload.model} ({', '.join(parts)})" if parts else workload.model
+    if workload.task != OWN_TASK:
+        parts.append(workload.task)
+    if workload.task not in ("image-classification", "speech-seq2seq"):
+        parts.append(f"{workload.seq_len} tokens")
+    if workload.target_len:
+        parts.append(f"targets of {workload.target_len}")
     return f"{workload.model} ({', '.join(parts)})"
 
 
@@ -125,8 +122,8 @@ def example_words(pieces: Sequence[tuple[str, bool]]) -> str:
 
 
 def least_loss(result: SearchResult) -> Candidate | None:
-    """The fit that gives up least, and of those the fastest."""
-    return min((fit for fit in result.candidates if fit.fits), key=lambda fit: fit.cost, default=None)
+    """The best of the fits that change least of what is learned."""
+    return min((fit for fit in result.candidates if fit.fits), key=lambda fit: fit.lossy_cost, default=None)
 
 
 def ram_words(fits: Sequence[Candidate], budget: Budget) -> str | None:
@@ -150,9 +147,15 @@ def verdict(result: SearchResult) -> str:
         how = f"{passed} on a virtual GPU; speed and RAM are predicted"
     if best.compile_s:
         how += f"; compiling took {duration_words(best.compile_s)}"
-    return (
-        f"{stopped}{'Best so far' if stopped else 'Winner'}: {best.label}, batch {batch_words(best)} ({how})."
-    )
+    if stopped:
+        return f"{stopped}Best so far: {best.name} ({how})."
+    if best.unchanged:
+        return f"It fits as it is, and nothing faster was found: {best.name} ({how})."
+    own = next((one for one in result.candidates if one.unchanged and one.fits and one.samples_per_s), None)
+    if own is not None:
+        gain = (best.samples_per_s or 0) / (own.samples_per_s or 1) - 1
+        return f"It fits as it is. This is {gain:.0%} faster: {best.name} ({how})."
+    return f"Winner: {best.name} ({how})."
 
 
 @dataclass(frozen=True)
@@ -170,7 +173,7 @@ class Bar:
 
 
 def bars(candidate: Candidate, budget: Budget) -> list[Bar]:
-    """Memory by kind against each budget. Only the dry run knows kinds, so these are always predicted."""
+    """Memory by kind against each budget. The kinds come from a dry run, or from a trial's recorded step."""
     figures = candidate.predicted or candidate
     if not figures.breakdown:
         return []
@@ -194,7 +197,8 @@ def _parts(breakdown: dict[str, int]) -> list[tuple[str, int]]:
     least = max(sum(breakdown.values()) / 200, MIB)
     parts = [(KIND_NAMES.get(kind, kind), size) for kind, size in breakdown.items() if size >= least]
     rest = sum(size for size in breakdown.values() if size < least)
-    return sorted(parts, key=lambda part: -part[1]) + [("other", rest)] * (rest >= MIB)
+    parts.sort(key=lambda part: -part[1])
+    return [*parts, ("other", rest)] if rest >= MIB else parts
 
 
 def commands(
@@ -227,7 +231,9 @@ def commands(
     if best is not None and not best.verified and budget.nodes == 1 and (every or not is_unchecked):
         steps.append((f"Check it on {'the real card' if budget.on_gpu else 'this machine'}", verify))
     if is_unchecked:
-        purpose = "Check it now, on a virtual GPU" + " (on the real card, leave out --device)" * (not every)
+        purpose = "Check it now, on a virtual GPU" + (
+            "" if every else " (on the real card, leave out --device)"
+        )
         steps.append((purpose, f"{verify} --device virtual"))
     return steps
 

@@ -1,1 +1,1 @@
-"""Choose among recipes: plan on dry runs, decide on trials, explain the outcome."""
+"""One loop on an Optuna study: rank the recipes, run the best that is untried, and check the winner."""

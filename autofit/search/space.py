@@ -12,10 +12,13 @@ from autofit.plugin import Context, Option, Recipe, Strategy, When
 from autofit.registry import registry
 from autofit.result import Candidate
 from autofit.setup import LOADING_ENV, Setup, Value
+from autofit.trial.run import Run
 
 # The two keys that the search itself knows: it shows each method's best, and scales by the batch size.
 METHOD, BATCH, ACCUM = "method", "batch_size", "grad_accum"
 RATE = "learning_rate"
+# An option that costs less, such as 16-bit arithmetic or the need for a library, leaves what is learned the same.
+LOSSY = 10
 
 # What every Setup starts from. These affect memory, so they are written out even where they are defaults.
 _COMMON = {
@@ -47,11 +50,10 @@ class UserSettings:
     kept: Mapping[str, Any] = field(default_factory=dict)
     # The keys that are pinned to keep their choice, and not by a flag. A framework may overrule these.
     held: frozenset[str] = frozenset()
-    # What a file makes of a Setup that is written to it, if anything, and that file in a sentence.
-    through_file: Callable[[Setup], Setup | None] | None = field(default=None, repr=False)
-    file: str = ""
     # The setting that reads the model's logits, if any does.
     reads_logits: str | None = None
+    # True where a trial has shown that they work, whatever their strategies would say.
+    has_run: bool = False
 
 
 def recipe_of(setup: Setup, context: Context) -> dict[str, Value]:
@@ -89,8 +91,18 @@ def identity(recipe: Recipe) -> tuple[Value, ...]:
     return tuple(recipe[key] for key in sorted(recipe) if key not in (BATCH, ACCUM))
 
 
+def is_same(first: Recipe, second: Recipe) -> bool:
+    return all(second.get(key, value) == value for key, value in first.items())
+
+
 class Space:
-    def __init__(self, context: Context, given: UserSettings | None = None) -> None:
+    # Why the micro-batch cannot be smaller than the program's own.
+    why_not_smaller: str | None = None
+
+    def __init__(
+        self, context: Context, given: UserSettings | None = None, strategies: Sequence[Strategy] = ()
+    ) -> None:
+        """With no `strategies`, the program takes all that are installed."""
         self.context, self.given = context, given
         self.skipped = {f"strategy {name}": reason for name, reason in registry().broken.items()}
         # Every option that can work, and of those the ones that the pins allow.
@@ -98,31 +110,31 @@ class Space:
         self._unavailable: dict[str, dict[str, str]] = {}
         self.notes: list[str] = []
         self._strategies: dict[tuple[str, Value], Strategy] = {}
-        for strategy in registry().strategies.values():
-            offered = self.offered.setdefault(strategy.key, {})
+        own = recipe_of(given.setup, context) if given and given.setup else {}
+        working = (
+            {choice for choice in own.items() if choice[0] != BATCH} if given and given.has_run else set()
+        )
+        for strategy in strategies or registry().strategies.values():
+            key, offered = strategy.key, self.offered.setdefault(strategy.key, {})
             for option in strategy.options(context):
-                self._strategies[strategy.key, option.value] = strategy
-                if option.unavailable is None:
+                self._strategies[key, option.value] = strategy
+                if option.unavailable is None or (key, option.value) in working:
                     offered[option.value] = Choice(option, strategy)
-                else:
-                    self._unavailable.setdefault(strategy.key, {})[str(option.value)] = option.unavailable
-                    if option.is_expected and strategy.key not in context.job.pins:
-                        self.notes.append(
-                            f"Skipped {as_flag(strategy.key, option.value)}: {option.unavailable}."
-                        )
-        self.own = recipe_of(given.setup, context) if given and given.setup else {}
+                    continue
+                self._unavailable.setdefault(key, {})[str(option.value)] = option.unavailable
+                if option.is_expected and key not in context.job.pins and not working:
+                    self.notes.append(f"Skipped {as_flag(key, option.value)}: {option.unavailable}.")
+        self.own = {key: value for key, value in own.items() if key in self.offered}
         for key, value in self.own.items():
             if key != BATCH and (key, value) not in self._strategies:
-                self.offered[key][value] = Choice(
-                    Option(value, label=f"{key} {value}" if isinstance(value, int | float) else value)
-                )
+                label = value if isinstance(value, str) else f"{key} {value}"
+                self.offered[key][value] = Choice(Option(value, label=label))
         if given and given.setup and given.reads_logits:
             for key, option in without_logits(given.setup, context):
                 del self.offered[key][option.value]
                 reason = f"the model would return no logits, which your {given.reads_logits} needs"
                 self._unavailable.setdefault(key, {})[str(option.value)] = reason
         self._own_conflicts = set(self._conflicts(self.own))
-        self._read_back: dict[str, Recipe] = {}
         if unknown := sorted(context.job.pins.keys() - self.offered.keys()):
             raise BadInput(
                 f"--pin {unknown[0]}: no strategy has that name; there are {', '.join(self.offered)}"
@@ -144,9 +156,8 @@ class Space:
             if pins
             else dict(offered)
         )
-        if (
-            key == BATCH and allowed and not pins
-        ):  # No recipe holds its size, so `grid` cannot leave these out.
+        # No recipe of a grid has a batch size, so `grid` cannot leave these out.
+        if key == BATCH and allowed and not pins:
             allowed = {size: one for size, one in allowed.items() if one.option.when < When.ON_REQUEST}
             if not allowed:
                 raise BadInput(
@@ -178,6 +189,33 @@ class Space:
                 if not self.allowed[key]:
                     raise AutofitError(f"{as_flag(key, value)} cannot be used: {reason}")
 
+    @property
+    def first(self) -> Recipe:
+        """The user's own choice for each key where the pins allow that, and else the first that they allow."""
+        return {
+            key: self.own[key] if self.own.get(key) in allowed else next(iter(allowed))
+            for key, allowed in self.allowed.items()
+        }
+
+    def allows(self, recipe: Recipe) -> bool:
+        """Whether a recipe that has been run may win."""
+        return True
+
+    def learn(self, runs: Sequence[Run]) -> None:
+        """Take in what runs have shown of the program."""
+
+    def grids(self) -> dict[Value, list[tuple[Recipe, When]]]:
+        """The grid of each method that is searched."""
+        pinned = METHOD in self.context.job.pins
+        methods = [
+            value
+            for value, one in self.allowed[METHOD].items()
+            if pinned or one.option.when < When.ON_REQUEST
+        ]
+        if found := {method: grid for method in methods if (grid := self.grid(method))}:
+            return found
+        raise self.contradiction()
+
     def grid(self, method: Value) -> list[tuple[Recipe, When]]:
         """The method's recipes, less their batch size, each with when it is worth trying.
 
@@ -199,24 +237,8 @@ class Space:
         return []
 
     def _as_written(self, recipe: Recipe) -> Recipe | None:
-        """What the recipe becomes in the user's file, which may have no keys for it. None if the pins forbid that."""
-        if self.given is None or self.given.through_file is None:
-            return recipe
-        written = self._written(recipe)
-        is_possible = written is not None and all(
-            value in (self.offered if key in self.given.held else self.allowed)[key]
-            for key, value in written.items()
-            if key != ACCUM
-        )
-        return written if written and is_possible and self._written(written) == written else None
-
-    def _written(self, recipe: Recipe) -> Recipe | None:
-        setup = self._through_file(self._wanted({BATCH: self.own.get(BATCH, 1), **recipe}))
-        if setup is None:
-            return None
-        if (name := repr(setup)) not in self._read_back:
-            self._read_back[name] = recipe_of(setup, self.context)
-        return {key: value if key == ACCUM else self._read_back[name][key] for key, value in recipe.items()}
+        """What the recipe becomes in the user's file, if they have one."""
+        return recipe
 
     def _walk(
         self,
@@ -249,14 +271,6 @@ class Space:
             elif unrequested:
                 yield from self._walk(keys, choices, {**recipe, key: value}, when, unrequested - 1)
 
-    def methods(self) -> list[Value]:
-        pinned = METHOD in self.context.job.pins
-        return [
-            value
-            for value, choice in self.allowed[METHOD].items()
-            if pinned or choice.option.when < When.ON_REQUEST
-        ]
-
     def _conflicts(self, recipe: Recipe) -> Iterator[tuple[str, str]]:
         for key, value in recipe.items():
             strategy = self._strategies.get((key, value))
@@ -268,12 +282,6 @@ class Space:
         for key, reason in self._conflicts(recipe):
             if (key, reason) not in self._own_conflicts:
                 return f"{as_flag(key, recipe[key])}: {reason}"
-        if self.given and self.given.through_file and (written := self._written(recipe) or {}) != recipe:
-            lost = [key for key in recipe if written.get(key) != recipe[key]]
-            key = next(
-                (key for key in lost if key in self.context.job.pins and key not in self.given.held), lost[0]
-            )
-            return f"{as_flag(key, recipe[key])}: {self.given.file} cannot say that"
         return None
 
     def nearest(self, recipe: Recipe, fixed: Mapping[str, Value]) -> Recipe | None:
@@ -305,55 +313,56 @@ class Space:
         return recipe
 
     def contradiction(self, recipe: Recipe | None = None) -> BadInput:
-        reason = self.conflict(recipe or {key: next(iter(allowed)) for key, allowed in self.allowed.items()})
-        pins = " ".join(as_flag(key, ",".join(words)) for key, words in self.context.job.pins.items())
-        return BadInput(f"no recipe has {pins}. {reason}")
+        reason = self.conflict(recipe or self.first)
+        held = self.given.held if self.given else ()
+        pins = [
+            as_flag(key, ",".join(words)) for key, words in self.context.job.pins.items() if key not in held
+        ]
+        return BadInput(f"no recipe has {' '.join(pins) or 'your own settings'}. {reason}")
 
     def batches(self) -> list[tuple[int, int]]:
         """Each allowed micro-batch size with its accumulation, smallest first."""
-        recipe = {key: next(iter(offered)) for key, offered in self.offered.items()}
-        sizes = sorted(int(size) for size in self.allowed[BATCH])
-        return [
-            (size, self._apply(BATCH, {**recipe, BATCH: size}, Setup(), self.context).grad_accum)
-            for size in sizes
-        ]
+        return [(size, self.grad_accum(size)) for size in sorted(map(int, self.allowed[BATCH]))]
+
+    def grad_accum(self, size: int) -> int:
+        total = self.context.job.effective_batch
+        return self.context.budget.ranks.grad_accum(total, size) if isinstance(total, int) else 1
+
+    def steps(self, first: Recipe, second: Recipe) -> int:
+        """How far apart two recipes are. Each choice counts as one step, and so does the next micro-batch."""
+        low, high = sorted(int(recipe[BATCH]) for recipe in (first, second))
+        return distance(first, second) + sum(low < int(size) <= high for size in self.allowed[BATCH])
 
     def setup(self, recipe: Recipe) -> Setup:
-        wanted = self._wanted(recipe)
-        return self._through_file(wanted) or wanted
+        """What a run of the recipe is given, and an export holds."""
+        return self.whole_setup(recipe)
 
-    def _wanted(self, recipe: Recipe) -> Setup:
-        """The user's Setup, with what the strategies write differently for this recipe than for theirs."""
+    def whole_setup(self, recipe: Recipe) -> Setup:
+        """All that it then trains with: the user's settings, and what strategies write differently for this recipe."""
         setup = self._applied(recipe, self.context)
         if self.given is None or self.given.setup is None:
             return setup.merge(training=_CONVENIENT)
-        theirs = self._on_base(self.given.setup).patched(self._own_applied, setup)
-        theirs = theirs.merge(training=self.given.kept)
-        if recipe[METHOD] == self.own[METHOD] or RATE not in setup.training:
-            return theirs
-        return theirs.merge(training={RATE: self._rate(self.given.kept.get(RATE), setup.training[RATE])})
+        own = self._on_base(self.given.setup).patched(self._own_applied, setup)
+        own = own.merge(training=self.given.kept)
+        if recipe.get(METHOD) == self.own.get(METHOD) or RATE not in setup.training:
+            return own
+        return own.merge(training={RATE: self._rate(self.given.kept.get(RATE), setup.training[RATE])})
 
-    def _rate(self, theirs: float | None, usual: float) -> float:
+    def _rate(self, own: float | None, usual: float) -> float:
         """For another method than the user's: its usual rate, unless theirs already lies beyond that."""
         before = self._own_applied.training.get(RATE)
-        if theirs is None or before is None:
+        if own is None or before is None:
             return usual
         # Where the model rules out the method that their settings stand for, the rate was meant for this one.
         if usual == before or str(self.own[METHOD]) in self._unavailable.get(METHOD, {}):
-            return theirs
-        return max(theirs, usual) if usual > before else min(theirs, usual)
+            return own
+        return max(own, usual) if usual > before else min(own, usual)
 
     @cached_property
     def _own_applied(self) -> Setup:
         """Under a job with no flags, so that a flag such as the LoRA rank counts as a change."""
         job = Job(model=self.context.job.model, effective_batch=self.context.job.effective_batch)
         return self._applied(self.own, replace(self.context, job=job))
-
-    def _through_file(self, setup: Setup) -> Setup | None:
-        if self.given is None or self.given.through_file is None:
-            return setup
-        written = self.given.through_file(setup)
-        return written and self._on_base(written)
 
     def _on_base(self, setup: Setup) -> Setup:
         on_cpu = not self.context.budget.on_gpu
@@ -374,11 +383,11 @@ class Space:
         return setup if strategy is None else strategy.apply(recipe[key], recipe, setup, context)
 
     def options(self, recipe: Recipe) -> list[Option]:
-        return [offered[recipe[key]].option for key, offered in self.offered.items()]
+        return [offered[recipe[key]].option for key, offered in self.offered.items() if key != BATCH]
 
     def blank(self, recipe: Recipe) -> Candidate:
         """A recipe's Candidate, with no figures yet."""
-        options, setup = self.options(recipe), self.setup(recipe)
+        options, setup = self.options(recipe), self.whole_setup(recipe)
         full: dict[str, Value] = {}
         for key in self.offered:
             full[key] = recipe[key]
@@ -390,13 +399,18 @@ class Space:
             label=", ".join(option.label for option in options if option.label),
             gives_up=[option.gives_up for option in options if option.gives_up],
             cost=self.cost(recipe),
+            lossy_cost=self.lossy_cost(recipe),
         )
 
+    def savings(self, recipe: Recipe) -> float:
+        """An order for recipes that nothing has sized: the shares of memory that their options free, added up."""
+        return sum(1 - share for option in self.options(recipe) for share in option.leaves.values())
+
+    def lossy_cost(self, recipe: Recipe) -> int:
+        return sum(option.cost // LOSSY * LOSSY for option in self.options(recipe))
+
     def cost(self, recipe: Recipe) -> int:
-        """Of equally fast recipes, the one that changes least in a user's file wins."""
-        choices = [(key, value) for key, value in recipe.items() if key not in (BATCH, ACCUM)]
-        changes = distance(self.own, recipe) if self.given and self.given.through_file else 0
-        return changes + sum(self.offered[key][value].option.cost for key, value in choices)
+        return sum(option.cost for option in self.options(recipe))
 
     def suggestions(self, candidate: Candidate) -> list[str]:
         """What strategies that were not searched have to say about the winner, or the nearest miss."""
@@ -413,7 +427,7 @@ class Space:
         """The variants that strategies suggest, given how this candidate fared."""
         found: list[Recipe] = []
         for key, allowed in (self.offered if pinned_too else self.allowed).items():
-            strategy = self.offered[key][candidate.recipe[key]].strategy
+            strategy = self._strategies.get((key, candidate.recipe[key]))
             value = strategy and strategy.remedy(candidate.recipe[key], candidate)
             if (
                 value is not None

@@ -1,61 +1,30 @@
-"""The Optuna study behind a measured search: its storage, its sampler and its pruner."""
+"""The Optuna study that holds a search's runs, and the cache that keeps them for the next search."""
 
+import base64
 import os
-import statistics
+import pickle
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
-from optuna.trial import FrozenTrial, TrialState
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.trial import TrialState
 
-from autofit.cache import recall_all, remember
+from autofit.cache import key_of, recall_all, remember
 from autofit.hardware.budget import Budget
-from autofit.plugin import Recipe
-from autofit.result import Candidate, judge
-from autofit.search.space import Space
+from autofit.hardware.machine import Machine
+from autofit.hardware.resolve import Target
+from autofit.job import Job
+from autofit.result import Candidate, budget_shares, judge
+from autofit.search.space import ACCUM, BATCH
+from autofit.setup import Value
+from autofit.trial.run import Run
 
-# A trial that reaches less than this share of the best speed is cut short.
-CLEARLY_SLOWER = 0.7
-# Of the recipes that could still win, the sampler chooses among this many of the likeliest.
-SHORTLIST = 2
-_TRIALS_BEFORE_SAMPLING = 3
-# What is free differs a little from one run to the next.
+# What is free on a machine differs by about this much from one search to the next.
 _SAME_LIMIT = 1.02
-
-
-class ShortlistSampler(optuna.samplers.BaseSampler):
-    """Takes the predicted best at first. Later TPE chooses among the leaders, by what the trials showed."""
-
-    def __init__(self, distributions: dict[str, BaseDistribution]) -> None:
-        self.distributions = distributions
-        self.shortlist: Sequence[Recipe] = ()
-        self._tpe = optuna.samplers.TPESampler(seed=0, n_startup_trials=_TRIALS_BEFORE_SAMPLING)
-
-    def infer_relative_search_space(
-        self, study: optuna.Study, trial: FrozenTrial
-    ) -> dict[str, BaseDistribution]:
-        return self.distributions
-
-    def sample_relative(
-        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
-        leaders = self.shortlist[:SHORTLIST]
-        if len(study.get_trials(states=[TrialState.COMPLETE])) < _TRIALS_BEFORE_SAMPLING:
-            return dict(leaders[0])
-        disputed = [key for key in search_space if len({recipe[key] for recipe in leaders}) > 1]
-        liked = {key: self.sample_independent(study, trial, key, search_space[key]) for key in disputed}
-        return dict(
-            max(leaders, key=lambda recipe: sum(recipe[key] == value for key, value in liked.items()))
-        )
-
-    def sample_independent(
-        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
-    ) -> Any:
-        return self._tpe.sample_independent(study, trial, param_name, param_distribution)
+# job.py's bound on a count.
+_BATCHES = IntDistribution(1, 2**24, log=True)
 
 
 @contextmanager
@@ -63,79 +32,82 @@ def _quiet() -> Iterator[None]:
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
+        yield
     finally:
         optuna.logging.set_verbosity(level)
 
 
 class Study:
-    """It lives in memory. Each finished trial is also one entry of the cache, so searches need no lock."""
+    """A recipe is a trial's parameters, its speed is the value, and each budget is a constraint."""
 
-    def __init__(self, key: str | None, space: Space, budget: Budget) -> None:
-        """With no key nothing is stored."""
-        self.budget, self._folder = budget, key and f"studies/{key}"
-        self._sampler = ShortlistSampler(
-            {key: CategoricalDistribution(list(offered)) for key, offered in space.offered.items()}
-        )
+    def __init__(self, choices: Mapping[str, Sequence[Value]], budget: Budget) -> None:
+        self._budget = budget
+        self._distributions: dict[str, BaseDistribution] = {
+            key: _BATCHES if key == BATCH else CategoricalDistribution(values)
+            for key, values in choices.items()
+            if key != ACCUM
+        }
+        with _quiet():  # The search names every trial's recipe, so the sampler is never asked.
+            self.optuna = optuna.create_study(direction="maximize", sampler=optuna.samplers.RandomSampler())
+
+    @property
+    def runs(self) -> list[Run]:
+        return [trial.user_attrs["run"] for trial in self.optuna.get_trials(deepcopy=False)]
+
+    def record(self, candidate: Candidate, **attributes: object) -> None:
+        params = {key: value for key, value in candidate.recipe.items() if key in self._distributions}
         with _quiet():
-            self._study = optuna.create_study(direction="maximize", sampler=self._sampler)
-            for stored in recall_all(self._folder) if self._folder else ():
-                candidate = Candidate.model_validate(stored["candidate"])
-                if self._holds(candidate, stored["vram_limit_bytes"]):
-                    self._study.enqueue_trial(stored["params"])
-                    self._tell(self._study.ask(self._sampler.distributions), candidate)
+            self.optuna.enqueue_trial(params, attributes)
+            trial = self.optuna.ask({key: self._distributions[key] for key in params})
+            if not (candidate.fits or candidate.ran_out):
+                self.optuna.tell(trial, state=TrialState.FAIL)
+                return
+            excess = {name: share - 1 for name, share in budget_shares(candidate, self._budget).items()}
+            if candidate.ran_out and max(excess.values(), default=0) <= 0:  # It was stopped before its peak.
+                excess["VRAM" if candidate.outcome == "gpu_oom" else "RAM"] = 1
+            for name, share in excess.items():
+                trial.set_constraint(name, share)
+            self.optuna.tell(trial, candidate.samples_per_s or 0)
 
-    def _holds(self, candidate: Candidate, vram_limit_bytes: int | None) -> bool:
-        """Whether a run under that limit would end in the same way today."""
-        if candidate.fits:
-            return judge(candidate, self.budget)[0] == "fits"
-        if candidate.outcome == "host_oom":  # Below the budget, it was the machine that had no more.
-            limit = self.budget.ram_limit_bytes
-            return limit is not None and (candidate.ram_bytes or 0) * _SAME_LIMIT > limit
-        if candidate.outcome == "gpu_oom":
-            now, then = self.budget.vram_limit_bytes, vram_limit_bytes
-            return now is None or then is None or now <= then * _SAME_LIMIT
-        # The cause of a crash, a timeout or a missing library may have gone since.
-        return candidate.outcome == "diverged"
 
-    def finished(self) -> list[Candidate]:
-        """Its runs, which begin with those of earlier searches that still hold under today's budget."""
-        trials = self._study.get_trials(deepcopy=False)
-        return [trial.user_attrs["candidate"] for trial in trials if "candidate" in trial.user_attrs]
+def study_of(runs: Sequence[Candidate], budget: Budget) -> optuna.Study:
+    """For Optuna's plots and its dashboard, so it holds only plain values."""
+    choices: dict[str, list[Value]] = {}
+    for key, value in dict.fromkeys(choice for run in runs for choice in run.recipe.items()):
+        choices.setdefault(key, []).append(value)
+    study = Study(choices, budget)
+    for run in runs:
+        study.record(run, **run.model_dump(mode="json", exclude={"recipe", "predicted"}))
+    return study.optuna
 
-    def run(
-        self,
-        shortlist: Sequence[Recipe],
-        best_speed: float,
-        trial_of: Callable[[Recipe, Callable[[float], bool]], Candidate],
-    ) -> Candidate:
-        """Run one of the recipes. `trial_of` gets it, and a function that tells whether a speed is hopeless."""
-        self._sampler.shortlist = shortlist
-        self._study.pruner = optuna.pruners.ThresholdPruner(lower=CLEARLY_SLOWER * best_speed)
-        with _quiet():
-            trial = self._study.ask(self._sampler.distributions)
-        speeds: list[float] = []
 
-        def is_hopeless(speed: float) -> bool:
-            speeds.append(speed)
-            trial.report(statistics.median(speeds), len(speeds))
-            return trial.should_prune()
+def study_key(job: Job, target: Target, machine: Machine, *program: object) -> str:
+    """The same for searches whose runs are each other's. `program` is whatever tells the program from others."""
+    hardware = machine.cpu_name, machine.cores, machine.ram_total_bytes, [gpu.uuid for gpu in target.gpus]
+    return key_of(job.replace(model="", max_trials=None, timeout_s=None), hardware, *program)
 
-        candidate = trial_of(trial.params, is_hopeless)
-        if self._folder:
-            stored = {"params": trial.params, "vram_limit_bytes": self.budget.vram_limit_bytes}
-            name = f"{time.time_ns()}-{os.getpid()}"
-            remember(name, {**stored, "candidate": candidate.model_dump(mode="json")}, self._folder)
-        with _quiet():
-            self._tell(trial, candidate)
-        return candidate
 
-    def _tell(self, trial: optuna.Trial, candidate: Candidate) -> None:
-        trial.set_user_attr("candidate", candidate)
-        if not candidate.fits:
-            self._study.tell(trial, state=TrialState.FAIL)
-        elif candidate.pruned:
-            self._study.tell(trial, state=TrialState.PRUNED)
-        else:
-            self._study.tell(trial, candidate.samples_per_s or 0)
+def store(key: str | None, run: Run, budget: Budget) -> None:
+    """Each run is an entry of its own, so searches need no lock."""
+    if key is not None:
+        entry = base64.b64encode(pickle.dumps((run, budget.vram_limit_bytes))).decode()
+        remember(f"{time.time_ns()}-{os.getpid()}", entry, f"studies/{key}")
+
+
+def stored_runs(key: str | None, budget: Budget) -> list[Run]:
+    """Those of earlier searches that would end in the same way today."""
+    entries = [pickle.loads(base64.b64decode(entry)) for entry in recall_all(f"studies/{key}")] if key else []
+    return [run for run, limit in entries if _holds(run.candidate, limit, budget) and run.is_current()]
+
+
+def _holds(candidate: Candidate, vram_limit_bytes: int | None, budget: Budget) -> bool:
+    if candidate.fits:
+        return judge(candidate, budget)[0] == "fits"
+    if candidate.outcome == "host_oom":  # Below the budget, it was the machine that had no more.
+        limit = budget.ram_limit_bytes
+        return limit is not None and (candidate.ram_bytes or 0) * _SAME_LIMIT > limit
+    if candidate.outcome == "gpu_oom":
+        now, then = budget.vram_limit_bytes, vram_limit_bytes
+        return now is None or then is None or now <= then * _SAME_LIMIT
+    # The cause of a crash, a timeout or a missing library may have gone since.
+    return candidate.outcome == "diverged"

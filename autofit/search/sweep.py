@@ -3,15 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from autofit.errors import BadInput
 from autofit.job import OPTIONS, Job, key_name, literal, make_job
 from autofit.registry import registry
 from autofit.result import Candidate, Point, SweepTable
-from autofit.search.resolved import ResolvedJob, Session
+from autofit.search.program import Program, ResolvedJob
 
 MOST_POINTS = 1000
 # The options that may be varied besides the pins. The budget stays put, since it is the line in the plot.
@@ -36,60 +34,48 @@ def parse_values(vary: Mapping[str, Any]) -> dict[str, list[Any]]:
     count = math.prod(map(len, varied.values()))
     if not varied or count > MOST_POINTS:
         raise BadInput(
-            f"a sweep takes 1 to {MOST_POINTS} points, as in --vary batch-size=1,8,32; this has {count * bool(varied)}"
+            f"a sweep takes 1 to {MOST_POINTS} points, as in --vary batch-size=1,8,32; this has {count if varied else 0}"
         )
     return {name: [literal(word) for word in words] for name, words in varied.items()}
 
 
-def _job_at(
-    session: Session, job: Job, values: Mapping[str, Any], resolve_job: Callable[[Session, Job], ResolvedJob]
-) -> ResolvedJob:
+def _job_at(program: Program, job: Job, values: Mapping[str, Any]) -> tuple[Program, Job]:
     pins = {strategy.key for strategy in registry().strategies.values()}
     settings = {name: value for name, value in values.items() if name in _WORKLOAD}
     parsed = make_job(job.model, settings)
     job = job.replace(**{name: getattr(parsed, name) for name in settings})
     job = job.pinned(**{name: value for name, value in values.items() if name in pins})
-    rest = {name: value for name, value in values.items() if name not in pins and name not in settings}
-    builder = session.workload.builder
-    if builder is None:
-        return resolve_job(session, job.replace(overrides={**job.overrides, **rest}))
-    builder = replace(builder, build=partial(builder.build, **rest), identity=repr(rest))
-    return resolve_job(replace(session, workload=session.workload.replace(builder=builder)), job)
+    return program.varied(
+        job, {name: value for name, value in values.items() if name not in {*pins, *settings}}
+    )
 
 
 def sweep(
-    session: Session,
+    program: Program,
     job: Job,
     varied: Mapping[str, Sequence[Any]],
-    resolve_job: Callable[[Session, Job], ResolvedJob],
-    measure: Callable[[ResolvedJob, Candidate], Candidate] | None,
+    settle: Callable[[Program, Job], ResolvedJob],
+    judged: Callable[[ResolvedJob], Candidate],
 ) -> SweepTable:
     grid = [dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values())]
     jobs: list[ResolvedJob | BadInput] = []
     for values in grid:
         try:
-            opened = _job_at(session, job, values, resolve_job)
-            opened.space.plain()
-            jobs.append(opened)
+            resolved = settle(*_job_at(program, job, values))
+            resolved.space.plain()
+            jobs.append(resolved)
         except BadInput as error:  # Other points may still make sense, as when only this length is too long.
             jobs.append(error)
     good = [resolved for resolved in jobs if isinstance(resolved, ResolvedJob)]
     if not good:
         raise next(error for error in jobs if isinstance(error, BadInput))
-    session.predictor.exact(
-        [
-            (resolved.workload, resolved.space.setup(resolved.space.plain()), resolved.budget)
-            for resolved in good
-        ]
-    )
-    points = []
-    for values, resolved in zip(grid, jobs, strict=True):
-        if isinstance(resolved, BadInput):
-            candidate = Candidate(recipe={}, outcome="unsupported", reason=str(resolved))
-        else:
-            (candidate,) = resolved.predict([resolved.space.plain()])
-            candidate = measure(resolved, candidate) if measure else candidate
-        points.append(Point(**vars(candidate), values=values))
+    good[0].estimator.prepare([(resolved, resolved.space.plain()) for resolved in good])
+    points = [
+        Point(recipe={}, outcome="unsupported", reason=str(one), values=values)
+        if isinstance(one, BadInput)
+        else Point(**vars(judged(one)), values=values)
+        for values, one in zip(grid, jobs, strict=True)
+    ]
     has_budget = good[0].budget.vram_bytes or good[0].budget.ram_bytes
     return SweepTable(
         **good[0].document(), points=points, largest=_largest(points, varied) if has_budget else []

@@ -49,7 +49,7 @@ class Run:
 
     candidate: Candidate
     setup: Setup
-    observations: Observations
+    observations: Observations = field(default_factory=Observations)
     trace: Trace | None = None
     notes: tuple[str, ...] = ()
     # Why a command did not come to train, where memory was not the cause.

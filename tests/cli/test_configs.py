@@ -9,11 +9,11 @@ import torch
 import yaml
 
 import autofit
-from autofit.api.calls import Call
+from autofit.api.call import Call
 from autofit.job import OPTIONS, make_job
 from autofit.models import frameworks
 from autofit.phrases import shell_word
-from autofit.search.user_settings import checking_command
+from autofit.programs.user_settings import checking_command
 
 PINS = {"zero": 0, "attention": "sdpa", "checkpointing": "full"}
 

@@ -10,7 +10,7 @@ from autofit.cli import doctor
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.result import Usage, judge, load_ratio
-from autofit.search.planner import Planner, peaks
+from autofit.search.ranking import load
 from autofit.sizes import GIB
 
 SHARED = Budget(card=find_card("GB10"), vram_bytes=100 * GIB, ram_bytes=100 * GIB, headroom=0)
@@ -37,11 +37,11 @@ def test_the_reason_names_the_budget_that_is_too_small():
 
 def test_the_planner_counts_both(tmp_path):
     resolved = resolved_job(model_configs.write("deep", tmp_path), gpu="GB10", ram="8GB", method="full")
-    planner = Planner(resolved)
+    planner = resolved.estimator.planner
     planner.estimate([resolved.space.grid("full")[0][0]])
-    ((recipe, estimate),) = planner.estimates()
-    loads = [proposal.load for proposal in planner.proposals_of(recipe, estimate)]
-    assert loads == pytest.approx(peaks(estimate).sum(axis=0) / resolved.budget.ram_limit_bytes)
+    ((_, coarse),) = planner.known()
+    loads = [load(estimate, resolved.budget) for estimate in planner.estimates()]
+    assert loads == pytest.approx(coarse.peaks().sum(axis=0) / resolved.budget.ram_limit_bytes)
 
 
 def test_doctor_names_a_dropped_card(command, monkeypatch):

@@ -1,6 +1,7 @@
 import json
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import model_configs
 import pytest
@@ -10,8 +11,10 @@ from autofit.hardware.machine import Gpu, probe
 from autofit.hardware.resolve import resolve
 from autofit.job import Job
 from autofit.result import Candidate
-from autofit.search.resolved import ResolvedJob, Session
+from autofit.search.program import ResolvedJob
 from autofit.sizes import GIB
+
+pytestmark = pytest.mark.slow
 
 JOBS = {
     "too long": (
@@ -50,6 +53,6 @@ def test_a_process_is_named_where_it_alone_keeps_a_recipe_from_fitting(needs_gib
     gpu = Gpu(uuid="GPU-0", name="Tesla T4", capability=(7, 5), other_users=("ollama (pid 7)",), **sizes)
     job, machine = Job(model="m"), probe().replace(gpus=(gpu,))
     target = resolve(job, machine, runs_trials=True)
-    resolved = ResolvedJob(Session(None, machine, None), job, target, None, None)
+    resolved = ResolvedJob(SimpleNamespace(machine=machine), job, target, None, None)
     held = advice._held_by_others(resolved, Candidate(recipe={}, vram_bytes=needs_gib * GIB, ram_bytes=1))
     assert held == ("the 12.0 GB of VRAM held by ollama (pid 7)" if is_named else None)

@@ -8,6 +8,8 @@ from pathlib import Path
 import model_configs
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["--set", "num_hidden_layers=2", "--gpu", "3090"]
 
 

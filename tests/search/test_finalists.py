@@ -9,9 +9,10 @@ from jobs import resolved_job
 import autofit
 from autofit.errors import Unsupported
 from autofit.hardware.budget import Budget
+from autofit.hardware.cards import find_card
 from autofit.job import make_job
+from autofit.programs import model as model_program
 from autofit.result import Candidate
-from autofit.search import finalists
 from autofit.search.ranking import rank
 
 PLAIN = {"gpu": "4090", "seq_len": 64, "method": "lora", "precision": "bf16", "batch_size": 8}
@@ -22,30 +23,34 @@ def deep(tmp_path_factory):
     return model_configs.write("deep", tmp_path_factory.mktemp("models"))
 
 
+@pytest.mark.slow
 def test_a_choice_of_compiling_and_packing_is_left_to_the_winner(deep):
-    job = resolved_job(deep, **PLAIN, compile="off,on", packing="off,on")
-    assert {(recipe["compile"], recipe["packing"]) for recipe, _ in job.space.grid("lora")} == {
-        ("off", "off")
-    }
-    variants = finalists.variants(job, job.space.blank(job.space.plain()))
-    assert [(recipe["compile"], recipe["packing"]) for recipe in variants] == [
+    def runs(**pins):
+        result = autofit.find(deep, **PLAIN, **pins, predict=True)
+        return sorted((one.recipe["compile"], one.recipe["packing"]) for one in result.candidates)
+
+    assert runs(compile="off,on", packing="off,on") == [
+        ("off", "off"),
         ("off", "on"),
         ("on", "off"),
         ("on", "on"),
     ]
-    unasked = resolved_job(deep, **PLAIN)
-    assert finalists.variants(unasked, unasked.space.blank(unasked.space.plain())) == []
+    assert runs() == [("off", "off")]
 
 
+@pytest.mark.slow
 def test_compiling_goes_to_the_virtual_gpu_or_gets_no_verdict(deep, monkeypatch):
-    monkeypatch.setattr(finalists.card, "why_unavailable", lambda: None)
-    for options, device in (
-        ({"compile": "off,on"}, "virtual"),
-        ({"compile": "off"}, "auto"),
-        ({"compile": "on", "predict": True}, "auto"),
+    monkeypatch.setattr(model_program.card, "why_unavailable", lambda: None)
+    for options, needs_a_card in (
+        ({"compile": "off,on"}, True),
+        ({"compile": "off"}, False),
+        ({"compile": "on", "predict": True}, False),
     ):
         job = make_job("model", {"gpu": "gh200", **options})
-        assert finalists.with_a_card(job, runs_trials=True).device == device
+        assert (
+            model_program._needs_a_card(job, Budget(card=find_card("gh200")), wants_trials=True)
+            == needs_a_card
+        )
     with pytest.raises(Unsupported, match="torch_compile; add --device virtual"):
         autofit.find(deep, **PLAIN, compile="on", predict=True)
 
@@ -65,6 +70,7 @@ def test_the_time_to_compile_counts_against_a_short_job(deep, rows, winner):
     assert rank(list(map(job.with_rates, candidates)), Budget())[0].recipe["compile"] == winner
 
 
+@pytest.mark.slow
 def test_packing_is_named_for_short_samples_and_then_wins(tmp_path):
     import tiny_models
 
@@ -77,6 +83,7 @@ def test_packing_is_named_for_short_samples_and_then_wins(tmp_path):
     assert packed.best.recipe["packing"] == "on" and packed.best.epoch_s < plain.best.epoch_s / 2
 
 
+@pytest.mark.slow
 def test_quality_takes_the_method_that_gives_up_least_of_those_that_fit(deep):
     options = {"gpu": "4090", "seq_len": 64, "precision": "bf16", "batch_size": 1, "zero": 0, "fsdp": "off"}
     options |= {"checkpointing": "off", "loss": "standard", "prefer": "quality"}

@@ -7,6 +7,8 @@ import pytest
 
 from autofit.sizes import GIB
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def ask(command, repository, tmp_path_factory):

@@ -4,14 +4,16 @@ from pathlib import Path
 from unittest import mock
 
 import model_configs
+import numpy as np
 import pytest
 
 import autofit
 from autofit.devices.base import DEVICES
+from autofit.predict.coarse_figures import Coarse
 from autofit.predict.predictor import Predictor
 from autofit.sizes import MIB
 
-pytestmark = pytest.mark.usefixtures("forked_whole_run")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked_whole_run")]
 
 PLAIN = {
     "device": "cpu",
@@ -30,19 +32,15 @@ def wordy(tmp_path):
 
 def mislead(monkeypatch, memory):
     """Scale every estimate's memory, and make larger batches look much faster."""
-    run = Predictor.run
+    coarse = Predictor.coarse
 
-    def wrong(self, requests, **keywords):
-        answers = run(self, requests, **keywords)
+    def wrong(*arguments):
+        tables = [one.table for one in coarse(*arguments)]
         return [
-            [[value * memory for value in row] for row in answer[:-1]]
-            + [[1 / 2**column for column in range(len(answer[-1]))]]
-            if request.function.endswith(":coarse_estimate")
-            else answer
-            for request, answer in zip(requests, answers, strict=True)
+            Coarse(np.vstack([table[:-1] * memory, 0.5 ** np.arange(table.shape[1])])) for table in tables
         ]
 
-    monkeypatch.setattr(Predictor, "run", wrong)
+    monkeypatch.setattr(Predictor, "coarse", wrong)
 
 
 def test_the_search_survives_the_ram_watchdog(monkeypatch, wordy):
@@ -75,14 +73,12 @@ def test_predictions_that_are_too_high_are_corrected(monkeypatch, wordy):
     mislead(monkeypatch, memory=1.3)
     result = autofit.find(wordy, ram=ram, batch_size=[1, 4], **job)
     runs = [(trial.recipe["batch_size"], trial.whole_run, trial.outcome) for trial in result.trials]
-    # Its save is predicted not to fit, so the larger batch waits until one has been measured.
-    assert runs[:3] == [(1, False, "fits"), (1, True, "fits"), (4, False, "fits")]
+    assert runs[:2] == [(1, False, "fits"), (4, False, "fits")]
 
 
 def test_a_winner_that_fails_the_whole_run_gives_way(monkeypatch, tiny_gpt2):
     monkeypatch.setitem(DEVICES, "cpu", "faulty_devices:FullFineTuningCannotSave")
     monkeypatch.setattr("autofit.search.ranking.TIE", 0.999)
-    monkeypatch.setattr("autofit.search.ranking.WIDEST_TIE", 0.999)
     result = autofit.find(tiny_gpt2, seq_len=24, effective_batch=1, **PLAIN | {"method": "full,lora"})
     checks = [(trial.recipe["method"], trial.outcome) for trial in result.trials if trial.whole_run]
     assert checks == [("full", "host_oom"), ("lora", "fits")]

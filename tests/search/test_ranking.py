@@ -11,16 +11,16 @@ def order(**candidates):
 
 
 def test_the_fastest_wins_unless_one_within_3_percent_gives_up_less():
-    lora = {"samples_per_s": 100, "cost": 100}
+    lora = {"samples_per_s": 100, "lossy_cost": 100}
     assert order(full={"samples_per_s": 96}, lora=lora) == ["lora", "full"]
     assert order(full={"samples_per_s": 98}, lora=lora) == ["full", "lora"]
 
 
-def test_timing_noise_widens_a_tie():
-    assert (
-        order(lora={"samples_per_s": 100, "cost": 100}, full={"samples_per_s": 94, "timing_noise": 0.08})[0]
-        == "full"
-    )
+def test_a_small_cost_is_paid_for_room_only_where_there_is_none():
+    chunked = {"samples_per_s": 98.6, "cost": 1, "ram_bytes": 40}
+    assert order(standard={"samples_per_s": 100, "ram_bytes": 90}, chunked=chunked)[0] == "chunked"
+    assert order(standard={"samples_per_s": 100, "ram_bytes": 70}, chunked=chunked)[0] == "standard"
+    assert order(own={"samples_per_s": 100, "ram_bytes": 90, "unchanged": True}, chunked=chunked)[0] == "own"
 
 
 def test_then_more_room_wins():

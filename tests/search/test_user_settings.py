@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
+from autofit.search.user_settings import Start
 from user_files import context, read_files
 
 from autofit.configs import writing
@@ -13,7 +14,6 @@ from autofit.errors import BadInput
 from autofit.plugin import Option, Strategy
 from autofit.registry import registry
 from autofit.search.space import Space, recipe_of
-from autofit.search.user_settings import Start
 from autofit.setup import Setup
 
 STORED = {"dtype": "bfloat16"}

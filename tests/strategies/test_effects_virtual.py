@@ -8,7 +8,6 @@ import virtual_card
 from jobs import resolved_job
 
 from autofit.process.deadline import Deadline
-from autofit.search import finalists
 from autofit.trial.launchers import ForkLauncher
 from autofit.trial.run import Trial
 from autofit.trial.runner import Runner
@@ -44,8 +43,8 @@ def with_and_without(model, change, training=None, gpus=1, **pins):
     job = resolved_job(model, **JOB, gpus=gpus, batch_size=BATCH, effective_batch=BATCH * gpus, pin=pins)
     plain = job.space.plain()
     recipe = plain | change
-    without, predicted = job.predict([plain, recipe])
-    figures = predicted if predicted.breakdown else finalists.expected_of(job, recipe)
+    without, predicted = job.estimator.predict([plain, recipe])
+    figures = job.estimator.expected(recipe)
     setup = job.space.setup(recipe).merge(training=training or {})
     with closing(Runner(ForkLauncher(job.target, Deadline()), 900)) as runner:
         tried = runner.trial(

@@ -6,21 +6,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from autofit.configs import settings, trainer, writing
+from autofit.configs import trainer, writing
 from autofit.configs.files import ConfigFile, Files
 from autofit.configs.framework import Environment, Framework
 from autofit.configs.model import DTYPES
-from autofit.configs.settings import UserConfig
+from autofit.configs.settings import UserConfig, processes, read
 from autofit.errors import BadInput
 from autofit.hardware.cards import find_card
 from autofit.job import Job, assignments
 from autofit.phrases import shell_word
 from autofit.plugin import Context, Recipe, When
+from autofit.programs import same_training
+from autofit.programs.file_space import FileSpace
 from autofit.registry import registry
 from autofit.result import Candidate
-from autofit.search import same_training
-from autofit.search.resolved import ResolvedJob, Session
-from autofit.search.space import ACCUM, BATCH, METHOD, RATE, UserSettings, recipe_of, without_logits
+from autofit.search.program import ResolvedJob
+from autofit.search.space import ACCUM, BATCH, METHOD, RATE, Space, UserSettings, recipe_of, without_logits
 from autofit.setup import Setup, Value
 
 # The task that the frameworks' files describe.
@@ -28,24 +29,24 @@ FRAMEWORK_TASK = "causal-lm"
 MOST_NAMED = 8
 
 
-def with_their_options(files: Files, options: Mapping[str, Any]) -> dict[str, Any]:
+def with_own_options(files: Files, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that the settings stand for, such as the model and the length. Flags win."""
-    processes, machines = settings.processes(files)
-    theirs: dict[str, Any] = {"nodes": machines, "gpus": processes and max(processes // (machines or 1), 1)}
-    counts = [str((theirs | dict(options)).get(name) or 1) for name in ("gpus", "nodes")]
+    ranks, machines = processes(files)
+    stated: dict[str, Any] = {"nodes": machines, "gpus": ranks and max(ranks // (machines or 1), 1)}
+    counts = [str((stated | dict(options)).get(name) or 1) for name in ("gpus", "nodes")]
     gpus, nodes = (max(int(count), 1) if count.isdecimal() else 1 for count in counts)
-    config = settings.read(files, Environment(gpus * nodes, find_card("A100")))
-    theirs |= {"seq_len": config.seq_len, "target_len": config.target_len}
-    theirs |= {name: _beside(files, getattr(config, name)) for name in ("model", "adapter")}
+    config = read(files, Environment(gpus * nodes, find_card("A100")))
+    stated |= {"seq_len": config.seq_len, "target_len": config.target_len}
+    stated |= {name: _beside(files, getattr(config, name)) for name in ("model", "adapter")}
     if config.overrides:
         options = {**options, "set": config.overrides | assignments(options.get("set", {}), "--set")}
     if config.on_cpu and not options.keys() & {"gpu", "vram"}:
-        theirs["device"] = "cpu"
+        stated["device"] = "cpu"
     if config.is_uncut and "seq_len" not in options:
         files.unsupported["max_length"] = (
             "it is empty, so the longest sample decides; pass its length as --seq-len"
         )
-    return {name: value for name, value in theirs.items() if value is not None} | dict(options)
+    return {name: value for name, value in stated.items() if value is not None} | dict(options)
 
 
 def _beside(files: Files, name: str | None) -> str | None:
@@ -57,7 +58,7 @@ def _beside(files: Files, name: str | None) -> str | None:
 
 
 @dataclass(frozen=True)
-class Start:
+class OwnSettings:
     """Makes the UserSettings for any budget, since a framework's defaults depend on it."""
 
     files: Files | None
@@ -83,7 +84,7 @@ class Start:
     def config(self, context: Context) -> UserConfig | None:
         if self.files is None:
             return None
-        config = settings.read(self.files, self.environment(context))
+        config = read(self.files, self.environment(context))
         kept = same_training.kept_predictions(self.files, config, context)
         return config.replace(setup=config.setup.replace(kept_predictions=kept))
 
@@ -96,10 +97,12 @@ class Start:
         """Whether the answer is a file of TrainingArguments, and so has to keep to what that can say."""
         return bool(self.framework.name or (self.files and self.files.flat and self.files.flat[0].path))
 
-    def __call__(self, context: Context) -> UserSettings:
+    def space(self, context: Context) -> Space:
+        if self.files is None and self.emit is None:
+            return Space(context)
         config, name = self.config(context), f"{self.framework.title or 'Trainer'}'s config"
         if config is None:
-            return UserSettings(None, through_file=self._through_file(context, config), file=name)
+            return FileSpace(context, UserSettings(None), self._through_file(context, config), name)
         assert self.files is not None
         kept = {key: value for key, value in config.setup.training.items() if key in trainer.HYPERPARAMETERS}
         # Flags may ask of a script's settings what its file has no key for. A framework has only its file.
@@ -112,19 +115,17 @@ class Start:
         if through is None and not _is_offered(
             recipe_of(setup, context), context, context.job.pins.keys() - self.held
         ):
-            through = (
-                Setup.replace
-            )  # No strategy can undo such a choice, so what comes of a flag is read again.
+            # No strategy can undo such a choice, so what comes of a flag is read again.
+            through = Setup.replace
         smooths = "label_smoothing_factor" if setup.training.get("label_smoothing_factor") else None
         reads_logits = self.files.metrics_key or smooths
-        return UserSettings(setup, self.files.other_arguments | kept, self.held, through, name, reads_logits)
+        given = UserSettings(setup, self.files.other_arguments | kept, self.held, reads_logits)
+        return FileSpace(context, given, through, name) if through else Space(context, given)
 
     def _adjusted(self, setup: Setup, context: Context) -> Setup:
-        total, step = context.job.effective_batch, setup.batch_size * context.budget.world_size
-        if total is not None:
-            setup = setup.merge(
-                training={"gradient_accumulation_steps": 1 if total == "any" else max(total // step, 1)}
-            )
+        if (total := context.job.effective_batch) is not None:
+            steps = 1 if total == "any" else context.budget.ranks.grad_accum(total, setup.batch_size)
+            setup = setup.merge(training={"gradient_accumulation_steps": steps})
         if not self.searches:
             return setup
         # Frozen weights that were saved in the type of the arithmetic lose nothing by being loaded in it.
@@ -148,13 +149,13 @@ class Start:
                 name = repr(list(edits.values()))
             if name not in answers:
                 try:
-                    written = settings.read(
+                    written = read(
                         files or Files([ConfigFile("--emit", values)], self.emit), environment, edits
                     )
                     is_refused = written.unsupported.keys() - (config.unsupported if config else {}).keys()
                     training = (files.other_arguments if files else {}) | written.setup.training
-                    read = written.setup.replace(training=training, kept_predictions=setup.kept_predictions)
-                    answers[name] = None if is_refused else read
+                    again = written.setup.replace(training=training, kept_predictions=setup.kept_predictions)
+                    answers[name] = None if is_refused else again
                 except BadInput:
                     answers[name] = None
             return answers[name]
@@ -176,25 +177,30 @@ def _is_offered(recipe: Mapping[str, Value], context: Context, keys: Any) -> boo
     return all((key, value) in options for key, value in recipe.items() if key in keys and key != BATCH)
 
 
-def begun(start: Start, session: Session, job: Job) -> tuple[Session, Job]:
-    """The session and the job that start from the settings, with the choices pinned that stay the user's."""
-    resolved = ResolvedJob.of(session, job.replace(pins={}, effective_batch=None))
+def settled(
+    settings: OwnSettings, job: Job, resolve: Callable[[Job], ResolvedJob]
+) -> tuple[OwnSettings, Job]:
+    """With the choices pinned that stay the user's. `resolve` looks at the model without these settings."""
+    resolved = resolve(job.replace(pins={}, effective_batch=None))
     context = resolved.space.context
-    if start.files and start.framework.name and not job.task and context.model.task == "image-text":
-        return begun(start, session, job.replace(task=FRAMEWORK_TASK))
-    config = start.config(context)
-    if config is None or start.files is None:
-        return replace(session, given=start), job
+    if settings.files and settings.framework.name and not job.task and context.model.task == "image-text":
+        return settled(settings, job.replace(task=FRAMEWORK_TASK), resolve)
+    config = settings.config(context)
+    if config is None or settings.files is None:
+        return settings, job
     setup, own = config.setup, recipe_of(config.setup, context)
-    job = _uncut(job, resolved) if start.files.flat else job
-    held = _held(start.files, setup, context) if start.searches else {BATCH}
-    if start.searches and config.states_batch and job.effective_batch is None:
-        job = job.replace(effective_batch=setup.batch_size * setup.grad_accum * context.budget.world_size)
-        if same_training.why_batch_stays(start.files, setup, context):
+    job = _uncut(job, resolved) if settings.files.flat else job
+    held = _held(settings.files, setup, context) if settings.searches else {BATCH}
+    if settings.searches and config.states_batch and job.effective_batch is None:
+        job = job.replace(
+            effective_batch=context.budget.ranks.effective_batch(setup.batch_size, setup.grad_accum)
+        )
+        if same_training.why_batch_stays(settings.files, setup, context):
             held.add(BATCH)
     held -= job.pins.keys()
-    start = replace(start, held=frozenset(held))
-    return replace(session, given=start), job.pinned(**{key: own[key] for key in own if key in held})
+    return replace(settings, held=frozenset(held)), job.pinned(
+        **{key: own[key] for key in own if key in held}
+    )
 
 
 def _uncut(job: Job, resolved: ResolvedJob) -> Job:
@@ -230,14 +236,16 @@ def _held(files: Files, setup: Setup, context: Context) -> set[str]:
     return held
 
 
-def explained(start: Start, resolved: ResolvedJob, recipe: Recipe | None) -> list[str]:
+def explained(settings: OwnSettings, resolved: ResolvedJob, recipe: Recipe | None) -> list[str]:
     """What the user has to know about this recipe's changes to their own settings. It is None if nothing fits."""
-    space, config = resolved.space, start.config(resolved.space.context)
-    if config is None or start.files is None:
+    space, config = resolved.space, settings.config(resolved.space.context)
+    if config is None or settings.files is None:
         return []
     if recipe is None:
-        why = same_training.why_batch_stays(start.files, config.setup, space.context)
-        return [f"Your micro-batch stays, since {why}; --batch-size frees it."] if BATCH in start.held else []
+        why = same_training.why_batch_stays(settings.files, config.setup, space.context)
+        return (
+            [f"Your micro-batch stays, since {why}; --batch-size frees it."] if BATCH in settings.held else []
+        )
     setup, notes = space.setup(recipe), []
     before, rate = config.setup.training.get(RATE), setup.training.get(RATE)
     if before and rate != before:
@@ -245,43 +253,47 @@ def explained(start: Start, resolved: ResolvedJob, recipe: Recipe | None) -> lis
             f"The method is {recipe[METHOD]}, where your settings stand for {space.own[METHOD]}, "
             f"so the learning rate is {rate:g} in place of your {before:g}."
         )
-    if start.searches and (note := same_training.batch_note(start.files, config.setup, setup, space.context)):
+    if settings.searches and (
+        note := same_training.batch_note(settings.files, config.setup, setup, space.context)
+    ):
         notes.append(note)
     return notes
 
 
-def own_setup(start: Start, context: Context) -> Setup | None:
+def own_setup(settings: OwnSettings, context: Context) -> Setup | None:
     """The settings as the user gave them, where they say how a step is made."""
-    config = start.config(context)
+    config = settings.config(context)
     if config is None or not config.states_batch:
         return None
     return config.setup.replace(counts_labels=same_training.counts_labels(config.setup, context))
 
 
-def why_no_verdict(start: Start, resolved: ResolvedJob, candidate: Candidate | None = None) -> str | None:
+def why_no_verdict(
+    settings: OwnSettings, resolved: ResolvedJob, candidate: Candidate | None = None
+) -> str | None:
     """Before anything has run, the settings that cannot be. After it, also those that could turn the outcome."""
-    config = start.config(resolved.space.context)
+    config = settings.config(resolved.space.context)
     reasons = dict(config.unsupported if config else {})
-    if start.framework.name and resolved.workload.task != FRAMEWORK_TASK:
+    if settings.framework.name and resolved.workload.task != FRAMEWORK_TASK:
         reasons[resolved.workload.task] = (
-            f"a config of {start.framework.title} is read only for a causal language model"
+            f"a config of {settings.framework.title} is read only for a causal language model"
         )
     if candidate is not None and candidate.outcome == "unsupported":
         return _with_command(
-            str(candidate.reason).partition("; add --device")[0].rstrip("."), start, resolved.job
+            str(candidate.reason).partition("; add --device")[0].rstrip("."), settings, resolved.job
         )
-    if start.files:
-        reasons |= same_training.unbounded_predictions(start.files, resolved, candidate)
+    if settings.files:
+        reasons |= same_training.unbounded_predictions(settings.files, resolved, candidate)
     if config and config.savings and candidate is not None and _may_fit_with_less(candidate, resolved):
         reasons[config.savings[0]] = (
             f"autofit cannot run it from a file, and without it the recipe {candidate.reason}"
         )
     keys = {why: [key for key in reasons if reasons[key] == why] for why in reasons.values()}
     text = "; ".join(
-        f"{', '.join(named[:MOST_NAMED])}{'…' * (len(named) > MOST_NAMED)}: {why}"
+        f"{', '.join(named[:MOST_NAMED])}{'…' if len(named) > MOST_NAMED else ''}: {why}"
         for why, named in keys.items()
     )
-    return _with_command(text, start, resolved.job) if reasons else None
+    return _with_command(text, settings, resolved.job) if reasons else None
 
 
 def _may_fit_with_less(candidate: Candidate, resolved: ResolvedJob) -> bool:
@@ -295,8 +307,8 @@ def _may_fit_with_less(candidate: Candidate, resolved: ResolvedJob) -> bool:
     return candidate.outcome == short_of and least <= (limit or 0)
 
 
-def _with_command(reason: str, start: Start, job: Job) -> str:
-    command = writing.command(start.files) if start.files else "COMMAND"
+def _with_command(reason: str, settings: OwnSettings, job: Job) -> str:
+    command = writing.command(settings.files) if settings.files else "COMMAND"
     return f"{reason}. This runs the training itself, and can judge it: `{checking_command(job, command)}`"
 
 
@@ -311,19 +323,19 @@ def checking_command(job: Job, command: str) -> str:
     )
 
 
-def unaccounted(start: Start, context: Context) -> list[str]:
-    config = start.config(context)
-    if config is None or start.files is None:
+def unaccounted(settings: OwnSettings, context: Context) -> list[str]:
+    config = settings.config(context)
+    if config is None or settings.files is None:
         return []
-    assumed = config.assumed | same_training.assumed_predictions(start.files, config, context)
+    assumed = config.assumed | same_training.assumed_predictions(settings.files, config, context)
     savings = dict.fromkeys(config.savings, "it can only save memory, so the figures are upper bounds")
     return [f"{key}: {why}" for key, why in (assumed | savings).items()]
 
 
-def as_they_stand(resolved: ResolvedJob, start: Start, reason: str) -> Candidate:
+def as_they_stand(resolved: ResolvedJob, reason: str) -> Candidate:
     """The user's own recipe, with no verdict."""
-    config = start.config(resolved.space.context)
-    recipe: dict[str, Value] = (
-        {**resolved.space.own, ACCUM: config.setup.grad_accum} if config else {BATCH: 1, ACCUM: 1}
+    given = resolved.space.given
+    grad_accum = given.setup.grad_accum if given and given.setup else 1
+    return Candidate(
+        recipe={BATCH: 1, **resolved.space.own, ACCUM: grad_accum}, outcome="unsupported", reason=reason
     )
-    return Candidate(recipe=recipe, outcome="unsupported", reason=reason)

@@ -1,14 +1,12 @@
 """What a search has to leave alone, or to count, so that the user's own settings give the training that they gave."""
 
-import copy
-from dataclasses import replace
-
 from autofit.configs.files import Files
 from autofit.configs.settings import UserConfig
+from autofit.job import Job
 from autofit.plugin import Context
 from autofit.registry import registry
 from autofit.result import Candidate, load_ratio
-from autofit.search.resolved import ResolvedJob
+from autofit.search.program import ResolvedJob
 from autofit.search.space import BATCH
 from autofit.setup import Setup
 
@@ -36,7 +34,7 @@ def why_batch_stays(files: Files, setup: Setup, context: Context) -> str | None:
     return context.model.keeps_batch
 
 
-def at_own_batch(resolved: ResolvedJob, config: UserConfig | None) -> ResolvedJob | None:
+def at_own_batch(resolved: ResolvedJob, config: UserConfig | None) -> Job | None:
     """The job held to the user's micro-batch, where another is only worth having if that one does not fit."""
     space, job = resolved.space, resolved.job
     if (
@@ -47,13 +45,8 @@ def at_own_batch(resolved: ResolvedJob, config: UserConfig | None) -> ResolvedJo
     ):
         return None
     size = config.setup.batch_size
-    if job.effective_batch != size * config.setup.grad_accum * resolved.budget.world_size:
-        return None
-    narrowed = copy.copy(space)
-    narrowed.allowed = space.allowed | {
-        BATCH: {value: one for value, one in space.allowed[BATCH].items() if value == size}
-    }
-    return replace(resolved, space=narrowed) if narrowed.allowed[BATCH] else None
+    is_own = job.effective_batch == resolved.budget.ranks.effective_batch(size, config.setup.grad_accum)
+    return job.pinned(**{BATCH: size}) if is_own and size in space.allowed[BATCH] else None
 
 
 def batch_note(files: Files, own: Setup, fitted: Setup, context: Context) -> str | None:
@@ -100,7 +93,7 @@ def unbounded_predictions(files: Files, resolved: ResolvedJob, candidate: Candid
     why = "it keeps the logits of every token that is evaluated"
     if data is None:
         return {key: f"{why}; pass --data, which bounds them, or {_LESS}"}
-    if candidate is None or not candidate.outcome.endswith("_oom") or "training" not in candidate.phases:
+    if candidate is None or not candidate.ran_out or "training" not in candidate.phases:
         return {}
     training = candidate.phases["training"]
     if training.vram_bytes is not None:  # What is reserved includes the cache that evaluation left.

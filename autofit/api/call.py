@@ -1,0 +1,172 @@
+"""One call's arguments, from flags, keywords and a job file."""
+
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from autofit.api import configs
+from autofit.configs.documents import read_document
+from autofit.configs.files import Files
+from autofit.configs.framework import Framework
+from autofit.errors import BadInput
+from autofit.export.folder import EXPORT_FILES
+from autofit.job import Job, assignments, flag_name, key_name, make_job
+from autofit.programs.command import command_workload, export_name, function_workload
+from autofit.programs.user_settings import with_own_options
+from autofit.setup import Builder, Workload
+
+# Options that are not part of the Job, because they are objects or concern the output.
+_APART = "command model data config args emit batch loss_fn out json verbose vary measure"
+# What the command decides for itself.
+_NOT_FOR_COMMANDS = (
+    "task seq_len target_len data text_column loss_on language max_pixels adapter set "
+    "config args emit random_weights trust_remote_code"
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call's arguments: the job, and those that are no plain values."""
+
+    job: Job
+    builder: Builder | None = None
+    apart: Mapping[str, Any] = field(default_factory=dict)
+    # The user's own settings, from `config` or `args`.
+    files: Files | None = None
+    # The user's own training: a command, or a function that returns a Trainer.
+    own_code: Workload | None = None
+
+    @classmethod
+    def of(cls, model: Any, options: Mapping[str, Any], takes: Sequence[str]) -> "Call":
+        options = {name: value for name, value in {"model": model, **options}.items() if value is not None}
+        options = {**_job_file(options.pop("job"), options), **options} if "job" in options else options
+        own_code = _own_code(options) if "command" in takes else None
+        apart = {name: options.pop(name) for name in _APART.split() if name in options}
+        if extra := apart.keys() - {"model", "data", "batch", "loss_fn", "out", "json", "verbose", *takes}:
+            raise BadInput(f"{sorted(extra)[0]} is not an option of this command")
+        if own_code is not None:
+            name = export_name(own_code.command) if own_code.command else own_code.model
+            return cls(make_job(name, options), None, apart, own_code=own_code)
+        model, files = apart.get("model"), configs.files_of(apart.get("config"), apart.get("args"))
+        if files is not None:
+            options = with_own_options(files, options)
+            named = options.pop("model", None)
+            model = named if model is None else model
+        if model is None:
+            raise BadInput(
+                "name a model: a Hub id, a folder or a config.json, as in `autofit gpt2-large --vram 11GB`"
+            )
+        builder = builder_of(model, apart.get("batch"), apart.get("loss_fn"))
+        name = str(getattr(model, "__name__", "model")) if builder else str(model)
+        if builder and (
+            clash := [
+                key
+                for key in ("data", "task", "set", "adapter", "max_pixels", "language")
+                if key in options or key in apart
+            ]
+        ):
+            raise BadInput(
+                f"{clash[0]}= is for a transformers model given by name; your builder and batch= decide that"
+            )
+        if configs.frameworks_of(apart.get("emit")) and (builder or "set" in options):
+            raise BadInput(
+                "--emit writes a config that loads a model by its name, so it takes no builder and no --set"
+            )
+        return cls(make_job(name, options), builder, apart, files)
+
+    @property
+    def emits(self) -> list[Framework]:
+        """The frameworks to write a new file for. A copy of the user's own file stands for its framework."""
+        own = self.files.framework.name if self.files and configs.copy_names(self.files) else None
+        return [
+            framework for framework in configs.frameworks_of(self.apart.get("emit")) if framework.name != own
+        ]
+
+    @property
+    def export_names(self) -> tuple[str, ...]:
+        return (*EXPORT_FILES, *configs.copy_names(self.files).values(), *configs.new_names(self.emits))
+
+
+def builder_of(model: Any, batch: Any, loss_fn: Any) -> Builder | None:
+    if hasattr(model, "named_parameters") and not isinstance(model, type):
+        raise BadInput(
+            "pass the model's name, or a function that builds it: a search loads it in other processes"
+        )
+    if not callable(model):
+        if not isinstance(model, str | Path):
+            raise BadInput(f"the model is a name, a path or a function that builds it, not {model!r}")
+        if batch is not None or loss_fn is not None:
+            raise BadInput(
+                "batch= and loss_fn= go with a function that builds the model; for a size, use batch_size="
+            )
+        return None
+    if not callable(batch):
+        raise BadInput(
+            "a model of your own needs batch=, a function of batch size and length that returns its inputs"
+        )
+    return Builder(model, batch, loss_fn)
+
+
+def _job_file(path: Any, flags: dict[str, Any]) -> dict[str, Any]:
+    """A job file's options. Its `pin` and `set` are merged into those of the flags, which win."""
+    options = {
+        key_name(name): value
+        for name, value in read_document(Path(path), "--job").items()
+        if value is not None
+    }
+    # The file may be someone else's, so it can start no code.
+    options.pop("trust_remote_code", None)
+    if "command" in options:
+        raise BadInput(f"--job {path} may not name a command; put it after --")
+    for name in ("pin", "set"):
+        if name in options and name in flags:
+            flags[name] = assignments(options[name], f"--{name}") | assignments(flags[name], f"--{name}")
+    if "pin" in options:  # A flag of its own also wins over the file's pin, and --pin over the file's key.
+        options["pin"] = {
+            key: value
+            for key, value in assignments(options["pin"], "--pin").items()
+            if key_name(key) not in flags
+        }
+    for key in assignments(flags.get("pin", {}), "--pin"):
+        options.pop(key_name(key), None)
+
+    def beside(value: Any) -> Any:
+        there = Path(path).parent / str(value)
+        return str(there) if not Path(str(value)).exists() and there.exists() else value
+
+    for name in {"model", "data", "config", "adapter"} & options.keys():
+        options[name] = (
+            [beside(item) for item in options[name]]
+            if isinstance(options[name], list)
+            else beside(options[name])
+        )
+    return options
+
+
+def _own_code(options: Mapping[str, Any]) -> Workload | None:
+    """None where the options name a model, or a function that builds one."""
+    model, command = options.get("model"), options.get("command")
+    is_function = callable(model) and not hasattr(model, "named_parameters")
+    if command is None and not (is_function and not {"batch", "loss_fn"} & options.keys()):
+        return None
+    if foreign := [name for name in _NOT_FOR_COMMANDS.split() if name in options]:
+        raise BadInput(
+            f"{flag_name(foreign[0])} is for a model given by name; your own code decides that, so leave it out"
+        )
+    if command is None:
+        return function_workload(Builder(options["model"], None))
+    if model is not None:
+        raise BadInput(
+            f"give a model or a command, not both; the command loads its own, so leave out {model}"
+        )
+    words = command if isinstance(command, list | tuple) else [command]
+    if len(words) == 1 and shutil.which(str(words[0])) is None:  # A whole line in quotes.
+        with suppress(ValueError):
+            words = shlex.split(str(words[0]))
+    if not words:
+        raise BadInput("no command follows --; write it like -- python train.py")
+    return command_workload([str(word) for word in words])

@@ -1,0 +1,61 @@
+"""Add to a search's result why its winner takes the memory that it does, or what would make something fit."""
+
+from autofit.explain import effects
+from autofit.explain.advice import advise
+from autofit.explain.why import why
+from autofit.process.deadline import OutOfTime
+from autofit.result import Candidate, SearchResult
+from autofit.search import ranking
+from autofit.search.program import Progress, ResolvedJob
+from autofit.search.space import is_same
+
+
+def explained(resolved: ResolvedJob, result: SearchResult, progress: Progress) -> SearchResult:
+    """A search that is stopped keeps its result, with no explanation."""
+    try:
+        if result.stopped:
+            return result
+        if result.best is not None:
+            return _with_reasons(resolved, result, result.best)
+        progress.status("Nothing fits: looking for what would")
+        return _with_advice(resolved, result)
+    except KeyboardInterrupt:
+        return result.replace(stopped="interrupted")
+    except OutOfTime:
+        return result.replace(stopped="timeout")
+
+
+def _with_reasons(resolved: ResolvedJob, result: SearchResult, shown: Candidate) -> SearchResult:
+    if not shown.breakdown:
+        return result
+    (base,) = resolved.estimator.predict([shown.recipe])
+    changes = effects.of_winner(resolved, base)
+    trains_few = resolved.space.whole_setup(shown.recipe).peft is not None
+    return result.replace(
+        why=why(
+            resolved.budget, base if resolved.estimator.is_exact else shown, changes, trains_few=trains_few
+        ),
+        effects=changes,
+        timeline=resolved.estimator.timeline(shown.recipe),
+    )
+
+
+def _with_advice(resolved: ResolvedJob, result: SearchResult) -> SearchResult:
+    # A rough estimate is no ground for advice, and a trial that was stopped does not tell how much it needed.
+    short = [miss for miss in result.candidates if miss.ran_out]
+    predicted = resolved.estimator.predict([miss.recipe for miss in short])
+    misses = [
+        miss if miss.ran and not miss.was_stopped else new for miss, new in zip(short, predicted, strict=True)
+    ]
+    misses = sorted(
+        (miss for miss in misses if miss.breakdown), key=lambda miss: ranking.load(miss, resolved.budget)
+    )
+    candidates = [
+        next(
+            (miss for miss in misses if not one.ran and miss.ran_out and is_same(miss.recipe, one.recipe)),
+            one,
+        )
+        for one in result.candidates
+    ]
+    result = result.replace(candidates=candidates, advice=advise(resolved, result, misses))
+    return _with_reasons(resolved, result, resolved.known.candidate) if resolved.known else result

@@ -1,0 +1,182 @@
+"""The estimator for a model that can be dry-run: coarse dry runs, corrected by the runs so far."""
+
+import statistics
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from autofit.hardware.budget import Budget
+from autofit.plugin import Option, Recipe
+from autofit.predict.coarse_figures import Coarse
+from autofit.predict.predictor import Predictor
+from autofit.process.pool import Failure
+from autofit.registry import stand_in
+from autofit.result import Candidate, Figures, Kind, Moment, Prediction, Usage, judge, load_ratio
+from autofit.search.history import History
+from autofit.search.planner import NEAR_MISS, Planner
+from autofit.search.program import Estimator, ResolvedJob
+from autofit.search.space import BATCH, METHOD
+from autofit.setup import Setup, Workload
+from autofit.sizes import MIB
+from autofit.trace.timing import Floats
+from autofit.trial.run import Run
+
+# Assumed, on the safe side: what compiling a layer adds to a process's resident size.
+COMPILER_BYTES = 600 * MIB
+
+
+class DryRuns(Estimator):
+    is_exact = True
+    # A trial that is forked and runs out of memory takes seconds.
+    most_trials = 20
+    near_miss = NEAR_MISS
+
+    def __init__(self, resolved: ResolvedJob, predictor: Predictor) -> None:
+        super().__init__(resolved)
+        self.predictor = predictor
+        # Each timed trial's recipe, with its speed as a multiple of the estimate.
+        self._paces: list[tuple[Recipe, float]] = []
+
+    @cached_property
+    def planner(self) -> Planner:
+        return Planner(self.resolved, self.predictor)
+
+    def estimates(self, runs: Sequence[Run]) -> list[Candidate]:
+        planner = self.planner
+        if not planner.known():
+            planner.refine()
+        self._correct(History(self.resolved, runs))
+        planner.refine()
+        estimates = list(map(self._at_measured_pace, planner.estimates()))
+        for method, (recipe, failure) in planner.failures.items():
+            if not planner.known(method):
+                blank = self.space.blank({**recipe, BATCH: planner.batches[0][0]})
+                estimates.append(blank.replace(outcome="unsupported", reason=failure.of_dry_run))
+        return estimates
+
+    def failure(self) -> Failure | None:
+        """Where no recipe at all can be dry-run."""
+        self.planner.refine()
+        return None if self.planner.known() else next(iter(self.planner.failures.values()))[1]
+
+    def predict(self, recipes: Sequence[Recipe]) -> list[Candidate]:
+        """Exact dry runs, side by side."""
+        candidates = []
+        for recipe, prediction in zip(recipes, self._predictions(recipes), strict=True):
+            blank = self.space.blank(recipe)
+            if isinstance(prediction, Failure):
+                candidates.append(blank.replace(outcome="unsupported", reason=prediction.of_dry_run))
+                continue
+            outcome, reason = judge(prediction.figures, self.budget)
+            candidate = blank.replace(**vars(prediction.figures), outcome=outcome, reason=reason)
+            candidates.append(self.resolved.with_rates(self._at_measured_pace(candidate)))
+        return candidates
+
+    def timeline(self, recipe: Recipe) -> list[Moment]:
+        (prediction,) = self._predictions([recipe])
+        return prediction.timeline if isinstance(prediction, Prediction) else []
+
+    def can_predict(self, option: Option) -> bool:
+        return not option.finalists_only
+
+    def why_failed(self, recipe: Recipe) -> str | None:
+        (one,) = self._predictions([recipe])
+        return one.of_dry_run if isinstance(one, Failure) and not one.is_unsupported else None
+
+    def expected(self, recipe: Recipe) -> Figures | None:
+        return expected(self.predictor, self.resolved.workload, self.space.setup(recipe), self.budget)
+
+    def prepare(self, cases: Sequence[tuple[ResolvedJob, Recipe]]) -> None:
+        self.predictor.exact([(job.workload, job.space.setup(recipe), job.budget) for job, recipe in cases])
+
+    def close(self) -> None:
+        self.predictor.close()
+
+    def _predictions(self, recipes: Sequence[Recipe]) -> list[Prediction | Failure]:
+        workload = self.resolved.workload
+        return self.predictor.exact([(workload, self.space.setup(one), self.budget) for one in recipes])
+
+    def _at_measured_pace(self, candidate: Candidate) -> Candidate:
+        """Its speed is taken to be as far from the estimate as that of the trials that are most like it."""
+        if not (self._paces and candidate.samples_per_s):
+            return candidate
+        steps = [self.space.steps(candidate.recipe, recipe) for recipe, _ in self._paces]
+        nearest = [pace for (_, pace), step in zip(self._paces, steps, strict=True) if step == min(steps)]
+        return candidate.replace(samples_per_s=candidate.samples_per_s * statistics.geometric_mean(nearest))
+
+    def _correct(self, history: History) -> None:
+        planner, sizes = self.planner, [size for size, _ in self.planner.batches]
+        # A dry run that fits corrects nothing, and the failure that a remedy has mended says nothing of others.
+        runs = [run.candidate for run in history.runs if run.candidate.ran or run.candidate.ran_out]
+        runs = [one for one in runs if one.fits or (one.ran_out and not history.is_bettered(one))]
+        lessons, self._paces = [], []
+        for run, coarse in zip(runs, planner.coarse([run.recipe for run in runs]), strict=True):
+            if isinstance(coarse, Coarse):
+                column, is_timed = (
+                    sizes.index(int(run.recipe[BATCH])),
+                    run.evidence == "measured" and not run.whole_run,
+                )
+                lessons.append(
+                    (run, coarse.peaks()[:, column], coarse.peaks(trains_only=is_timed)[:, column])
+                )
+                if is_timed and run.fits and run.samples_per_s:
+                    samples = self.budget.ranks.effective_batch(*planner.batches[column])
+                    self._paces.append((run.recipe, run.samples_per_s * coarse.seconds[column] / samples))
+        leanest: dict[Kind, Floats] = {}
+        for recipe, coarse in planner.known() if lessons else ():
+            kind = recipe[METHOD], self.space.lossy_cost(recipe)
+            leanest[kind] = np.minimum(leanest.get(kind, np.inf), coarse.peaks()[:, 0])
+        planner.factors = {
+            kind: np.array([self._factor(kind, side, lessons, least[side]) for side in (0, 1)])
+            for kind, least in leanest.items()
+        }
+
+    def _factor(
+        self, kind: Kind, side: int, lessons: Sequence[tuple[Candidate, Floats, Floats]], least_bytes: float
+    ) -> float:
+        """What the kind's estimates of VRAM (side 0) or RAM (side 1) have to be multiplied by.
+
+        Each lesson has a run, its estimate, and its estimate for just the phases that the run went through.
+        """
+        limit = (self.budget.vram_limit_bytes, self.budget.ram_limit_bytes)[side]
+        if limit is None:
+            return 1
+        ratios = {
+            id(run): (run.needed.vram_bytes, run.needed.ram_bytes)[side] / seen[side]
+            for run, _, seen in lessons
+            if run.fits and (run.needed.vram_bytes, run.needed.ram_bytes)[side]
+        }
+        own = [lesson for lesson in lessons if lesson[0].kind == kind]
+        nearest = [ratios[id(run)] for run, _, _ in own if id(run) in ratios] or list(ratios.values())
+        # The largest estimate that fits.
+        most_bytes = limit / statistics.median(nearest or [1])
+        fitted_bytes = max((estimate[side] for run, estimate, _ in own if run.fits), default=0)
+        for run, estimate, _ in own:
+            blamed = 0 if run.outcome == "gpu_oom" and self.budget.on_gpu else 1
+            if run.ran_out and blamed == side and (estimate[side] > fitted_bytes or run.whole_run):
+                usage = run.needed if load_ratio(run.needed, self.budget) > 1 else run
+                used_bytes = (usage.vram_bytes, usage.ram_bytes)[side] or 0
+                if run.was_stopped:  # It did not tell how much it needed, so the search bisects.
+                    most_bytes = min(most_bytes, (max(fitted_bytes, least_bytes) + estimate[side]) / 2)
+                elif used_bytes > limit:
+                    most_bytes = min(most_bytes, estimate[side] * limit / used_bytes)
+        return float(limit / most_bytes)
+
+
+def expected(predictor: Predictor, workload: Workload, setup: Setup, budget: Budget) -> Figures | None:
+    """A dry run's figures. For compiled code, which it cannot see: the stand-in's speed, and its RAM with the compiler's."""
+    seen = stand_in(setup)
+    (prediction,) = predictor.exact([(workload, seen, budget)])
+    if isinstance(prediction, Failure):
+        return None
+    figures, extra_bytes = prediction.figures, COMPILER_BYTES * budget.gpus
+    if seen == setup:
+        return figures
+    return Figures(
+        samples_per_s=figures.samples_per_s,
+        ram_bytes=(figures.ram_bytes or 0) + extra_bytes,
+        phases={
+            name: Usage(ram_bytes=(one.ram_bytes or 0) + extra_bytes) for name, one in figures.phases.items()
+        },
+    )

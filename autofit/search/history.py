@@ -1,0 +1,99 @@
+"""What a study's runs say so far: which recipes stand, which is the winner, and which are not worth a run."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from autofit.plugin import Recipe
+from autofit.result import Candidate
+from autofit.search import ranking
+from autofit.search.program import ResolvedJob
+from autofit.search.space import ACCUM, BATCH, identity, is_same
+from autofit.setup import Value
+from autofit.trial.run import Run
+
+_TIMING = ("samples_per_s", "timing_noise", "compile_s", "epoch_s", "tokens_per_s")
+
+
+class History:
+    def __init__(self, resolved: ResolvedJob, runs: Sequence[Run]) -> None:
+        self.resolved, self.space, self.runs = resolved, resolved.space, runs
+        # Every real run, in order, and how many of them count against --max-trials.
+        self.trials = [run.candidate for run in runs if run.candidate.ran]
+        self.count = sum(not trial.whole_run for trial in self.trials)
+
+    @cached_property
+    def candidates(self) -> list[Candidate]:
+        """One for each recipe, from its last run. A whole run is not timed, so it keeps its trial's speed."""
+        latest: dict[tuple[Value, ...], Candidate] = {}
+        for run in self.runs:
+            candidate = run.candidate
+            earlier = latest.get(
+                name := (*identity(candidate.recipe), candidate.recipe[BATCH], candidate.recipe[ACCUM])
+            )
+            if candidate.whole_run and earlier is not None:
+                candidate = candidate.replace(**{field: getattr(earlier, field) for field in _TIMING})
+            latest[name] = candidate
+        return [one for one in latest.values() if not one.fits or self.space.allows(one.recipe)]
+
+    def fits(self, *, ran: bool) -> list[Candidate]:
+        """With the figures of their trials, so that a whole run's higher peaks do not reopen a tie."""
+        standing = [one for one in self.candidates if one.fits and one.ran == ran]
+        return [self.run_of(one.recipe).candidate if one.whole_run else one for one in standing]
+
+    def winner(self, *, ran: bool) -> Candidate | None:
+        if not (fits := self.preferred(self.fits(ran=ran))):
+            return None
+        recipe = ranking.best(fits, self.resolved.budget).recipe
+        return next(one for one in self.candidates if is_same(one.recipe, recipe))
+
+    def preferred(self, fits: Sequence[Candidate]) -> list[Candidate]:
+        """With --prefer quality, speed decides only among those that give up least."""
+        least = min((fit.lossy_cost for fit in fits), default=0)
+        return [fit for fit in fits if self.resolved.job.prefer == "speed" or fit.lossy_cost == least]
+
+    def run_of(self, recipe: Recipe) -> Run:
+        """Its last run but for the whole-run check."""
+        runs = [run for run in self.runs if is_same(run.candidate.recipe, recipe)]
+        return next((run for run in reversed(runs) if not run.candidate.whole_run), runs[-1])
+
+    def is_bettered(self, candidate: Candidate) -> bool:
+        """Whether a remedy for it has been run."""
+        remedies = self.space.remedies(candidate)
+        return any(is_same(remedy, run.candidate.recipe) for remedy in remedies for run in self.runs)
+
+    def is_open(self, recipe: Recipe) -> bool:
+        """Whether it is untried, and no failure says that it would fail too."""
+        for other in self._settled:
+            if is_same(other.recipe, recipe):
+                return False
+            if not other.fits and identity(other.recipe) == identity(recipe):
+                is_about_size = other.ran_out or other.outcome == "timeout"
+                if int(recipe[BATCH]) > int(other.recipe[BATCH]) or not is_about_size:
+                    return False
+        return not any(choices <= recipe.items() for choices in self._suspects)
+
+    @cached_property
+    def _settled(self) -> list[Candidate]:
+        """A failure no longer counts once the space has learnt its cause: it rules that batch out, or runs it otherwise."""
+        return [
+            one
+            for one, setup in ((run.candidate, run.setup) for run in self.runs)
+            if one.fits or (self.space.allows(one.recipe) and self.space.setup(one.recipe) == setup)
+        ]
+
+    @cached_property
+    def _suspects(self) -> list[set[tuple[str, Value]]]:
+        """For each run that failed with memory to spare, its choices that no other run has trained with."""
+        working = {*self.space.first.items()}
+        working.update(
+            choice for one in self.trials if one.fits or one.ran_out for choice in one.recipe.items()
+        )
+        by_cause: dict[str | None, list[set[tuple[str, Value]]]] = {}
+        for failed in self._settled:
+            if failed.ran and not (failed.fits or failed.ran_out):
+                choices = {choice for choice in failed.recipe.items() if choice[0] not in (BATCH, ACCUM)}
+                cause = None if failed.outcome == "diverged" else failed.reason
+                by_cause.setdefault(cause, []).append(choices - working)
+        # What several failures of one cause have in common is the likelier culprit.
+        common = [set.intersection(*group) for group in by_cause.values()]
+        return list(filter(None, [*common, *(choices for group in by_cause.values() for choices in group)]))
