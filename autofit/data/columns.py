@@ -9,11 +9,8 @@ from autofit.errors import BadInput
 
 # Usual names. Within a group, a file that has two of them is ambiguous; an earlier group wins.
 Names = Sequence[Sequence[str]]
-TEXT: Names = (
-    ("text",),
-    ("content", "sentence", "document", "body", "review", "tweet", "comment", "message"),
-)
-CHAT: Names = (("messages",), ("conversations", "conversation", "chat"))
+_OTHER_TEXT = ("content", "sentence", "document", "body", "review", "tweet", "comment", "message")
+TEXT: Names = (("text",), _OTHER_TEXT)
 LABEL: Names = (("label",), ("labels",), ("class", "category", "target", "sentiment", "intent", "score"))
 WORDS: Names = (("tokens",), ("words",), *TEXT)
 TAGS: Names = (("labels", "label", "tags"), ("ner_tags",), ("pos_tags", "upos"))
@@ -61,7 +58,7 @@ _MOST_WORDS_IN_A_NAME = 3
 
 
 def known_names(text_column: str | None) -> set[str]:
-    usual = chain(DIALOGUE.values(), CHAT, LABEL, WORDS, TAGS, SOURCE, TARGET, IMAGE, AUDIO, TRANSCRIPT)
+    usual = chain(DIALOGUE.values(), LABEL, WORDS, TAGS, SOURCE, TARGET, IMAGE, AUDIO, TRANSCRIPT)
     chosen = [plain_name(name) for name in (text_column or "").split(",") if name.strip()]
     return set(chain(*usual, *PROMPT_AND_REPLY, *TEXT_PAIRS, chosen))
 
@@ -119,22 +116,19 @@ class ColumnFinder:
         """The column with one of these names, or else the only one that holds text."""
         column = self.named(names, besides) or self._only(besides, text=True)
         if column is None:
-            raise self.error(
-                f"has no column named {names[0][0]}",
-                "name the input with --text-column, or add a header if the file has none",
-            )
+            step = "name the input with --text-column, or add a header if the file has none"
+            raise self.error(f"has no column named {names[0][0]}", step)
         return column
 
     def answer(self, names: Names, inputs: Sequence[str]) -> str:
         """The column with one of these names, or else the only one that is left."""
         column = self.named(names, inputs) or self._only(inputs, text=False)
-        if column is not None and not _is_text(column) and all(map(_is_text, inputs)):
-            raise self.error(
-                f"has {column} for a column's name, so its first line may be a sample", "add a header"
-            )
         if column is None:
             name = names[0][0]
             raise self.error(f"has no column named {name}", f"add one, or rename the right one to {name}")
+        if not _is_text(column) and all(map(_is_text, inputs)):
+            problem = f"has {column} for a column's name, so its first line may be a sample"
+            raise self.error(problem, "add a header")
         return column
 
     def input_and_answer(self, input_names: Names, answer_names: Names) -> Roles:
@@ -164,9 +158,8 @@ class ColumnFinder:
             left = [column for column in left if _is_text(self.table.examples[column])]
         if len(left) != 1 or len(left[0].split()) > _MOST_WORDS_IN_A_NAME:
             return None
-        self.guesses.append(
-            f"The column {shown(left[0])} is taken as the {'input' if text else 'answer'}, since no other can be."
-        )
+        part = "input" if text else "answer"
+        self.guesses.append(f"The column {shown(left[0])} is taken as the {part}, since no other can be.")
         return left[0]
 
 

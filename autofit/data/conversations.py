@@ -60,11 +60,10 @@ def as_tools(value: object) -> list[dict[str, Any]]:
         raise BadInput(
             f"{shown(value)} is not a list of tools; write their JSON schemas, or remove the column"
         )
-    renamed = (
-        {"parameters" if key == "input_schema" else key: item for key, item in _without_nulls(tool).items()}
-        for tool in tools
-    )
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in renamed]
+    for at, tool in enumerate(map(_without_nulls, tools)):
+        tool = {"parameters" if key == "input_schema" else key: item for key, item in tool.items()}
+        tools[at] = tool if "function" in tool else {"type": "function", "function": tool}
+    return tools
 
 
 def has_answer(turn: Turn) -> bool:
@@ -92,9 +91,8 @@ def _is_plain(value: object) -> bool:
     """Nearly every turn is, and needs none of the work below."""
     if type(value) is not dict or len(value) != 2 or value.get("role") not in ("user", "assistant", "system"):
         return False
-    return (
-        type(content := value.get("content")) is str and content == as_text(content) and not is_blank(content)
-    )
+    content = value.get("content")
+    return type(content) is str and content == as_text(content) and not is_blank(content)
 
 
 def _turns(value: Any, note: Note) -> list[Turn]:
@@ -115,7 +113,7 @@ def _turns(value: Any, note: Note) -> list[Turn]:
     if role == "tool":
         content = _result(content, note)
     elif isinstance(content, list | dict):
-        content = _text_of_parts(content, calls, results, thoughts, note)
+        content = _parts_text(content, calls, results, thoughts, note)
     turn |= {"role": role, "content": as_text(content)}
     if calls:
         turn["tool_calls"] = calls
@@ -129,9 +127,7 @@ def _turns(value: Any, note: Note) -> list[Turn]:
     return [*results, turn]
 
 
-def _text_of_parts(
-    parts: object, calls: list[Any], results: list[Turn], thoughts: list[str], note: Note
-) -> str:
+def _parts_text(parts: object, calls: list[Any], results: list[Turn], thoughts: list[str], note: Note) -> str:
     """The text of a turn's parts. Those of other kinds are added to the lists."""
     texts = []
     for part in parts if isinstance(parts, list) else [parts]:
@@ -152,10 +148,9 @@ def _text_of_parts(
 
 
 def _result(content: object, note: Note) -> str:
-    if isinstance(content, list) and any(
-        isinstance(part, Mapping) and part.get("type") == "text" for part in content
-    ):
-        return _text_of_parts(content, [], [], [], note)
+    parts = content if isinstance(content, list) else []
+    if any(isinstance(part, Mapping) and part.get("type") == "text" for part in parts):
+        return _parts_text(content, [], [], [], note)
     return as_json(content) if isinstance(content, list | dict) else as_text(content)
 
 

@@ -5,9 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from autofit.data import limits
 from autofit.data.table import Record, plain_name, shown
@@ -22,13 +23,6 @@ _HEADER_SEARCH_LINES, _HEADER_SEARCH_CHARS = 30, 100_000
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 # Enough values of the outer columns to have met a file's labels, and longer than a label is.
 _MOST_LABELS, _LABEL_CHARS = 1000, 100
-
-
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-    # As they are in the file. There are several where a quoted cell holds line ends.
-    lines: list[str]
 
 
 @dataclass(frozen=True)
@@ -79,7 +73,7 @@ class DelimitedFile:
         file = replace(self, delimiter=_NO_DELIMITER) if len(self.header) == 1 else self
         if file.delimiter in ("\t", _NO_DELIMITER) and file._quotes_are_text():
             file = replace(file, has_quoting=False)
-        names = next(replace(self, has_quoting=file.has_quoting)._rows()).cells
+        _, names, _ = next(replace(self, has_quoting=file.has_quoting)._rows())
         file = replace(file, header=tuple(" ".join(name.strip('"').splitlines()) for name in names))
         place = f"{self.path}, line {self.header_line}"
         if file._width > limits.MAX_COLUMNS:
@@ -93,11 +87,11 @@ class DelimitedFile:
         """Such files are often written with no quoting at all. Two stray quote marks then enclose whole rows."""
         enclosed = whole = 0
         try:
-            for row in self._rows():
-                if len(row.lines) > 1 and self.delimiter != _NO_DELIMITER:
-                    lines = [line for line in row.lines if line.strip()]
-                    enclosed += len(lines)
-                    whole += sum(line.count(self.delimiter) + 1 == len(row.cells) for line in lines)
+            for _, cells, lines in self._rows():
+                if len(lines) > 1 and self.delimiter != _NO_DELIMITER:
+                    filled = [line for line in lines if line.strip()]
+                    enclosed += len(filled)
+                    whole += sum(line.count(self.delimiter) + 1 == len(cells) for line in filled)
         except BadInput:
             return True
         # Of a real cell's lines, only one has the row's other cells beside it.
@@ -134,8 +128,8 @@ class DelimitedFile:
             return False
         return any(sum(row[at].strip() in seen for row in rows) > 1 for at, seen in labels.items())
 
-    def _rows(self) -> Iterator[_Row]:
-        """From the header on."""
+    def _rows(self) -> Iterator[tuple[int, list[str], list[str]]]:
+        """From the header on, each row's line number, its cells, and its lines as they are in the file."""
         # `limits` has the real limit, which is for a whole row.
         csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_SAMPLE_BYTES))
         line, lines, size = self.header_line, list[str](), 0
@@ -150,16 +144,11 @@ class DelimitedFile:
                 yield text
 
         with open_text(self.path, self.encoding) as file:
-            reader = csv.reader(
-                kept(file),
-                delimiter=self.delimiter,
-                quoting=csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE,
-                skipinitialspace=True,
-                strict=True,
-            )
+            quoting = csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE
+            reader = partial(csv.reader, delimiter=self.delimiter, quoting=quoting, skipinitialspace=True)
             try:
-                for cells in reader:
-                    yield _Row(line, [_trimmed(value) for value in cells], lines)
+                for cells in reader(kept(file), strict=True):
+                    yield line, [_trimmed(value) for value in cells], lines
                     line, lines, size = line + len(lines), [], 0
             except csv.Error as error:
                 raise BadInput(

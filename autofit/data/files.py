@@ -18,12 +18,13 @@ from autofit.data.conversations import as_row
 from autofit.data.delimited import DelimitedFile
 from autofit.data.folders import FORMATS, data_suffix
 from autofit.data.json_files import JsonFile
-from autofit.data.table import Record, Table, listed, plain_name
+from autofit.data.table import Record, Table, as_bad_input, listed, numbered, plain_name
 from autofit.data.text_files import encoding_notes, encoding_of, open_bytes, open_text, text_records
-from autofit.errors import BadInput, first_line
+from autofit.errors import BadInput
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _OTHER_FILE_SUFFIXES = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".xml", ".pkl")
+_CARD_WITH_FILES = re.compile(rb"---\s.*?^configs:.*?^---", re.DOTALL | re.MULTILINE)
 # In characters. A book may be one line.
 _LONGEST_HEADER = 2**16
 _SAVE_AS = "save it as .jsonl, .json, .csv, .tsv, .parquet or .txt"
@@ -53,13 +54,12 @@ def open_table(data: object, known: Collection[str] = (), *, held_out: bool = Fa
             raise BadInput(
                 f"{path} is a pipe or a device, and data is read more than once; save it to a file"
             )
-        if matches := _matches(path):
+        if matches := sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
             return opener.of_files(matches, name)
         if subset and Path(source).expanduser().is_dir():
             return opener.of_card(Path(source).expanduser(), subset)
-    looks_local = data_suffix(path) in (*FORMATS, *_OTHER_FILE_SUFFIXES) or (
-        "/" in name and path.parent.is_dir()
-    )
+    names_a_file = data_suffix(path) in (*FORMATS, *_OTHER_FILE_SUFFIXES)
+    looks_local = names_a_file or ("/" in name and path.parent.is_dir())
     if looks_local or not (isinstance(data, str) and _HUB_ID.fullmatch(source)):
         raise BadInput(f"{path} does not exist (looked for {path.absolute()}); check the path")
     return opener.of_hub(source, subset or None)
@@ -70,33 +70,15 @@ def has_validation_split(data: object) -> bool:
     return open_table(data, known_names(None)).has_validation
 
 
-def _matches(pattern: Path) -> list[Path]:
-    return sorted(filter(Path.is_file, map(Path, glob.glob(str(pattern), recursive=True))))  # noqa: PTH207
-
-
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except BadInput:
-        raise
-    except UnicodeDecodeError as error:
-        near = error.object[max(error.start - 20, 0) : error.end + 20]
-        raise BadInput(f"{path} is not all in one encoding (see {near!r}); save it as UTF-8") from None
-    except (OSError, EOFError, ValueError, NotImplementedError, lzma.LZMAError) as error:
-        raise BadInput(
-            f"{path} cannot be read ({first_line(error)}); check that it is complete and that you may read it"
-        ) from error
-
-
-@contextmanager
-def _through_datasets(problem: str, step: str) -> Iterator[None]:
-    try:
-        yield
-    except BadInput:
-        raise
-    except Exception as error:  # The Hub client, the network and each builder raise their own kinds.
-        raise BadInput(f"{problem} ({first_line(error.__cause__ or error)}); {step}") from error
+    kinds = OSError, EOFError, ValueError, NotImplementedError, lzma.LZMAError
+    with as_bad_input(f"{path} cannot be read", "check that it is complete and that you may read it", *kinds):
+        try:
+            yield
+        except UnicodeDecodeError as error:
+            near = error.object[max(error.start - 20, 0) : error.end + 20]
+            raise BadInput(f"{path} is not all in one encoding (see {near!r}); save it as UTF-8") from None
 
 
 @dataclass(frozen=True)
@@ -106,38 +88,30 @@ class _Opener:
 
     def of_folder(self, folder: Path) -> Table:
         card = folder / "README.md"
-        if card.is_file() and re.match(
-            rb"---\s.*?^configs:.*?^---", card.read_bytes(), re.DOTALL | re.MULTILINE
-        ):
+        if card.is_file() and _CARD_WITH_FILES.match(card.read_bytes()):
             return self.of_card(folder, None)
         paths, left_out = folders.choose(folder, self.splits)
         if paths[0].is_dir():
             table = Table(str(folder), partial(folders.image_records, paths[0]), paths[0])
-            left_out += folders.loose_images(paths[0])
         else:
             table = self.of_files(paths, str(folder))
         return self._beside(table, left_out, folders.validation(folder, paths, left_out))
 
-    def _beside(
-        self, table: Table, others: Sequence[str], validation: Collection[str] | None = None
-    ) -> Table:
+    def _beside(self, table: Table, others: Sequence[str], validation: list[str] | None = None) -> Table:
         """The table, told of the files or splits that it is not from, and which of them are for `validation`."""
         if self.splits == folders.HELD_OUT:
             return table
         if validation is None:
             validation = [name for name in others if name in folders.FOR_VALIDATION]
-        notes = list(table.notes)
         if left_out := [name for name in others if name not in validation]:
-            notes.append(f"Left out of {table.name}: {listed(left_out)}.")
-        return replace(table, notes=notes, has_validation=bool(validation))
+            table.notes.append(f"Left out of {table.name}: {listed(left_out)}.")
+        return replace(table, has_validation=bool(validation))
 
     def of_card(self, folder: Path, subset: str | None) -> Table:
         """A copy of a Hub dataset, whose README.md says which files are which."""
         import datasets
 
-        with _through_datasets(
-            f"{folder} does not load as its README.md says", "write a subset as FOLDER:SUBSET"
-        ):
+        with as_bad_input(f"{folder} does not load as its README.md says", "write a subset as FOLDER:SUBSET"):
             files = datasets.load_dataset_builder(str(folder), subset).config.data_files
         split, others = self._split_of(files, str(folder))
         paths = [Path(file) for file in files[split]]
@@ -148,11 +122,11 @@ class _Opener:
         import datasets
 
         problem = f"{name} is not a file or folder here, and did not load from the Hub"
-        with _through_datasets(problem, "check the name, and write a subset as NAME:SUBSET"):
+        with as_bad_input(problem, "check the name, and write a subset as NAME:SUBSET"):
             loaded = datasets.load_dataset(name, subset)
         split, others = self._split_of(loaded, name)
         if paths := [Path(file["filename"]) for file in loaded[split].cache_files]:
-            rows = partial(_numbered, lambda: chain.from_iterable(map(arrow_files.arrow_rows, paths)), name)
+            rows = partial(_records, lambda: chain.from_iterable(map(arrow_files.arrow_rows, paths)), name)
             names = arrow_files.class_names(loaded[split].features)
             return self._beside(Table(name, rows, class_names=names), others)
         return self._beside(self.of_object(loaded[split], name), others)
@@ -164,7 +138,7 @@ class _Opener:
         folder = Path(os.path.commonpath([path.absolute().parent for path in paths]))
         return Table(
             name,
-            lambda: chain.from_iterable(_from(folder, table) for table in tables),
+            lambda: chain.from_iterable(map(partial(_from, folder), paths, tables)),
             folder,
             tables[0].class_names,
             has_schema=len(tables) == 1 and tables[0].has_schema,
@@ -177,20 +151,11 @@ class _Opener:
         if kind is None:
             raise BadInput(f"{path} has no known extension; {_SAVE_AS}")
         with _reading(path):
-            if kind in ("parquet", "arrow"):
-                rows = arrow_files.parquet_rows if kind == "parquet" else arrow_files.arrow_rows
-                names = arrow_files.stored_class_names(path, kind == "parquet")
-                table = Table(
-                    str(path), partial(_numbered, partial(rows, path), str(path)), class_names=names
-                )
-            else:
-                table = self._of_text(path, kind)
-
-        def records() -> Iterator[Record]:
-            with _reading(path):
-                yield from table.records()
-
-        return replace(table, records=records, folder=path.absolute().parent)
+            if kind not in ("parquet", "arrow"):
+                return self._of_text(path, kind)
+            rows = partial(arrow_files.parquet_rows if kind == "parquet" else arrow_files.arrow_rows, path)
+            names = arrow_files.stored_class_names(path, kind == "parquet")
+            return Table(str(path), partial(_records, rows, str(path)), class_names=names)
 
     def _of_text(self, path: Path, kind: str) -> Table:
         with open_bytes(path) as content:
@@ -199,7 +164,7 @@ class _Opener:
             raise BadInput(f"{path} is not plain text; save it as text in UTF-8")
         notes = encoding_notes(path, encoding)
         if kind == "json":
-            file = JsonFile.inspect(path, encoding, self.splits)
+            file = JsonFile(path, encoding, self.splits)
             return self._beside(Table(str(path), file.records, has_schema=False, notes=notes), file.left_out)
         if kind == "delimited" or self._has_header(path, encoding):
             sheet = DelimitedFile.inspect(path, encoding, self.known)
@@ -218,17 +183,15 @@ class _Opener:
         """Archives, WebDataset, XML, CoNLL, FASTA and whatever else `datasets` has a reader for."""
         import datasets
 
-        reading = partial(
-            _through_datasets, f"{name} has no known extension, and `datasets` cannot read it", _SAVE_AS
-        )
+        problem = f"{name} has no known extension, and `datasets` cannot read it"
         folder = paths[0].absolute().parent
-        with reading():
+        with as_bad_input(problem, _SAVE_AS):
             files = [glob.escape(str(path.absolute())) for path in paths]
             stream = datasets.load_dataset(str(folder), data_files=files, split="train", streaming=True)
 
         def records() -> Iterator[Record]:
-            with reading():
-                yield from _numbered(lambda: stream.decode(False) if stream.features else stream, name)
+            with as_bad_input(problem, _SAVE_AS):
+                yield from _records(lambda: stream.decode(False) if stream.features else stream, name)
 
         return Table(name, records, folder, arrow_files.class_names(stream.features or {}))
 
@@ -242,32 +205,31 @@ class _Opener:
             data = datasets.Dataset.from_pandas(data, preserve_index=False)
         if isinstance(data, datasets.Dataset):
             rows, class_names = _undecoded(data), arrow_files.class_names(data.features)
-            return Table(name, partial(_numbered, lambda: rows, name), class_names=class_names, dataset=data)
+            return Table(name, partial(_records, lambda: rows, name), class_names=class_names, dataset=data)
         if isinstance(data, Mapping | Iterator) or not hasattr(data, "__getitem__"):
             raise BadInput(f"the data is a {type(data).__name__}; give a path, a Dataset or a list of dicts")
         if not hasattr(data, "__len__"):
-            return Table(name, partial(_numbered, lambda: data, name), dataset=data)
+            return Table(name, partial(_records, lambda: data, name), dataset=data)
         # By index, because a torch Dataset need not raise IndexError at its end.
-        records = partial(_numbered, lambda: (data[at] for at in range(len(data))), name)
+        records = partial(_records, lambda: (data[at] for at in range(len(data))), name)
         return Table(name, records, dataset=data, has_schema=not isinstance(data, list | tuple))
 
     def _split_of(self, splits: Iterable[object], name: str) -> tuple[str, list[str]]:
         """The split to read, and the others."""
         names = [str(split) for split in splits]
-        chosen = next(
-            (split for split in self.splits if split in names), names[0] if len(names) == 1 else None
-        )
+        chosen = folders.chosen_split(names, self.splits)
         if chosen is None:
             raise BadInput(f"{name} has the splits {listed(names)} but no train; give one of them")
         return chosen, [split for split in names if split != chosen]
 
 
-def _from(folder: Path, table: Table) -> Iterator[Record]:
-    """The rows, with a list's `file_name` starting from the folder that holds all the lists."""
-    inner = table.folder.relative_to(folder)
-    for place, row in table.records():
-        is_listed = inner.parts and isinstance(row.get("file_name"), str) and row["file_name"]
-        yield place, {**row, "file_name": str(inner / row["file_name"])} if is_listed else row
+def _from(folder: Path, path: Path, table: Table) -> Iterator[Record]:
+    """One file's rows, with a list's `file_name` starting from the folder that holds all the lists."""
+    inner = path.absolute().parent.relative_to(folder)
+    with _reading(path):
+        for place, row in table.records():
+            is_listed = inner.parts and isinstance(row.get("file_name"), str) and row["file_name"]
+            yield place, {**row, "file_name": str(inner / row["file_name"])} if is_listed else row
 
 
 def _undecoded(dataset: Any) -> Any:
@@ -283,8 +245,8 @@ def _undecoded(dataset: Any) -> Any:
     return dataset
 
 
-def _numbered(rows: Callable[[], Iterable[object]], name: str) -> Iterator[Record]:
-    for number, row in enumerate(map(as_row, rows()), 1):
+def _records(rows: Callable[[], Iterable[object]], name: str) -> Iterator[Record]:
+    for place, row in numbered(map(as_row, rows()), name):
         if not isinstance(row, Mapping):
-            raise BadInput(f"{name}, row {number} is a {type(row).__name__}; each sample must be a dict")
-        yield f"{name}, row {number}", row
+            raise BadInput(f"{place} is a {type(row).__name__}; each sample must be a dict")
+        yield place, row

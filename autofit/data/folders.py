@@ -27,20 +27,7 @@ FOR_VALIDATION = (*VALIDATION, *EVALUATION)
 HELD_OUT = (*FOR_VALIDATION, *TEST, *TRAIN)
 _SPLITS = (TRAIN, VALIDATION, EVALUATION, TEST)
 
-_IMAGES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".avif",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-)
+_IMAGE = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|webp|avif|tiff?|ppm|pgm)", re.IGNORECASE)
 _AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3")
 # Written by an operating system, by Excel or by Spark.
 _HIDDEN = re.compile(r"(\.|__|~\$).*|_SUCCESS|_(common_)?metadata|thumbs\.db|desktop\.ini", re.IGNORECASE)
@@ -59,12 +46,9 @@ def walk(folder: Path) -> Iterator[Path]:
     """Every file that is not hidden, in the order of their names."""
     for parent, folders, names in os.walk(folder, followlinks=True):
         here = Path(parent).resolve()
+        shown = [name for name in sorted(folders) if not _HIDDEN.fullmatch(name)]
         # A link to a folder above would never end.
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not (_HIDDEN.fullmatch(name) or here.is_relative_to((here / name).resolve()))
-        )
+        folders[:] = [name for name in shown if not here.is_relative_to((here / name).resolve())]
         yield from (Path(parent, name) for name in sorted(names) if not _HIDDEN.fullmatch(name))
 
 
@@ -75,19 +59,19 @@ def choose(folder: Path, splits: Sequence[str]) -> tuple[list[Path], list[str]]:
     """
     files, has_media = [], False
     for path in walk(folder):
-        if path.suffix.lower() in (*_IMAGES, *_AUDIO):
+        if _is_image(path) or path.suffix.lower() in _AUDIO:
             has_media = True
         else:
             files.append(path)
     metadata = [path for path in files if path.stem.lower() == "metadata"]
     lists = [path for path in metadata if has_media and data_suffix(path) in FORMATS]
     data = lists or [path for path in files if not _ABOUT_THE_DATA.fullmatch(path.name)]
-    is_listed = lists or any(
-        path.parent == folder and _split(path.name) and data_suffix(path) in FORMATS for path in data
-    )
+    tables = [path for path in data if path.parent == folder and data_suffix(path) in FORMATS]
+    is_listed = lists or any(_split(path.name) for path in tables)
     if has_media and not is_listed and (root := _class_folders(folder, splits)):
         beside = [] if root == folder else [f"{path.name}/" for path in _subfolders(folder) if path != root]
-        return [root], [*beside, *(_name(path, folder) for path in data)]
+        classless = [path.name for path in _entries(root) if _is_image(path)]
+        return [root], [*beside, *(_name(path, folder) for path in data), *classless]
     chosen = _of_one_format(_of_split(data or metadata, folder, splits))
     if not chosen:
         raise BadInput(
@@ -113,16 +97,19 @@ def validation(folder: Path, training: Sequence[Path], left_out: Sequence[str]) 
     return [name for name in named if _split(name) == _split(_name(paths[0], folder))]
 
 
+def chosen_split(names: Sequence[str], splits: Sequence[str]) -> str | None:
+    """The first of the splits that is among the names, or else the only name."""
+    return next((split for split in splits if split in names), names[0] if len(names) == 1 else None)
+
+
 def image_records(folder: Path) -> Iterator[Record]:
     for class_folder in _subfolders(folder):
-        for path in walk(class_folder):
-            if path.suffix.lower() in _IMAGES:
-                yield str(path), {"image": str(path.relative_to(folder)), "label": class_folder.name}
+        for path in filter(_is_image, walk(class_folder)):
+            yield str(path), {"image": str(path.relative_to(folder)), "label": class_folder.name}
 
 
-def loose_images(folder: Path) -> list[str]:
-    """The images beside the classes' folders, which have no class."""
-    return [path.name for path in _entries(folder) if path.suffix.lower() in _IMAGES]
+def _is_image(path: Path) -> bool:
+    return bool(_IMAGE.fullmatch(path.suffix))
 
 
 def _name(path: Path, folder: Path) -> str:
@@ -141,10 +128,7 @@ def _class_folders(folder: Path, splits: Sequence[str]) -> Path | None:
     by_name = {path.name.lower(): path for path in _subfolders(folder)}
     # A folder named `train` with no subfolders is a class of vehicles.
     for root in (*(by_name[name] for name in splits if name in by_name), folder):
-        classes = [
-            path for path in _subfolders(root) if any(file.suffix.lower() in _IMAGES for file in walk(path))
-        ]
-        if len(classes) > 1:
+        if sum(any(map(_is_image, walk(path))) for path in _subfolders(root)) > 1:
             return root
     return None
 
@@ -156,21 +140,19 @@ def _split(name: str) -> tuple[str, ...]:
 
 
 def _of_split(files: list[Path], folder: Path, splits: Sequence[str]) -> list[Path]:
-    by_split = defaultdict(list)
-    for path in files:
-        by_split[_split(_name(path, folder))].append(path)
+    names, by_split = [_name(path, folder) for path in files], defaultdict(list)
+    for name, path in zip(names, files, strict=True):
+        by_split[_split(name)].append(path)
     has_held_out = bool(by_split.keys() - {TRAIN, ()})
     # Alone among other files, training_notes.txt is one more text and not a split.
     is_plain = re.compile(r"(.*/)?train(ing)?([-_. \d]|of)*(/.*|(\.\w+)+)", re.IGNORECASE).fullmatch
-    if not has_held_out and not any(is_plain(_name(path, folder)) for path in files):
+    if not has_held_out and not any(map(is_plain, names)):
         return files
     for name in splits:
         if _split(name) in by_split:
             return by_split[_split(name)]
     if () not in by_split and len(by_split) > 1:
-        raise BadInput(
-            f"{folder} has no train split, only {listed([_name(path, folder) for path in files])}; give one of them"
-        )
+        raise BadInput(f"{folder} has no train split, only {listed(names)}; give one of them")
     return by_split.get(()) or files
 
 

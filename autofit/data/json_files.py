@@ -5,7 +5,7 @@ pyarrow's reader, and so that of `datasets`, holds an array whole, wants one typ
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, chain
@@ -14,7 +14,8 @@ from typing import IO, Any
 
 from autofit.data import limits
 from autofit.data.conversations import as_row, is_turn
-from autofit.data.table import Record, listed, shown
+from autofit.data.folders import chosen_split
+from autofit.data.table import Record, listed, numbered, shown
 from autofit.data.text_files import STRAY_MARKS, open_text
 from autofit.errors import BadInput
 
@@ -37,76 +38,57 @@ class _Member:
     is_sequence: bool
 
 
-@dataclass(frozen=True)
 class JsonFile:
-    path: Path
-    encoding: str
-    # Where the file is one object that holds a table: its members that hold the rows, or the columns.
-    members: tuple[str, ...] = ()
-    layout: str = "rows"
-    left_out: tuple[str, ...] = ()
-
-    @classmethod
-    def inspect(cls, path: Path, encoding: str, splits: tuple[str, ...]) -> "JsonFile":
+    def __init__(self, path: Path, encoding: str, splits: Sequence[str]) -> None:
         """`splits` names the list to take from an object that holds several, the best first."""
-        file = cls(path, encoding)
-        if {".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes}:
-            return file
+        self.path, self.encoding = path, encoding
+        self.left_out: list[str] = []
+        is_lines = {".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes}
+        self._rows = None if is_lines else self._table(splits)
+
+    def _table(self, splits: Sequence[str]) -> Callable[[], Iterator[object]] | None:
+        """What gives the rows, where the file is one object that holds a table."""
         members: dict[str, _Member] = {}
-        with file._stream() as stream:
+        with self._stream() as stream:
             if stream.peek() != "{":
-                return file
+                return None
             for name in stream.entries():
                 if name.isdigit() and stream.peek() == "{" and not members:
-                    return cls(path, encoding, layout="index")
+                    return self._items
                 members[name] = _survey(stream)
                 if len(members) > limits.MAX_COLUMNS:
-                    return file
+                    return None
             if stream.peek():
-                return file
+                return None
         lists = [name for name, member in members.items() if member.is_sequence and _is_row(member.first)]
         of_one_sample = [members[name] for name in _LISTS_OF_ONE_SAMPLE & members.keys()]
         if of_one_sample and any(is_turn(member.first) for member in members.values()):
-            return file
+            return None
         if {"columns", "data"} <= members.keys() and isinstance(members["data"].first, list):
-            return cls(path, encoding, ("columns", "data"), "split")
+            return lambda: _named(list(map(str, self._items("columns"))), self._items("data"))
         lengths = {member.length if member.is_sequence else 0 for member in members.values()}
         is_table = len(lengths) == 1 and lengths != {0}
         if lists and not (is_table and len(lists) < len(members)):
-            chosen = next((name for name in splits if name in lists), lists[0] if len(lists) == 1 else None)
+            chosen = chosen_split(lists, splits)
             if chosen is None:
                 raise BadInput(
-                    f"{path} holds several lists of rows ({listed(lists)}); name one of them {splits[0]}"
+                    f"{self.path} holds several lists of rows ({listed(lists)}); name one of them {splits[0]}"
                 )
-            lists.remove(chosen)
-            return cls(path, encoding, (chosen,), "member", tuple(lists))
-        is_one_sample = any(not isinstance(member.first, list) for member in of_one_sample)
-        return cls(path, encoding, tuple(members), "columns") if is_table and not is_one_sample else file
+            self.left_out = [name for name in lists if name != chosen]
+            return lambda: self._items(chosen)
+        if not is_table or any(not isinstance(member.first, list) for member in of_one_sample):
+            return None
+        names = list(members)
+        return lambda: _named(names, zip(*map(self._items, names), strict=True))
 
     def records(self) -> Iterator[Record]:
-        for place, value in self._values():
+        for place, value in numbered(self._rows(), self.path) if self._rows else self._top_level():
             if isinstance(row := as_row(value), dict) and row:
                 yield place, row
             elif value not in (None, [], {}):
                 raise BadInput(
                     f'{place}: {shown(value)} is not a sample; write objects such as {{"text": ...}}'
                 )
-
-    def _values(self) -> Iterator[tuple[str, object]]:
-        rows: Iterator[Any]
-        if self.layout == "rows":
-            yield from self._top_level()
-            return
-        if self.layout == "columns":
-            columns = zip(*map(self._items, self.members), strict=True)
-            rows = (dict(zip(self.members, row, strict=True)) for row in columns)
-        elif self.layout == "split":
-            names = [str(name) for name in self._items("columns")]
-            rows = (dict(zip(names, row, strict=True)) for row in self._items("data"))
-        else:
-            rows = self._items(*self.members)
-        for number, row in enumerate(rows, 1):
-            yield f"{self.path}, row {number}", row
 
     def _top_level(self) -> Iterator[tuple[str, object]]:
         """Values one after another. An array is its rows, unless it is one conversation."""
@@ -145,6 +127,10 @@ class JsonFile:
     def _stream(self) -> Iterator["_Stream"]:
         with open_text(self.path, self.encoding) as file:
             yield _Stream(self.path, file)
+
+
+def _named(names: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[object]:
+    return (dict(zip(names, row, strict=True)) for row in rows)
 
 
 def _is_row(value: object) -> bool:

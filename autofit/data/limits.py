@@ -24,9 +24,8 @@ def nests_too_deeply(value: object) -> bool:
     for _ in range(MAX_NESTING + 1):
         # By identity, so that a value which is held many times, as a YAML alias is, counts once.
         containers = {id(item): item for item in level if isinstance(item, Mapping | list)}.values()
-        level = [
-            inner for item in containers for inner in (item.values() if isinstance(item, Mapping) else item)
-        ]
+        contents = (item.values() if isinstance(item, Mapping) else item for item in containers)
+        level = [inner for content in contents for inner in content]
         if not containers:
             return False
     return True

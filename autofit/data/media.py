@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
-from autofit.data.table import shown
-from autofit.errors import BadInput, first_line
+from autofit.data.table import as_bad_input, shown
+from autofit.errors import BadInput
 
 # Has both keys, and exactly one of them is not empty.
 Stored = Mapping[str, Any]
@@ -26,7 +26,6 @@ def store_image(value: object, folder: Path, side: int | None = None) -> Stored:
 
     `side` is the least that its shorter side must keep.
     """
-
     if isinstance(value, np.ndarray) and value.dtype == np.uint8:
         value = Image.fromarray(value)
     if isinstance(value, Image.Image):
@@ -43,7 +42,6 @@ def store_image(value: object, folder: Path, side: int | None = None) -> Stored:
 
 def image_size(value: object, folder: Path) -> tuple[int, int]:
     """The width and the height of the image as it is shown. Only the file's header is read."""
-
     if isinstance(value, np.ndarray):
         return value.shape[1], value.shape[0]
     if isinstance(value, Image.Image):
@@ -54,23 +52,19 @@ def image_size(value: object, folder: Path) -> tuple[int, int]:
 
 
 def load_image(stored: Stored, channels: int, side: int | None = None) -> Image.Image:
-
     with _opened(stored, side) as image:
         return ImageOps.exif_transpose(_reduced(image, side)).convert("L" if channels == 1 else "RGB")
 
 
 @contextmanager
 def _opened(stored: Stored, side: int | None) -> Iterator[Image.Image]:
-
-    try:
+    with _read_as("an image", stored, OSError, SyntaxError, Image.DecompressionBombError):
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(_source(stored))
         with image:
             if side is not None:
                 image.draft(None, (side, side))  # A JPEG decodes at down to an eighth of its size.
             yield image
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise _unreadable(stored, "an image", error) from None
 
 
 def _reduced(image: Image.Image, side: int | None) -> Image.Image:
@@ -109,10 +103,8 @@ def store_audio(value: Any, folder: Path, rate: int) -> Stored:
 def audio_seconds(stored: Stored) -> float:
     import soundfile
 
-    try:
+    with _read_as("WAV, FLAC, OGG or MP3 audio", stored, soundfile.SoundFileError):
         return float(soundfile.info(_source(stored)).duration)
-    except soundfile.SoundFileError as error:
-        raise _unreadable(stored, "WAV, FLAC, OGG or MP3 audio", error) from None
 
 
 def load_audio(stored: Stored, rate: int, seconds: float) -> NDArray[np.float32]:
@@ -120,15 +112,12 @@ def load_audio(stored: Stored, rate: int, seconds: float) -> NDArray[np.float32]
     import soundfile
     import soxr  # type: ignore[import-untyped, unused-ignore]
 
-    try:
-        with soundfile.SoundFile(_source(stored)) as file:
-            frames = min(int(seconds * file.samplerate), file.frames)
-            blocks = file.blocks(2**16, frames=frames, dtype="float32", always_2d=True)
-            samples = np.concatenate([np.zeros(0, np.float32), *(block.mean(axis=1) for block in blocks)])
-            if file.samplerate != rate:
-                samples = soxr.resample(samples, file.samplerate, rate)
-    except soundfile.SoundFileError as error:
-        raise _unreadable(stored, "audio", error) from None
+    with _read_as("audio", stored, soundfile.SoundFileError), soundfile.SoundFile(_source(stored)) as file:
+        frames = min(int(seconds * file.samplerate), file.frames)
+        blocks = file.blocks(2**16, frames=frames, dtype="float32", always_2d=True)
+        samples = np.concatenate([np.zeros(0, np.float32), *(block.mean(axis=1) for block in blocks)])
+        if file.samplerate != rate:
+            samples = soxr.resample(samples, file.samplerate, rate)
     return np.asarray(samples, dtype=np.float32)
 
 
@@ -150,6 +139,6 @@ def _source(stored: Stored) -> str | io.BytesIO:
     return str(stored["path"]) or io.BytesIO(stored["bytes"])
 
 
-def _unreadable(stored: Stored, kind: str, error: Exception) -> BadInput:
+def _read_as(kind: str, stored: Stored, *errors: type[Exception]) -> AbstractContextManager[None]:
     name = stored["path"] or "the stored file"
-    return BadInput(f"{name} cannot be read as {kind} ({first_line(error)}); replace or remove it")
+    return as_bad_input(f"{name} cannot be read as {kind}", "replace or remove it", *errors)

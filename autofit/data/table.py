@@ -1,7 +1,7 @@
 """The user's data as a stream of rows, whatever it was stored in."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autofit.data.limits import MAX_COLUMNS, too_wide
-from autofit.errors import BadInput
+from autofit.errors import BadInput, first_line
 
 # A row, after the place where the user will find it, such as "data.csv, line 7".
 Record = tuple[str, Mapping[str, Any]]
@@ -83,6 +83,10 @@ class Notes:
         ]
 
 
+def numbered(rows: Iterable[object], name: object) -> Iterator[tuple[str, object]]:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
 @contextmanager
 def located(place: str) -> Iterator[None]:
     """Puts the row's place before what is wrong with it."""
@@ -90,6 +94,17 @@ def located(place: str) -> Iterator[None]:
         yield
     except BadInput as error:
         raise BadInput(f"{place}{' ' if str(error).startswith('has no ') else ': '}{error}") from None
+
+
+@contextmanager
+def as_bad_input(problem: str, step: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Puts a library's error in a message of ours. With no `kinds` it takes any, for code that fails in any way."""
+    try:
+        yield
+    except BadInput:
+        raise
+    except kinds or Exception as error:  # noqa: B030
+        raise BadInput(f"{problem} ({first_line(error.__cause__ or error)}); {step}") from error
 
 
 @lru_cache(maxsize=1024)
@@ -106,18 +121,11 @@ def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, list) and not value)
 
 
-def cell(row: Mapping[str, Any], column: str) -> Any:
-    """The row's value in a column, however this row spells the name. KeyError where it has none."""
+def optional(row: Mapping[str, Any], column: str, absent: object = None) -> Any:
+    """The row's value in a column, however this row spells the name."""
     if column in row:
         return row[column]
-    return {plain_name(name): value for name, value in _flat(row).items()}[plain_name(column)]
-
-
-def optional(row: Mapping[str, Any], column: str) -> Any:
-    try:
-        return cell(row, column)
-    except KeyError:
-        return None
+    return {plain_name(name): value for name, value in _flat(row).items()}.get(plain_name(column), absent)
 
 
 def as_text(value: object) -> str:

@@ -13,16 +13,9 @@ import chardet
 from autofit.data.limits import PIECE_CHARS
 from autofit.data.table import Record
 
-# By suffix, under pyarrow's names.
-COMPRESSIONS = {
-    ".gz": "gzip",
-    ".gzip": "gzip",
-    ".bz2": "bz2",
-    ".zst": "zstd",
-    ".zstd": "zstd",
-    ".lz4": "lz4",
-    ".xz": "xz",
-}
+COMPRESSIONS = (".gz", ".gzip", ".bz2", ".zst", ".zstd", ".lz4", ".xz")
+# pyarrow's names, where they are not the suffix.
+_CODECS = {".gz": "gzip", ".zst": "zstd"}
 # Of a longer line, one part is judged at a time.
 _LINE_BYTES = 4096
 # A little plain text tells chardet the language of a lone accent. A kilobyte of it drowns a line of Russian.
@@ -33,14 +26,15 @@ _THROUGH_LAST_WORD = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    compression = COMPRESSIONS.get(path.suffix.lower())
-    if compression is None:
+    suffix = path.suffix.lower()
+    if suffix not in COMPRESSIONS:
         return path.open("rb")
-    if compression == "xz":
+    if suffix == ".xz":
         return cast(IO[bytes], lzma.open(path))
     import pyarrow
 
-    return cast(IO[bytes], io.BufferedReader(pyarrow.input_stream(path.open("rb"), compression)))
+    stream = pyarrow.input_stream(path.open("rb"), _CODECS.get(suffix, suffix[1:]))
+    return cast(IO[bytes], io.BufferedReader(stream))
 
 
 def open_text(path: Path, encoding: str) -> IO[str]:

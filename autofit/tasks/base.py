@@ -2,12 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from autofit.data.columns import ColumnFinder, Roles
 from autofit.data.conversations import Note
-from autofit.data.table import cell, is_blank, optional, shown
+from autofit.data.table import is_blank, optional, shown
 from autofit.errors import BadInput
 from autofit.library_types import ModelConfig, Tensor
 from autofit.setup import Workload
@@ -103,12 +102,10 @@ class Task(ABC):
         """An empty input is left out, but a row of another shape is a mistake."""
         if all(map(is_blank, row.values())):
             return None
-        for column in roles.inputs:
-            with suppress(KeyError):
-                cell(row, column)
-                note("Rows with an empty input are left out")
-                return None
-        raise BadInput(f"has no {roles.inputs[0]}, only {shown(list(row))}; correct it")
+        if all(optional(row, column, absent=...) is ... for column in roles.inputs):
+            raise BadInput(f"has no {roles.inputs[0]}, only {shown(list(row))}; correct it")
+        note("Rows with an empty input are left out")
+        return None
 
     def clipped(self, sample: Raw, chars: int) -> Raw:
         """The sample with only the start of each long text, so that a book costs no more to encode than a page."""
