@@ -14,6 +14,7 @@ Turn = dict[str, Any]
 Note = Callable[[str], None]
 
 ROLES = ("system", "user", "assistant", "tool")
+REASONING = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "bot", "chatbot", "model", "ai", "function_call"), "assistant"),
@@ -109,7 +110,7 @@ def _turns(value: Any, note: Note) -> list[Turn]:
     if speaker == "function_call":
         calls, content = _parsed(content), None
     calls = [_call(call) for call in (calls if isinstance(calls, list) else [calls] if calls else [])]
-    thoughts, results = [as_text(_take(turn, ("reasoning_content", "thinking", "reasoning")))], list[Turn]()
+    thoughts, results = [as_text(_take(turn, REASONING))], list[Turn]()
     if role == "tool":
         content = _result(content, note)
     elif isinstance(content, list | dict):

@@ -14,7 +14,7 @@ from autofit.data.table import Record
 from autofit.errors import BadInput
 from autofit.samples.profile import example
 from autofit.samples.reading import Reading
-from autofit.tasks.classes import check_class_count
+from autofit.tasks.classification import check_class_count
 from autofit.tasks.tokens import Row
 
 _LARGEST_KEPT = 64

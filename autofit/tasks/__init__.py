@@ -4,15 +4,12 @@ from autofit.errors import BadInput
 from autofit.library_types import ModelConfig
 from autofit.tasks.base import Task
 from autofit.tasks.causal_lm import CausalLm
+from autofit.tasks.classification import ImageClassification, SequenceClassification, TokenClassification
 from autofit.tasks.dpo import Dpo
 from autofit.tasks.embedding import Embedding
-from autofit.tasks.image_classification import ImageClassification
 from autofit.tasks.image_text import ImageText
 from autofit.tasks.masked_lm import MaskedLm
-from autofit.tasks.seq2seq import Seq2Seq
-from autofit.tasks.sequence_classification import SequenceClassification
-from autofit.tasks.speech_seq2seq import SpeechSeq2Seq
-from autofit.tasks.token_classification import TokenClassification
+from autofit.tasks.seq2seq import Seq2Seq, SpeechSeq2Seq
 
 __all__ = ["TASKS", "Task", "get_task", "infer_task", "takes_images"]
 
@@ -34,14 +31,7 @@ TASKS: dict[str, Task] = {
 
 # What a model with no head is trained on: the first of these that it supports. The order matters,
 # since transformers also has a masked BART and a causal BERT.
-_PRETRAINING_TASKS = (
-    "speech-seq2seq",
-    "seq2seq",
-    "masked-lm",
-    "image-text",
-    "causal-lm",
-    "image-classification",
-)
+_PRETRAINING = (SpeechSeq2Seq, Seq2Seq, MaskedLm, ImageText, CausalLm, ImageClassification)
 _HEADLESS_ENDINGS = ("Model", "ForPreTraining")
 _PYTHON_ROUTE = "For any other task, use Python: autofit.find(build, batch=..., loss_fn=...)"
 
@@ -62,7 +52,7 @@ def infer_task(config: ModelConfig) -> Task:
     supported = [task for task in TASKS.values() if task.supports(config)]
     if not takes_images(config):
         supported = [task for task in supported if task.name != "image-text"]  # Its list has text models too.
-    pretraining = [TASKS[name] for name in _PRETRAINING_TASKS if TASKS[name] in supported]
+    pretraining = [task for kind in _PRETRAINING for task in supported if type(task) is kind]
     architecture = next(iter(getattr(config, "architectures", None) or ()), None)
     if architecture:
         for task in (*pretraining, *supported):

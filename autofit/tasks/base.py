@@ -18,11 +18,9 @@ Columns = dict[str, list[Any]]
 
 class Task(ABC):
     name: str
-    # The transformers Auto class, and its table of model types in `modeling_auto`.
+    # The transformers Auto class, and those for the model types that it lacks.
     auto_class: str
-    auto_mapping: str
-    # The same for the model types that are not in that table.
-    other_auto_classes: Sequence[tuple[str, str]] = ()
+    other_auto_classes: Sequence[str] = ()
     # None where PEFT's wrappers would pass arguments that the model does not take.
     peft_task: str | None = None
     new_head = False
@@ -62,10 +60,13 @@ class Task(ABC):
         from transformers.models.auto import modeling_auto
 
         others = () if config.is_encoder_decoder else self.other_auto_classes
-        for auto_class, mapping in ((self.auto_class, self.auto_mapping), *others):
+        for auto_class in (self.auto_class, *others):
             if remote := (getattr(config, "auto_map", None) or {}).get(auto_class):
                 return auto_class, (remote.rpartition(".")[2],)
-            if names := getattr(modeling_auto, mapping).get(config.model_type, ()):
+            # The table of names behind the lazy one, which would import the model's code.
+            if names := getattr(modeling_auto, auto_class)._model_mapping._model_mapping.get(
+                config.model_type, ()
+            ):
                 return auto_class, (names,) if isinstance(names, str) else tuple(names)
         return self.auto_class, ()
 

@@ -1,10 +1,11 @@
 """Predict the next token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import cycle, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from autofit.data import columns
 from autofit.data.columns import ColumnFinder, Roles
@@ -36,12 +37,8 @@ class CausalLm(Task):
 
     name = "causal-lm"
     auto_class = "AutoModelForCausalLM"
-    auto_mapping = "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"
     # Decoders that also take images or audio, trained on text alone.
-    other_auto_classes: Sequence[tuple[str, str]] = (
-        ("AutoModelForImageTextToText", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"),
-        ("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES"),
-    )
+    other_auto_classes: Sequence[str] = ("AutoModelForImageTextToText", "AutoModelForSeq2SeqLM")
     peft_task = "CAUSAL_LM"
     closes_text = True
     # False where an image may be the whole question.
@@ -82,26 +79,24 @@ class CausalLm(Task):
                 return None
             pieces = [as_turns(value, note) for value in sample.inputs if not is_blank(value)]
             if not all(pieces):
-                return Raw((joined(sample.inputs),), None)
+                return Raw((joined(sample.inputs),))
             turns = [turn for piece in pieces for turn in piece or ()]
             return None if self._lacks_prompt(turns, note) else _conversation(turns, (), encoder, note)
         values = _values(row, roles, note)
         if isinstance(values.get("chat"), str) and not is_spelled_list(values["chat"]) and len(values) == 1:
             values = {"text": values["chat"]}
         if not {"chat", "prompt", "reply"} & values.keys():
-            return Raw((as_text(values["text"]),), None) if "text" in values else self.empty(row, roles, note)
+            return Raw((as_text(values["text"]),)) if "text" in values else self.empty(row, roles, note)
         turns = _turns(values, note)
         if self._lacks_prompt(turns, note):
             return None
         for part in values.keys() & ({"prompt", "history", "text"} if "chat" in values else {"text"}):
             note(f"The column {roles.parts[part][0]} is left out where the row has a conversation or a reply")
-        is_plain = [turn["role"] for turn in turns] in (
-            ["user", "assistant"],
-            ["system", "user", "assistant"],
-        )
-        is_plain = is_plain and isinstance(values.get("reply"), str) and not {"chat", "tools"} & values.keys()
+        speakers = [turn["role"] for turn in turns]
+        is_pair = speakers in (["user", "assistant"], ["system", "user", "assistant"])
+        is_plain = is_pair and isinstance(values.get("reply"), str) and not {"chat", "tools"} & values.keys()
         if is_plain and not encoder.template.exists:
-            return Raw((joined([turn["content"] for turn in turns[:-1]]), turns[-1]["content"]), None)
+            return Raw((joined([turn["content"] for turn in turns[:-1]]), turns[-1]["content"]))
         return _conversation(turns, as_tools(values.get("tools")), encoder, note)
 
     def _lacks_prompt(self, turns: list[Turn], note: Note) -> bool:
@@ -116,32 +111,9 @@ class CausalLm(Task):
 
     def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
         texts = [_text(sample, encoder) for sample in samples]
-        if len({text.is_templated for text in texts}) > 1:
-            singles = [self.encode([sample], encoder) for sample in samples]
-            return {name: [single[name][0] for single in singles] for name in singles[0]}
-        is_templated, end = texts[0].is_templated, encoder.tokenizer.eos_token_id
-        wants_offsets = getattr(encoder.tokenizer, "is_fast", False) and any(
-            text.scored is not None for text in texts
-        )
-        options = {"add_special_tokens": not is_templated}
-        encoded = encoder.inputs(
-            [text.text for text in texts], return_offsets_mapping=wants_offsets, **options
-        )
-        rows: Columns = {"input_ids": [], "labels": []}
-        for index, (text, ids) in enumerate(zip(texts, encoded["input_ids"], strict=True)):
-            labels = None
-            if text.scored is not None:
-                offsets = encoded["offset_mapping"][index] if wants_offsets else None
-                labels = np.where(_is_scored(text, len(ids), offsets, encoder), ids, tokens.IGNORED).tolist()
-            # Other text is closed, so that the model learns to stop.
-            if not is_templated and end is not None:
-                if ids[-1:] != [end] and len(ids) != encoder.seq_len:
-                    ids, labels = [*ids, end], labels and [*labels, end]
-                elif labels and ids[-1] == end and len(ids) != encoder.seq_len:
-                    labels[-1] = end
-            rows["input_ids"].append(ids)
-            rows["labels"].append(labels)
-        return rows
+        runs = groupby(texts, key=lambda text: text.is_templated)
+        rows = [row for _, run in runs for row in _tokenized(list(run), encoder)]
+        return {"input_ids": [ids for ids, _ in rows], "labels": [labels for _, labels in rows]}
 
     def first_scored(self, row: Row) -> int:
         if "labels" not in row:
@@ -189,9 +161,8 @@ def _turns(values: dict[str, Any], note: Note) -> list[Turn]:
         prompt = paragraphs(as_text(values.get("prompt")), context)
         turns = [*_history(values.get("history"), note), {"role": "user", "content": prompt}]
     if "reply" in values:
-        turns += as_turns(values["reply"], note) or [
-            {"role": "assistant", "content": as_text(values["reply"])}
-        ]
+        reply = values["reply"]
+        turns += as_turns(reply, note) or [{"role": "assistant", "content": as_text(reply)}]
     if system := as_text(values.get("system")):
         if turns[0]["role"] == "system":
             system = "\n\n".join(dict.fromkeys([system, turns.pop(0)["content"]]))
@@ -203,11 +174,8 @@ def _history(value: Any, note: Note) -> list[Turn]:
     """Earlier turns, or the pairs of question and answer that LLaMA-Factory has."""
     pairs = (spelled_value(value) if isinstance(value, str) else value) or []
     if pairs and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        pairs = [
-            {"role": role, "content": text}
-            for pair in pairs
-            for role, text in zip(("user", "assistant"), pair, strict=True)
-        ]
+        speakers = cycle(("user", "assistant"))
+        pairs = [{"role": next(speakers), "content": text} for pair in pairs for text in pair]
     return as_turns(pairs, note) or []
 
 
@@ -222,7 +190,7 @@ def _conversation(turns: list[Turn], tools: Tools, encoder: Encoder, note: Note)
     if len(turns) > 1 and last["role"] == "assistant" and not (last["content"] or "tool_calls" in last):
         note("An empty last answer is left out")
         turns = turns[:-1]
-    return Raw(encoder.template.adapted(turns, tools, note), None)
+    return Raw(encoder.template.adapted(turns, tools, note))
 
 
 def _text(sample: Raw, encoder: Encoder) -> _Text:
@@ -236,19 +204,29 @@ def _text(sample: Raw, encoder: Encoder) -> _Text:
     return _Text(text, None if is_whole else [(len(text) - len(sample.inputs[-1]), len(text))])
 
 
-def _is_scored(
-    text: _Text, length: int, offsets: Sequence[Span] | None, encoder: Encoder
-) -> NDArray[np.bool_]:
-    scored = np.zeros(length, dtype=bool)
-    starts, ends = np.array(offsets or [], dtype=np.int64).reshape(-1, 2).T
-    for start, end in text.scored or ():
-        if offsets is not None:
-            # Some tokenizers trim the offsets of a token of spaces to nothing.
-            scored |= (starts < end) & ((ends > start) | ((starts == ends) & (starts > start)))
-        else:
-            parts = [text.text[:start], text.text[:end]]
-            first, last = map(
-                len, encoder.inputs(parts, add_special_tokens=not text.is_templated)["input_ids"]
-            )
-            scored[first:last] = True
-    return scored
+def _tokenized(texts: list[_Text], encoder: Encoder) -> Iterator[tuple[list[int], list[int] | None]]:
+    """The ids and the labels of texts that are all templated, or none."""
+    is_templated, end = texts[0].is_templated, encoder.tokenizer.eos_token_id
+    tokenize = partial(encoder.inputs, add_special_tokens=not is_templated)
+    has_spans = any(text.scored is not None for text in texts)
+    has_offsets = has_spans and getattr(encoder.tokenizer, "is_fast", False)
+    encoded = tokenize([text.text for text in texts], return_offsets_mapping=has_offsets)
+    for index, (text, ids) in enumerate(zip(texts, encoded["input_ids"], strict=True)):
+        scored = np.zeros(len(ids), dtype=bool)
+        if has_offsets:
+            starts, ends = np.array(encoded["offset_mapping"][index], dtype=np.int64).reshape(-1, 2).T
+        for start, stop in text.scored or ():
+            if has_offsets:
+                # Some tokenizers trim the offsets of a token of spaces to nothing.
+                scored |= (starts < stop) & ((ends > start) | ((starts == ends) & (starts > start)))
+            else:
+                first, last = map(len, tokenize([text.text[:start], text.text[:stop]])["input_ids"])
+                scored[first:last] = True
+        labels = None if text.scored is None else np.where(scored, ids, tokens.IGNORED).tolist()
+        # Other text is closed, so that the model learns to stop.
+        if not is_templated and end is not None and len(ids) != encoder.seq_len:
+            if ids[-1:] != [end]:
+                ids, labels = [*ids, end], labels and [*labels, end]
+            elif labels:
+                labels[-1] = end
+        yield ids, labels

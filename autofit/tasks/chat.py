@@ -7,8 +7,9 @@ from itertools import compress
 from os.path import commonprefix
 from typing import Any
 
-from autofit.data.conversations import Note, Turn, as_json, has_answer
-from autofit.errors import BadInput, first_line
+from autofit.data.conversations import REASONING, Note, Turn, as_json, has_answer
+from autofit.data.table import as_bad_input
+from autofit.errors import BadInput
 from autofit.library_types import Tokenizer
 
 Span = tuple[int, int]
@@ -33,33 +34,36 @@ class Template:
         self.exists = bool(tokenizer.chat_template)
         # The templates of some vision models take a turn's content only as a list of parts.
         self._wants_parts = False
-        self._wants_parts = _MARK not in self._shown([{**_USER, "content": _MARK}, _ASSISTANT])
-        self._wants_parts &= _MARK in self._shown([{**_USER, "content": _MARK}, _ASSISTANT])
+        asked = [{**_USER, "content": _MARK}, _ASSISTANT]
+        if not self._shows(asked):
+            self._wants_parts = True
+            self._wants_parts = self._shows(asked)
+        self._has_system = self._shows([{"role": "system", "content": _MARK}, _USER, _ASSISTANT])
+        function = {"name": _MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
+        self._has_tools = self._shows([_USER, _ASSISTANT], [{"type": "function", "function": function}])
+        result = {"role": "tool", "content": f"{_MARK}result", "tool_call_id": _CALL_ID}
+        exchange = self._shown([_USER, _calling(""), result, _ASSISTANT])
+        self._has_calls = f"{_MARK}call" in exchange and f"{_MARK}result" in exchange
+        self._has_text_beside_calls = f"{_MARK}text" in self._shown([_USER, _calling(f"{_MARK}text")])
+        keys = (key for key in REASONING if self._shows([_USER, {**_ASSISTANT, key: _MARK}]))
+        self._reasoning_key = next(keys, None)
+        thought = [_USER, self._adapted({**_ASSISTANT, "reasoning_content": _MARK}, lambda _: None)]
+        # In an earlier answer, and in the last.
+        self._keeps_reasoning = self._shows([*thought, _USER, _ASSISTANT]), self._shows(thought)
 
     def _spelled(self, turns: Sequence[Turn]) -> Sequence[Turn]:
         if not (self._wants_parts or self._has_images):
             return turns
-        return [
-            {**turn, "content": _parts(turn["content"], self._has_images)}
-            if isinstance(turn["content"], str)
-            else turn
-            for turn in turns
-        ]
+        return [{**turn, "content": _parts(turn["content"], self._has_images)} for turn in turns]
 
     def render(self, turns: Sequence[Turn], tools: Tools = (), *, prompt: bool = False) -> str:
         """With `prompt`, it ends where the assistant would start to write."""
         if not self.exists:
             lines = [f"{turn['role']}: {turn['content']}" for turn in turns]
             return "\n".join([*lines, "assistant:"] if prompt else lines)
-        try:
-            text = self.tokenizer.apply_chat_template(
-                self._spelled(turns), tools=list(tools) or None, tokenize=False, add_generation_prompt=prompt
-            )
-        except Exception as error:  # A template is a program, and fails in any way.
-            raise BadInput(
-                f"the model's chat template refuses this conversation ({first_line(error)}); correct its turns"
-            ) from None
-        return str(text)
+        options = {"tools": list(tools) or None, "tokenize": False, "add_generation_prompt": prompt}
+        with as_bad_input("the model's chat template refuses this conversation", "correct its turns"):
+            return str(self.tokenizer.apply_chat_template(self._spelled(turns), **options))
 
     def knows_role(self, role: str) -> bool:
         """Whether the template names a role of its own, as some do for documents. Most print any word."""
@@ -69,10 +73,8 @@ class Template:
     def adapted(self, turns: Sequence[Turn], tools: Tools, note: Note) -> tuple[list[Turn], Tools]:
         """The conversation with all that this template would drop or refuse written into the turns' text."""
         for turn in turns:
-            reasons = "reasoning_content" in turn or (
-                turn["role"] == "assistant" and "</think>" in turn["content"]
-            )
-            if reasons and not self._keeps_reasoning[turn is turns[-1]]:
+            has_tags = turn["role"] == "assistant" and "</think>" in turn["content"]
+            if ("reasoning_content" in turn or has_tags) and not self._keeps_reasoning[turn is turns[-1]]:
                 which = "an answer" if turn is turns[-1] else "earlier answers"
                 note(f"The model's chat template leaves out the reasoning of {which}")
         turns = [self._adapted(dict(turn), note) for turn in turns]
@@ -83,10 +85,8 @@ class Template:
             turns, tools = [{"role": "system", "content": paragraphs(system, schemas)}, *turns], ()
         if not self._has_system and any(turn["role"] == "system" for turn in turns):
             note("The model has no chat format for a system prompt, so it goes in the user's turn")
-            turns = [
-                {**turn, "role": "user", "joins": True} if turn["role"] == "system" else turn
-                for turn in turns
-            ]
+            as_user = {"role": "user", "joins": True}
+            turns = [turn | as_user if turn["role"] == "system" else turn for turn in turns]
         return _merged(turns), tools
 
     def _adapted(self, turn: Turn, note: Note) -> Turn:
@@ -101,11 +101,9 @@ class Template:
             note(
                 "The model has no chat format for tool calls, so they go in <tool_call> and <tool_response> tags"
             )
-            calls = [
-                f"<tool_call>\n{as_json(call['function'])}\n</tool_call>"
-                for call in turn.pop("tool_calls", ())
-            ]
-            turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
+            calls = [as_json(call["function"]) for call in turn.pop("tool_calls", ())]
+            tagged = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
+            turn["content"] = "\n".join(filter(None, [turn["content"], *tagged]))
             if turn["role"] == "tool":
                 response = f"<tool_response>\n{turn['content']}\n</tool_response>"
                 return {"role": "user", "content": response, "joins": True}
@@ -160,10 +158,8 @@ class Template:
         start = tag.start() if (tag := _OPEN_TAG.search(text, max(same - 40, 0), same)) else same
         least, most = len(text) - len(after) if not calls and text.endswith(after) else start, len(text)
         if calls and not is_last:
-            result = {**turns[index + 1], "content": _MARK}
-            most = self.render([*turns[: index + 1], result, *turns[index + 2 :]], tools).find(_MARK) % (
-                most + 1
-            )
+            marked = [*turns[: index + 1], {**turns[index + 1], "content": _MARK}, *turns[index + 2 :]]
+            most = self.render(marked, tools).find(_MARK) % (most + 1)
         closing = self._closing.search(text, least, most)
         return start, closing.end() if closing else most if calls or is_last else least
 
@@ -172,10 +168,8 @@ class Template:
         """The token that ends a turn of the assistant's, with the line end after it."""
         endings = [self._shown([_USER, {**_ASSISTANT, "content": _MARK}, *rest]) for rest in ([], [_USER])]
         added = sorted(self.tokenizer.get_added_vocab(), key=len, reverse=True)
-        tokens = {
-            next((token for token in added if text.partition(_MARK)[2].lstrip().startswith(token)), None)
-            for text in endings
-        }
+        afters = [text.partition(_MARK)[2].lstrip() for text in endings]
+        tokens = {next(filter(after.startswith, added), None) for after in afters}
         return re.compile(f"({'|'.join(re.escape(token) for token in tokens if token) or '(?!)'})\n?")
 
     def _shown(self, turns: Sequence[Turn], tools: Tools = ()) -> str:
@@ -184,35 +178,8 @@ class Template:
         except BadInput:
             return ""
 
-    @cached_property
-    def _has_system(self) -> bool:
-        return _MARK in self._shown([{"role": "system", "content": _MARK}, _USER, _ASSISTANT])
-
-    @cached_property
-    def _has_tools(self) -> bool:
-        function = {"name": _MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
-        return _MARK in self._shown([_USER, _ASSISTANT], [{"type": "function", "function": function}])
-
-    @cached_property
-    def _has_calls(self) -> bool:
-        result = {"role": "tool", "content": f"{_MARK}result", "tool_call_id": _CALL_ID}
-        text = self._shown([_USER, _calling(""), result, _ASSISTANT])
-        return f"{_MARK}call" in text and f"{_MARK}result" in text
-
-    @cached_property
-    def _has_text_beside_calls(self) -> bool:
-        return f"{_MARK}text" in self._shown([_USER, _calling(f"{_MARK}text")])
-
-    @cached_property
-    def _keeps_reasoning(self) -> tuple[bool, bool]:
-        """In an earlier answer, and in the last."""
-        turn = self._adapted({**_ASSISTANT, "reasoning_content": _MARK}, lambda _: None)
-        return _MARK in self._shown([_USER, turn, _USER, _ASSISTANT]), _MARK in self._shown([_USER, turn])
-
-    @cached_property
-    def _reasoning_key(self) -> str | None:
-        keys = ("reasoning_content", "thinking", "reasoning")
-        return next((key for key in keys if _MARK in self._shown([_USER, {**_ASSISTANT, key: _MARK}])), None)
+    def _shows(self, turns: Sequence[Turn], tools: Tools = ()) -> bool:
+        return _MARK in self._shown(turns, tools)
 
 
 def _parts(text: str, has_images: bool) -> list[dict[str, str]]:

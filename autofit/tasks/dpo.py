@@ -52,9 +52,7 @@ class Dpo(CausalLm):
         pairs = [_pair(row) for row in rows]
         ids = [pair[side] for side in (0, 1) for pair in pairs]
         starts = [tokens.shared_start(*pair) for pair in pairs] * 2
-        masks = [
-            (np.arange(len(row)) >= start).astype(np.int64) for row, start in zip(ids, starts, strict=True)
-        ]
+        masks = [np.arange(len(row)) >= start for row, start in zip(ids, starts, strict=True)]
         batch = tokens.padded(ids, workload.seq_len, tokens.pad_id(config))
         return {
             "input_ids": batch,
@@ -71,10 +69,8 @@ class Dpo(CausalLm):
             raise finder.error("has too many columns named", "give --text-column PROMPT,CHOSEN,REJECTED")
         pair = finder.chosen[-2:] if len(finder.chosen) > 1 else pair_in(finder)
         if not pair:
-            raise finder.error(
-                "has no columns named chosen and rejected",
-                "name them with --text-column PROMPT,CHOSEN,REJECTED",
-            )
+            step = "name them with --text-column PROMPT,CHOSEN,REJECTED"
+            raise finder.error("has no columns named chosen and rejected", step)
         parts = finder.dialogue("reply", "text")
         if len(finder.chosen) in (1, 3):
             parts = {"prompt": finder.chosen[:1]}
@@ -91,7 +87,7 @@ class Dpo(CausalLm):
         if sides[0] == sides[1]:
             note("Rows whose two answers are the same are left out")
             return None
-        return Raw(tuple(sides), None)
+        return Raw(tuple(sides))
 
     def _side(self, row: Row, column: str, roles: Roles, encoder: Encoder, note: Note) -> Raw | None:
         if is_blank(answer := optional(row, column)):
@@ -103,26 +99,20 @@ class Dpo(CausalLm):
             parts = {"text": (column,)}
         else:
             parts["reply"] = (column,)
-            if "chat" in parts and not is_blank(optional(row, parts["chat"][0])):
-                # A conversation beside the pair often ends with the chosen answer already.
-                earlier = as_turns(optional(row, parts["chat"][0]), note) or []
-                if earlier[1:] and earlier[-1]["role"] == "assistant":
-                    row = {**row, parts["chat"][0]: earlier[:-1]}
+            # A conversation beside the pair often ends with the chosen answer already.
+            earlier = as_turns(optional(row, parts["chat"][0]), note) if "chat" in parts else None
+            if earlier and earlier[1:] and earlier[-1]["role"] == "assistant":
+                row = {**row, parts["chat"][0]: earlier[:-1]}
         return super().read(row, replace(roles, parts=parts), encoder, note)
 
     def clipped(self, sample: Raw, chars: int) -> Raw:
         clip = super().clipped
-        return Raw(tuple(clip(side, chars) for side in sample.inputs), None)
+        return Raw(tuple(clip(side, chars) for side in sample.inputs))
 
     def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
-        causal = CausalLm()
-        chosen, rejected = (
-            causal.encode([sample.inputs[side] for sample in samples], encoder)["input_ids"]
-            for side in (0, 1)
-        )
-        starts = [
-            tokens.shared_start(*map(tokens.as_ids, pair)) for pair in zip(chosen, rejected, strict=True)
-        ]
+        sides = zip(*(sample.inputs for sample in samples), strict=True)
+        chosen, rejected = (CausalLm().encode(side, encoder)["input_ids"] for side in sides)
+        starts = map(tokens.shared_start, chosen, rejected)
         labels = [[tokens.IGNORED] * start + ids[start:] for start, ids in zip(starts, chosen, strict=True)]
         return {"input_ids": chosen, "labels": labels, "rejected_ids": rejected}
 

@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from autofit.data import columns
 from autofit.data.columns import ColumnFinder, Roles
 from autofit.data.conversations import Note
@@ -39,8 +37,7 @@ class Embedding(Task):
     name = "embedding"
     # The first gives T5's encoder alone.
     auto_class = "AutoModelForTextEncoding"
-    auto_mapping = "MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES"
-    other_auto_classes = (("AutoModel", "MODEL_MAPPING_NAMES"),)
+    other_auto_classes = ("AutoModel",)
     peft_task = "FEATURE_EXTRACTION"
     trainer = "autofit.builtin.contrastive:ContrastiveTrainer"
     # As in sentence-transformers' examples.
@@ -71,19 +68,15 @@ class Embedding(Task):
         if len(finder.chosen) > 1:
             return Roles(finder.chosen)
         names = list(finder.table.examples)
-        pair = finder.together(PAIRS) or (
-            tuple(names) if len(names) == 2 and not finder.named(columns.LABEL) else ()
-        )
+        pair = finder.together(PAIRS)
+        if not pair and len(names) == 2 and not finder.named(columns.LABEL):
+            pair = tuple(names)
         if not pair:
-            raise finder.error(
-                "has no columns named anchor and positive",
-                "name them with --text-column ANCHOR,POSITIVE, or choose another --task",
-            )
+            step = "name them with --text-column ANCHOR,POSITIVE, or choose another --task"
+            raise finder.error("has no columns named anchor and positive", step)
         if label := finder.named(columns.LABEL[:2], pair) or next(iter(finder.every(["score"])), None):
-            raise finder.error(
-                f"has the column {label}, but every pair is taken as a match",
-                f"keep only the pairs that match, and pass --text-column {','.join(pair)}",
-            )
+            step = f"keep only the pairs that match, and pass --text-column {','.join(pair)}"
+            raise finder.error(f"has the column {label}, but every pair is taken as a match", step)
         return Roles((*pair, *(name for name in names if _NEGATIVE.fullmatch(plain_name(name)))))
 
     def read(self, row: Row, roles: Roles, encoder: Encoder, note: Note) -> Raw | None:
@@ -99,7 +92,7 @@ class Embedding(Task):
                     note(f"Rows with no {column} are left out")
                 return None
             texts.append(as_text(value))
-        return Raw(tuple(texts), None)
+        return Raw(tuple(texts))
 
     def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
         sides = zip(*(sample.inputs for sample in samples), strict=True)
@@ -114,4 +107,4 @@ class Embedding(Task):
 
 def _texts(row: Row) -> list[Ids]:
     others = tokens.required(row, "other_ids")
-    return [tokens.unpadded(row, "input_ids"), *(np.asarray(ids, dtype=np.int64) for ids in others)]
+    return [tokens.unpadded(row, "input_ids"), *map(tokens.as_ids, others)]

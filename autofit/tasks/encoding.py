@@ -23,7 +23,7 @@ class Raw(NamedTuple):
 
     inputs: tuple[Any, ...]
     # For a task with a new head, this is already a class number, a score or a list of tag numbers.
-    answer: Any
+    answer: Any = None
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,5 @@ def as_list(value: Any) -> list[Any]:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):
         return list(value)
-    text = as_text(value).strip()
-    if isinstance(spelled := spelled_value(text), list):
-        return spelled
-    return text.split()
+    text = as_text(value)
+    return spelled if isinstance(spelled := spelled_value(text), list) else text.split()

@@ -43,7 +43,6 @@ class ImageText(CausalLm):
 
     name = "image-text"
     auto_class = "AutoModelForImageTextToText"
-    auto_mapping = "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"
     other_auto_classes = ()
     processor_class = "AutoProcessor"
     needs_prompt = False
@@ -108,10 +107,8 @@ class ImageText(CausalLm):
             asked = finder.every(columns.DIALOGUE["prompt"])
             parts = {"reply": caption, **({"prompt": asked} if asked else {})}
         else:
-            raise finder.error(
-                "has neither messages, a question and its answer, nor a caption",
-                "name them with --text-column QUESTION,ANSWER",
-            )
+            step = "name them with --text-column QUESTION,ANSWER"
+            raise finder.error("has neither messages, a question and its answer, nor a caption", step)
         return Roles(tuple(name for found in parts.values() for name in found), column, parts)
 
     def read(self, row: Row, roles: Roles, encoder: Encoder, note: Note) -> Raw | None:
@@ -136,14 +133,14 @@ class ImageText(CausalLm):
         return Raw((turns, tools), [*listed, *images])
 
     def clipped(self, sample: Raw, chars: int) -> Raw:
-        return Raw(super().clipped(Raw(sample.inputs, None), chars).inputs, sample.answer)
+        return Raw(super().clipped(Raw(sample.inputs), chars).inputs, sample.answer)
 
     def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
         """With one token for each image. `finish` puts the image's own tokens in its place."""
         rows = CausalLm().encode(samples, encoder)
         if encoder.seq_len is None:
             return rows
-        fitted, mark = _fitted(encoder), str(encoder.processor.image_token)
+        fitted, side, mark = _fitted(encoder), _side(encoder), str(encoder.processor.image_token)
         rows |= {"text": [], "images": []}
         for sample, ids in zip(samples, rows["input_ids"], strict=True):
             is_cut = len(ids) == encoder.seq_len
@@ -156,20 +153,14 @@ class ImageText(CausalLm):
                     f"it has {len(images)} images, and memory was fitted for {fitted.count}; search again with --data"
                 )
             rows["text"].append(text)
-            rows["images"].append(
-                [media.store_image(image, encoder.folder, _side(fitted)) for image in images]
-            )
+            rows["images"].append([media.store_image(image, encoder.folder, side) for image in images])
         return rows
 
     def finish(self, stored: Row, encoder: Encoder) -> Row:
-        processor, side, ids = encoder.processor, _side(_fitted(encoder)), tokens.as_ids(stored["input_ids"])
+        processor, side, ids = encoder.processor, _side(encoder), tokens.as_ids(stored["input_ids"])
         images = [_within_fit(media.load_image(file, 3, side), encoder) for file in stored["images"]]
-        made = processor(
-            text=[stored["text"]],
-            images=[images] if images else None,
-            add_special_tokens=False,
-            return_tensors="pt",
-        )
+        inputs = {"text": [stored["text"]], "images": [images] if images else None}
+        made = processor(**inputs, add_special_tokens=False, return_tensors="pt")
         row = {name: np.asarray(value) for name, value in made.items() if name != "attention_mask"}
         row |= {name: row[name][0] for name in ("input_ids", *_TOKEN_TYPES, _CROSS_MASK) if name in row}
         is_image = ids == encoder.tokenizer.convert_tokens_to_ids(str(processor.image_token))
@@ -197,8 +188,8 @@ def _length(workload: Workload) -> int:
     return max(workload.seq_len, images.count + 2) + images.count * (images.tokens + images.tags)
 
 
-def _side(images: Images) -> int:
-    return math.ceil(math.sqrt(images.max_pixels))
+def _side(encoder: Encoder) -> int:
+    return math.ceil(math.sqrt(_fitted(encoder).max_pixels))
 
 
 def _marked(value: object, found: list[object]) -> object:
@@ -214,9 +205,8 @@ def _marked(value: object, found: list[object]) -> object:
         return value
     if value.get("type") not in _IMAGE_PARTS:
         return {key: _marked(item, found) for key, item in value.items()}
-    source = next(
-        (value[key] for key in ("image", "image_url", "url", "path") if value.get(key) is not None), None
-    )
+    sources = (value.get(key) for key in ("image", "image_url", "url", "path"))
+    source = next((source for source in sources if source is not None), None)
     found.append(_decoded(source.get("url", source) if isinstance(source, Mapping) else source))
     return {"type": "text", "text": IMAGE}
 
@@ -242,7 +232,6 @@ def _decoded(source: object) -> object:
 
 def _within_fit(image: Image.Image, encoder: Encoder) -> Image.Image:
     """Scaled down to the most pixels, and further if its shape would still take more than the fit has."""
-
     fitted, process = _fitted(encoder), encoder.processor.image_processor
     size = pixels.capped(image.size, fitted.max_pixels)
     # A processor rounds the sides, so an image that is just too costly needs only a few pixels less.
@@ -252,9 +241,9 @@ def _within_fit(image: Image.Image, encoder: Encoder) -> Image.Image:
             return image
         if pixels.cost(process([image], return_tensors="pt")) <= fitted.values:
             return image
+    shape = f"{fitted.width}×{fitted.height}"
     warnings.warn(
-        f"Images whose shape takes more memory than was fitted are padded to {fitted.width}×{fitted.height}.",
-        stacklevel=2,
+        f"Images whose shape takes more memory than was fitted are padded to {shape}.", stacklevel=2
     )
     return ImageOps.pad(image, (fitted.width, fitted.height))
 

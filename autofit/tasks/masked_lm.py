@@ -21,7 +21,6 @@ _MASKED_SHARE = 0.15
 class MaskedLm(Task):
     name = "masked-lm"
     auto_class = "AutoModelForMaskedLM"
-    auto_mapping = "MODEL_FOR_MASKED_LM_MAPPING_NAMES"
 
     def sample(self, config: ModelConfig, workload: Workload, index: int) -> dict[str, Any]:
         # Every position has a label: the worst case for models that compute only labelled logits.

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from autofit.errors import BadInput, first_line
+from autofit.data.table import as_bad_input
 from autofit.library_types import ModelConfig
 from autofit.setup import Workload
 from autofit.source import optional_file
@@ -62,11 +62,8 @@ def inputs_for(config: ModelConfig, workload: Workload, size: tuple[int, int], c
             else:
                 made = _KNOWN[model]([Image.new("RGB", size, "gray")] * count, return_tensors="pt")
             names = argument_names(config)
-            _KNOWN[*model, size, count] = {
-                name: _constant(np.asarray(value))
-                for name, value in made.items()
-                if not names or name in names
-            }
+            taken = [name for name in made if not names or name in names]
+            _KNOWN[*model, size, count] = {name: _constant(np.asarray(made[name])) for name in taken}
     return dict(_KNOWN[*model, size, count])
 
 
@@ -84,17 +81,12 @@ def _image_processor(config: ModelConfig, workload: Workload) -> Any:
 
     if has_processor(workload):
         path = Path(workload.model)
-        try:
+        source = path.parent if path.is_file() else workload.model
+        step = "install what it needs, or pass --task causal-lm for text alone"
+        with as_bad_input(f"the image processor of {workload.model} does not load", step):
             return auto.AutoImageProcessor.from_pretrained(
-                path.parent if path.is_file() else workload.model,
-                revision=workload.revision,
-                trust_remote_code=workload.trust_remote_code,
+                source, revision=workload.revision, trust_remote_code=workload.trust_remote_code
             )
-        except Exception as error:  # Each class fails in its own way.
-            raise BadInput(
-                f"the image processor of {workload.model} does not load ({first_line(error)}); "
-                "install what it needs, or pass --task causal-lm for text alone"
-            ) from None
     names = auto.IMAGE_PROCESSOR_MAPPING_NAMES.get(config.model_type) or {}
     kinds = (auto.get_image_processor_class_from_name(names[key]) for key in sorted(names) if names[key])
     kind = next((kind for kind in kinds if kind and not getattr(kind, "is_dummy", False)), None)
@@ -125,15 +117,11 @@ def _from_config(config: ModelConfig, size: tuple[int, int], count: int) -> Inpu
         patch, merge = vision.patch_size, getattr(vision, "spatial_merge_size", 1)
         columns, rows = (max(round(side / patch / merge), 1) * merge for side in size)
         shape = (count * rows * columns, 3 * getattr(vision, "temporal_patch_size", 1) * patch**2)
-        return {
-            "pixel_values": np.broadcast_to(one, shape),
-            "image_grid_thw": np.array([[1, rows, columns]] * count),
-        }
+        grid = np.array([[1, rows, columns]] * count)
+        return {"pixel_values": np.broadcast_to(one, shape), "image_grid_thw": grid}
     sides = image_shape(config)[1:]
-    return {
-        "pixel_values": np.broadcast_to(one, (count, 3, *sides)),
-        "image_sizes": np.array([sides] * count),
-    }
+    values = np.broadcast_to(one, (count, 3, *sides))
+    return {"pixel_values": values, "image_sizes": np.array([sides] * count)}
 
 
 def image_shape(config: ModelConfig) -> tuple[int, int, int]:

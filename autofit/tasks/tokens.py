@@ -49,10 +49,10 @@ def as_ids(values: ArrayLike) -> Ids:
     return np.asarray(values, dtype=np.int64).reshape(-1)
 
 
-def shared_start(first: Ids, second: Ids) -> int:
+def shared_start(first: Ids | list[int], second: Ids | list[int]) -> int:
     """How many tokens both begin with."""
     length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
+    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
     return int(differences[0]) if len(differences) else length
 
 
@@ -80,7 +80,7 @@ def unpadded(row: Row, *names: str) -> Ids:
     return values if mask is None else values[as_ids(mask) != 0]
 
 
-def padded(rows: Sequence[Ids], limit: int, fill: int) -> Tensor:
+def padded(rows: Sequence[NDArray[Any]], limit: int, fill: int) -> Tensor:
     """Rows cut to the limit and filled on the right to the longest."""
     import torch
 
@@ -104,7 +104,3 @@ def encoder_inputs(rows: Sequence[Row], config: ModelConfig, limit: int) -> Batc
 
 def token_labels(rows: Sequence[Row], limit: int) -> Tensor:
     return padded([unpadded(row, "labels", "label") for row in rows], limit, IGNORED)
-
-
-def target_labels(rows: Sequence[Row], limit: int) -> Tensor:
-    return padded([as_ids(labels_of(row)) for row in rows], limit, IGNORED)
