@@ -2,15 +2,13 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 
 from autofit.builtin.assembly import Assembly
 from autofit.builtin.predictions import Pile, Shape
-from autofit.devices.base import Device
 from autofit.inject.observe.driver import UNDISTURBED
 from autofit.inject.phases import Callback, Phases
 from autofit.models import frameworks
@@ -69,7 +67,7 @@ def trainer_of(
     """
     setup, ranks = assembly.setup, assembly.device.budget.ranks.data_parallel
     accumulation = min(setup.grad_accum, most_micro_steps or setup.grad_accum)
-    evaluation_size = setup.training.get("per_device_eval_batch_size", 8)
+    evaluated = setup.eval_batch_size * ranks * evaluation_batches
     worst = cache(lambda size: frameworks.worst_batch(assembly.trainable.worst_batch(size), setup))
 
     def collate(rows: Sequence[int]) -> Any:
@@ -85,9 +83,7 @@ def trainer_of(
 
     data = {
         "train_dataset": range(setup.batch_size * ranks * accumulation * UNDISTURBED["max_steps"]),
-        "eval_dataset": range(
-            _EVALUATION_START, _EVALUATION_START + evaluation_size * ranks * evaluation_batches
-        ),
+        "eval_dataset": range(_EVALUATION_START, _EVALUATION_START + evaluated),
         "data_collator": collate,
     }
     given: dict[str, Any] = {
@@ -104,11 +100,17 @@ def trainer_of(
         callbacks=list(callbacks),
         **(given | data | keywords),
     )
-    trainer.add_callback(
-        _Start(
-            assembly.device, trainer, setup.grad_accum - accumulation, partial(worst, setup.batch_size), mark
-        )
-    )
+
+    class FirstStep(Callback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            assembly.device.watch(trainer.model_wrapped, trainer.optimizer)
+            mark("forward", 0, 0)  # The first batches are fetched before the first step begins.
+            # Trainer fetches all of a step's micro-batches before it starts, so those that are skipped count too.
+            batch, skipped = worst(setup.batch_size), setup.grad_accum - accumulation
+            size_bytes = trainer.cached_bytes(batch) + sum(tensor.nbytes for tensor in tensors_in(batch))
+            self.waiting = torch.empty(skipped * size_bytes, dtype=torch.uint8, device=assembly.device.name)
+
+    trainer.add_callback(FirstStep())
     trainer.add_callback(Phases(trainer, mark))
     if setup.kept_predictions and (shape := Shape.of(assembly.trainable)):
         trainer.add_callback(Pile(shape, setup.kept_predictions, assembly.device))
@@ -132,22 +134,3 @@ def _picked(samples: Any, rows: Sequence[int], position: int) -> list[Any]:
     if largest:
         return [samples[largest[at % len(largest)]] for at in range(len(rows))]
     return [samples[row * _STRIDE % len(samples)] for row in rows]
-
-
-@dataclass
-class _Start(Callback):
-    device: Device
-    trainer: Any
-    skipped_micro_steps: int
-    worst_batch: Callable[[], Any]
-    mark: Mark
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.device.watch(self.trainer.model_wrapped, self.trainer.optimizer)
-        self.mark("forward", 0, 0)  # The first batches are fetched before the first step begins.
-        # Trainer fetches all of a step's micro-batches before it starts, so those that are skipped count too.
-        batch = self.worst_batch()
-        size_bytes = self.trainer.cached_bytes(batch) + sum(tensor.nbytes for tensor in tensors_in(batch))
-        self._waiting = torch.empty(
-            self.skipped_micro_steps * size_bytes, dtype=torch.uint8, device=self.device.name
-        )

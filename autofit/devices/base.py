@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from autofit.devices.meter import bytes_under_cap
 from autofit.hardware.budget import Budget
 from autofit.setup import Setup
 
@@ -40,7 +41,7 @@ class Device(ABC):
 
     def available_bytes(self) -> int | None:
         """The cap less the live tensors. None where the device has no memory of its own."""
-        return None
+        return bytes_under_cap()
 
     def loaded(self, model: Any) -> None:  # noqa: B027
         """Called with the model before it gets its adapters."""

@@ -22,7 +22,6 @@ class Cuda(Device):
         super().__init__(budget, cap_bytes)
         self.index = int(os.environ.get("LOCAL_RANK", 0))
         self.name = f"cuda:{self.index}"
-        self._room_bytes: int | None = None
 
     def enter(self, setup: Setup) -> Setup:
         machine, meant, used_bytes = probe(), None, {}
@@ -39,14 +38,9 @@ class Cuda(Device):
         if meant is not None and meant.startswith("GPU-") and meant != uuid_of(self.index):
             advice = f"set CUDA_VISIBLE_DEVICES={meant} before Python starts"
             warnings.warn(f"CUDA was already started, and not on the freest card; {advice}", stacklevel=2)
-        expected_bytes = self.budget.context_bytes(setup) or 0
-        self.meter = CardMeter(self.cap_bytes, expected_bytes, used_bytes)
-        context_bytes = max(self.meter.hold(self.index) or 0, expected_bytes)
-        self._room_bytes = self.cap_bytes and self.cap_bytes - context_bytes
+        self.meter = CardMeter(self.cap_bytes, self.budget.context_bytes(setup) or 0, used_bytes)
+        self.meter.hold(self.index)
         return setup
-
-    def available_bytes(self) -> int | None:
-        return self._room_bytes and self._room_bytes - torch.cuda.memory_allocated(self.index)
 
 
 def why_unusable() -> str | None:
@@ -54,9 +48,8 @@ def why_unusable() -> str | None:
     machine = probe()
     cards, driver = {gpu.name: gpu.capability for gpu in machine.gpus}, machine.driver_version
     if torch.version.cuda is None:
-        return (
-            f"torch {torch.__version__} is a CPU build; {torch_builds.advice(list(cards.values()), driver)}"
-        )
+        advice = torch_builds.advice(list(cards.values()), driver)
+        return f"torch {torch.__version__} is a CPU build; {advice}"
     try:
         torch.cuda.init()  # is_available() only counts cards, where it is told to ask NVML.
     except RuntimeError as error:

@@ -17,7 +17,5 @@ def broken(modules: list[str], device: str | None = None) -> dict[str, str]:
         try:  # It imports even where its compiled library does not load.
             bitsandbytes.functional.quantize_4bit(torch.ones(64, 64, device=device), quant_type="nf4")
         except Exception as error:
-            reasons["bitsandbytes"] = (
-                f"bitsandbytes is installed, but cannot quantise here: {first_line(error)}"
-            )
+            reasons["bitsandbytes"] = f"bitsandbytes cannot quantise here: {first_line(error)}"
     return reasons

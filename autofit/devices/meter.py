@@ -111,6 +111,17 @@ def cap(limit_bytes: int | None, context_bytes: int) -> None:
     cuda.set_per_process_memory_fraction(min(max(fraction, 1e-6), 1.0))
 
 
+def bytes_under_cap() -> int | None:
+    """What the allocator's cap leaves beside the live tensors. None without one, or where an old torch does not tell."""
+    from torch import cuda
+
+    if not (cuda.is_initialized() and hasattr(cuda, "get_per_process_memory_fraction")):
+        return None
+    if (fraction := cuda.get_per_process_memory_fraction()) == 1:
+        return None
+    return int(fraction * cuda.mem_get_info()[1]) - cuda.memory_allocated()
+
+
 def uuid_of(index: int) -> str:
     """As NVML spells it. torch 2.4 does not tell it, but a trial is given its cards by UUID."""
     from torch import cuda

@@ -38,9 +38,8 @@ def _attention(
     module: Any, query: Any, key: Any, value: Any, mask: Any, dropout: float = 0.0, **_: Any
 ) -> Any:
     if query.dtype == torch.float32:
-        query, key, value = (
-            tensor.to(torch.get_autocast_dtype(query.device.type)) for tensor in (query, key, value)
-        )
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if mask is not None:  # Padding is cut out of copies.
         query, key, value = (tensor.clone() for tensor in (query, key, value))
     causal = getattr(module, "is_causal", True)

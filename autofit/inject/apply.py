@@ -12,22 +12,12 @@ from functools import partial, wraps
 from typing import Any
 
 from autofit.devices import deepspeed_support
+from autofit.devices.meter import bytes_under_cap
 from autofit.errors import BadInput
 from autofit.hooks.upstream import lookup, replace, wrap
 from autofit.plugin import Strategy
 from autofit.process import launch
 from autofit.setup import CHECKPOINTING, Setup
-
-
-def bytes_under_cap() -> int | None:
-    """What the allocator's cap leaves beside the live tensors. None without one, or where an old torch does not tell."""
-    from torch import cuda
-
-    if not (cuda.is_initialized() and hasattr(cuda, "get_per_process_memory_fraction")):
-        return None
-    if (fraction := cuda.get_per_process_memory_fraction()) == 1:
-        return None
-    return int(fraction * cuda.mem_get_info()[1]) - cuda.memory_allocated()
 
 
 def start(

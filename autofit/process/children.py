@@ -53,14 +53,10 @@ def execute(
         die_with_parent()
         confine()
 
+    whole = {name: value for name, value in {**os.environ, **env}.items() if value is not None}
     with Path(log).open("ab") as file:
-        process = subprocess.Popen(
-            command,
-            stdout=file,
-            stderr=file,
-            env={name: value for name, value in {**os.environ, **env}.items() if value is not None},
-            preexec_fn=prepare if sys.platform == "linux" else None,
-        )
+        before_exec = prepare if sys.platform == "linux" else None
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=whole, preexec_fn=before_exec)
     _STARTED[process.pid] = process
     return process.pid
 

@@ -21,15 +21,8 @@ from autofit.process.deadline import Deadline
 
 QUIET = {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
 # What a launcher or an earlier Trainer left in the caller's environment is not meant for our children.
-_LEFT_OVER = (
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "MASTER_",
-    "ACCELERATE_",
-    "AUTOFIT_STORE",
-)
+_OF_A_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "AUTOFIT_STORE")
+_LEFT_OVER = (*_OF_A_LAUNCHER, "ACCELERATE_")
 _FOLDER = "AUTOFIT_SERVER_FOLDER"
 
 
@@ -74,9 +67,8 @@ class ForkServer:
             if reply is None:
                 self._replies.put(None)
                 last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-                raise AutofitError(
-                    f"autofit's helper process ended with status {self._process.wait()}: {last[:300]}"
-                )
+                status = self._process.wait()
+                raise AutofitError(f"autofit's helper process ended with status {status}: {last[:300]}")
             if not reply[0]:
                 raise AutofitError(reply[1])
             return reply[1]

@@ -74,9 +74,8 @@ class _Keeper:
             pass
         for process in tree.below(os.getpid()):
             with suppress(psutil.Error):
-                print(
-                    f"Ending {process.name()} (pid {process.pid}), which the command left.", file=sys.stderr
-                )
+                name = f"{process.name()} (pid {process.pid})"
+                print(f"Ending {name}, which the command left.", file=sys.stderr)
                 process.terminate()
         end = time.monotonic() + _GRACE_S
         while tree.below(os.getpid()) and time.monotonic() < end:

@@ -38,20 +38,13 @@ def main(count: int, folder: str, command: list[str]) -> int:
         for index in range(count):
             numbers = {"RANK": index, "LOCAL_RANK": index, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
             env = {**os.environ, **{name: str(number) for name, number in numbers.items()}}
-            ranks.append(
-                subprocess.Popen(
-                    command, env=env, preexec_fn=_die_with_parent if sys.platform == "linux" else None
-                )
-            )
+            prepare = _die_with_parent if sys.platform == "linux" else None
+            ranks.append(subprocess.Popen(command, env=env, preexec_fn=prepare))
         while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
             time.sleep(0.05)
         status = next(filter(None, statuses), 0)
         if status < 0:
-            print(
-                f"rank {statuses.index(status)} ended on a signal; exitcode: {status}",
-                file=sys.stderr,
-                flush=True,
-            )
+            print(f"rank {statuses.index(status)} ended on a signal; exitcode: {status}", file=sys.stderr)
         end = time.monotonic() + _GRACE_S
         while time.monotonic() < end and any(rank.poll() is None for rank in ranks):
             time.sleep(0.05)

@@ -61,9 +61,8 @@ def kill(processes: list[psutil.Process]) -> bool:
 def _is_alive(process: psutil.Process) -> bool:
     try:
         # Its first thread turns zombie while the others are still giving memory back.
-        return process.is_running() and (
-            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-        )
+        is_zombie = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+        return process.is_running() and not is_zombie
     except psutil.Error:
         return False
 

@@ -117,19 +117,13 @@ class Contention:
             # In a container, or on Windows, NVML does not tell a running trial's memory from the rest.
             if own_bytes or not runs:
                 rooms.append(card.free_bytes + own_bytes)
+        listed = [entry for card in cards for entry in card.bytes_by_pid.items()]
         return Sample(
             time_s=time.monotonic(),
             vram_bytes=min(rooms, default=None),
-            on_cards={
-                pid: size
-                for card in cards
-                for pid, size in card.bytes_by_pid.items()
-                if pid not in pids and rooms
-            },
+            on_cards={pid: size for pid, size in listed if pid not in pids and rooms},
             ram_bytes=free_ram_bytes() + tree.resident_bytes(trial, count_mapped=False),
-            helper_bytes=tree.resident_bytes(
-                [process for process in _helpers() if process.pid not in pids], count_mapped=False
-            ),
+            helper_bytes=tree.resident_bytes(list(set(_helpers()) - set(trial)), count_mapped=False),
             waited_s={pid: _waited_seconds(pid) for pid in pids},
         )
 
@@ -173,9 +167,8 @@ class Contention:
 def _has_failed(record: Record, budget: Budget) -> bool:
     """In a way that a lack of memory or of time can cause. A full card also makes libraries crash."""
     limit = budget.vram_limit_bytes
-    is_over = limit is not None and any(
-        (peak.reserved_bytes or 0) + (peak.context_bytes or 0) > limit for peak in record.peaks()
-    )
+    taken = [(peak.reserved_bytes or 0) + (peak.context_bytes or 0) for peak in record.peaks()]
+    is_over = limit is not None and max(taken, default=0) > limit
     return is_over or record.ending.outcome in ("gpu_oom", "host_oom", "timeout", "crashed")
 
 

@@ -48,20 +48,13 @@ def from_error(error: Raised, folder: str) -> Ending:
     text, from_library = error.text, bool({"RuntimeError", "OSError"} & set(error.classes))
     if "BadInput" in error.classes:
         raise BadInput(text)
-    if re.search(r"/dev/shm|shared memory|</torch_\d", text) and re.search(
-        r"No space left|[Bb]us error|insufficient", text
-    ):
+    is_shared = re.search(r"/dev/shm|shared memory|</torch_\d", text)
+    if is_shared and re.search(r"No space left|[Bb]us error|insufficient", text):
         return Ending("crashed", _SHARED_MEMORY)
     if (from_library or "SafetensorError" in error.classes) and re.search(_DISK_IS_FULL, text):
-        raise AutofitError(
-            f"the disk that holds {folder} is full; free some space, or point TMPDIR to another"
-        )
-    last_frame = error.traceback.rpartition('\n  File "')[2]
-    if (
-        from_library
-        and re.search(_PINNING, last_frame)
-        and re.search(r"CUDA.* (out of memory|invalid argument|OS call)", text)
-    ):
+        raise AutofitError(f"the disk that holds {folder} is full; make room, or point TMPDIR to another")
+    was_pinning = re.search(_PINNING, error.traceback.rpartition('\n  File "')[2])
+    if from_library and was_pinning and re.search(r"CUDA.* (out of memory|invalid argument|OS call)", text):
         return Ending("host_oom", "host memory could not be pinned")
     if "MemoryError" in error.classes or (from_library and re.search(_RAM_IS_FULL, text)):
         return Ending("host_oom", "the system refused more RAM")

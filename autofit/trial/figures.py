@@ -15,8 +15,8 @@ from autofit.trial.run import Trial
 from autofit.trial.verdict import verdict
 from autofit.trial.watch import Record
 
-# What a phase other than training holds beyond the state.
-_OWN_KIND = {"load": "loading", "save": "saving"}
+# What a phase holds beyond the recorded step, where that has another name than the phase.
+_OWN_KIND = {"load": "loading", "save": "saving", "training": "workspace", "resume": "workspace"}
 
 
 def candidate_of(trial: Trial, records: list[Record]) -> Candidate:
@@ -27,6 +27,7 @@ def candidate_of(trial: Trial, records: list[Record]) -> Candidate:
     peaks = [peak for record in records[:2] for peak in record.peaks()]
     # The first step's retries only clear what loading left behind.
     retries = [peak.retries for peak in first.peaks(min(first.events)) if peak.phase == "training"]
+    sizes = {name: usage.vram_bytes or usage.ram_bytes or 0 for name, usage in phases.items()}
     candidate = trial.blank.replace(
         **vars(Usage.highest(list(phases.values()))),
         evidence="predicted" if target.virtual else "measured",
@@ -37,9 +38,7 @@ def candidate_of(trial: Trial, records: list[Record]) -> Candidate:
         compile_s=first.observations.compile_s,
         allocator_retries=retries[-1] - retries[0] if retries else 0,
         phases=phases,
-        peak_phase=max(
-            phases, key=lambda name: phases[name].vram_bytes or phases[name].ram_bytes or 0, default=None
-        ),
+        peak_phase=max(sizes, key=sizes.__getitem__, default=None),
         log=records[-1].log,
     )
     step = Step(first.trace) if first.trace else None
@@ -63,10 +62,9 @@ def _phases(trial: Trial, record: Record) -> dict[str, Usage]:
     # In the order of the readings, since the watchdog may have slept through a short phase.
     for phase in dict.fromkeys([*(peak.phase for peak in record.peaks()), *record.ram_bytes]):
         on_card = [peak for peak in record.peaks() if peak.phase == phase and peak.reserved_bytes is not None]
+        vram = [(peak.reserved_bytes or 0) + (peak.context_bytes or expected_bytes) for peak in on_card]
         phases[phase] = Usage(
-            vram_bytes=highest(
-                [(one.reserved_bytes or 0) + (one.context_bytes or expected_bytes) for one in on_card]
-            ),
+            vram_bytes=highest(vram),
             allocated_bytes=highest([peak.allocated_bytes for peak in on_card]),
             ram_bytes=_ram_bytes(trial, record, phase),
         )
@@ -83,16 +81,14 @@ def _ram_bytes(trial: Trial, record: Record, phase: str) -> int:
     elif trial.target.virtual and resident:
         # Add the ranks that did not run, the driver, and the host tensors that take no RAM here.
         untouched_bytes = max(peak.untouched_bytes for peaks in by_rank for peak in peaks)
-        steady_bytes = max(
-            (peak.untouched_bytes for peak in record.peaks() if peak.phase == "training"), default=0
-        )
+        in_training = [peak.untouched_bytes for peak in record.peaks() if peak.phase == "training"]
         copies = 1 if phase == "save" or (phase == "load" and seen.loads_on_one_rank) else budget.gpus
         ram_bytes = (
             max(ram_bytes, *resident)
             + max(budget.gpus - len(record.events), 0) * max(resident)
             + budget.gpus * CUDA_HOST_BYTES
             + copies * untouched_bytes
-            + (budget.gpus - copies) * min(steady_bytes, untouched_bytes)
+            + (budget.gpus - copies) * min(max(in_training, default=0), untouched_bytes)
         )
     return ram_bytes + seen.piled_ram_bytes * budget.gpus if phase == "evaluation" else ram_bytes
 
@@ -143,12 +139,9 @@ def _with_breakdown(candidate: Candidate, trial: Trial, record: Record, step: St
         if phase == "load":
             breakdown = dict.fromkeys(breakdown, 0) | {"weights": breakdown["weights"]}
         elif seen.vllm_bytes:
-            breakdown |= {
-                "vllm": seen.vllm_bytes,
-                "other": max(breakdown.get("other", 0) - seen.vllm_bytes, 0),
-            }
-        rest = "workspace" if phase == "training" else _OWN_KIND.get(phase, phase)
-        breakdown = _adding_up(breakdown, candidate.allocated_bytes or 0, rest)
+            other_bytes = max(breakdown.get("other", 0) - seen.vllm_bytes, 0)
+            breakdown |= {"vllm": seen.vllm_bytes, "other": other_bytes}
+        breakdown = _adding_up(breakdown, candidate.allocated_bytes or 0, _OWN_KIND.get(phase, phase))
         candidate = candidate.replace(peak_phase=moment)
     else:
         in_ram = {kind: size * budget.gpus for kind, size in breakdown.items()}

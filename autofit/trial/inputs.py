@@ -51,11 +51,7 @@ def _is_python(program: str) -> bool:
     """What a shell or another wrapper reads cannot be seen."""
     with suppress(OSError), (path := Path(shutil.which(program) or program)).open("rb") as file:
         first_line = file.readline(500)
-        return (
-            b"python" in first_line
-            if first_line.startswith(b"#!")
-            else path.name.lower().startswith("python")
-        )
+        return b"python" in (first_line if first_line.startswith(b"#!") else os.fsencode(path.name.lower()))
     return False
 
 
@@ -76,9 +72,7 @@ def _stamp(kind: str, path: Path) -> object:
             return "folder" if path.is_dir() else file_stamp(path)
         if kind == MODULES:
             return sorted(one.name for one in path.iterdir() if _is_module(one))
-        return sorted(
-            one.name for one in path.iterdir() if one.name != "__pycache__" and not _is_exports(one)
-        )
+        return sorted({one.name for one in path.iterdir() if not _is_exports(one)} - {"__pycache__"})
     return None
 
 

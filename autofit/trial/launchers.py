@@ -40,15 +40,8 @@ from autofit.trial.sandbox import Sandbox
 from autofit.trial.watch import HOOKED_FILE, Record, Watch
 
 # bitsandbytes is not among them: its import initialises CUDA, which does not survive a fork.
-_PRELOAD = [
-    "torch",
-    DEEPSPEED,
-    "peft",
-    "autofit.builtin.trainer",
-    "autofit.builtin.task",
-    "autofit.builtin.worst_case",
-    "autofit.trial.child",
-]
+_OWN_MODULES = ("builtin.trainer", "builtin.task", "builtin.worst_case", "trial.child")
+_PRELOAD = ["torch", DEEPSPEED, "peft", *(f"autofit.{name}" for name in _OWN_MODULES)]
 
 
 class Launcher(ABC):
@@ -94,16 +87,11 @@ class ForkLauncher(Launcher):
         if target.virtual:
             if reason := card.why_unavailable():
                 raise AutofitError(f"{reason}; leave out --device virtual to predict without it")
-            env = {
-                **card.startup_environment(),
-                **card.card_environment(target.budget),
-                "OMP_NUM_THREADS": "1",
-            }
+            env = card.startup_environment() | card.card_environment(target.budget) | {"OMP_NUM_THREADS": "1"}
         elif not target.budget.on_gpu:
             env |= {"DS_ACCELERATOR": "cpu", **CPU_ENV}
-        self.server = ForkServer(
-            {**LOADING_ENV, "PYTORCH_NVML_BASED_CUDA_CHECK": "1", **env}, _PRELOAD, deadline
-        )
+        env |= LOADING_ENV | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        self.server = ForkServer(env, _PRELOAD, deadline)
         self._build_errors: dict[tuple[str, ...], str | None] = {(): None}
 
     def why_unusable(self) -> str | None:
@@ -131,16 +119,14 @@ class ForkLauncher(Launcher):
         watch = Watch(self.server, trial, plan, time_limit_s)
         ops = () if trial.target.virtual else tuple(needed_ops(trial.setup))
         if ops not in self._build_errors:
-            self._build_errors[ops] = self._reason_from(
-                "autofit.devices.deepspeed_support:compile_ops", trial.setup
-            )
+            build = "autofit.devices.deepspeed_support:compile_ops"
+            self._build_errors[ops] = self._reason_from(build, trial.setup)
         if reason := self._build_errors[ops]:
             return replace(watch.record, ending=Ending("unsupported", reason))
         (plan.folder / "trial").write_bytes(pack((trial, DEVICES[plan.device])))
         # Its encoded samples go beside its checkpoints, so that it needs room on one disk only.
-        return watch.follow(
-            self._start(trial, plan, {**plan.write(), "AUTOFIT_CACHE": str(plan.folder / "cache")})
-        )
+        env = plan.write() | {"AUTOFIT_CACHE": str(plan.folder / "cache")}
+        return watch.follow(self._start(trial, plan, env))
 
     def _start(self, trial: Trial, plan: Plan, env: dict[str, str]) -> list[int]:
         budget, command = trial.target.budget, [sys.executable, "-P"]
@@ -148,21 +134,16 @@ class ForkLauncher(Launcher):
             return [self._fork(plan, env | _virtual_rank(trial, plan, rank)) for rank in plan.ranks]
         if len(plan.ranks) > 1:
             command, meeting = launch.launcher(budget.gpus, plan.folder)
-            env |= meeting | {
-                "PYTHONSAFEPATH": "1",
-                "OMP_NUM_THREADS": str(max(budget.cores // budget.gpus, 1)),
-            }
+            threads = max(budget.cores // budget.gpus, 1)
+            env |= meeting | {"PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": str(threads)}
         elif plan.mode not in self.fresh_modes:
             return [self._fork(plan, env)]
         command += ["-m", "autofit.trial.child"]
         return [self.server.call("autofit.process.children:execute", command, env, str(plan.log))]
 
     def _fork(self, plan: Plan, env: dict[str, str]) -> int:
-        return int(
-            self.server.call(
-                "autofit.process.children:fork", "autofit.trial.child:main", "", env, str(plan.log)
-            )
-        )
+        arguments = "autofit.trial.child:main", "", env, str(plan.log)
+        return int(self.server.call("autofit.process.children:fork", *arguments))
 
     def _call(self, function: str, *args: Any) -> Any:
         """In a child of its own."""
@@ -234,9 +215,7 @@ class CommandLauncher(Launcher):
         env = {**plan.write(), variables.VISIBLE: ",".join(gpu.uuid for gpu in target.gpus)}
         if target.virtual:
             if sys.platform != "linux":
-                raise AutofitError(
-                    f"{budget.gpu} is not here, and the virtual GPU needs Linux; run this on the card"
-                )
+                raise AutofitError(f"the virtual GPU needs Linux; run this on a machine with a {budget.gpu}")
             assert budget.card is not None
             room_bytes = (budget.vram_limit_bytes or budget.card.memory_bytes) - _nccl_bytes(trial)
             env |= card.startup_environment()

@@ -32,10 +32,8 @@ class NodeLauncher(ForkLauncher):
         return texts
 
     def ranks(self, trial: Trial, mode: Mode) -> tuple[int, ...]:
-        first = self.node.index * trial.target.budget.gpus
-        return (
-            () if mode == "reload" and first else tuple(first + rank for rank in super().ranks(trial, mode))
-        )
+        first, local = self.node.index * trial.target.budget.gpus, super().ranks(trial, mode)
+        return () if mode == "reload" and first else tuple(first + rank for rank in local)
 
     def follow(self, trial: Trial, plan: Plan, time_limit_s: float) -> Record:
         """A machine that runs out of memory makes the others crash, so its word goes first."""
@@ -52,10 +50,8 @@ class NodeLauncher(ForkLauncher):
             return [self._fork(plan, env) for _ in plan.ranks]
         # accelerate insists on an address for several machines, though the group is made before it looks.
         env |= {MEETING_VARIABLE: self.node.meeting(plan.mode), "MASTER_ADDR": self.node.address}
-        gpus, nodes = plan.split.per_node, plan.split.nodes
-        return [
-            self._fork(plan, env | rank_environment(rank, gpus, nodes, plan.folder)) for rank in plan.ranks
-        ]
+        place = plan.split.per_node, plan.split.nodes, plan.folder
+        return [self._fork(plan, env | rank_environment(rank, *place)) for rank in plan.ranks]
 
     def over_all_machines(self, candidate: Candidate) -> Candidate:
         texts = self._exchange("figures", candidate.model_dump_json())

@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from autofit.errors import AutofitError
 from autofit.hardware.nvml import read_use
 from autofit.inject.events import Note, Observations
 from autofit.inject.plan import Mode, Plan
-from autofit.setup import Workload
 from autofit.trial.contention import Contention
 from autofit.trial.figures import candidate_of
 from autofit.trial.launchers import Launcher
@@ -27,6 +25,8 @@ class Runner:
 
     def __init__(self, launcher: Launcher, time_limit_s: float) -> None:
         self.launcher, self.time_limit_s = launcher, time_limit_s
+        self.why_unusable, self.broken_modules = launcher.why_unusable, launcher.broken_modules
+        self.with_weights = launcher.with_weights
         self._contention = Contention(launcher.server.pid)
         # The last run's checkpoints, and the trial of a command that wrote them.
         self._output = self.scratch()
@@ -39,15 +39,6 @@ class Runner:
     def scratch(self) -> Path:
         """A folder that is removed with this runner, even if the caller is killed."""
         return Path(tempfile.mkdtemp(dir=self.launcher.server.folder))
-
-    def why_unusable(self) -> str | None:
-        return self.launcher.why_unusable()
-
-    def broken_modules(self, modules: Sequence[str]) -> dict[str, str]:
-        return self.launcher.broken_modules(modules)
-
-    def with_weights(self, workload: Workload, random_weights: bool, say: Callable[[str], None]) -> Workload:
-        return self.launcher.with_weights(workload, random_weights, say)
 
     def trial(self, trial: Trial) -> Run:
         record = self._first_start(trial, "time")
@@ -66,12 +57,10 @@ class Runner:
             modes.append("reload")
         for mode in modes:
             if records[-1].ending.outcome == "fits":
-                records.append(self._start(replace(trial, known=_known(trial, seen)), mode, export))
+                records.append(self._start(_informed(trial, seen), mode, export))
         has_ended = records[-1].ending.outcome == "fits"
         if len(records) > 1 and records[-1].ending.outcome == "crashed" and _keeps_its_checkpoints(trial):
-            note = (
-                f"It could not resume from its own checkpoint, whatever the recipe: {records.pop().last_line}"
-            )
+            note = f"It could not resume, and no other recipe would: {records.pop().last_line}"
         run = self._run_of(trial, records)
         verified = has_ended and run.candidate.fits and run.candidate.evidence == "measured"
         notes = (*run.notes, note) if note and run.candidate.fits else run.notes
@@ -91,7 +80,7 @@ class Runner:
         shutil.rmtree(self._output, ignore_errors=True)
         record = self._start(trial, mode, export)
         # Only a run shows that a command uses ZeRO, under which a second virtual rank has to run.
-        informed = replace(trial, known=_known(trial, record.observations))
+        informed = _informed(trial, record.observations)
         if self.launcher.ranks(informed, mode) != self.launcher.ranks(trial, mode):
             return self._first_start(informed, mode, export)
         return record
@@ -100,25 +89,26 @@ class Runner:
         time_limit_s = self.time_limit_s * (1 if mode == "time" else CHECK_TIME_FACTOR)
 
         def follow() -> Record:
-            folder = None
             try:
                 self._output.mkdir(exist_ok=True)
-                plan = self._plan(trial, mode, folder := self.scratch(), export)
-                return self.launcher.follow(trial, plan, time_limit_s)
+                with tempfile.TemporaryDirectory(
+                    dir=self._output.parent, ignore_cleanup_errors=True
+                ) as folder:
+                    return self.launcher.follow(
+                        trial, self._plan(trial, mode, Path(folder), export), time_limit_s
+                    )
             except OSError as error:
                 problem = f"cannot write to {self._output.parent}: {error.strerror}"
                 raise AutofitError(f"{problem}; point TMPDIR to another disk") from None
-            finally:
-                if folder is not None:
-                    shutil.rmtree(folder, ignore_errors=True)
 
         return self._contention.undisturbed(trial.target, follow, self.launcher.repeats)
 
     def _plan(self, trial: Trial, mode: Mode, folder: Path, export: Path | None) -> Plan:
         target, budget = trial.target, trial.target.budget
         cards = () if target.virtual else target.gpus
-        free_now = [use.free_bytes for use in read_use([gpu.uuid for gpu in cards])]
-        free_bytes = free_now or [gpu.free_bytes for gpu in cards]
+        used_bytes = {gpu.uuid: gpu.total_bytes - gpu.free_bytes for gpu in cards}
+        for gpu, use in zip(cards, read_use(list(used_bytes)), strict=False):
+            used_bytes[gpu.uuid] = gpu.total_bytes - use.free_bytes
         return Plan(
             mode=mode,
             folder=folder,
@@ -129,9 +119,7 @@ class Runner:
             records=(trial.records or trial.is_command) and mode in ("time", "train"),
             limit_bytes=budget.vram_limit_bytes,
             context_bytes=budget.context_bytes(trial.expected_setup),
-            used_bytes={
-                gpu.uuid: gpu.total_bytes - free for gpu, free in zip(cards, free_bytes, strict=True)
-            },
+            used_bytes=used_bytes,
             export=export,
         )
 
@@ -143,8 +131,8 @@ class Runner:
         return Run(candidate, trial.setup, first.observations, first.trace, tuple(notes), error, first.inputs)
 
 
-def _known(trial: Trial, seen: Observations) -> Observations:
-    return trial.known.replace(zero_stage=seen.zero_stage)
+def _informed(trial: Trial, seen: Observations) -> Trial:
+    return replace(trial, known=trial.known.replace(zero_stage=seen.zero_stage or trial.known.zero_stage))
 
 
 def _keeps_its_checkpoints(trial: Trial) -> bool:

@@ -42,9 +42,7 @@ def why_no_training(record: Record) -> AutofitError | None:
     if seen.launches is not None:
         gpus, nodes = seen.launches
         flags = f"--gpus {gpus} --nodes {nodes}" if nodes > 1 else f"--gpus {gpus}"
-        return BadInput(
-            f"the command starts {gpus * nodes} ranks, which is not the budget's number; use {flags}"
-        )
+        return BadInput(f"the command starts {gpus * nodes} ranks, unlike the budget; use {flags}")
     if ending.outcome not in ("crashed", "timeout") or record.trace is not None:
         return None
     kind: type[AutofitError] = BadInput

@@ -97,12 +97,8 @@ class Watch:
         self._oom_kills = cgroup_oom_kills()
         self._active = (0.0, 0.0, -1)
         # A trial never gets more than is free. A virtual card's RAM is only counted, and reloading is no training.
-        self._limit_bytes = free_ram_bytes()
-        if (
-            (budget_bytes := trial.target.budget.ram_limit_bytes)
-            and plan.device != "virtual"
-            and plan.mode != "reload"
-        ):
+        self._limit_bytes, budget_bytes = free_ram_bytes(), trial.target.budget.ram_limit_bytes
+        if budget_bytes and plan.device != "virtual" and plan.mode != "reload":
             self._limit_bytes = min(budget_bytes, self._limit_bytes + status_bytes(server.pid, "RssAnon"))
 
     def follow(self, pids: Sequence[int]) -> Record:
@@ -148,12 +144,12 @@ class Watch:
             raise AutofitError(f"the command was stopped, since it would train unwatched: {reason}")
         if elapsed_s > self.time_limit_s:
             return f"still in {self.record.phase} after {self.time_limit_s:g} s: it hangs, or needs a longer --trial-timeout"
-        busy_s, written_bytes = 0.0, self.plan.log.stat().st_size if self.plan.log.exists() else 0
-        for process in family:
-            with suppress(psutil.Error):
-                busy_s += sum(process.cpu_times()[:2])
-                if hasattr(process, "io_counters"):  # A slow download shows only in what it writes.
-                    written_bytes += process.io_counters().write_bytes
+        busy_s, written_bytes = sum(tree.cpu_seconds(family).values()), 0
+        with suppress(OSError):
+            written_bytes += self.plan.log.stat().st_size
+        for process in family:  # A slow download shows only in what it writes, which macOS does not tell.
+            with suppress(psutil.Error, AttributeError):
+                written_bytes += process.io_counters().write_bytes
         since, was_busy_s, had_bytes = self._active
         may_wait_for_a_machine = self.plan.split.nodes > 1 and self.plan.device != "virtual"
         if written_bytes != had_bytes or abs(busy_s - was_busy_s) > IDLE_S * IDLE_SHARE:
@@ -179,8 +175,7 @@ class Watch:
         return min(endings, key=lambda ending: ending.outcome == "crashed")
 
     def _from_exit(self, status: int) -> Ending:
-        text = self.plan.log.read_text(errors="replace")
-        return failures.from_exit(status, text, cgroup_oom_kills() > self._oom_kills)
+        return failures.from_exit(status, log.text_of(self.plan.log), cgroup_oom_kills() > self._oom_kills)
 
     def _read_events(self) -> None:
         for rank, events in self.record.events.items():
@@ -197,9 +192,8 @@ class Watch:
         record, folder, unset = self.record, self.plan.folder, vars(Observations())
         seen = record.observations
         for event in (one for rank in reversed(record.events) for one in record.of(Observations, rank)):
-            seen = seen.replace(
-                **{name: value for name, value in vars(event).items() if value != unset[name]}
-            )
+            told = {name: value for name, value in vars(event).items() if value != unset[name]}
+            seen = seen.replace(**told)
         if seen.attention:
             seen = seen.replace(setup=seen.setup.merge(model={"attn_implementation": seen.attention}))
         record.observations = seen.replace(asks=seen.asks and hide_secrets(seen.asks, self._command))

@@ -91,9 +91,8 @@ def scan(dataset: Any) -> tuple[list[int], Sizes]:
     # Sorted data has its longest at one end.
     last = len(dataset) - 1
     order = dict.fromkeys([last, 0, *random.Random(0).sample(range(last + 1), min(last + 1, 2**22))])
-    rows = dict(
-        _scanned(((index, _fields(dataset[index])) for index in order), lambda row: sum(row[1].values()))
-    )
+    read = ((index, _fields(dataset[index])) for index in order)
+    rows = dict(_scanned(read, lambda row: sum(row[1].values())))
     names = {name: None for fields in rows.values() for name in fields}
     return list(rows), {name: [fields.get(name, 0) for fields in rows.values()] for name in names}
 
@@ -169,9 +168,8 @@ class WorstBatches:
         if first is None:  # A small evaluation set may not fill one batch for each rank.
             return None
         dataset, leaves = loader.dataset, list(_leaves(first))
-        if not (
-            leaves and all(hasattr(leaf, "__index__") for leaf in leaves) and hasattr(dataset, "__len__")
-        ):
+        are_numbers = leaves and all(hasattr(leaf, "__index__") for leaf in leaves)
+        if not (are_numbers and hasattr(dataset, "__len__")):
             reason = "its sampler gives no plain indexes, so the longest samples were not found"
             self.plan.report(Observations(unjudged=reason))
             return first
@@ -187,9 +185,8 @@ class WorstBatches:
         if type(inner) is not BatchSampler:
             # It packs samples or keeps to a budget of tokens, so only its own batches can occur.
             return max(_scanned(iter(sampler), id), key=lambda batch: _cost(batch, totals))
-        return _worst_of_any(
-            loader, len(first), totals, [dict(zip(indexes, field, strict=True)) for field in sizes.values()]
-        )
+        fields = [dict(zip(indexes, field, strict=True)) for field in sizes.values()]
+        return _worst_of_any(loader, len(first), totals, fields)
 
 
 def _leaves(batch: Any) -> Iterator[Any]:
@@ -202,11 +199,9 @@ def _leaves(batch: Any) -> Iterator[Any]:
 
 def _cost(batch: Any, totals: Mapping[int, int]) -> int:
     """Its size once padded. A row is a sample, or a list of samples that are packed together."""
-    rows = [
-        sum(totals.get(int(leaf), 0) for leaf in _leaves(row))
-        for row in (batch if isinstance(batch, list) else [batch])
-    ]
-    return len(rows) * max(rows, default=0)
+    rows = batch if isinstance(batch, list) else [batch]
+    sizes = [sum(totals.get(int(leaf), 0) for leaf in _leaves(row)) for row in rows]
+    return len(rows) * max(sizes, default=0)
 
 
 def _worst_of_any(

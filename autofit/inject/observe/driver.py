@@ -97,11 +97,10 @@ class Driver(Callback):
         has_gradient = logs.get("grad_norm") not in (None, 0)
         # Early in a warm-up, an update may be zero or be lost in rounding.
         self._had_update |= has_gradient and float(logs.get("learning_rate") or 0) > args.learning_rate / 2
-        for name in ("loss", "eval_loss") if self.has_own_batches or has_gradient else ():
+        names = {"loss": "loss", "eval_loss": "evaluation's loss"}
+        for name in names if self.has_own_batches or has_gradient else ():
             if self.observer.computes and not math.isfinite(float(logs.get(name, 0))):
-                self.observer.diverged(
-                    f"the {name.replace('_', ' ')} is {logs[name]} at step {state.global_step}"
-                )
+                self.observer.diverged(f"the {names[name]} is {logs[name]} at step {state.global_step}")
 
     def on_save(self, args: Any, *_: Any, **__: Any) -> None:
         self.plan.report(Observations(resumes=not args.save_only_model and self.plan.checkpoint is not None))

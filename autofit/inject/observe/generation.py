@@ -16,16 +16,13 @@ from autofit.trace.base import Work
 
 # A token that is likely to be an ordinary one.
 _FILLER = 100
+_CONTINUOUS = ("use_transformers_continuous_batching", "use_transformers_paged")
 
 
 def without_vllm(arguments: Any, plan: Plan) -> None:
     """vLLM runs on no virtual card, and a server of the user's must not be sent a trial's weights."""
-    if any(
-        getattr(arguments, f"use_transformers_{name}", False) for name in ("continuous_batching", "paged")
-    ):
-        plan.refuse(
-            "continuous batching takes a share of whatever memory is free; turn it off for this estimate"
-        )
+    if any(getattr(arguments, name, False) for name in _CONTINUOUS):
+        plan.refuse("continuous batching takes a share of any free memory; turn it off for this estimate")
     if not getattr(arguments, "use_vllm", False):
         return
     mode, is_grpo = getattr(arguments, "vllm_mode", None), hasattr(arguments, "steps_per_generation")
@@ -65,14 +62,9 @@ class Generation:
             vars(limited := copy.deepcopy(config)).update(limits)
             return generate(model, *args, **(kwargs | {"generation_config": limited}))
 
-        is_plain = (
-            length
-            and prompts is not None
-            and not (config.return_dict_in_generate or model.config.is_encoder_decoder)
-        )
-        if not (self.is_in_training and is_plain) or (
-            self.observer.phase == "evaluation" and self._share is None
-        ):
+        extends_prompts = not (config.return_dict_in_generate or model.config.is_encoder_decoder)
+        can_be_made_up = self.is_in_training and length and prompts is not None and extends_prompts
+        if not can_be_made_up or (self.observer.phase == "evaluation" and self._share is None):
             self.is_known |= self.observer.applied > 0 and self.observer.phase == "training"
             return run(length)
         if self.is_known or not self.observer.applied:
@@ -91,12 +83,8 @@ class Generation:
         start = observer.clock()
         completions = run(length)
         micro_steps = arguments.steps_per_generation * getattr(arguments, "num_iterations", 1)
-        self.plan.report(
-            Observations(
-                generation_s=observer.clock() - start,
-                generations_per_step=arguments.gradient_accumulation_steps / micro_steps,
-            )
-        )
+        per_step = arguments.gradient_accumulation_steps / micro_steps
+        self.plan.report(Observations(generation_s=observer.clock() - start, generations_per_step=per_step))
         observer.enter("training")
         observer.paused_s += time.perf_counter() - begun
         return completions

@@ -37,7 +37,6 @@ def install(plan: Plan) -> None:
         import_module("autofit.inject.observe.trainers").install(observer, batches, loop.hooks.close)
 
     when_imported("transformers.trainer", follow_trainers)
-    wrap_when_imported("vllm.entrypoints.llm:LLM.__init__", loop.refuse_vllm)
 
 
 class Loop:
@@ -66,11 +65,6 @@ class Loop:
         wrap_when_imported("safetensors.torch:save_file", self._save)
         wrap_when_imported("deepspeed.runtime.engine:DeepSpeedEngine.step", self._engine_step)
 
-    def refuse_vllm(self, start: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.plan.device == "virtual":
-            self.plan.refuse("it starts vLLM, which a virtual GPU cannot run; run this on the card")
-        return start(*args, **kwargs)
-
     def _made_optimizer(self, initialise: Any, *args: Any, **kwargs: Any) -> None:
         """Until there is one, a DataLoader or a model is only preparing data."""
         initialise(*args, **kwargs)
@@ -86,7 +80,7 @@ class Loop:
 
     def _mark(self, phase: str) -> None:
         self.phase = phase
-        self.observer.mark(phase, 0, max(self.passes - (phase != "forward"), 0))
+        self.observer.mark(phase, 0, self.passes if phase == "forward" else max(self.passes - 1, 0))
 
     def _await_forward(self) -> None:
         """The hook is on every module, so it stays only until the outermost one is called."""
@@ -210,9 +204,8 @@ class Loop:
 
     def _before_reaching_out(self, event: str, args: Any) -> None:
         """What a script starts or connects to after saving is likely to upload the weights."""
-        reaches_out = event in ("subprocess.Popen", "os.system") or (
-            event == "socket.connect" and isinstance(args[1], tuple)
-        )
+        connects = event == "socket.connect" and isinstance(args[1], tuple)
+        reaches_out = connects or event in ("subprocess.Popen", "os.system")
         if reaches_out and self.observer.has_trace and os.getpid() == self._pid:
             self._end()
 

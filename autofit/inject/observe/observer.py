@@ -21,6 +21,7 @@ FEWEST_TIMED, MOST_TIMED, ENOUGH_S = 2, 12, 1.5
 STEADY_STEP = 2
 # The second is joined to the first's predictions, and the third to a pile of them.
 EVALUATION_BATCHES = 3
+_CARD_METERS = {"cuda": CardMeter, "virtual": VirtualMeter}
 # By a number's size in bytes.
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -29,10 +30,8 @@ class Observer:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.phase = plan, "load"
         self.on_card, self.computes = plan.device != "cpu", plan.device != "virtual"
-        card_meter = CardMeter if self.computes else VirtualMeter
-        self.meter = (
-            card_meter(plan.limit_bytes, plan.context_bytes, plan.used_bytes) if self.on_card else Meter()
-        )
+        card = plan.limit_bytes, plan.context_bytes, plan.used_bytes
+        self.meter = _CARD_METERS[plan.device](*card) if self.on_card else Meter()
         self.applied = 0
         self.model: Any = None
         self.recorder: Recorder | None = None
@@ -56,8 +55,8 @@ class Observer:
                 self.enter(phase)
         elif self.recorder is not None:
             self._trace(self.recorder, phase, micro_step)
-        elif not self.has_trace:  # Later steps run in the memory that the recording left, and are only timed.
-            self.enter("training")
+        else:  # Later steps run in the memory that the recording left, and are only timed.
+            self.enter(TRACED if self.has_trace else "training")
         if phase == "forward":
             self._starts = [*self._starts[:micro_step], self.clock()]
 
@@ -104,15 +103,10 @@ class Observer:
 
     def check_devices(self, devices: set[str]) -> None:
         """End a trial that trains on another device than the budget's, whose memory would go unmeasured."""
-        if not devices or ("cuda" if self.on_card else "cpu") in devices:
-            return
-        if others := ", ".join(sorted(devices - {"cpu"})):
-            self.plan.refuse(
-                f"it trains on {others}, whose memory autofit cannot measure; have it train on cuda or on the CPU"
-            )
-        self.plan.refuse(
-            "it trains on the CPU, so no VRAM was measured; have it train on cuda, or size it with --device cpu"
-        )
+        if devices and ("cuda" if self.on_card else "cpu") not in devices:
+            name = ", ".join(sorted(devices - {"cpu"})) or "the CPU"
+            advice = "have it train on cuda, or on the CPU and size it with --device cpu"
+            self.plan.refuse(f"it trains on {name}, whose memory was not measured; {advice}")
 
     def remember_weights(self, weights: Iterable[Any]) -> None:
         if self.computes and not self._before:
@@ -138,9 +132,7 @@ class Observer:
 
     def new_recorder(self) -> Recorder:
         modules = self.model.modules() if self.model is not None else ()
-        heads = (
-            module.get_output_embeddings() for module in modules if hasattr(module, "get_output_embeddings")
-        )
+        heads = (one.get_output_embeddings() for one in modules if hasattr(one, "get_output_embeddings"))
         return Recorder("cuda" if self.on_card else "cpu", getattr(next(heads, None), "out_features", None))
 
     def _trace(self, recorder: Recorder, phase: str, micro_step: int) -> None:

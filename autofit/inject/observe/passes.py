@@ -27,10 +27,8 @@ class Passes(Phases):
         super().__init__(trainer, observer.mark)
         self.observer, self.plan, arguments = observer, observer.plan, trainer.args
         own_size, own_steps = arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps
-        callbacks = trainer.callback_handler.callbacks
-        self.changed = next(
-            (one for one in callbacks if isinstance(one, MicroBatches) and one.applies()), None
-        )
+        found = [one for one in trainer.callback_handler.callbacks if isinstance(one, MicroBatches)]
+        self.changed = next((one for one in found if one.applies()), None)
         self.size = self.changed.size if self.changed else own_size
         self.grad_accum = -(-own_size * own_steps // self.size)
         self._brings_schedule = trainer.lr_scheduler is not None
@@ -42,10 +40,8 @@ class Passes(Phases):
             arguments.gradient_accumulation_steps = min(own_steps, -(-PASSES_A_STEP * self.size // own_size))
         self._skipped = own_steps - arguments.gradient_accumulation_steps
         if self.changed:
-            self.changed.own, self.changed.refuses = (
-                (own_size, arguments.gradient_accumulation_steps),
-                self._stop,
-            )
+            self.changed.own = own_size, arguments.gradient_accumulation_steps
+            self.changed.refuses = self._stop
             if shortens:
                 self.changed.most_passes = PASSES_A_STEP
 

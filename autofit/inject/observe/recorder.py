@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autofit.hooks.upstream import wrap
@@ -51,17 +52,13 @@ class Recorder(TorchDispatchMode):
 
     def start(self) -> None:
         """Take in all that lives already."""
-        found = [
-            one for one in gc.get_objects() if issubclass(type(one), (torch.Tensor, torch.optim.Optimizer))
-        ]
+        found = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor | Optimizer)]
         self._parameters = [one for one in found if isinstance(one, torch.nn.Parameter)]
         self._label(found, "other")
-        for optimizer in (one for one in found if isinstance(one, torch.optim.Optimizer)):
+        for optimizer in (one for one in found if isinstance(one, Optimizer)):
             # Any parameter of an optimizer's that is not the model's is an fp32 copy.
             with suppress(AttributeError):
-                self._label(
-                    [optimizer.state, [group["params"] for group in optimizer.param_groups]], "optimizer"
-                )
+                self._label([optimizer.state, optimizer.param_groups], "optimizer")
         for weight in self._parameters:
             scales = getattr(getattr(weight, "quant_state", None), "absmax", None)
             self._label([weight, scales, getattr(weight, "ds_tensor", None)], "weights")
@@ -89,10 +86,8 @@ class Recorder(TorchDispatchMode):
         if key not in self._blocks:
             if storage.device.type != self.device:
                 return None
-            self._blocks[key] = (
-                self._allocate(storage.nbytes(), kind),
-                weakref.ref(storage, lambda _: self._free(key)),
-            )
+            watcher = weakref.ref(storage, lambda _: self._free(key))
+            self._blocks[key] = self._allocate(storage.nbytes(), kind), watcher
         return self._blocks[key][0]
 
     def _label(self, tensors: Iterable[Any], kind: str) -> None:
@@ -133,9 +128,8 @@ class Recorder(TorchDispatchMode):
         if "c10d" in namespace:
             self._collective(name, [*inputs, *outputs])
         elif hasattr(op, "_schema") and (inputs or outputs) and "_unsafe_view" not in name:
-            with suppress(
-                IndexError, AttributeError, TypeError
-            ):  # Another version's operator of the same name.
+            # Another version's operator of the same name may take other arguments.
+            with suppress(IndexError, AttributeError, TypeError):
                 self._cost(op, args, kwargs, result, inputs, outputs, sides, kind)
 
     def _kind(self, name: str, sources: list[str], outputs: list[torch.Tensor]) -> str:
@@ -145,11 +139,8 @@ class Recorder(TorchDispatchMode):
             return "weight_copies"
         shape = tuple(outputs[0].shape) if outputs else ()
         is_product = name in _PRODUCTS and not set(sources) & set(_FROM_WEIGHTS)
-        if (
-            self.span.phase == "backward"
-            and shape in self._shapes
-            and (is_product or set(sources) == {"gradients"})
-        ):
+        is_like_a_weight = self.span.phase == "backward" and shape in self._shapes
+        if is_like_a_weight and (is_product or set(sources) == {"gradients"}):
             return "gradients"
         return "logits" if shape[-1:] == (self.vocabulary,) else "activations"
 
@@ -174,12 +165,8 @@ class Recorder(TorchDispatchMode):
         kind: str,
     ) -> None:
         if not outputs and op._schema.is_mutable:
-            written = [
-                argument.alias_info and argument.alias_info.is_write for argument in op._schema.arguments
-            ]
-            outputs = list(
-                plain_tensors([value for value, writes in zip(args, written, strict=False) if writes])
-            )
+            given = zip(args, (argument.alias_info for argument in op._schema.arguments), strict=False)
+            outputs = list(plain_tensors([value for value, alias in given if alias and alias.is_write]))
         for work in kernels.work(op, args, kwargs, result, inputs, outputs):
             if len(sides) > 1:
                 is_pinned = any(tensor.is_cpu and tensor.is_pinned() for tensor in (*inputs, *outputs))

@@ -74,13 +74,10 @@ class CommandDriver(Driver):
         self.generation = Generation(trainer, observer)
         self.passes = Passes(trainer, observer, self.generation.is_in_training)
         super().__init__(observer, self.passes.grad_accum, saves=True)
-        self._reads_logits = bool(
-            trainer.compute_metrics
-            or getattr(trainer, "compute_loss_func", None)
-            or arguments.label_smoothing_factor
-        )
+        has_own_loss = getattr(trainer, "compute_loss_func", None) or arguments.label_smoothing_factor
+        self._reads_logits = bool(trainer.compute_metrics or has_own_loss)
         self._takes_loss = self._is_evaluating = False
-        self._piled_bytes = self._piled_ram_bytes = 0
+        self._on_card = self._in_ram = 0  # Of the predictions that pile up.
         _leave_no_trace(arguments, self.plan)
         vars(arguments).update(UNDISTURBED)
         arguments.save_only_model |= arguments.save_strategy == "no"
@@ -139,11 +136,9 @@ class CommandDriver(Driver):
                 skipped * size_bytes, dtype=torch.uint8, device=self.trainer.args.device
             )
             in_ram = total * (2 if moved_every or not self.observer.on_card else 1) - 2 * EVALUATION_BATCHES
-            self._piled_bytes += 2 * skipped * size_bytes
-            self._piled_ram_bytes += max(in_ram, 0) * size_bytes
-            self.plan.report(
-                Observations(piled_bytes=self._piled_bytes, piled_ram_bytes=self._piled_ram_bytes)
-            )
+            self._on_card += 2 * skipped * size_bytes
+            self._in_ram += max(in_ram, 0) * size_bytes
+            self.plan.report(Observations(piled_bytes=self._on_card, piled_ram_bytes=self._in_ram))
         copy = torch.empty_like(container.autofit_pile)
         add(container, tensors)
         del copy

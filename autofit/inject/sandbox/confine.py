@@ -35,10 +35,8 @@ _NUMBER_AT, _ARCHITECTURE_AT, _SECOND_ARGUMENT_AT = 0, 4, 24
 
 def landlock_version() -> int:
     """0 where it is of no use: version 1 forbids every move between folders."""
-    version = (
-        int(ctypes.CDLL(None).syscall(_CREATE_RULESET, None, 0, _VERSION)) if sys.platform == "linux" else 0
-    )
-    return version if version >= 2 else 0
+    version = ctypes.CDLL(None).syscall(_CREATE_RULESET, None, 0, _VERSION) if sys.platform == "linux" else 0
+    return int(version) if version >= 2 else 0
 
 
 def confine(writable: Sequence[str], growing: Sequence[str]) -> None:

@@ -17,6 +17,8 @@ from autofit.inject.sandbox.overlay import Overlay
 
 _READERS = "stat lstat access readlink chdir statvfs getxattr listxattr"
 _CHANGERS = "chmod chown utime truncate setxattr removexattr"
+_REMOVERS = "remove unlink rmdir"
+_OTHERS = "mkdir symlink link rename listdir scandir"
 # Libraries that open files in compiled code: the function, and its path's position and name.
 _COMPILED_WRITERS = (
     ("torch:save", 1, "f"),
@@ -55,15 +57,9 @@ class _Builtin:
 
 def install(overlay: Overlay) -> None:
     functions: dict[str, Any] = {"open": overlay.os_open, "replace": overlay.rename}
-    for names, method in (
-        (_READERS, overlay.read),
-        (_CHANGERS, overlay.change),
-        ("remove unlink rmdir", overlay.remove),
-    ):
+    for names, method in ((_READERS, overlay.read), (_CHANGERS, overlay.change), (_REMOVERS, overlay.remove)):
         functions |= {name: partial(method, getattr(os, name)) for name in names.split() if hasattr(os, name)}
-    functions |= {
-        name: getattr(overlay, name) for name in ["mkdir", "symlink", "link", "rename", "listdir", "scandir"]
-    }
+    functions |= {name: getattr(overlay, name) for name in _OTHERS.split()}
     for name, function in functions.items():
         redirected = _Builtin(os, name, function)
         for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
@@ -79,7 +75,7 @@ def install(overlay: Overlay) -> None:
     builtins.open = io.open = redirected
     replace("shutil:rmtree", update_wrapper(partial(overlay.remove, shutil.rmtree), shutil.rmtree))
     when_imported(
-        "sqlite3", lambda _: _redirect("sqlite3:connect", 0, "database", partial(_database, overlay))
+        "sqlite3", partial(_redirect, "sqlite3:connect", 0, "database", partial(_database, overlay))
     )
     for functions_, move in ((_COMPILED_WRITERS, overlay.to_write), (_COMPILED_READERS, overlay.to_read)):
         for path, position, name in functions_:

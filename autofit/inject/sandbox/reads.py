@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from autofit.hooks.startup import when_imported, wrap_when_imported
-from autofit.inject.batching.own_code import callers, is_own_frame
+from autofit.inject.batching.own_code import is_own_frame
 from autofit.inject.plan import Plan
 from autofit.inject.sandbox.overlay import append_name
 
@@ -66,8 +66,7 @@ class Reads:
 
 
 def _caller() -> FrameType:
-    frames = list(callers(sys._getframe(), set()))
-    outside = (
-        one for one in frames if one.f_globals.get("__name__", "").partition(".")[0] not in _GO_BETWEENS
-    )
-    return next(outside, frames[-1])
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _GO_BETWEENS:
+        frame = frame.f_back
+    return frame

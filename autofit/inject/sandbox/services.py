@@ -7,7 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from autofit.hooks.startup import when_imported
+from autofit.hooks.startup import when_imported, wrap_when_imported
 from autofit.hooks.upstream import replace, wrap
 from autofit.inject.apply import wrap_loading
 from autofit.inject.events import Note, Observations
@@ -24,47 +24,34 @@ _SILENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
 }
-_HUB_WRITES = (
-    "create_",
-    "upload_",
-    "preupload_",
-    "delete_",
-    "update_",
-    "move_",
-    "duplicate_",
-    "super_squash",
-)
+_HUB_WRITES = ("create", "upload", "preupload", "delete", "update", "move", "duplicate", "super")
+# Its servers listen beyond loopback, and a cluster's workers would train outside the trial.
+_RAY = "it starts Ray, whose workers autofit cannot follow; turn Ray off for this estimate"
+_VLLM = "it starts vLLM, which a virtual GPU cannot run; run this on the card"
+_MODELS = "transformers.modeling_utils"
 
 
 def install(plan: Plan) -> None:
     local = plan.folder / "trackers"
     os.environ.update(_SILENT, TRACKIO_DIR=str(local), MLFLOW_TRACKING_URI=f"sqlite:///{local}.db")
     when_imported("huggingface_hub.hf_api", _write_nothing_to_the_hub)
-    when_imported("wandb", partial(_wrap_if_there, "init", _disabled))
-    when_imported("mlflow", partial(_wrap_if_there, "set_tracking_uri", lambda *_, **__: None))
-    when_imported("ray", partial(_wrap_if_there, "init", partial(_starts_ray, plan)))
-    when_imported("transformers.modeling_utils", partial(_survive_without_hub_kernels, plan))
+    _wrap_if_there("wandb", "init", lambda init, *args, **rest: init(*args, **rest | {"mode": "disabled"}))
+    _wrap_if_there("mlflow", "set_tracking_uri", lambda *_, **__: None)
+    _wrap_if_there("ray", "init", lambda *_, **__: plan.refuse(_RAY))
+    when_imported(_MODELS, partial(_survive_without_hub_kernels, plan))
     if plan.device == "virtual":
-        when_imported(
-            "transformers.modeling_utils", lambda _: wrap_loading(partial(_without_flash_attn, plan))
-        )
+        wrap_when_imported("vllm.entrypoints.llm:LLM.__init__", lambda *_, **__: plan.refuse(_VLLM))
+        when_imported(_MODELS, lambda _: wrap_loading(partial(_without_flash_attn, plan)))
         # Axolotl would refuse its config before the stand-in has its turn.
-        when_imported(
-            "axolotl.monkeypatch.attention.fa2_hub_kernel",
-            partial(_wrap_if_there, "is_fa2_hub_kernel_available", lambda _: True),
-        )
+        axolotl = "axolotl.monkeypatch.attention.fa2_hub_kernel"
+        _wrap_if_there(axolotl, "is_fa2_hub_kernel_available", lambda _: True)
     replace("builtins:input", partial(_asked, plan))
     when_imported("getpass", lambda _: replace("getpass:getpass", partial(_asked, plan)))
 
 
-def _wrap_if_there(name: str, wrapper: Any, module: Any) -> None:
+def _wrap_if_there(module: str, name: str, wrapper: Any) -> None:
     """A folder of a tracker's logs imports under the tracker's name too."""
-    if hasattr(module, name):
-        wrap(f"{module.__name__}:{name}", wrapper)
-
-
-def _disabled(start: Any, *args: Any, **kwargs: Any) -> Any:
-    return start(*args, **{**kwargs, "mode": "disabled"})
+    when_imported(module, lambda found: wrap(f"{module}:{name}", wrapper) if hasattr(found, name) else None)
 
 
 class _Answer(str):
@@ -80,7 +67,7 @@ class _Answer(str):
 
 
 def _write_nothing_to_the_hub(module: Any) -> None:
-    for name in filter(lambda name: name.startswith(_HUB_WRITES), dir(module.HfApi)):
+    for name in filter(lambda name: name.partition("_")[0] in _HUB_WRITES, dir(module.HfApi)):
         for owner in (module.HfApi, module):
             if hasattr(owner, name):
                 setattr(owner, name, lambda *_, **__: _Answer("autofit/trial"))
@@ -90,16 +77,10 @@ def _asked(plan: Plan, prompt: object = "", *_: Any, **__: Any) -> None:
     plan.stop(Observations(asks=str(prompt)))
 
 
-def _starts_ray(plan: Plan, *_: Any, **__: Any) -> None:
-    """Its servers listen beyond loopback, and a cluster's workers would train outside the trial."""
-    plan.refuse("it starts Ray, whose workers autofit cannot follow; turn Ray off for this estimate")
-
-
 def _without_flash_attn(plan: Plan, load: Any, *args: Any, **kwargs: Any) -> Any:
     """What is installed here does not limit an estimate for a card elsewhere."""
-    asked = str(
-        kwargs.get("attn_implementation") or getattr(kwargs.get("config"), "_attn_implementation", "")
-    )
+    in_config = getattr(kwargs.get("config"), "_attn_implementation", "")
+    asked = str(kwargs.get("attn_implementation") or in_config)
     if "flash" in asked and ("/" in asked or not find_spec("flash_attn")):
         with suppress(ImportError):  # transformers is too old to take another kernel.
             kwargs["attn_implementation"] = import_module("autofit.devices.stand_ins").flash_attention()
