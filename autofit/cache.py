@@ -62,13 +62,9 @@ def library_versions() -> dict[str, str | None]:
 @cache
 def _software() -> str:
     """Changes with any library, strategy or source file of ours that could change a result."""
-    modules = [
-        *LIBRARIES,
-        *("trl", "liger_kernel"),
-        *sorted({type(strategy).__module__ for strategy in registry().strategies.values()}),
-    ]
+    strategies = sorted({type(strategy).__module__ for strategy in registry().strategies.values()})
     files = sorted(Path(__file__).parent.rglob("*.py"))
-    for module in modules:
+    for module in (*LIBRARIES, "trl", "liger_kernel", *strategies):
         with suppress(ImportError, ValueError):
             if (spec := find_spec(module)) and spec.origin:
                 files.append(Path(spec.origin))

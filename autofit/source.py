@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import re
 import shlex
 from contextlib import suppress
@@ -19,8 +20,12 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+# Unlike Path.exists, it is False for a name that is too long for a path, or is no path at all.
+exists = os.path.exists
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# Where transformers keeps further chat templates, and sentence-transformers its modules.
+_TOKENIZER_PLACES = ("*", "additional_chat_templates/*", "[0-9]*_*/*")
 
 
 @dataclass(frozen=True)
@@ -176,13 +181,6 @@ def fetch_weights(
     raise BadInput(f"the weights of {model} could not be downloaded: {cause}. Or {step}")
 
 
-def exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except (OSError, ValueError):  # Too long for a path, or not a path at all.
-        return False
-
-
 def _download(model: str, name: str, revision: str | None) -> Path:
     from huggingface_hub import HfApi, constants, hf_hub_download
 
@@ -248,3 +246,17 @@ def _cause(model: str, error: BaseException) -> str:
     if constants.HF_HUB_OFFLINE:
         return "the Hub cannot be reached while HF_HUB_OFFLINE is set; unset it"
     return f"the Hub cannot be reached, or the connection dropped ({first_line(root)}); connect and try again"
+
+
+def folders_stamp(source: Source) -> str:
+    """Changes with any file of the model's or the adapter's folder, since a tokenizer may read any of them."""
+    stamps = []
+    for path in map(Path, filter(None, (source.name, source.adapter))):
+        if not (path.is_absolute() and exists(path)):
+            continue
+        folder = path.parent if path.is_file() else path
+        for file in sorted(file for pattern in _TOKENIZER_PLACES for file in folder.glob(pattern)):
+            with suppress(OSError):  # A link may lead nowhere.
+                if file.is_file():
+                    stamps.append(file_stamp(file))
+    return ";".join(stamps)

@@ -21,6 +21,7 @@ from autofit.setup import Builder, Workload
 
 # Options that are not part of the Job, because they are objects or concern the output.
 _APART = "command model data config args emit batch loss_fn out json verbose vary measure"
+_NOT_FOR_BUILDERS = ("data", "task", "set", "adapter", "max_pixels", "language")
 # What the command decides for itself.
 _NOT_FOR_COMMANDS = (
     "task seq_len target_len data text_column loss_on language max_pixels adapter set "
@@ -62,13 +63,7 @@ class Call:
             )
         builder = builder_of(model, apart.get("batch"), apart.get("loss_fn"))
         name = str(getattr(model, "__name__", "model")) if builder else str(model)
-        if builder and (
-            clash := [
-                key
-                for key in ("data", "task", "set", "adapter", "max_pixels", "language")
-                if key in options or key in apart
-            ]
-        ):
+        if builder and (clash := [key for key in _NOT_FOR_BUILDERS if key in options or key in apart]):
             raise BadInput(
                 f"{clash[0]}= is for a transformers model given by name; your builder and batch= decide that"
             )
@@ -113,11 +108,8 @@ def builder_of(model: Any, batch: Any, loss_fn: Any) -> Builder | None:
 
 def _job_file(path: Any, flags: dict[str, Any]) -> dict[str, Any]:
     """A job file's options. Its `pin` and `set` are merged into those of the flags, which win."""
-    options = {
-        key_name(name): value
-        for name, value in read_document(Path(path), "--job").items()
-        if value is not None
-    }
+    written = read_document(Path(path), "--job")
+    options = {key_name(name): value for name, value in written.items() if value is not None}
     # The file may be someone else's, so it can start no code.
     options.pop("trust_remote_code", None)
     if "command" in options:
@@ -126,24 +118,19 @@ def _job_file(path: Any, flags: dict[str, Any]) -> dict[str, Any]:
         if name in options and name in flags:
             flags[name] = assignments(options[name], f"--{name}") | assignments(flags[name], f"--{name}")
     if "pin" in options:  # A flag of its own also wins over the file's pin, and --pin over the file's key.
-        options["pin"] = {
-            key: value
-            for key, value in assignments(options["pin"], "--pin").items()
-            if key_name(key) not in flags
-        }
+        pins = assignments(options["pin"], "--pin")
+        options["pin"] = {key: value for key, value in pins.items() if key_name(key) not in flags}
     for key in assignments(flags.get("pin", {}), "--pin"):
         options.pop(key_name(key), None)
 
     def beside(value: Any) -> Any:
+        if isinstance(value, list):
+            return [beside(item) for item in value]
         there = Path(path).parent / str(value)
         return str(there) if not Path(str(value)).exists() and there.exists() else value
 
     for name in {"model", "data", "config", "adapter"} & options.keys():
-        options[name] = (
-            [beside(item) for item in options[name]]
-            if isinstance(options[name], list)
-            else beside(options[name])
-        )
+        options[name] = beside(options[name])
     return options
 
 

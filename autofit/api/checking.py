@@ -19,7 +19,7 @@ from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline
 from autofit.process.nodes import Node, is_spare_process, this_node
 from autofit.programs.command import command_workload, stored
-from autofit.result import Candidate, EstimateResult, SearchResult
+from autofit.result import Candidate, EstimateResult
 from autofit.search.dry_runs import expected
 from autofit.search.program import Progress
 from autofit.setup import COMMAND_TASK, Builder, Setup, Workload
@@ -28,11 +28,6 @@ from autofit.trial.launchers import CommandLauncher, ForkLauncher, Launcher
 from autofit.trial.nodes import NodeLauncher
 from autofit.trial.run import Observations, Trial
 from autofit.trial.runner import Runner
-
-
-def reopened(result: SearchResult, builder: Builder | None, trust_remote_code: bool) -> Workload:
-    """The stored workload, with what is never stored."""
-    return result.workload.replace(builder=builder, trust_remote_code=trust_remote_code)
 
 
 def verify(
@@ -47,7 +42,7 @@ def verify(
     best, setup, fitted = result.best, result.setup, result.budget
     if best is None or setup is None:
         raise NothingFits(f"{folder} holds no recipe, since nothing fitted.", result.advice)
-    workload = reopened(result, builder, options.trust_remote_code)
+    workload = result.workload.replace(builder=builder, trust_remote_code=options.trust_remote_code)
     require_builder(workload)
     options = options.replace(
         ram_bytes=fitted.ram_bytes, gpus=fitted.gpus, nodes=fitted.nodes, headroom=fitted.headroom
@@ -64,11 +59,8 @@ def verify(
         notes.append(f"It was fitted for {fitted.gpu}.")
     if data is None and result.data is not None:
         data = _stored_data(result.data.path, folder)
-        notes.append(
-            f"The data is {data}."
-            if data
-            else "The search's data is not here, so batches are synthetic; pass --data."
-        )
+        synthetic = "The search's data is not here, so batches are synthetic; pass --data."
+        notes.append(f"The data is {data}." if data else synthetic)
     if not (builder or is_command):
         source = locate(workload.model, workload.revision)
         workload = workload.replace(has_weights=source.has_weights)

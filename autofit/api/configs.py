@@ -135,27 +135,20 @@ def fitted_config(asked: Job, resolved: ResolvedJob, result: SearchResult) -> Fi
         command = writing.command(settings.files, FOLDER, names)
         files, texts = list(names.values()), partial(writing.copies, settings.files, edits, names)
         to_do = list(_secrets_to_pass(names))
-    if (
-        setup.deepspeed is not None
-        and resolved.budget.world_size == 1
-        and not (settings.files and settings.files.launcher)
-    ):
+    is_launched = resolved.budget.world_size > 1 or (settings.files and settings.files.launcher)
+    if setup.deepspeed is not None and not is_launched:
         command = framework.alone_with_deepspeed.format(command)
-    check = checking_command(job, command)
+    paths = {name: document.path for document, name in names.items() if document.path and name in files}
     return FittedConfig(
         framework=framework.name,
         best=result.best,
         files=files,
         changes=changes,
         command=command,
-        check=check,
+        check=checking_command(job, command),
         to_do=to_do,
         texts=texts,
-        modes={
-            name: stat.S_IMODE(document.path.stat().st_mode)
-            for document, name in names.items()
-            if document.path and name in files
-        },
+        modes={name: stat.S_IMODE(path.stat().st_mode) for name, path in paths.items()},
     )
 
 

@@ -91,23 +91,15 @@ def verify(
 
     With `device="virtual"` it runs on a virtual card: the export's, or the one that `gpu` and `vram` name.
     """
-    builder = (
-        Builder(model, None)
-        if callable(model) and batch is None
-        else model and builder_of(model, batch, loss_fn)
+    builder = None
+    if model is not None:
+        builder = Builder(model, None) if callable(model) and not batch else builder_of(model, batch, loss_fn)
+    options = {"trust_remote_code": trust_remote_code, "random_weights": random_weights}
+    job = make_job(
+        "", {**options, "trial_timeout": trial_timeout, "device": device, "gpu": gpu, "vram": vram}
     )
-    options = {
-        "trust_remote_code": trust_remote_code,
-        "random_weights": random_weights,
-        "trial_timeout": trial_timeout,
-        "device": device,
-        "gpu": gpu,
-        "vram": vram,
-    }
     with showing_progress() as progress:
-        return Estimate(
-            checking.verify(Path(folder).expanduser(), builder, make_job("", options), progress, data)
-        )
+        return Estimate(checking.verify(Path(folder).expanduser(), builder, job, progress, data))
 
 
 def load(
@@ -124,7 +116,7 @@ def load(
     """Open an export. `model` is the builder of your own model, or where the model is on this machine."""
     result = read_export(Path(folder).expanduser())
     builder = Builder(model, batch or _no_batch, loss_fn) if callable(model) else None
-    workload = checking.reopened(result, builder, trust_remote_code)
+    workload = result.workload.replace(builder=builder, trust_remote_code=trust_remote_code)
     if model is not None and builder is None:
         path = Path(str(model)).expanduser()
         name = str(path.absolute()) if exists(path) else str(model)

@@ -26,7 +26,7 @@ from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
 from autofit.process import launch
 from autofit.process.children import die_with_parent
-from autofit.result import Candidate, Document, EstimateResult, SearchResult, SweepTable
+from autofit.result import Candidate, Document, SearchResult, SweepTable
 from autofit.search.study import study_of
 from autofit.setup import COMMAND_TASK, LOADING_ENV, OWN_TASK
 from autofit.source import require_weights
@@ -59,9 +59,6 @@ class _View:
 
 class Estimate(_View):
     """One recipe's figures, from `estimate` or `verify`: `fits`, `outcome`, `vram_bytes`, `breakdown`…"""
-
-    def __init__(self, document: EstimateResult) -> None:
-        super().__init__(document)
 
 
 class Sweep(_View):
@@ -121,16 +118,11 @@ class Best(_View):
     """The winning recipe: its figures, and the objects that train with it."""
 
     def __init__(self, result: SearchResult, arguments: Any = None) -> None:
-        self._theirs = arguments
+        self._arguments = arguments
         assert result.best is not None and result.setup is not None
         super().__init__(result.best)
-        self._result = result
-        self._best, self._setup, self._budget, self._workload = (
-            result.best,
-            result.setup,
-            result.budget,
-            result.workload,
-        )
+        self._result, self._best, self._setup = result, result.best, result.setup
+        self._budget, self._workload = result.budget, result.workload
 
     @property
     def deepspeed_config(self) -> dict[str, Any] | None:
@@ -169,11 +161,8 @@ class Best(_View):
         from autofit.data.files import has_validation_split
         from autofit.samples.dataset import Samples
 
-        data, held_out, trainable = (
-            keywords["train_dataset"],
-            keywords.get("eval_dataset"),
-            self._run.trainable,
-        )
+        trainable = self._run.trainable
+        data, held_out = keywords["train_dataset"], keywords.get("eval_dataset")
         if (collator := keywords.get("data_collator")) is not None or self._workload.task == OWN_TASK:
             check_lengths(self._result, trainable, data, collator)
             return keywords
@@ -216,11 +205,8 @@ class Best(_View):
         env = {"OMP_NUM_THREADS": str(max(machine.cores // ranks, 1)), **os.environ, **env}
         # Called from inside another program, as by a test runner, the script must not take that one's place.
         if os.name != "posix" or sys.argv != sys.orig_argv[-len(sys.argv) :]:
-            sys.exit(
-                subprocess.call(
-                    [*command, *sys.argv], env=env, preexec_fn=die_with_parent if os.name == "posix" else None
-                )
-            )
+            prepare = die_with_parent if os.name == "posix" else None
+            sys.exit(subprocess.call([*command, *sys.argv], env=env, preexec_fn=prepare))
         sys.stdout.flush()
         sys.stderr.flush()
         # In place of this process, so that its memory is freed and a signal reaches the ranks.
@@ -253,9 +239,8 @@ class Best(_View):
         os.environ.update(LOADING_ENV | setup.env)  # Libraries read some of these as they are imported.
         device = pkgutil.resolve_name(DEVICES[budget.device])(budget, budget.vram_bytes)
         # The search may have had none. Only a trial runs on random weights.
-        return Handover(
-            trainable_of(self._workload.replace(has_weights=True)), setup, device, self._result, self._theirs
-        )
+        trainable = trainable_of(self._workload.replace(has_weights=True))
+        return Handover(trainable, setup, device, self._result, self._arguments)
 
 
 def _torch_has_cuda() -> bool:

@@ -69,11 +69,8 @@ def run(folder: Path, arguments: Sequence[str], command: Sequence[str], say: Cal
     command = [*(command or with_secrets(workload.command, arguments)), *arguments]
     cards = _cards(budget)
     say(f"Running in {there}:\n  {line}")
-    say(
-        "\n".join(["with these changes:", *(f"  {line}" for line in lines)])
-        if (lines := wording.diff(result))
-        else "with no changes."
-    )
+    lines = wording.diff(result)
+    say("\n  ".join(["with these changes:", *lines]) if lines else "with no changes.")
     with tempfile.TemporaryDirectory(prefix="autofit-") as temporary, chdir(there):
         meeting = Path(temporary).resolve()
         hooked, trained = meeting / keeper.HOOKED_FILE, meeting / keeper.TRAINER_FILE

@@ -36,7 +36,7 @@ _OWN_RUN = {
     "bf16_full_eval": False,
     "fp16_full_eval": False,
 }
-# Where nothing is computed, the workers' RAM is counted by predict/overheads.py.
+# Where nothing is computed, the workers' RAM is counted by predict/dry_run.py.
 _NO_WORKERS = {
     "dataloader_num_workers": 0,
     "dataloader_prefetch_factor": None,

@@ -8,25 +8,23 @@ A coarse estimate only orders and prunes candidates: whatever is said to fit has
 
 import copy
 from collections.abc import Sequence
+from heapq import nlargest
 from typing import cast
 
 import numpy as np
 
 from autofit.builtin.base import Trainable
-from autofit.devices.fake import liger
+from autofit.devices.fake import triton_kernels
 from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.models.config import config_at_depth
-from autofit.predict import overheads
-from autofit.predict.kept import kept_dry_run
+from autofit.predict.dry_run import fixed_ram, kept_dry_run
 from autofit.setup import Setup, Workload
 from autofit.trace.base import WINDOWS, Place, Trace
 from autofit.trace.replay import host_copies
 from autofit.trace.timing import Floats, Hardware, step_seconds
 
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
-# Counts of weights, which have to shrink with the model for the extrapolation to hold.
-_ZERO_COUNTS = ("sub_group_size",)
 # DeepSpeed's flat buffers grow with the depth. Smaller blocks are more in number instead.
 _MOST_PINNED = 3
 # DeepSpeed's default, in weights.
@@ -48,7 +46,6 @@ def estimate(
     budget: Budget,
     facts: ModelFacts,
     batches: Sequence[tuple[int, int]],
-    *,
     one_sample: bool = False,
 ) -> list[list[float]]:
     """One column for each (batch size, accumulation). Rows: VRAM by window, RAM by window, and step time.
@@ -57,15 +54,9 @@ def estimate(
     """
     if (share := setup.zero.get("offload_optimizer", {}).get("ratio", 1)) < 1:
         # A partial offload is cut at whole sub-groups, too coarsely to extrapolate. It lies between all and none.
-        ends = [
-            np.array(
-                estimate(
-                    trainable, _offloading_to(device, setup), budget, facts, batches, one_sample=one_sample
-                )
-            )
-            for device in ("cpu", "none")
-        ]
-        return cast(list[list[float]], (share * ends[0] + (1 - share) * ends[1]).tolist())
+        ends = (_offloading_to(device, setup) for device in ("cpu", "none"))
+        whole, none = (np.array(estimate(trainable, end, budget, facts, batches, one_sample)) for end in ends)
+        return cast(list[list[float]], (share * whole + (1 - share) * none).tolist())
     sizes, accums = (np.array(column, dtype=float) for column in zip(*batches, strict=True))
     prime = 1 if one_sample else _prime(facts, trainable.workload, setup)
     batch = {"per_device_train_batch_size": prime, "per_device_eval_batch_size": prime}
@@ -75,9 +66,12 @@ def estimate(
     pinned: list[Floats] = []
 
     def run(trainable: Trainable, share: float = 1) -> tuple[Peaks, Peaks, Floats]:
-        counts = {key: max(int(setup.zero[key] * share), 1) for key in _ZERO_COUNTS if key in setup.zero}
-        shrunk = setup.merge(deepspeed={"zero_optimization": counts}) if counts else setup
-        with liger.chunks_in_multiples_of(prime, setup):
+        shrunk = setup
+        if weights := setup.zero.get("sub_group_size"):  # It has to shrink with the model, to extrapolate.
+            shrunk = setup.merge(
+                deepspeed={"zero_optimization": {"sub_group_size": max(int(weights * share), 1)}}
+            )
+        with triton_kernels.chunks_in_multiples_of(prime, setup):
             trace = kept_dry_run(trainable, shrunk, budget, steps=1)
         pinned.append(_pinned_sizes(trace))
         device, host = (_peaks(trace, on_card, prime, factors, budget.gpus) for on_card in (True, False))
@@ -93,7 +87,7 @@ def estimate(
         near = far = run(trainable)
         reach = 0
     rounding = budget.gpus * _pinning_overhead(pinned[0], pinned[-1], reach)
-    fixed = (budget.context_bytes(setup) or 0, sum(overheads.fixed_ram(setup, budget).values()) + rounding)
+    fixed = (budget.context_bytes(setup) or 0, sum(fixed_ram(setup, budget).values()) + rounding)
     rows = []
     for side in (0, 1):
         peaks = np.zeros((len(WINDOWS), len(batches)))
@@ -101,7 +95,8 @@ def estimate(
         for key in nearer.keys() & farther.keys():
             peaks[key[0]] = np.maximum(peaks[key[0]], farther[key] + reach * (farther[key] - nearer[key]))
         peaks[-2:, accums == 1] = peaks[1:3, accums == 1]
-        peaks[_PASSES] += _prefetched_bytes(setup, facts) * (side == 0 and budget.on_gpu)
+        if side == 0 and budget.on_gpu:
+            peaks[_PASSES] += _prefetched_bytes(setup, facts)
         rows += (peaks + fixed[side]).tolist()
     return [*rows, np.maximum(far[2] + reach * (far[2] - near[2]), far[2]).tolist()]
 
@@ -126,12 +121,8 @@ def _prefetched_bytes(setup: Setup, facts: ModelFacts) -> int:
 def _pinned_sizes(trace: Trace) -> Floats:
     """The largest pinned blocks that are never freed."""
     freed = {~event for event in trace.events if event < 0}
-    blocks = [
-        block for block, place in enumerate(trace.places) if place == Place.PINNED and block not in freed
-    ]
-    return np.array(
-        sorted((trace.sizes[block] for block in blocks), reverse=True)[:_MOST_PINNED], dtype=float
-    )
+    pinned = {block for block, place in enumerate(trace.places) if place == Place.PINNED}
+    return np.array(nlargest(_MOST_PINNED, (trace.sizes[block] for block in pinned - freed)), dtype=float)
 
 
 def _pinning_overhead(near: Floats, far: Floats, reach: float) -> float:
@@ -143,11 +134,8 @@ def _pinning_overhead(near: Floats, far: Floats, reach: float) -> float:
 
 def _prime(facts: ModelFacts, workload: Workload, setup: Setup) -> int:
     prompt = (setup.peft or {}).get("num_virtual_tokens", 0)
-    lengths = [
-        length + extra
-        for length in (workload.seq_len, workload.target_len or 1)
-        for extra in (-1, 0, 1, prompt)
-    ]
+    given = (workload.seq_len, workload.target_len or 1)
+    lengths = [length + extra for length in given for extra in (-1, 0, 1, prompt)]
     taken = [size for size in (*facts.dimensions, *lengths, (setup.peft or {}).get("r", 0)) if size]
     return next((prime for prime in _PRIMES if all(size % prime for size in taken)), _PRIMES[-1])
 
@@ -178,9 +166,9 @@ def _peaks(trace: Trace, on_card: bool, prime: int, factors: Floats, ranks: int)
         window = WINDOWS.index((span.phase, span.micro_step))
         # From the event before, so that a window in which nothing happens has a peak too.
         at = np.arange(max(extent.start - 1, 0), max(extent.stop, 1))
-        live = constant[at, None] + scaling[at, None] * factors + state_bytes * (index in last[:-1])
+        live = constant[at, None] + scaling[at, None] * factors + (state_bytes if index in last[:-1] else 0)
         peaks[window, 0] = live.max(axis=0)
-        made = change[at] * (change[at] > 0)
+        made = change[at]
         for size in np.unique(made[made > 0]):
             peaks[window, int(size)] = live[made == size].max(axis=0)
     return peaks

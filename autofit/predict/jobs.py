@@ -3,15 +3,18 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from autofit.builtin.base import trainable_of
+from autofit.builtin.base import Batch, Trainable, trainable_of
+from autofit.devices.fake.device import Fake
 from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
+from autofit.inject.facts import PROBE_FAILED, refusals
 from autofit.job import Job
 from autofit.predict import coarse
-from autofit.predict.kept import kept_dry_run
-from autofit.predict.probes import refusals
+from autofit.predict.dry_run import kept_dry_run
+from autofit.registry import probing
 from autofit.setup import Setup, Workload
 from autofit.trace.replay import predict
 
@@ -26,7 +29,7 @@ def describe(job: Job, workload: Workload, data: Any) -> dict[str, Any]:
     if facts.dry_run_error is None:
         short = trainable_of(workload.replace(seq_len=min(workload.seq_len, _PROBE_LENGTH)))
         shallow = [coarse.at_depth(short, facts, depth) for depth in facts.coarse_depths[:1]]
-        description = description.replace(facts=facts.replace(refusals=refusals(*shallow, short)))
+        description = description.replace(facts=facts.replace(refusals=_probed(*shallow, short)))
     return description.model_dump(mode="json")
 
 
@@ -36,10 +39,8 @@ def exact(workload: Workload, setup: Setup, budget: Budget) -> dict[str, Any]:
     first = kept_dry_run(trainable, setup, budget, 0)
     by_rank = {0: predict(first, setup, budget)}
     if (by_rank[0].figures.vram_bytes or 0) < _FAR_OVER * (budget.vram_bytes or math.inf):
-        by_rank |= {
-            rank: predict(kept_dry_run(trainable, setup, budget, rank), setup, budget)
-            for rank in first.other_ranks
-        }
+        for rank in first.other_ranks:
+            by_rank[rank] = predict(kept_dry_run(trainable, setup, budget, rank), setup, budget)
     fullest = max(by_rank, key=lambda rank: by_rank[rank].figures.allocated_bytes or 0)
     figures = by_rank[fullest].figures.with_peaks_of([prediction.figures for prediction in by_rank.values()])
     return by_rank[fullest].replace(figures=figures.replace(fullest_rank=fullest)).model_dump(mode="json")
@@ -56,3 +57,19 @@ def coarse_estimate(
     with suppress(Exception):
         return coarse.estimate(trainable, setup, budget, whole, batches)
     return coarse.estimate(trainable, setup, budget, whole, batches, one_sample=True)
+
+
+def _probed(*trainables: Trainable) -> dict[str, str]:
+    """Each strategy's reason why it cannot work on this model. The first trainable that its probe runs on answers."""
+    found, asked = dict[str, str](), probing()
+    for trainable in trainables:
+        with Fake(Budget()) as device:
+            answers = refusals(asked, partial(_loaded, trainable, device))
+        found = {name: reason for name, reason in found.items() if name not in asked} | answers
+        asked = {name: asked[name] for name, reason in answers.items() if reason.startswith(PROBE_FAILED)}
+    return found
+
+
+def _loaded(trainable: Trainable, device: Fake) -> tuple[Any, Batch]:
+    model = trainable.load(device.enter(Setup()), device)
+    return trainable.for_trainer(model, device), trainable.worst_batch(1)

@@ -17,14 +17,13 @@ from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.models.config import check_limits
 from autofit.predict.coarse_figures import Coarse
-from autofit.predict.stamps import folders_stamp
 from autofit.process.deadline import Deadline
 from autofit.process.fork_server import ForkServer
 from autofit.process.payload import pack
 from autofit.process.pool import Failure
 from autofit.result import Prediction
 from autofit.setup import BATCH_ARGUMENTS, LOADING_ENV, Setup, Workload
-from autofit.source import Source, exists, file_stamp
+from autofit.source import Source, exists, file_stamp, folders_stamp
 
 _ENV = {
     **LOADING_ENV,
@@ -34,6 +33,7 @@ _ENV = {
     "TORCHDYNAMO_DISABLE": "1",
     "TRANSFORMERS_VERBOSITY": "error",
 }
+_PRELOADED = [DEEPSPEED, "autofit.predict.jobs", "autofit.builtin.task", "autofit.builtin.trainer", "peft"]
 _MOST_WORKERS = 4
 
 
@@ -68,7 +68,9 @@ class Predictor:
         for module in modules:
             if module not in self._modules:
                 key = key_of("imports", module)
-                failures = {} if recall(key) else self._call("autofit.devices.libraries:broken", [module])
+                failures = (
+                    {} if recall(key) else self._started().call("autofit.devices.libraries:broken", [module])
+                )
                 self._modules[module] = failures.get(module)
                 if not failures and self._server is not None:
                     remember(key, True)
@@ -123,8 +125,8 @@ class Predictor:
         questions = []
         for setup in setups:
             training = {key: value for key, value in setup.training.items() if key not in batch}
-            seen = setup.replace(env={}, training=training)
-            questions.append(self._question("coarse_estimate", workload, seen, hardware, facts, batches))
+            plain = setup.replace(env={}, training=training)
+            questions.append(self._question("coarse_estimate", workload, plain, hardware, facts, batches))
         return [one if isinstance(one, Failure) else Coarse(np.array(one)) for one in self.run(questions)]
 
     def run(
@@ -132,8 +134,16 @@ class Predictor:
     ) -> list[Any]:
         """Each question's answer or Failure. They run side by side. The cache gets the answers that `keeps` takes."""
         self._deadline.check()
-        if missing := self._missing(questions):
-            for key, answer in self._call("autofit.process.pool:run_all", missing, _workers()).items():
+        missing = {}
+        for question in (question for question in questions if question.key not in self._answers):
+            if self.source is not None and (answer := recall(question.key)) is not None:
+                self._answers[question.key] = answer
+            else:
+                missing[question.key] = pack((question.function, question.args))
+        if missing:
+            for key, answer in (
+                self._started().call("autofit.process.pool:run_all", missing, _workers()).items()
+            ):
                 if isinstance(answer, Failure) and answer.is_bad_input:
                     raise BadInput(answer.reason)
                 self._answers[key] = answer
@@ -141,26 +151,12 @@ class Predictor:
                     remember(key, answer)
         return [self._answers[question.key] for question in questions]
 
-    def _missing(self, questions: Sequence[Question]) -> dict[str, bytes]:
-        for key in {question.key for question in questions} - self._answers.keys():
-            if self.source is not None and (answer := recall(key)) is not None:
-                self._answers[key] = answer
-        return {
-            question.key: pack((question.function, question.args))
-            for question in questions
-            if question.key not in self._answers
-        }
-
     def _question(self, name: str, *args: Any) -> Question:
         workload = next(arg for arg in args if isinstance(arg, Workload))
-        model = (
-            (self.source.config, self.source.stamp)
-            if self.source
-            else workload.builder and workload.builder.identity
-        )
-        return Question(
-            f"autofit.predict.jobs:{name}", args, key_of(name, model, workload.trust_remote_code, *args)
-        )
+        identity = workload.builder and workload.builder.identity
+        model = (self.source.config, self.source.stamp) if self.source else identity
+        key = key_of(name, model, workload.trust_remote_code, *args)
+        return Question(f"autofit.predict.jobs:{name}", args, key)
 
     def expect(self, model: str) -> None:
         """For a model that the cache has never seen, start importing while the caller is still looking it up."""
@@ -171,18 +167,5 @@ class Predictor:
 
     def _started(self) -> ForkServer:
         if self._server is None:
-            self._server = ForkServer(
-                _ENV,
-                [
-                    DEEPSPEED,
-                    "autofit.predict.jobs",
-                    "autofit.builtin.task",
-                    "autofit.builtin.trainer",
-                    "peft",
-                ],
-                self._deadline,
-            )
+            self._server = ForkServer(_ENV, _PRELOADED, self._deadline)
         return self._server
-
-    def _call(self, function: str, *args: Any) -> Any:
-        return self._started().call(function, *args)

@@ -22,10 +22,10 @@ class Step:
         change = np.where(events >= 0, 1.0, -1.0) * np.array(trace.sizes)[blocks]
         kinds = np.array([self.kinds.index(kind) for kind in trace.kinds])[blocks]
         # Live bytes of each kind after each event.
-        self._live = np.array([np.cumsum(change * (kinds == row)) for row in range(len(self.kinds))])
-        self._spans = np.repeat(
-            range(len(trace.spans)), [len(trace.extent(index)) for index in range(len(trace.spans))]
+        self._live = np.array(
+            [np.cumsum(np.where(kinds == row, change, 0)) for row in range(len(self.kinds))]
         )
+        self._spans = np.searchsorted([span.start for span in trace.spans], range(len(events)), "right") - 1
         self._later = np.array([span.micro_step > 0 and span.phase != "optimizer" for span in trace.spans])
 
     def peak(self, factors: Mapping[str, float], accumulates: bool) -> tuple[dict[str, int], str]:
@@ -34,7 +34,7 @@ class Step:
         if accumulates and not self._later.any():  # Later micro-steps start with all gradients there.
             gradients = live[self.kinds.index("gradients")]
             gradients[:] = gradients.max()
-        moment = int(np.argmax(live.sum(axis=0) * (accumulates | ~self._later[self._spans])))
+        moment = int(np.argmax(np.where(accumulates | ~self._later[self._spans], live.sum(axis=0), 0)))
         phase = self.trace.spans[self._spans[moment]].phase
         return self._named(live[:, moment]), phase if phase in TRAINING_PHASES else TRAINING_PHASES[0]
 
@@ -51,11 +51,8 @@ class Step:
         return scaled
 
     def _named(self, sizes: Floats) -> dict[str, int]:
-        return {
-            kind: int(size)
-            for kind, size in zip(self.kinds, sizes, strict=True)
-            if size or kind in ALWAYS_SHOWN
-        }
+        named = zip(self.kinds, sizes, strict=True)
+        return {kind: int(size) for kind, size in named if size or kind in ALWAYS_SHOWN}
 
     def seconds(self, hardware: Hardware, batch_factors: Floats, grad_accums: Floats) -> Floats:
         """One optimizer step at each of these batches."""

@@ -20,12 +20,11 @@ from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.job import Job, make_job
 from autofit.models.config import load_config
-from autofit.predict.stamps import folders_stamp
 from autofit.report import page, words
 from autofit.result import SearchResult
 from autofit.samples.sizing import sized_for
 from autofit.setup import Setup, Workload
-from autofit.source import locate
+from autofit.source import folders_stamp, locate
 from autofit.tasks import encoding
 
 CLASSES, TAGS = "sequence-classification", "token-classification"

@@ -12,7 +12,7 @@ import torch
 
 from autofit.devices import stand_ins
 from autofit.devices.base import Device
-from autofit.devices.fake import distributed, fsdp, liger, periodic, trainer, trl_kernels
+from autofit.devices.fake import distributed, fsdp, periodic, trainer, triton_kernels
 from autofit.devices.fake.alike_layers import AlikeLayers
 from autofit.devices.fake.cuda_rules import cuda_rules
 from autofit.devices.fake.recorder import FakeRecorder
@@ -69,7 +69,7 @@ class Fake(Device):
             fsdp.patch(self.recorder, stack)
             setup = fsdp.without_broadcast(setup)
         if setup.training.get("use_liger_kernel"):
-            liger.patch(self.recorder, stack)
+            triton_kernels.patch_liger(self.recorder, stack)
         if budget.card and "paged" in setup.training.get("optim", ""):
             trainer.page_to_ram(self.recorder, stack)
         stack.enter_context(self.recorder.recording(self._hides_views))
@@ -96,7 +96,7 @@ class Fake(Device):
 
     def watch(self, model: Any, optimizer: Any) -> None:
         if self.recorder.on_cuda:
-            trl_kernels.patch(self.stack)
+            triton_kernels.patch_trl(self.stack)
         label = self.recorder.label
         label([*model.parameters(), *model.buffers()], "weights")
         # Stages 1 and 2 cut the gradients at places that have nothing to do with the layers.
@@ -104,9 +104,8 @@ class Fake(Device):
             is_zero = self._setup.deepspeed is not None
             reach = max(model.zero_max_live_parameters(), model.zero_max_reuse_distance()) if is_zero else 0
             # In the backward pass FSDP fetches two layers ahead, and before the first come the embeddings.
-            self.alike = AlikeLayers.of(
-                model, self.recorder, reach, first=0 if self._setup.fsdp is None else 1
-            )
+            first = 0 if self._setup.fsdp is None else 1
+            self.alike = AlikeLayers.of(model, self.recorder, reach, first)
         if self._setup.fsdp is not None:  # A hook on a weight would change how FSDP offloads its gradient.
             self._label = partial(fsdp.label, self.recorder, model)
             return

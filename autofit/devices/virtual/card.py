@@ -66,8 +66,5 @@ def card_environment(
         "WORLD_SIZE": budget.world_size,
         "RANKS": ",".join(map(str, ranks)) if len(ranks) < budget.world_size else "",
     }
-    visible = ",".join(map(str, range(budget.gpus)))
-    return {
-        "CUDA_VISIBLE_DEVICES": visible,
-        **{_PREFIX + name: str(value) for name, value in settings.items()},
-    }
+    visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(budget.gpus)))}
+    return visible | {_PREFIX + name: str(value) for name, value in settings.items()}

@@ -42,14 +42,14 @@ def why_unavailable() -> str | None:
     return None
 
 
-def _package(name: str) -> Path | None:
-    spec = find_spec(name)
+def _torch_folder() -> Path | None:
+    spec = find_spec("torch")
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
 def cuda_version() -> int | None:
     """As CUDA writes it: 12.6 is 12060. It is read from torch's files, without importing it."""
-    torch = _package("torch")
+    torch = _torch_folder()
     text = (torch / "version.py").read_text() if torch else ""
     found = re.search(r"^cuda\b.*= *['\"](\d+)\.(\d+)", text, re.MULTILINE)
     return 1000 * int(found[1]) + 10 * int(found[2]) if found else None
@@ -62,7 +62,7 @@ def _compiler() -> list[str] | None:
 
 def build(cache: Path) -> Path:
     """The folder of the compiled libraries. Several processes may build it at once."""
-    torch = _package("torch")
+    torch = _torch_folder()
     if (reason := why_unavailable()) or torch is None:
         raise AutofitError(f"the virtual GPU cannot run with {sys.executable}: {reason}")
     inputs = [*sorted(SOURCES.iterdir()), Path(__file__), torch / "version.py"]

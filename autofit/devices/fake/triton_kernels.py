@@ -1,4 +1,4 @@
-"""Let Liger's real code run on fake tensors. It allocates through torch, so only its Triton kernels are left out."""
+"""Let Liger's and TRL's real code run on fake tensors. It allocates through torch, so only its Triton kernels are left out."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -16,8 +16,10 @@ from autofit.nested import plain_tensors
 from autofit.setup import Setup
 from autofit.sizes import round_up
 
+_TRL_KERNELS = "trl.kernels.chunked_logprob"
 
-def patch(recorder: FakeRecorder, stack: ExitStack) -> None:
+
+def patch_liger(recorder: FakeRecorder, stack: ExitStack) -> None:
     if recorder.card is None or find_spec("liger_kernel") is None:
         raise Unsupported(
             "use_liger_kernel needs a card and Liger; pip install 'autofit-train[liger]' adds it"
@@ -54,3 +56,18 @@ def chunks_in_multiples_of(rows: int, setup: Setup) -> Iterator[None]:
             )
             replace("liger_kernel.ops.fused_linear_cross_entropy:triton", rounding, stack)
         yield
+
+
+def patch_trl(stack: ExitStack) -> None:
+    """TRL scores tokens a tile of logits at a time, which its kernels do in place."""
+    if _TRL_KERNELS not in sys.modules:
+        return
+    replace("trl.trainer.utils:_use_triton", lambda _: True, stack)
+    for name in ("_forward_tile", "_backward_tile"):
+        replace(f"{_TRL_KERNELS}:{name}", lambda tile, *_, **__: tile.neg_(), stack)
+    replace(f"{_TRL_KERNELS}:_addmm_fp32", _add_product, stack)
+
+
+def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """cuBLAS sums 16-bit products in fp32 with no copy of either side."""
+    total.view(left.dtype)[:, : right.shape[1]].addmm_(left, right)
