@@ -21,7 +21,7 @@ from strategy_lab import apart
 import autofit
 from autofit.sizes import GIB
 
-pytestmark = pytest.mark.filterwarnings("ignore:This recipe may not fit here")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This recipe may not fit here")]
 
 
 def contents(folder):

@@ -317,6 +317,7 @@ def test_checkpointing_and_the_chunked_loss_change_nothing_either(tmp_path):
     assert max(changed.passes) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new", [(4, 4), (1, 16), (8, 2)])
 def test_packing_is_the_same_training_at_any_micro_batch(new, tmp_path):
     changed, alone = both(
