@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,13 @@ from autofit.trial.run import Run
 
 # Assumed, on the safe side: what compiling a layer adds to a process's resident size.
 COMPILER_BYTES = 600 * MIB
+
+
+class _Lesson(NamedTuple):
+    run: Candidate
+    # VRAM and RAM: the run's estimate, and what it took as a multiple of the estimate for the phases that it had.
+    estimate: Floats
+    ratios: Floats
 
 
 class DryRuns(Estimator):
@@ -107,61 +115,49 @@ class DryRuns(Estimator):
 
     def _correct(self, history: History) -> None:
         planner, sizes = self.planner, [size for size, _ in self.planner.batches]
-        # A dry run that fits corrects nothing, and the failure that a remedy has mended says nothing of others.
-        runs = [run.candidate for run in history.runs if run.candidate.ran or run.candidate.ran_out]
-        runs = [one for one in runs if one.fits or (one.ran_out and not history.is_bettered(one))]
+        # A dry run that fits corrects nothing, and a failure that a remedy has mended says nothing of others.
+        runs = [one for one in history.trials if one.fits]
+        runs += [one for one in history.candidates if one.ran_out and not history.is_bettered(one)]
         lessons, self._paces = [], []
         for run, coarse in zip(runs, planner.coarse([run.recipe for run in runs]), strict=True):
             if isinstance(coarse, Coarse):
-                column, is_timed = (
-                    sizes.index(int(run.recipe[BATCH])),
-                    run.evidence == "measured" and not run.whole_run,
-                )
+                column = sizes.index(int(run.recipe[BATCH]))
+                is_timed = run.evidence == "measured" and not run.whole_run
+                seen = coarse.peaks(trains_only=is_timed)
                 lessons.append(
-                    (run, coarse.peaks()[:, column], coarse.peaks(trains_only=is_timed)[:, column])
+                    _Lesson(run, coarse.peaks()[:, column], _sides(run.needed) / seen[:, column].clip(1))
                 )
                 if is_timed and run.fits and run.samples_per_s:
-                    samples = self.budget.ranks.effective_batch(*planner.batches[column])
-                    self._paces.append((run.recipe, run.samples_per_s * coarse.seconds[column] / samples))
+                    self._paces.append((run.recipe, run.samples_per_s / planner.speeds(coarse)[column]))
         leanest: dict[Kind, Floats] = {}
-        for recipe, coarse in planner.known() if lessons else ():
+        for recipe, coarse in planner.known():
             kind = recipe[METHOD], self.space.lossy_cost(recipe)
             leanest[kind] = np.minimum(leanest.get(kind, np.inf), coarse.peaks()[:, 0])
-        planner.factors = {
-            kind: np.array([self._factor(kind, side, lessons, least[side]) for side in (0, 1)])
-            for kind, least in leanest.items()
-        }
+        planner.factors = {kind: self._factors(kind, lessons, least) for kind, least in leanest.items()}
 
-    def _factor(
-        self, kind: Kind, side: int, lessons: Sequence[tuple[Candidate, Floats, Floats]], least_bytes: float
-    ) -> float:
-        """What the kind's estimates of VRAM (side 0) or RAM (side 1) have to be multiplied by.
+    def _factors(self, kind: Kind, lessons: Sequence[_Lesson], least_bytes: Floats) -> Floats:
+        """What the kind's estimates of VRAM and RAM have to be multiplied by. `least_bytes` is the smallest of them."""
+        fits = [one for one in lessons if one.run.fits]
+        own = [one for one in fits if one.run.kind == kind]
+        factors: Floats = np.median([one.ratios for one in own or fits], axis=0) if fits else np.ones(2)
+        fitted_bytes = np.max([np.zeros(2), *(one.estimate for one in own)], axis=0)
+        for run, estimate, _ in lessons:
+            side = 0 if run.outcome == "gpu_oom" and self.budget.on_gpu else 1
+            if run.kind != kind or run.fits or (estimate[side] <= fitted_bytes[side] and not run.whole_run):
+                continue
+            if not run.was_stopped:
+                used = run.needed if load_ratio(run.needed, self.budget) > 1 else run
+                factors[side] = max(factors[side], _sides(used)[side] / estimate[side])
+            elif (
+                limit := self.planner.limits[side]
+            ) < np.inf:  # It did not tell what it needed, so the search bisects.
+                halfway = (max(fitted_bytes[side], least_bytes[side]) + estimate[side]) / 2
+                factors[side] = max(factors[side], limit / halfway)
+        return factors
 
-        Each lesson has a run, its estimate, and its estimate for just the phases that the run went through.
-        """
-        limit = (self.budget.vram_limit_bytes, self.budget.ram_limit_bytes)[side]
-        if limit is None:
-            return 1
-        ratios = {
-            id(run): (run.needed.vram_bytes, run.needed.ram_bytes)[side] / seen[side]
-            for run, _, seen in lessons
-            if run.fits and (run.needed.vram_bytes, run.needed.ram_bytes)[side]
-        }
-        own = [lesson for lesson in lessons if lesson[0].kind == kind]
-        nearest = [ratios[id(run)] for run, _, _ in own if id(run) in ratios] or list(ratios.values())
-        # The largest estimate that fits.
-        most_bytes = limit / statistics.median(nearest or [1])
-        fitted_bytes = max((estimate[side] for run, estimate, _ in own if run.fits), default=0)
-        for run, estimate, _ in own:
-            blamed = 0 if run.outcome == "gpu_oom" and self.budget.on_gpu else 1
-            if run.ran_out and blamed == side and (estimate[side] > fitted_bytes or run.whole_run):
-                usage = run.needed if load_ratio(run.needed, self.budget) > 1 else run
-                used_bytes = (usage.vram_bytes, usage.ram_bytes)[side] or 0
-                if run.was_stopped:  # It did not tell how much it needed, so the search bisects.
-                    most_bytes = min(most_bytes, (max(fitted_bytes, least_bytes) + estimate[side]) / 2)
-                elif used_bytes > limit:
-                    most_bytes = min(most_bytes, estimate[side] * limit / used_bytes)
-        return float(limit / most_bytes)
+
+def _sides(usage: Usage) -> Floats:
+    return np.array([usage.vram_bytes or 0, usage.ram_bytes or 0], dtype=float)
 
 
 def expected(predictor: Predictor, workload: Workload, setup: Setup, budget: Budget) -> Figures | None:

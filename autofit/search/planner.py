@@ -34,15 +34,11 @@ BEYOND_MOVING = 1.5
 
 class Planner:
     def __init__(self, resolved: ResolvedJob, predictor: Predictor) -> None:
-        self.resolved, self.space, self.budget, self.predictor = (
-            resolved,
-            resolved.space,
-            resolved.budget,
-            predictor,
-        )
+        self.resolved, self.predictor = resolved, predictor
+        self.space, self.budget = resolved.space, resolved.budget
         self.batches = self.space.batches()
         self._samples = np.array([self.budget.ranks.effective_batch(*batch) for batch in self.batches])
-        self._limits = self.budget.vram_limit_bytes or np.inf, self.budget.ram_limit_bytes or np.inf
+        self.limits = self.budget.vram_limit_bytes or np.inf, self.budget.ram_limit_bytes or np.inf
         # For each kind, what runs have shown its VRAM and its RAM to be, as multiples of the estimates.
         self.factors: dict[Kind, Floats] = {}
         self.failures: dict[Value, tuple[Recipe, Failure]] = {}
@@ -67,9 +63,12 @@ class Planner:
         setups = [self.space.setup({**recipe, BATCH: self.batches[0][0]}) for recipe in recipes]
         if resolved.target.takes_trials and not resolved.job.predict:
             setups = list(map(stand_in, setups))
-        return self.predictor.coarse(
-            resolved.workload, setups, self.budget, resolved.description.facts, self.batches
-        )
+        facts = resolved.description.facts
+        return self.predictor.coarse(resolved.workload, setups, self.budget, facts, self.batches)
+
+    def speeds(self, coarse: Coarse) -> Floats:
+        speeds: Floats = self._samples / coarse.seconds
+        return speeds
 
     def known(self, method: Value | None = None) -> list[tuple[Recipe, Coarse]]:
         return [
@@ -92,7 +91,7 @@ class Planner:
             recipe={**recipe, BATCH: size, ACCUM: grad_accum},
             vram_bytes=int(vram) if self.budget.on_gpu else None,
             ram_bytes=int(ram),
-            samples_per_s=self._samples[column] / coarse.seconds[column],
+            samples_per_s=self.speeds(coarse)[column],
             cost=self.space.cost(recipe),
             lossy_cost=lossy_cost,
         )
@@ -106,13 +105,12 @@ class Planner:
             centre = self._centre(known) if known else recipes[0]
             if wanted := self._with_new_options(recipes, centre):
                 return wanted
-            is_desperate = (
-                self._levels[method] == When.LAST_RESORT and known and not any(one.fits for one in known)
-            )
-            wanted = self._with_every_saving(recipes, known) if is_desperate else []
+            is_last = self._levels[method] == When.LAST_RESORT
+            if is_last and known and not any(one.fits for one in known):
+                wanted = self._with_every_saving(recipes, known)
             if wanted := wanted or self._best_guesses(recipes, centre, known):
                 return wanted
-            if self._levels[method] == When.LAST_RESORT or not self._needs_more_options(method, known):
+            if is_last or not self._needs_more_options(method, known):
                 return []
             self._levels[method] = When(self._levels[method] + 1)
 
@@ -122,9 +120,8 @@ class Planner:
         most = 1.0 if min(loads) <= 1 else np.inf
         if most > 1 and self._levels[known[0].recipe[METHOD]] == When.LAST_RESORT:
             most = min(loads) * (NEAR_MISS if min(loads) <= BEYOND_MOVING else BEYOND_MOVING)
-        return ranking.best(
-            [one for one, load in zip(known, loads, strict=True) if load <= most], self.budget
-        ).recipe
+        near = [one for one, load in zip(known, loads, strict=True) if load <= most]
+        return ranking.best(near, self.budget).recipe
 
     def _needs_more_options(self, method: Value, known: Sequence[Candidate]) -> bool:
         if not known:
@@ -134,14 +131,14 @@ class Planner:
             if not fits:  # Unless the weights alone, in 16 bits or 4, are more than all the memory there is.
                 is_quantised = "quantization_config" in self.space.setup(known[0].recipe).model
                 least = self.resolved.description.facts.parameters * (0.5 if is_quantised else 2)
-                return bool(least <= np.dot(self._limits, (self.budget.world_size, self.budget.nodes)))
+                return bool(least <= np.dot(self.limits, (self.budget.world_size, self.budget.nodes)))
             best, fastest = ranking.best(fits, self.budget), max(one.samples_per_s or 0 for one in known)
             is_slowed = (best.samples_per_s or 0) < fastest * (1 - 2 * ranking.TIE)
             return is_slowed or ranking.load(best, self.budget) > ranking.TIGHT
         if self.resolved.job.prefer == "quality":
             fits = [fit for fit in fits if fit.lossy_cost == min(one.lossy_cost for one in known)]
         least = min(coarse.peaks(trains_only=True)[:, 0].sum() for _, coarse in self.known(method))
-        return not fits and least <= BEYOND_MOVING * sum(self._limits)
+        return not fits and least <= BEYOND_MOVING * sum(self.limits)
 
     def _with_new_options(self, recipes: Sequence[Recipe], centre: Recipe) -> list[Recipe]:
         """For each option that no estimate has had, the recipe with it that is nearest to the centre."""
@@ -165,12 +162,10 @@ class Planner:
         ]
         if not unknown:
             return []
-        hopes, has_fit = (
-            self._leaders(unknown, _guesses(estimated, unknown, centre)),
-            any(one.fits for one in known),
-        )
+        hopes = self._leaders(unknown, _guesses(estimated, unknown, centre))
         # Where nothing fits, the leanest is wanted however far off it is, since the advice starts from it.
-        chosen = ranking.best_of_each_kind(hopes, known, self.budget, NEAR_MISS if has_fit else np.inf)
+        reach = NEAR_MISS if any(one.fits for one in known) else np.inf
+        chosen = ranking.best_of_each_kind(hopes, known, self.budget, reach)
         wanted = {identity(hope.recipe) for hope in chosen}
         return [recipe for recipe in unknown if identity(recipe) in wanted]
 
@@ -189,23 +184,22 @@ class Planner:
         """Of each kind, the fastest guesses that fit and the leanest. Making thousands of candidates would be slow."""
         kinds = np.array([self.space.lossy_cost(recipe) for recipe in recipes])
         peaks = np.array([guess.peaks() for guess in guesses])
-        speeds = self._samples / np.array([guess.seconds for guess in guesses])
+        speeds = np.array([self.speeds(guess) for guess in guesses])
         leaders = []
         for lossy_cost in np.unique(kinds):
             factors = np.reshape(self.factors.get((recipes[0][METHOD], lossy_cost), (1, 1)), (2, 1))
             vram, ram = np.moveaxis(peaks * factors, 1, 0)
-            shares = (
-                vram / self._limits[0],
-                (ram + vram if self.budget.unified_memory else ram) / self._limits[1],
-            )
+            if self.budget.unified_memory:
+                ram += vram
+            shares = vram / self.limits[0], ram / self.limits[1]
             loads = np.maximum(*shares) + np.maximum(np.minimum(*shares) - 1, 0)  # As ranking.load.
             loads[kinds != lossy_cost] = np.inf
             fitting = np.where(loads <= 1, speeds, 0)
-            is_leader = (
-                fitting >= fitting.max() * (1 - ranking.TIE) if fitting.any() else loads <= loads.min() + 0.01
-            )
+            is_leader = loads.round(2) == loads.round(2).min()
+            if fitting.any():
+                is_leader = fitting >= fitting.max() * (1 - ranking.TIE)
             leaders += [
-                self._candidate(recipes[row], guesses[row], column) for row, column in np.argwhere(is_leader)
+                self._candidate(recipes[at], guesses[at], size) for at, size in np.argwhere(is_leader)
             ]
         return leaders
 
@@ -222,10 +216,8 @@ def _guesses(
     weights = np.array([FALL_OFF ** distance(recipe, centre) for recipe, _ in known])[:, None]
     # An option adds to the memory, and multiplies the time.
     tables = np.array([np.vstack([coarse.table[:-1], np.log(coarse.seconds)]) for _, coarse in known])
-    rows = tables.reshape(len(known), -1)
-    effects = np.linalg.lstsq(
-        features([recipe for recipe, _ in known]) * weights, rows * weights, rcond=1e-9
-    )[0]
+    weighted = features([recipe for recipe, _ in known]) * weights
+    effects = np.linalg.lstsq(weighted, tables.reshape(len(known), -1) * weights, rcond=1e-9)[0]
     guessed = (features(recipes) @ effects).reshape(len(recipes), *tables.shape[1:])
     guessed[:, -1] = np.exp(guessed[:, -1])
     return list(map(Coarse, guessed))

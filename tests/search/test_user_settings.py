@@ -4,7 +4,6 @@ import json
 from dataclasses import replace
 
 import pytest
-from autofit.search.user_settings import Start
 from user_files import context, read_files
 
 from autofit.configs import writing
@@ -12,6 +11,7 @@ from autofit.configs.data_source import NO_DATA
 from autofit.configs.files import FRAMEWORKS
 from autofit.errors import BadInput
 from autofit.plugin import Option, Strategy
+from autofit.programs.user_settings import OwnSettings
 from autofit.registry import registry
 from autofit.search.space import Space, recipe_of
 from autofit.setup import Setup
@@ -20,8 +20,7 @@ STORED = {"dtype": "bfloat16"}
 
 
 def space_of(files, *, searches=False, emit=None, **options):
-    given = context(**options)
-    return Space(given, Start(files, STORED, searches, emit)(given))
+    return OwnSettings(files, STORED, searches, emit).space(context(**options))
 
 
 def test_every_option_is_recognised_in_the_setup_that_it_writes():
