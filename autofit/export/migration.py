@@ -13,6 +13,8 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
         # The first release scored every token.
         workload["loss_on"] = workload.get("loss_on") or "all"
     for candidate in _objects(stored.get("best"), stored.get("candidates"), stored.get("trials")):
+        with suppress(TypeError):  # Choices that cost less than 10 leave what is learned the same.
+            candidate.setdefault("lossy_cost", candidate.get("cost", 0) // 10 * 10)
         if candidate.get("evidence") == "measured":  # It measured only on real devices.
             on_gpu = any(budget.get("card") for budget in _objects(stored.get("budget")))
             candidate.setdefault("ran_on", "gpu" if on_gpu else "cpu")

@@ -17,7 +17,12 @@ from autofit.sizes import GIB
 
 def fit(label, method, speed, cost, ram_gb=2, batch=1):
     recipe = {"method": method, "batch_size": batch, "grad_accum": 8 // batch}
-    figures = {"samples_per_s": speed, "ram_bytes": ram_gb * GIB, "vram_bytes": GIB}
+    figures = {
+        "samples_per_s": speed,
+        "ram_bytes": ram_gb * GIB,
+        "vram_bytes": GIB,
+        "lossy_cost": cost // 10 * 10,
+    }
     return Candidate(recipe=recipe, label=label, cost=cost, gives_up=[f"something worth {cost}"], **figures)
 
 

@@ -1,7 +1,6 @@
 """Real trials on the CPU, with predictions that are wrong on purpose."""
 
 from pathlib import Path
-from unittest import mock
 
 import model_configs
 import numpy as np
@@ -12,6 +11,7 @@ from autofit.devices.base import DEVICES
 from autofit.predict.coarse_figures import Coarse
 from autofit.predict.predictor import Predictor
 from autofit.sizes import MIB
+from autofit.trial.run import Run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked_whole_run")]
 
@@ -114,7 +114,7 @@ def test_a_trial_that_is_killed_below_its_budget_is_repeated(monkeypatch, tiny_g
         candidate = trial.blank.replace(
             evidence="measured", ran_on="cpu", outcome=outcome, ram_bytes=MIB, samples_per_s=1
         )
-        return mock.Mock(candidate=candidate.replace(whole_run=bool(export)))
+        return Run(candidate.replace(whole_run=bool(export)), trial.setup)
 
     for name in ("trial", "whole_run"):
         monkeypatch.setattr(f"autofit.trial.runner.Runner.{name}", run)

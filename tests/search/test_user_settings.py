@@ -28,7 +28,8 @@ def test_every_option_is_recognised_in_the_setup_that_it_writes():
     plain = space.plain() | {"batch_size": 2}
     for key, offered in space.offered.items():
         for value in offered.keys() - {"head"}:
-            if recipe := space.nearest(plain, {key: value}):
+            start = plain | {"method": "lora", "precision": "bf16"} if key == "lora_cast" else plain
+            if recipe := space.nearest(start, {key: value}):
                 assert recipe_of(space.setup(recipe), space.context) == recipe
 
 
@@ -114,7 +115,7 @@ def test_a_batch_whose_samples_affect_each_other_is_split_only_for_a_flag():
 @pytest.mark.parametrize("name", FRAMEWORKS)
 def test_a_search_for_a_framework_keeps_to_what_its_file_says(tmp_path, name):
     space = space_of(None, searches=True, emit=FRAMEWORKS[name], effective_batch=8, zero=0, attention="sdpa")
-    grid = [recipe for method in space.methods() for recipe, _ in space.grid(method)]
+    grid = [recipe for grid in space.grids().values() for recipe, _ in grid]
     assert {recipe["method"] for recipe in grid} == {"full", "lora", "qlora"}
     assert {recipe["loss"] for recipe in grid} == {"standard"}
     for recipe in grid:
