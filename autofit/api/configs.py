@@ -82,9 +82,7 @@ def _data_source(framework: Framework, resolved: ResolvedJob) -> DataSource | No
     source = DataSource.of(data, profile.column, framework.title, scores_all=resolved.job.loss_on == "all")
     if profile.split and resolved.job.seq_len is None:
         length = resolved.workload.seq_len
-        raise source.refusal(
-            framework.title, f"it may cut the texts of over {length} tokens, which autofit splits"
-        )
+        raise source.refusal(f"it may cut the texts of over {length} tokens, which autofit splits")
     return source
 
 

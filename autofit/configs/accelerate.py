@@ -3,19 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from autofit.configs import trainer
-from autofit.configs.values import (
-    Settings,
-    as_given,
-    by_key_name,
-    count,
-    flag,
-    is_on,
-    mapping,
-    one_of,
-    patterns,
-    word,
-)
+from autofit.configs import read, trainer
+from autofit.configs.values import Settings, by_key_name, is_on, patterns
 
 _HARMLESS = patterns(
     """compute_environment debug downcast_bf16 enable_cpu_affinity gpu_ids machine_rank main_* rdzv_* same_network
@@ -33,17 +22,17 @@ class AccelerateFile:
         settings = Settings(unsupported=unsupported)
         settings.add(by_key_name(values, source), source)
         # YAML reads a bare NO as false.
-        kind = str(settings.take(as_given, "distributed_type") or "no").lower()
+        kind = str(settings.take(read.as_given, "distributed_type") or "no").lower()
         if kind not in _KINDS:
             unsupported["distributed_type"] = f"autofit cannot run {kind.upper()}"
-        self.processes = settings.take(count, "num_processes")
-        self.machines = settings.take(count, "num_machines")
-        self.precision = settings.take(one_of("no", "false", "fp16", "bf16", "fp8"), "mixed_precision")
+        self.processes = settings.take(read.count, "num_processes")
+        self.machines = settings.take(read.count, "num_machines")
+        self.precision = settings.take(read.one_of("no", "false", "fp16", "bf16", "fp8"), "mixed_precision")
         if self.precision == "fp8":
             unsupported["mixed_precision"] = "autofit cannot run fp8"
-        fsdp, deepspeed, dynamo = (
-            settings.take(mapping, f"{name}_config") or {} for name in ("fsdp", "deepspeed", "dynamo")
-        )
+        fsdp = settings.take(read.mapping, "fsdp_config") or {}
+        deepspeed = settings.take(read.mapping, "deepspeed_config") or {}
+        dynamo = settings.take(read.mapping, "dynamo_config") or {}
         self.arguments = trainer.fsdp(fsdp, version=1) if kind == "fsdp" else {}
         if is_on(backend := dynamo.get("dynamo_backend")):
             self.arguments |= {"torch_compile": True, "torch_compile_backend": str(backend).lower()}
@@ -63,18 +52,17 @@ class AccelerateFile:
 
 
 def _deepspeed(settings: Settings) -> dict[str, Any]:
-    stage = settings.take(as_given, "zero_stage")
+    stage = settings.take(read.as_given, "zero_stage")
     zero = {
         "stage": 2 if stage is None else stage,
-        "stage3_gather_16bit_weights_on_model_save": bool(settings.take(flag, "zero3_save_16bit_model")),
+        "stage3_gather_16bit_weights_on_model_save": bool(settings.take(read.flag, "zero3_save_16bit_model")),
     }
     for name in ("offload_optimizer", "offload_param"):
         zero[name] = {
-            "device": settings.take(word, f"{name}_device") or "none",
+            "device": settings.take(read.word, f"{name}_device") or "none",
             "nvme_path": settings.take(str, f"{name}_nvme_path"),
         }
-    if settings.take(flag, "zero3_init_flag") is False and str(stage) == "3":
+    if settings.take(read.flag, "zero3_init_flag") is False and str(stage) == "3":
         settings.unsupported["zero3_init_flag"] = "without it every rank loads the whole model first"
-    return {"zero_optimization": zero} | settings.take_each(
-        dict.fromkeys(["gradient_accumulation_steps", "gradient_clipping"], as_given)
-    )
+    others = settings.take_each(read.each(read.as_given, "gradient_accumulation_steps gradient_clipping"))
+    return {"zero_optimization": zero, **others}

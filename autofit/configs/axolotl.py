@@ -3,41 +3,20 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from autofit.configs import model, trainer
+from autofit.configs import model, read, trainer
 from autofit.configs.data_source import NO_DATA, DataSource
 from autofit.configs.framework import EXPANDABLE_SEGMENTS, LORA_NAMES, Environment, Framework, lora_keys
-from autofit.configs.values import (
-    Settings,
-    count,
-    flag,
-    is_auto,
-    is_on,
-    mapping,
-    number,
-    patterns,
-    whole,
-    word,
-)
+from autofit.configs.values import Settings, is_auto, is_on, patterns
 from autofit.errors import BadInput
 from autofit.job import literal
 from autofit.setup import Setup
 
-_MARKS = {
-    "sequence_len",
-    "sample_packing",
-    "lora_target_linear",
-    "dataset_prepared_path",
-    "pad_to_sequence_len",
-}
-_MORE_LORA = {
-    **{
-        key: f"lora_{key}"
-        for key in ("target_parameters", "exclude_modules", "rank_pattern", "alpha_pattern")
-    },
-    **{key: f"peft_{key}" for key in ("use_dora", "use_rslora", "layers_to_transform", "layers_pattern")},
-}
+_MARKS = patterns("sequence_len sample_packing lora_target_linear dataset_prepared_path pad_to_sequence_len")
+_UNDER_LORA = ("target_parameters", "exclude_modules", "rank_pattern", "alpha_pattern")
+_UNDER_PEFT = ("use_dora", "use_rslora", "layers_to_transform", "layers_pattern")
+_LORA = LORA_NAMES | {key: f"lora_{key}" for key in _UNDER_LORA} | {key: f"peft_{key}" for key in _UNDER_PEFT}
 _LORA_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel")
 _OLDER_ATTENTION = {
     "xformers_attention": "xformers",
@@ -46,8 +25,9 @@ _OLDER_ATTENTION = {
     "sdp_attention": "sdpa",
     "eager_attention": "eager",
 }
-_SAME_AS_TRAINER = """neftune_noise_alpha torch_empty_cache_steps optim_args optim_target_modules ddp_bucket_cap_mb
+_RUN = """neftune_noise_alpha torch_empty_cache_steps optim_args optim_target_modules ddp_bucket_cap_mb
     torch_compile_backend torch_compile_mode"""
+_SAME_AS_TRAINER = {key: trainer.RUN[key] for key in _RUN.split()} | trainer.HYPERPARAMETERS
 _SAVINGS = patterns("liger_* *_cross_entropy* flash_attn_rms_norm tiled_mlp* auto_find_batch_size")
 _SAVING_PLUGINS = ("CutCrossEntropyPlugin", "LigerPlugin")
 _DEGREES = ("tensor_parallel_size", "context_parallel_size", "dp_shard_size", "dp_replicate_size")
@@ -69,7 +49,7 @@ class Axolotl(Framework):
         *comet* *swanlab* *otel* profiler_* gc_* low_cpu_mem_usage experimental_skip_move_to_device
         lora_fan_in_fan_out float32 reinit_weights"""
     )
-    replaces: ClassVar[dict[str, tuple[str, ...]]] = {
+    replaces = {
         "attn_implementation": tuple(_OLDER_ATTENTION),
         "gradient_accumulation_steps": ("batch_size",),
         "micro_batch_size": ("batch_size",),
@@ -80,69 +60,67 @@ class Axolotl(Framework):
 
     def recognises(self, values: Mapping[str, Any]) -> bool:
         has_base = "base_model" in values and values.keys() & {"datasets", "micro_batch_size"}
-        return bool(values.keys() & _MARKS or has_base) or values.get("adapter") in ("lora", "qlora")
+        return any(map(_MARKS.match, values)) or bool(has_base) or values.get("adapter") in ("lora", "qlora")
 
     def commands(self, values: Mapping[str, Any]) -> tuple[str, str]:
         return "axolotl train", "-m axolotl.cli.train"
 
     def arguments(self, settings: Settings, environment: Environment) -> dict[str, Any]:
         _take_what_is_not_run(settings)
-        micro, total = settings.take(count, "micro_batch_size") or 1, settings.take(count, "batch_size")
+        micro = settings.take(read.count, "micro_batch_size") or 1
+        total = settings.take(read.count, "batch_size") or 1
         has_bf16 = environment.card is not None and environment.card.has_bf16
         asked = settings.take(lambda value: "auto" if is_auto(value) else is_on(value), "bf16")
-        fp16, is_automatic = settings.take(flag, "fp16"), asked in (None, "auto")
-        bf16 = bool(settings.take(flag, "bfloat16") or (has_bf16 and not fp16 if is_automatic else asked))
+        fp16, is_automatic = settings.take(read.flag, "fp16"), asked in (None, "auto")
+        is_pure = settings.take(read.flag, "bfloat16")
+        bf16 = bool(is_pure or (has_bf16 and not fp16 if is_automatic else asked))
         if fp16 is None and is_automatic and "float16" not in settings.given:
             fp16 = environment.card is not None
-        tf32 = settings.take(lambda value: None if is_auto(value) else flag(value), "tf32")
-        workers = settings.take(whole, "dataloader_num_workers")
+        tf32 = settings.take(lambda value: None if is_auto(value) else read.flag(value), "tf32")
+        workers = settings.take(read.whole, "dataloader_num_workers")
+        accum = settings.take(read.count, "gradient_accumulation_steps") or max(total // micro, 1)
         arguments = {
             "per_device_train_batch_size": micro,
-            "gradient_accumulation_steps": settings.take(count, "gradient_accumulation_steps")
-            or max((total or 1) // micro, 1),
+            "gradient_accumulation_steps": accum,
             "bf16": bf16,
             "fp16": bool(fp16) and not bf16,
             "tf32": has_bf16 if tf32 is None else tf32,
             "optim": settings.take(trainer.optimizer_name, "optimizer") or trainer.DEFAULTS["optim"],
             "torch_compile": bool(settings.take(is_on, "torch_compile")),
             "dataloader_num_workers": 1 if workers is None else workers,
-            **settings.take_each(
-                {key: trainer.RUN[key] for key in _SAME_AS_TRAINER.split()} | trainer.HYPERPARAMETERS
-            ),
+            **settings.take_each(_SAME_AS_TRAINER),
         }
-        eval_batch = settings.take(count, "eval_batch_size") or micro
-        if any([settings.take(number, "val_set_size"), settings.take(is_on, "test_datasets")]):
+        eval_batch = settings.take(read.count, "eval_batch_size") or micro
+        if any([settings.take(read.number, "val_set_size"), settings.take(is_on, "test_datasets")]):
             arguments["per_device_eval_batch_size"] = eval_batch
         return arguments | _take_checkpointing(settings) | _take_fsdp(settings)
 
     def other_arguments(self, keys: Mapping[str, Any]) -> dict[str, Any]:
         arguments = trainer.other_arguments({**keys, "lr_scheduler_type": keys.get("lr_scheduler", "cosine")})
-        return arguments | {
-            "num_train_epochs": literal(keys.get("num_epochs", 1)),
-            "warmup_steps": literal(keys.get("warmup_ratio", 0)),
-        }
+        epochs, warmup = literal(keys.get("num_epochs", 1)), literal(keys.get("warmup_ratio", 0))
+        return arguments | {"num_train_epochs": epochs, "warmup_steps": warmup}
 
     def complete(self, setup: Setup, settings: Settings, environment: Environment) -> Setup:
         peft, quantization = _take_adapter(settings)
-        is_half = settings.take(flag, "float16") or quantization.get("load_in_8bit")
+        is_half = settings.take(read.flag, "float16") or quantization.get("load_in_8bit")
         dtype = setup.mixed_dtype or ("float16" if is_half else "float32")
-        older = [name for key, name in _OLDER_ATTENTION.items() if settings.take(flag, key)]
-        kernel = settings.take(word, "attn_implementation") or next(iter(older), None)
+        older = [name for key, name in _OLDER_ATTENTION.items() if settings.take(read.flag, key)]
+        kernel = settings.take(read.word, "attn_implementation") or next(iter(older), None)
         loading: dict[str, Any] = {"dtype": dtype, **model.attention(kernel, "attn_implementation", settings)}
         if quantization:
             loading["quantization_config"] = {"bnb_4bit_compute_dtype": dtype} | quantization
         if quantization.get("load_in_4bit") and setup.fsdp is not None:
             loading["quantization_config"].setdefault("bnb_4bit_quant_storage", "bfloat16")
-        kernels = [settings.take(flag, key) for key in _LORA_KERNELS]
+        kernels = [settings.take(read.flag, key) for key in _LORA_KERNELS]
         is_automatic = kernels == [None] * len(kernels) and not quantization.get("load_in_8bit")
         # With checkpointing they change only what one layer keeps.
         if peft is not None and (any(kernels) or is_automatic) and setup.checkpointing is None:
             settings.savings.append(_LORA_KERNELS[0])
-        pads = settings.take(flag, "pad_to_sequence_len") is not False
+        pads = settings.take(read.flag, "pad_to_sequence_len") is not False
         flattened = settings.take(is_on, "batch_flattening") and "flash" in str(kernel)
         behaviour: dict[str, Any] = {
-            "pad_to": (settings.take(count, "pad_to_multiple_of") or 64) if pads else 1,
-            "packed": bool(settings.take(flag, "sample_packing") or flattened),
+            "pad_to": (settings.take(read.count, "pad_to_multiple_of") or 64) if pads else 1,
+            "packed": bool(settings.take(read.flag, "sample_packing") or flattened),
         }
         if unfrozen := settings.take(_weight_patterns, "unfrozen_parameters"):
             behaviour["trains"] = unfrozen
@@ -151,12 +129,8 @@ class Axolotl(Framework):
         else:
             # It makes the norms and the embeddings fp32, and for an adapter or FlashAttention takes that back.
             behaviour["upcasts"] = "briefly" if peft is not None or "flash" in str(kernel) else "lastingly"
-        return setup.replace(
-            model=loading,
-            peft=peft,
-            env=EXPANDABLE_SEGMENTS if environment.card else {},
-            framework=behaviour,
-        )
+        env = EXPANDABLE_SEGMENTS if environment.card else {}
+        return setup.replace(model=loading, peft=peft, env=env, framework=behaviour)
 
     def write(self, setup: Setup) -> dict[str, Any]:
         training, checkpointing = setup.training, setup.checkpointing
@@ -188,40 +162,31 @@ class Axolotl(Framework):
         if 0 < keys.get("warmup_steps", 0) < 1:
             keys["warmup_ratio"] = keys.pop("warmup_steps")
         # Its defaults for these two are not Trainer's.
-        defaults = {
-            "num_epochs": keys.pop("num_train_epochs", 3),
-            "lr_scheduler": keys.pop("lr_scheduler_type", "linear"),
-        }
-        return keys | defaults
+        keys["num_epochs"] = keys.pop("num_train_epochs", 3)
+        keys["lr_scheduler"] = keys.pop("lr_scheduler_type", "linear")
+        return keys
 
     def data_keys(self, source: DataSource | None, folder: Path) -> dict[str, Any]:
         if source is None:
             return {"datasets": [{"path": NO_DATA, "type": "chat_template"}]}
-        dataset: dict[str, Any] = source.by_name | (
-            {"ds_type": source.builder} if source.builder else {"split": "train"}
-        )
+        dataset: dict[str, Any] = source.by_name
+        dataset |= {"ds_type": source.builder} if source.builder else {"split": "train"}
         if source.is_text:
             dataset |= {"type": "completion", "field": source.columns[0]}
         elif source.turn_keys:
-            dataset |= {
-                "type": "chat_template",
-                "field_messages": source.columns[0],
-                "message_property_mappings": dict(zip(("role", "content"), source.turn_keys, strict=True)),
-            }
+            dataset |= {"type": "chat_template", "field_messages": source.columns[0]}
+            dataset["message_property_mappings"] = dict(source.turn_keys)
         else:
             names = {"prompt": "field_instruction", "context": "field_input", "reply": "field_output"}
-            dataset["type"] = {names[part]: column for part, column in source.parts.items()} | {
-                "format": "{instruction}\n\n{input}\n\n",
-                "no_input_format": "{instruction}\n\n",
-            }
+            formats = {"format": "{instruction}\n\n{input}\n\n", "no_input_format": "{instruction}\n\n"}
+            dataset["type"] = {names[part]: column for part, column in source.parts.items()} | formats
         return {"datasets": [dataset]} | ({"train_on_inputs": True} if source.scores_all else {})
 
 
 def _weight_patterns(value: object) -> list[str]:
     """A dot in them is a dot. A range of rows at the end masks a gradient, which is made whole all the same."""
-    names = [
-        re.sub(r"\[\d*(:\d*)?\]$", "", str(name)) for name in (value if isinstance(value, list) else [value])
-    ]
+    given = value if isinstance(value, list) else [value]
+    names = [re.sub(r"\[\d*(:\d*)?\]$", "", str(name)) for name in given]
     try:
         return [re.compile(re.sub(r"\.(?!\+)", r"\\.", name)).pattern for name in names]
     except re.error:
@@ -229,10 +194,8 @@ def _weight_patterns(value: object) -> list[str]:
 
 
 def _take_what_is_not_run(settings: Settings) -> None:
-    if kind := settings.take(word, "rl"):
-        settings.unsupported["rl"] = (
-            f"{kind} trains on other batches than plain fine-tuning, and may hold more models"
-        )
+    if kind := settings.take(read.word, "rl"):
+        settings.unsupported["rl"] = f"{kind} {trainer.OTHER_TRAINING}"
     for plugin in settings.take(model.modules, "plugins") or ():
         name = plugin.rpartition(".")[2]
         if name in _SAVING_PLUGINS:
@@ -241,15 +204,13 @@ def _take_what_is_not_run(settings: Settings) -> None:
             settings.unsupported["plugins"] = f"autofit cannot run {name}"
     settings.savings += settings.take_matching(_SAVINGS)
     for key in _DEGREES:
-        if (settings.take(whole, key) or 1) > 1:
+        if (settings.take(read.whole, key) or 1) > 1:
             settings.unsupported[key] = "autofit cannot split a model this way"
 
 
 def _take_checkpointing(settings: Settings) -> dict[str, Any]:
-    asked, offload = (
-        settings.take(lambda value: is_on(value) and str(value).lower(), key)
-        for key in ("gradient_checkpointing", "activation_offloading")
-    )
+    asked = settings.take(trainer.switch_or_words, "gradient_checkpointing")
+    offload = settings.take(trainer.switch_or_words, "activation_offloading")
     keywords = settings.take(trainer.checkpointing_keywords, "gradient_checkpointing_kwargs")
     keywords = keywords or {"use_reentrant": True}
     if offload in ("legacy", "hidden_states") or asked == "unsloth":
@@ -261,22 +222,22 @@ def _take_checkpointing(settings: Settings) -> dict[str, Any]:
 
 
 def _take_fsdp(settings: Settings) -> dict[str, Any]:
-    older, section = settings.take(is_on, "fsdp"), settings.take(mapping, "fsdp_config")
-    version = settings.take(count, "fsdp_version") or 1
+    older, section = settings.take(is_on, "fsdp"), settings.take(read.mapping, "fsdp_config")
+    version = settings.take(read.count, "fsdp_version") or 1
     return trainer.fsdp(section or {}, version) if older or section else {}
 
 
 def _take_adapter(settings: Settings) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     """The PEFT config, and the keywords of BitsAndBytesConfig."""
-    kind = settings.take(word, "adapter")
-    lora: dict[str, Any] = {"lora_dropout": 0.0} | model.take_lora(settings, LORA_NAMES | _MORE_LORA)
-    if settings.take(flag, "lora_target_linear"):
+    kind = settings.take(read.word, "adapter")
+    lora: dict[str, Any] = {"lora_dropout": 0.0} | settings.take_each(model.LORA, _LORA)
+    if settings.take(read.flag, "lora_target_linear"):
         if beyond := {"embed_tokens", "lm_head"} & set(lora.get("target_modules", ())):
             settings.unsupported["lora_target_modules"] = f"name each linear layer beside {min(beyond)}"
         lora["target_modules"] = "all-linear"
-    four_bits, eight_bits = (settings.take(flag, key) for key in ("load_in_4bit", "load_in_8bit"))
+    four_bits, eight_bits = (settings.take(read.flag, key) for key in ("load_in_4bit", "load_in_8bit"))
     bnb_settings = Settings(unsupported=settings.unsupported)
-    bnb_settings.add(settings.take(mapping, "bnb_config_kwargs") or {}, "bnb_config_kwargs")
+    bnb_settings.add(settings.take(read.mapping, "bnb_config_kwargs") or {}, "bnb_config_kwargs")
     if (kind == "qlora" and not four_bits) or (kind is None and (four_bits or eight_bits)):
         raise BadInput(
             "Axolotl needs adapter: qlora with load_in_4bit: true, and an adapter with load_in_8bit"

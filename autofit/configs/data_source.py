@@ -18,20 +18,22 @@ from autofit.errors import BadInput
 NO_DATA = "PUT YOUR DATA HERE"
 # The readers of `datasets` that all the frameworks have.
 _BUILDERS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet", ".txt": "text"}
-_TURN_KEYS = (("role", "content"), ("from", "value"))
+_TURN_KEYS = ({"role": "role", "content": "content"}, {"role": "from", "content": "value"})
 
 
 @dataclass(frozen=True)
 class DataSource:
     # An absolute path, or the name of a dataset on the Hub.
     place: str
+    # The framework that is to read it.
+    title: str
     columns: tuple[str, ...]
     scores_all: bool
     # For a file, its reader.
     builder: str | None = None
     subset: str | None = None
-    # For a conversation, the keys of a turn's speaker and of its text.
-    turn_keys: tuple[str, str] | None = None
+    # For a conversation, the keys of a turn's `role` and of its `content`.
+    turn_keys: Mapping[str, str] | None = None
     # For a prompt and its reply, the column of each part: prompt, reply, and perhaps context.
     parts: Mapping[str, str] = field(default_factory=dict)
 
@@ -44,28 +46,26 @@ class DataSource:
             )
         table, path = open_table(data, known_names(columns)), Path(data).expanduser().absolute()
         names = (columns,) if columns in table.examples else tuple((columns or "").split(","))
-        source = cls(str(path), tuple(map(str, names)), scores_all)
+        source = cls(str(path), title, tuple(map(str, names)), scores_all)
         if columns is None:
-            raise source.refusal(title, "the data is encoded already")
+            raise source.refusal("the data is encoded already")
         if path.is_file():
             if path.suffix not in _BUILDERS or not _reads_plainly(path, source.columns):
-                raise source.refusal(
-                    title, "it reads only plain UTF-8 files of JSON Lines, CSV, Parquet or text"
-                )
+                raise source.refusal("it reads only plain UTF-8 files of JSON Lines, CSV, Parquet or text")
             source = replace(source, builder=_BUILDERS[path.suffix])
         elif not path.is_dir():
             if any(sign in str(data) for sign in "*?["):
-                raise source.refusal(title, "it takes no pattern")
+                raise source.refusal("it takes no pattern")
             name, _, subset = str(data).partition(":")
             source = replace(source, place=name, subset=subset or None)
-        return source._with_layout([table.examples.get(column) for column in source.columns], title)
+        return source._with_layout([table.examples.get(column) for column in source.columns])
 
-    def _with_layout(self, values: list[Any], title: str) -> "DataSource":
+    def _with_layout(self, values: list[Any]) -> "DataSource":
         if len(values) == 1 and isinstance(values[0], str):
             return self
         if len(values) == 1 and isinstance(values[0], list) and isinstance(turn := values[0][0], Mapping):
             for keys in _TURN_KEYS:
-                if turn.keys() >= set(keys):
+                if turn.keys() >= set(keys.values()):
                     return replace(self, turn_keys=keys)
         parts = {
             part: column
@@ -78,7 +78,7 @@ class DataSource:
         are_texts = all(isinstance(value, str | None) for value in values)
         if are_texts and len(parts) == len(values) and {"prompt", "reply"} <= parts.keys():
             return replace(self, parts=parts)
-        raise self.refusal(title, "the columns are not one text, one conversation, or a prompt and its reply")
+        raise self.refusal("the columns are not one text, one conversation, or a prompt and its reply")
 
     @property
     def is_text(self) -> bool:
@@ -89,9 +89,9 @@ class DataSource:
         """The keywords of `datasets.load_dataset` that name it."""
         return {"path": self.place} | ({"name": self.subset} if self.subset else {})
 
-    def refusal(self, title: str, why: str) -> BadInput:
+    def refusal(self, why: str) -> BadInput:
         return BadInput(
-            f"--emit cannot give {title} the data {self.place} ({', '.join(self.columns)}): {why}. Convert the data, "
+            f"--emit cannot give {self.title} the data {self.place} ({', '.join(self.columns)}): {why}. Convert the data, "
             "or pass --seq-len in place of --data and name the data in the written file yourself"
         )
 

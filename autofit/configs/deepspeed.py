@@ -5,18 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from autofit.configs import deepspeed_keys as known
-from autofit.configs.values import (
-    Settings,
-    by_key_name,
-    checked,
-    flag,
-    is_auto,
-    is_on,
-    mapping,
-    shown,
-    unknown_key,
-    whole_or_number,
-)
+from autofit.configs import read
+from autofit.configs.values import Settings, by_key_name, checked, is_auto, is_on, shown, unknown_key
 from autofit.errors import BadInput
 from autofit.ranks import Ranks
 
@@ -35,7 +25,7 @@ _ARGUMENTS = {
     "scheduler.params.warmup_num_steps": "warmup_steps",
     "scheduler.params.total_num_steps": "max_steps",
 }
-_BETAS = "optimizer.params.betas"
+_BETAS, _OLDER_PINNING = "optimizer.params.betas", "cpu_offload_use_pin_memory"
 _ALSO_FILLED = (
     "scheduler.params.warmup_min_lr",
     "zero_optimization.reduce_bucket_size",
@@ -51,9 +41,8 @@ def is_deepspeed(values: Mapping[str, Any]) -> bool:
         return True
     is_marked = values.keys() & _MARKS or any(isinstance(values.get(key), Mapping) for key in _SECTIONS)
     others = values.keys() - known.KEYS.keys() - known.HARMLESS - _SECTIONS
-    return bool(is_marked) and all(
-        key.startswith(("_", "$")) or isinstance(values[key], Mapping) for key in others
-    )
+    plain = [key for key in others if not key.startswith(("_", "$")) and not isinstance(values[key], Mapping)]
+    return bool(is_marked) and not plain
 
 
 class DeepSpeedFile:
@@ -62,6 +51,7 @@ class DeepSpeedFile:
         # The values that were written out where Trainer would fill them in, by their dotted path.
         self._stated: dict[str, Any] = {}
         self.config = self._checked(self._renamed(by_key_name(document, source)), known.KEYS, "")
+        self.config |= dict.fromkeys((MICRO, ACCUM, TOTAL), "auto")
         if "type" not in self.config.get("optimizer", {"type": ""}):
             raise BadInput(f'{source}: optimizer has no type; add one, such as "type": "AdamW"')
         zero = self.config.get("zero_optimization", {})
@@ -73,12 +63,9 @@ class DeepSpeedFile:
 
     def arguments(self, given: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]:
         """The TrainingArguments that this file decides. As Trainer does, it refuses those that differ."""
-        stated = [
-            (path, name, self._stated[path]) for path, name in _ARGUMENTS.items() if path in self._stated
-        ]
-        stated += zip(
-            (_BETAS, _BETAS), ("adam_beta1", "adam_beta2"), self._stated.get(_BETAS, ()), strict=False
-        )
+        stated = [(key, name, self._stated[key]) for key, name in _ARGUMENTS.items() if key in self._stated]
+        if betas := self._stated.get(_BETAS):
+            stated += [(_BETAS, "adam_beta1", betas[0]), (_BETAS, "adam_beta2", betas[1])]
         # The length of the schedule depends on the data, so only Trainer can compare it.
         if mismatches := [
             f"{path} is {shown(value)} but {name} is {shown(given[name])}"
@@ -91,10 +78,8 @@ class DeepSpeedFile:
             )
         arguments = {name: value for _, name, value in stated} | dict(given)
         if total := self._stated.get(TOTAL):
-            accum = arguments.get(ACCUM)
-            micro = arguments.setdefault(
-                _ARGUMENTS[MICRO], max(total // ranks.effective_batch(1, accum or 1), 1)
-            )
+            largest = max(total // ranks.effective_batch(1, arguments.get(ACCUM) or 1), 1)
+            micro = arguments.setdefault(_ARGUMENTS[MICRO], largest)
             accum = arguments.setdefault(ACCUM, ranks.grad_accum(total, micro))
             if total != ranks.effective_batch(micro, accum):
                 raise BadInput(
@@ -103,9 +88,6 @@ class DeepSpeedFile:
                 )
         return arguments
 
-    def for_trainer(self) -> dict[str, Any]:
-        return self.config | dict.fromkeys((MICRO, ACCUM, TOTAL), "auto")
-
     def stated_batch(self, micro: int, accum: int, ranks: Ranks) -> dict[tuple[str, ...], int]:
         """The batch keys that are written out, and that this batch changes."""
         values = {MICRO: micro, ACCUM: accum, TOTAL: ranks.effective_batch(micro, accum)}
@@ -113,12 +95,11 @@ class DeepSpeedFile:
 
     def stated_rate(self, rate: float) -> dict[tuple[str, ...], float]:
         """The learning rates that are written out, each with this one."""
-        return {
-            tuple(path.split(".")): rate for path in self._stated if _ARGUMENTS.get(path) == "learning_rate"
-        }
+        paths = [path for path in self._stated if _ARGUMENTS.get(path) == "learning_rate"]
+        return {tuple(path.split(".")): rate for path in paths}
 
     def _section(self, value: object, path: str) -> dict[str, Any]:
-        return by_key_name(checked(mapping, value, path, self.source), self.source)
+        return by_key_name(checked(read.mapping, value, path, self.source), self.source)
 
     def _renamed(self, config: dict[str, Any]) -> dict[str, Any]:
         if "bfloat16" in config:
@@ -132,16 +113,14 @@ class DeepSpeedFile:
         for old, new in known.RENAMED_ZERO_KEYS.items():
             if old in zero:
                 zero.setdefault(new, zero.pop(old))
-
-        def take_flag(key: str) -> bool | None:
-            return (
-                checked(flag, zero.pop(key), f"zero_optimization.{key}", self.source) if key in zero else None
-            )
-
-        pinned = take_flag("cpu_offload_use_pin_memory")
+        older = {
+            key: checked(read.flag, zero.pop(key), f"zero_optimization.{key}", self.source)
+            for key in (_OLDER_PINNING, *known.OFFLOAD_FLAGS)
+            if key in zero
+        }
         for old, new in known.OFFLOAD_FLAGS.items():
-            if take_flag(old):
-                zero.setdefault(new, {"device": "cpu", "pin_memory": pinned})
+            if older.get(old):
+                zero.setdefault(new, {"device": "cpu", "pin_memory": older.get(_OLDER_PINNING)})
         return config | {"zero_optimization": zero}
 
     def _checked(self, values: dict[str, Any], readers: known.Readers, prefix: str) -> dict[str, Any]:
@@ -153,14 +132,12 @@ class DeepSpeedFile:
             reader = readers.get(key, _as_number if prefix.endswith(".params.") else None)
             if isinstance(reader, Mapping):
                 result[key] = self._checked(self._section(value, path), reader, f"{path}.")
+            elif path == "activation_checkpointing":
+                why = "transformers' models do not use DeepSpeed's; set gradient_checkpointing"
+                self._settings.assumed[path] = why
             elif reader is None:
-                if path == "activation_checkpointing":
-                    self._settings.assumed[path] = (
-                        "transformers' models do not use DeepSpeed's; set gradient_checkpointing"
-                    )
-                elif is_on(value) and not (
-                    path in known.HARMLESS or key[0] in "_$" or (key, value) in known.NEUTRAL_VALUES
-                ):
+                is_harmless = path in known.HARMLESS or key.startswith(("_", "$"))
+                if is_on(value) and not is_harmless and (key, value) not in known.NEUTRAL_VALUES:
                     self._settings.unsupported[path] = unknown_key(key, readers)
             elif path in (*_ARGUMENTS, TOTAL, _BETAS) or (is_auto(value) and path in _ALSO_FILLED):
                 result[key] = "auto"
@@ -173,5 +150,5 @@ class DeepSpeedFile:
 
 def _as_number(value: object) -> object:
     with suppress(ValueError):
-        return whole_or_number(value)
+        return read.whole_or_number(value)
     return value

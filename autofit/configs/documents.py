@@ -81,14 +81,12 @@ def _parse(text: str, suffix: str) -> object:
     if not text.strip():
         return None
     as_json = _strict_json(text)
-    looks_like_json = as_json.lstrip().startswith("{")
-    if not looks_like_json and not suffix.startswith(".json"):
-        return _parse_yaml(text)
-    try:
-        return _parse_json(as_json)
-    except _Unreadable:
-        if suffix not in (".yaml", ".yml"):
-            raise
+    if as_json.lstrip().startswith("{") or suffix.startswith(".json"):
+        try:
+            return _parse_json(as_json)
+        except _Unreadable:
+            if suffix not in (".yaml", ".yml"):
+                raise
     return _parse_yaml(text)
 
 
@@ -119,9 +117,8 @@ def _strict_json(text: str) -> str:
             return f'"{token["word"]}":'
         return _PYTHON_WORDS.get(token[0], token[0])
 
-    return _TRAILING_COMMA.sub(
-        lambda token: "" if token["comma"] else token[0], _LOOSE_JSON.sub(strict, text)
-    )
+    text = _LOOSE_JSON.sub(strict, text)
+    return _TRAILING_COMMA.sub(lambda token: "" if token["comma"] else token[0], text)
 
 
 def _parse_json(text: str) -> object:
@@ -130,7 +127,7 @@ def _parse_json(text: str) -> object:
         for key, value in pairs:
             if result.setdefault(key, value) is not value and result[key] != value:
                 with suppress(yaml.YAMLError):  # JSON is YAML too, and that parser knows the line.
-                    _build(yaml.compose(text.replace("\t", " "), _Loader))
+                    _build(next(yaml.compose_all(text.replace("\t", " "), _Loader)))
                 raise _repeated(key, None)
         return result
 
@@ -176,9 +173,8 @@ class _Loader(yaml.SafeLoader):
         return self.construct_object(node, deep=True)
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$|0\d+$"), list("-+.0123456789")
-)
+_MORE_NUMBERS = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$|0\d+$")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _MORE_NUMBERS, list("-+.0123456789"))
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: str(node.value))

@@ -55,9 +55,8 @@ def _with_value(text: str, keys: tuple[str, ...], value: object, is_json: bool) 
         return yaml.safe_dump([value], default_flow_style=True, width=2**16)[1:-2]
 
     parsed = (without_json_comments(text) if is_json else text).replace("\t", " ")
-    node = next(
-        root for root in yaml.compose_all(parsed, yaml.SafeLoader) if isinstance(root, yaml.MappingNode)
-    )
+    roots = yaml.compose_all(parsed, yaml.SafeLoader)
+    node = next(root for root in roots if isinstance(root, yaml.MappingNode))
     for depth, key in enumerate(keys):
         rest = edited_values({}, {keys[depth:]: value})
         found = [pair for pair in node.value if pair[0].value == key]

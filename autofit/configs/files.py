@@ -15,8 +15,9 @@ from autofit.configs.deepspeed import is_deepspeed
 from autofit.configs.documents import read_with_text
 from autofit.configs.framework import Framework
 from autofit.configs.llamafactory import LlamaFactory
+from autofit.configs.read import mapping
 from autofit.configs.trl import OLDER_KEYS, Trl
-from autofit.configs.values import by_key_name, checked, is_on, key_name, mapping
+from autofit.configs.values import by_key_name, checked, is_on, key_name
 from autofit.errors import BadInput
 
 FRAMEWORKS = {framework.name: framework for framework in (LlamaFactory(), Axolotl(), Trl())}
@@ -67,15 +68,12 @@ class Files:
             self._follow(document, keys)
         if self.launcher and "deepspeed_config_file" in (self.launcher.values.get("deepspeed_config") or {}):
             self._follow(self.launcher, ("deepspeed_config", "deepspeed_config_file"))
-        self.keys = {
-            key: value
-            for document in self.flat
-            for _, section in sections(document.values)
-            for key, value in by_key_name(section, document.source).items()
-        }
-        self.framework = framework or next(
-            (known for known in FRAMEWORKS.values() if known.recognises(self.keys)), Framework()
-        )
+        self.keys: dict[str, Any] = {}
+        for document in self.flat:
+            for _, section in sections(document.values):
+                self.keys |= by_key_name(section, document.source)
+        recognised = (known for known in FRAMEWORKS.values() if known.recognises(self.keys))
+        self.framework = framework or next(recognised, Framework())
         if isinstance(self.framework, Trl) and self.keys.keys() & OLDER_KEYS:
             self.framework = Trl(is_older=True)
         # The TrainingArguments that no search changes, and that an export keeps.
@@ -88,9 +86,8 @@ class Files:
     @property
     def metrics_key(self) -> str | None:
         """The setting which shows that the user's script gathers predictions. A framework's own command does not."""
-        return (
-            trainer.metrics_key(self.other_arguments) if self.is_object or not self.framework.name else None
-        )
+        is_script = self.is_object or not self.framework.name
+        return trainer.metrics_key(self.other_arguments) if is_script else None
 
     @classmethod
     def at(cls, paths: Sequence[Path]) -> "Files":
@@ -101,24 +98,21 @@ class Files:
         if not (dataclasses.is_dataclass(arguments) and hasattr(arguments, "per_device_train_batch_size")):
             raise BadInput(f"args= takes a transformers.TrainingArguments, not {type(arguments).__name__}")
         copied: Any = copy.copy(arguments)  # to_dict() rewrites the dicts that it holds.
-        vars(copied).update(
-            {name: copy.deepcopy(value) for name, value in vars(copied).items() if isinstance(value, dict)}
-        )
+        for name, value in vars(arguments).items():
+            if isinstance(value, dict):
+                setattr(copied, name, copy.deepcopy(value))
         document = ConfigFile(type(copied).__name__, copied.to_dict())
         of_trl = [kind.__name__ for kind in type(copied).__mro__ if kind.__module__.startswith("trl.")]
         version = tuple(map(int, sys.modules["trl"].__version__.split(".")[:2])) if of_trl else ()
         files = cls([document], Trl(is_older=version < (1, 20)) if of_trl else Framework())
         if of_trl and of_trl[0] != "SFTConfig":
             files.unsupported[of_trl[0]] = "its trainer holds other models and batches than plain fine-tuning"
+        usual = {field.name: field.default for field in dataclasses.fields(copied)}
         # Whether memory is pinned follows from the machine that made the object.
-        usual = {
-            field.name: field.default for field in dataclasses.fields(copied) if field.name in trainer.OTHERS
-        }
-        files.other_arguments = {
-            name: value
-            for name, value in files.other_arguments.items()
-            if value != usual.get(name) and name != "dataloader_pin_memory"
-        }
+        files.other_arguments.pop("dataloader_pin_memory", None)
+        for name in trainer.OTHERS & files.other_arguments.keys():
+            if files.other_arguments[name] == usual.get(name):
+                del files.other_arguments[name]
         return files
 
     def _sort(self, document: ConfigFile) -> None:
@@ -127,9 +121,8 @@ class Files:
             raise BadInput(f"--config {document.source} is a model's config; give it as MODEL instead")
         if accelerate.is_launcher(values):
             if self.launcher is not None:
-                raise BadInput(
-                    f"{self.launcher.source} and {document.source} are both accelerate's configs; give one"
-                )
+                both = f"{self.launcher.source} and {document.source}"
+                raise BadInput(f"{both} are both accelerate's configs; give one")
             checked(mapping, values.get("deepspeed_config", {}), "deepspeed_config", document.source)
             self.launcher = document
         elif is_deepspeed(values):
@@ -172,9 +165,8 @@ class Files:
         if self.deepspeed is None:
             self.deepspeed = document, keys
         elif mapping(value_at(self.deepspeed[0].values, self.deepspeed[1])) != added:
-            raise BadInput(
-                f"{self.deepspeed[0].source} and {document.source} are different DeepSpeed configs; give one"
-            )
+            both = f"{self.deepspeed[0].source} and {document.source}"
+            raise BadInput(f"{both} are different DeepSpeed configs; give one")
 
 
 def value_at(values: Any, keys: Keys) -> Any:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from autofit.configs import model, trainer
+from autofit.configs import model, read, trainer
 from autofit.configs.data_source import DataSource
-from autofit.configs.values import Settings, flag, patterns
+from autofit.configs.values import Settings, patterns
 from autofit.hardware.cards import Card
-from autofit.setup import BATCH_ARGUMENTS, Setup
+from autofit.setup import Setup
 
 EXPANDABLE_SEGMENTS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 # PEFT's keys, each with the name that most frameworks give it.
@@ -62,14 +62,9 @@ class Framework:
     # The command on one card, where DeepSpeed needs a launcher all the same.
     alone_with_deepspeed = "{}"
     # Other names for a key of `write`, and the keys that are cleared when one of its keys changes.
-    other_names: ClassVar[dict[str, str]] = {
-        **trainer.OTHER_NAMES,
-        **{"torch_dtype": "dtype", "lora_rank": "lora_r", "use_lora": "use_peft", "lora_enable": "use_peft"},
-    }
-    replaces: ClassVar[dict[str, tuple[str, ...]]] = {
-        "attn_implementation": model.FLASH_KEYS,
-        "optim": ("adafactor",),
-    }
+    other_names = trainer.OTHER_NAMES | {"torch_dtype": "dtype", "lora_rank": "lora_r"}
+    other_names |= {"use_lora": "use_peft", "lora_enable": "use_peft"}
+    replaces: dict[str, tuple[str, ...]] = {"attn_implementation": model.FLASH_KEYS, "optim": ("adafactor",)}
     # The key that names a saved adapter to go on from, where there is one.
     adapter_key: str | None = None
     # The files beside a new config that say where its data is.
@@ -98,10 +93,9 @@ class Framework:
     def complete(self, setup: Setup, settings: Settings, environment: Environment) -> Setup:
         """Add how the model is loaded and adapted to a Setup that has its TrainingArguments and DeepSpeed config."""
         dtype = (setup.deepspeed is not None and setup.mixed_dtype) or "float32"
-        return setup.replace(
-            model={"dtype": dtype} | model.take_loading(settings, environment.stored_dtype),
-            peft=model.take_adapter(settings, settings.take(flag, "use_peft", "use_lora", "lora_enable")),
-        )
+        loading = model.take_loading(settings, environment.stored_dtype, dtype)
+        is_wanted = settings.take(read.flag, "use_peft", "use_lora", "lora_enable")
+        return setup.replace(model=loading, peft=model.take_adapter(settings, is_wanted))
 
     def write(self, setup: Setup) -> dict[str, Any]:
         """The keys that a search may change, less `deepspeed`. A new file leaves out those that are None."""
@@ -114,7 +108,7 @@ class Framework:
             "use_bnb_nested_quant": quantization.get("bnb_4bit_use_double_quant"),
             "use_peft": setup.peft is not None,
             **lora_keys(setup, LORA_NAMES),
-            **trainer_keys(setup),
+            **trainer.searched_keys(setup),
             "gradient_checkpointing": setup.checkpointing is not None,
             "gradient_checkpointing_kwargs": setup.checkpointing or None,
         }
@@ -136,8 +130,3 @@ class Framework:
 def lora_keys(setup: Setup, names: Mapping[str, str]) -> dict[str, Any]:
     """The adapter's settings under a framework's names for them."""
     return {name: setup.peft.get(key) for key, name in names.items()} if setup.peft else {}
-
-
-def trainer_keys(setup: Setup) -> dict[str, Any]:
-    names = (*BATCH_ARGUMENTS, "per_device_eval_batch_size", "bf16", "fp16", "tf32", "optim", "learning_rate")
-    return {name: setup.training.get(name) for name in names}

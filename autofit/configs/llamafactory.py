@@ -3,19 +3,12 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from autofit.configs import model, trainer
+from autofit.configs import model, read, trainer
 from autofit.configs.data_source import NO_DATA, DataSource
-from autofit.configs.framework import (
-    EXPANDABLE_SEGMENTS,
-    LORA_NAMES,
-    Environment,
-    Framework,
-    lora_keys,
-    trainer_keys,
-)
-from autofit.configs.values import Settings, as_given, count, flag, one_of, patterns, word
+from autofit.configs.framework import EXPANDABLE_SEGMENTS, LORA_NAMES, Environment, Framework, lora_keys
+from autofit.configs.values import Settings, patterns
 from autofit.setup import Setup
 
 _MARKS = {"finetuning_type", "lora_target", "quantization_bit", "disable_gradient_checkpointing"}
@@ -44,82 +37,66 @@ class LlamaFactory(Framework):
         print_param_status plot_loss disable_shuffling early_stopping_steps *swanlab* loraplus_* pref_*
         moe_aux_loss_coef freeze_vision_tower freeze_multi_modal_projector"""
     )
-    replaces: ClassVar[dict[str, tuple[str, ...]]] = {
-        "disable_gradient_checkpointing": ("gradient_checkpointing",)
-    }
+    replaces = {"disable_gradient_checkpointing": ("gradient_checkpointing",)}
     adapter_key = "adapter_name_or_path"
     data_files = (_DATASETS,)
 
     def recognises(self, values: Mapping[str, Any]) -> bool:
-        return (
-            bool(values.keys() & _MARKS)
-            or values.get("stage") in _STAGES
-            or {"template", "dataset"} <= values.keys()
-        )
+        has_data = {"template", "dataset"} <= values.keys()
+        return bool(values.keys() & _MARKS) or values.get("stage") in _STAGES or has_data
 
     def commands(self, values: Mapping[str, Any]) -> tuple[str, str]:
         return "llamafactory-cli train", "-m llamafactory.launcher"
 
     def arguments(self, settings: Settings, environment: Environment) -> dict[str, Any]:
-        if settings.take(flag, "do_train") is False:
+        if settings.take(read.flag, "do_train") is False:
             settings.unsupported["do_train"] = "this file does not train"
         settings.savings += settings.take_matching(patterns("enable_liger_kernel"))
         given = trainer.take_arguments(settings)
-        disabled, offload = (
-            settings.take(flag, key) for key in ("disable_gradient_checkpointing", "use_unsloth_gc")
-        )
-        keywords = {"use_reentrant": settings.take(flag, "use_reentrant_gc") is not False}
-        if offload:
+        disabled = settings.take(read.flag, "disable_gradient_checkpointing")
+        keywords = {"use_reentrant": settings.take(read.flag, "use_reentrant_gc") is not False}
+        if settings.take(read.flag, "use_unsloth_gc"):
             keywords["offload"] = True
         on = not disabled or given.get("gradient_checkpointing", False)
         return given | trainer.checkpointing(on, keywords | given.get("gradient_checkpointing_kwargs", {}))
 
     def complete(self, setup: Setup, settings: Settings, environment: Environment) -> Setup:
-        stage = settings.take(one_of(*_STAGES), "stage") or "sft"
+        stage = settings.take(read.one_of(*_STAGES), "stage") or "sft"
         if stage not in ("sft", "pt"):
-            settings.unsupported["stage"] = (
-                f"{stage} trains on other batches than plain fine-tuning, and may hold more models"
-            )
-        if settings.take(flag, "create_new_adapter") and environment.adapter:
+            settings.unsupported["stage"] = f"{stage} {trainer.OTHER_TRAINING}"
+        if settings.take(read.flag, "create_new_adapter") and environment.adapter:
             settings.unsupported["create_new_adapter"] = "autofit cannot merge the saved adapter first"
-        is_pure = settings.take(flag, "pure_bf16")
-        kernel = _KERNELS.get(settings.take(one_of("auto", *_KERNELS), "flash_attn") or "auto")
+        is_pure = settings.take(read.flag, "pure_bf16")
+        kernel = _KERNELS.get(settings.take(read.one_of("auto", *_KERNELS), "flash_attn") or "auto")
         # It loads the checkpoint's own type, and then makes what trains fp32.
         loading = {"dtype": environment.stored_dtype} | model.attention(kernel, "flash_attn", settings)
         compute_dtype = "bfloat16" if is_pure else setup.mixed_dtype or environment.stored_dtype
         if quantization := _take_quantization(settings, compute_dtype):
             loading["quantization_config"] = quantization
-        packing = [settings.take(flag, key) for key in ("packing", "neat_packing")]
+        packing = [settings.take(read.flag, key) for key in ("packing", "neat_packing")]
         behaviour: dict[str, Any] = {"pad_to": 8, "packed": any(packing)}
         if not is_pure and setup.zero.get("stage") != 3:
             behaviour["trainable_dtype"] = "float32"
         # Its launcher sets the variable, and runs only for several cards or for DeepSpeed.
         is_launched = environment.card and (environment.world_size > 1 or setup.deepspeed is not None)
-        return setup.replace(
-            model=loading,
-            peft=_take_adapter(settings),
-            env=EXPANDABLE_SEGMENTS if is_launched else {},
-            framework=behaviour,
-        )
+        env = EXPANDABLE_SEGMENTS if is_launched else {}
+        return setup.replace(model=loading, peft=_take_adapter(settings), env=env, framework=behaviour)
 
     def write(self, setup: Setup) -> dict[str, Any]:
         quantization, checkpointing = setup.model.get("quantization_config", {}), setup.checkpointing
-        lora = {
-            key: ",".join(value) if isinstance(value, list) else value
-            for key, value in lora_keys(setup, _LORA).items()
-        }
+        lora = lora_keys(setup, _LORA)
+        lora |= {key: ",".join(value) for key, value in lora.items() if isinstance(value, list)}
+        bits = next((bits for bits in (4, 8) if quantization.get(f"load_in_{bits}bit")), None)
         trains_16_bits = setup.framework.get("trainable_dtype", setup.model.get("dtype")) == "bfloat16"
         return {
             "stage": "sft",
             "do_train": True,
             "flash_attn": _KERNEL_NAMES.get(setup.model.get("attn_implementation", "")),
-            "quantization_bit": next(
-                (bits for bits in (4, 8) if quantization.get(f"load_in_{bits}bit")), None
-            ),
+            "quantization_bit": bits,
             "finetuning_type": "lora" if setup.peft else "full",
             **lora,
             **({"lora_target": "all"} if lora.get("lora_target") == "all-linear" else {}),
-            **trainer_keys(setup),
+            **trainer.searched_keys(setup),
             "pure_bf16": (trains_16_bits and setup.peft is None and setup.deepspeed is None) or None,
             "disable_gradient_checkpointing": checkpointing is None,
             "use_unsloth_gc": (checkpointing or {}).get("offload"),
@@ -130,7 +107,7 @@ class LlamaFactory(Framework):
         if source is None:
             return {"dataset": NO_DATA}
         if Path(source.place).is_dir():
-            raise source.refusal(self.title, "it would read every file of a folder")
+            raise source.refusal("it would read every file of a folder")
         keys: dict[str, Any] = {"dataset": "data", "dataset_dir": str(folder.absolute())}
         if source.is_text:
             return keys | {"stage": "pt", "packing": False}
@@ -141,14 +118,11 @@ class LlamaFactory(Framework):
         if source.subset:
             dataset["subset"] = source.subset
         if source.turn_keys:
-            role, content = source.turn_keys
-            user, assistant = ("user", "assistant") if role == "role" else ("human", "gpt")
-            tags = {"role": role, "content": content, "user": user, "assistant": assistant}
-            dataset |= {
-                "formatting": "sharegpt",
-                "columns": {"messages": source.columns[0]},
-                "tags": {f"{name}_tag": tag for name, tag in tags.items()} | {"system_tag": "system"},
-            }
+            tags = {**source.turn_keys, "user": "user", "assistant": "assistant", "system": "system"}
+            if tags["role"] == "from":
+                tags |= {"user": "human", "assistant": "gpt"}
+            dataset |= {"formatting": "sharegpt", "columns": {"messages": source.columns[0]}}
+            dataset["tags"] = {f"{name}_tag": tag for name, tag in tags.items()}
         else:
             parts = {"prompt": source.columns[0]} if source.is_text else source.parts
             names = {"prompt": "prompt", "query": "context", "response": "reply"}
@@ -157,10 +131,11 @@ class LlamaFactory(Framework):
 
 
 def _take_quantization(settings: Settings, compute_dtype: str) -> dict[str, Any] | None:
-    bits, method = settings.take(count, "quantization_bit"), settings.take(word, "quantization_method")
+    bits = settings.take(read.count, "quantization_bit")
+    method = settings.take(read.word, "quantization_method")
     four_bits = {
-        "bnb_4bit_quant_type": settings.take(one_of("nf4", "fp4"), "quantization_type") or "nf4",
-        "bnb_4bit_use_double_quant": settings.take(flag, "double_quantization") is not False,
+        "bnb_4bit_quant_type": settings.take(read.one_of("nf4", "fp4"), "quantization_type") or "nf4",
+        "bnb_4bit_use_double_quant": settings.take(read.flag, "double_quantization") is not False,
         "bnb_4bit_compute_dtype": compute_dtype,
     }
     if bits and (bits not in (4, 8) or method not in (None, "bnb", "bitsandbytes")):
@@ -170,11 +145,11 @@ def _take_quantization(settings: Settings, compute_dtype: str) -> dict[str, Any]
 
 
 def _take_adapter(settings: Settings) -> dict[str, Any] | None:
-    kind = settings.take(one_of("lora", "oft", "freeze", "full"), "finetuning_type") or "lora"
-    lora = model.take_lora(settings, _LORA | {"use_dora": "use_dora", "use_rslora": "use_rslora"})
+    kind = settings.take(read.one_of("lora", "oft", "freeze", "full"), "finetuning_type") or "lora"
+    lora = settings.take_each(model.LORA, _LORA | {"use_dora": "use_dora", "use_rslora": "use_rslora"})
     oft = {
-        "r": settings.take(as_given, "oft_rank") or 0,
-        "oft_block_size": settings.take(as_given, "oft_block_size") or 32,
+        "r": settings.take(read.as_given, "oft_rank") or 0,
+        "oft_block_size": settings.take(read.as_given, "oft_block_size") or 32,
         "target_modules": settings.take(model.modules, "oft_target") or "all-linear",
         "modules_to_save": lora.get("modules_to_save"),
     }

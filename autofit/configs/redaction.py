@@ -8,7 +8,7 @@ from typing import Any
 
 from autofit.configs.documents import read_with_text
 from autofit.configs.editing import is_json, written_afresh
-from autofit.configs.values import mapping
+from autofit.configs.read import mapping
 from autofit.errors import BadInput
 from autofit.secrets import HIDDEN, secrets_in
 

@@ -9,16 +9,15 @@ from autofit.configs.deepspeed import DeepSpeedFile
 from autofit.configs.editing import Edits, edited_values
 from autofit.configs.files import ConfigFile, Files, sections, value_at
 from autofit.configs.framework import Environment
-from autofit.configs.values import Settings, by_key_name, checked, count, flag, is_on, mapping
+from autofit.configs.read import count, flag, mapping
+from autofit.configs.values import Settings, by_key_name, checked, is_on
 from autofit.errors import BadInput
 from autofit.frozen import Frozen
 from autofit.ranks import Ranks
 from autofit.setup import Setup
 
-_SECTION_NAMES = {
-    **dict.fromkeys(["lora", "lora_config", "peft"], "peft_config"),
-    "bnb_config": "quantization_config",
-}
+_SECTION_NAMES = dict.fromkeys(["lora", "lora_config", "peft"], "peft_config")
+_SECTION_NAMES["bnb_config"] = "quantization_config"
 
 
 class UserConfig(Frozen):
@@ -47,10 +46,8 @@ def read(files: Files, environment: Environment, edits: Mapping[ConfigFile, Edit
     def values(document: ConfigFile) -> dict[str, Any]:
         return edited_values(document.values, edits.get(document, {}))
 
-    settings = Settings(
-        unsupported=dict(files.unsupported), gathers_predictions=files.metrics_key is not None
-    )
-    framework = files.framework
+    settings, framework = Settings(unsupported=dict(files.unsupported)), files.framework
+    settings.gathers_predictions = files.metrics_key is not None
     for document in files.adapters:
         settings.add({"peft_config": document.values}, document.source)
     for document in files.flat:
@@ -75,10 +72,8 @@ def read(files: Files, environment: Environment, edits: Mapping[ConfigFile, Edit
     arguments = launcher.over(arguments) if launcher else arguments
     if deepspeed is not None:
         arguments = deepspeed.arguments(arguments, Ranks(environment.world_size))
-    evaluates = "per_device_eval_batch_size" in arguments
-    setup = Setup(
-        training=_completed(arguments, environment), deepspeed=deepspeed.for_trainer() if deepspeed else None
-    )
+    training = _completed(arguments, environment)
+    setup = Setup(training=training, deepspeed=deepspeed.config if deepspeed else None)
     setup = framework.complete(setup, settings, environment)
     # A saved adapter brings its own rank and targets.
     if environment.adapter is not None and (setup.peft is not None or files.is_object or not framework.name):
@@ -90,7 +85,7 @@ def read(files: Files, environment: Environment, edits: Mapping[ConfigFile, Edit
     return UserConfig(
         setup=setup,
         **job,
-        evaluates=evaluates,
+        evaluates="per_device_eval_batch_size" in arguments,
         states_batch=trainer.BATCH in arguments,
         is_uncut=_is_uncut(files),
         unsupported=settings.unsupported,
@@ -126,9 +121,8 @@ def _deepspeed(
     named = settings.given.pop("deepspeed", [])
     if launcher and isinstance(launcher.deepspeed, dict):
         if files.deepspeed:
-            raise BadInput(
-                f"{files.deepspeed[0].source} and accelerate's config both set DeepSpeed up; keep one"
-            )
+            source = files.deepspeed[0].source
+            raise BadInput(f"{source} and accelerate's config both set DeepSpeed up; keep one")
         return DeepSpeedFile(launcher.deepspeed, "accelerate's deepspeed_config", settings)
     document, keys = files.deepspeed or (None, ())
     at = files.deepspeed_named_at

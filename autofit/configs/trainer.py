@@ -5,69 +5,62 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from autofit.configs import read
 from autofit.configs.redaction import secret_keys
-from autofit.configs.values import (
-    Reader,
-    Settings,
-    as_given,
-    count,
-    flag,
-    identifier,
-    is_on,
-    mapping,
-    number,
-    patterns,
-    whole,
-    whole_or_number,
-    word,
-)
+from autofit.configs.values import Settings, is_on, patterns
 from autofit.job import literal
-from autofit.setup import BATCH_ARGUMENTS
+from autofit.setup import BATCH_ARGUMENTS, Setup
 
 
 def checkpointing_keywords(value: object) -> dict[str, Any]:
-    readers = {"use_reentrant": flag, "offload": flag, "every_n_layers": count}
-    keywords = {key: given for key, given in mapping(value).items() if given is not None}
+    readers = {"use_reentrant": read.flag, "offload": read.flag, "every_n_layers": read.count}
+    keywords = {key: given for key, given in read.mapping(value).items() if given is not None}
     try:
-        return keywords | {key: read(keywords[key]) for key, read in readers.items() if key in keywords}
+        return keywords | {key: readers[key](keywords[key]) for key in readers if key in keywords}
     except ValueError:
         raise ValueError('like {"use_reentrant": false, "offload": false, "every_n_layers": 2}') from None
 
 
+def switch_or_words(value: object) -> str:
+    """Empty for a setting that is off."""
+    return str(value).lower() if is_on(value) else ""
+
+
 def _checkpointing(value: object) -> bool | str:
     """Unsloth's word stands for checkpoints that are kept in RAM."""
-    return "in RAM" if str(value).strip().lower() in ("unsloth", "offload") else flag(value)
+    return "in RAM" if str(value).strip().lower() in ("unsloth", "offload") else read.flag(value)
 
 
 BATCH = "per_device_train_batch_size"
+OTHER_TRAINING = "trains on other batches than plain fine-tuning, and may hold more models"
 _RENAMED_OPTIMIZERS = {"adamw_hf": "adamw_torch", "adamw_apex_fused": "adamw_torch_fused"}
 
 
 def optimizer_name(value: object) -> str:
-    name = identifier(value).lower()
+    name = read.identifier(value).lower()
     return _RENAMED_OPTIMIZERS.get(name, name)
 
 
 # These go to the real Trainer as they are. A device that cannot run one of them gives no verdict.
-RUN: dict[str, Reader] = {
-    **dict.fromkeys(BATCH_ARGUMENTS, count),
-    **dict.fromkeys(["fp16", "bf16", "tf32", "use_cache", "torch_compile", "use_liger_kernel"], flag),
-    **dict.fromkeys(["label_smoothing_factor", "neftune_noise_alpha"], number),
-    **dict.fromkeys(["dataloader_num_workers", "torch_empty_cache_steps", "ddp_bucket_cap_mb"], whole),
-    **dict.fromkeys(["torch_compile_backend", "torch_compile_mode"], word),
-    "eval_accumulation_steps": lambda value: whole(value) or None,
-    **dict.fromkeys(["optim_args", "optim_target_modules", "parallelism_config"], as_given),
-    "liger_kernel_config": mapping,
+RUN: dict[str, read.Reader] = {
+    **dict.fromkeys(BATCH_ARGUMENTS, read.count),
+    **read.each(read.flag, "fp16 bf16 tf32 use_cache torch_compile use_liger_kernel"),
+    **read.each(read.number, "label_smoothing_factor neftune_noise_alpha"),
+    **read.each(read.whole, "dataloader_num_workers torch_empty_cache_steps ddp_bucket_cap_mb"),
+    **read.each(read.word, "torch_compile_backend torch_compile_mode"),
+    "eval_accumulation_steps": lambda value: read.whole(value) or None,
+    **read.each(read.as_given, "optim_args optim_target_modules parallelism_config"),
+    "liger_kernel_config": read.mapping,
     "optim": optimizer_name,
     "gradient_checkpointing": _checkpointing,
     "gradient_checkpointing_kwargs": checkpointing_keywords,
 }
 # These are run too, and no search changes them.
-HYPERPARAMETERS: dict[str, Reader] = {
-    **dict.fromkeys(["learning_rate", "max_grad_norm", "weight_decay", "num_train_epochs"], number),
-    **dict.fromkeys(["adam_beta1", "adam_beta2", "adam_epsilon"], number),
-    "warmup_steps": whole_or_number,
-    "max_steps": lambda value: -1 if str(value).startswith("-") else whole(value),
+HYPERPARAMETERS: dict[str, read.Reader] = {
+    **read.each(read.number, "learning_rate max_grad_norm weight_decay num_train_epochs"),
+    **read.each(read.number, "adam_beta1 adam_beta2 adam_epsilon"),
+    "warmup_steps": read.whole_or_number,
+    "max_steps": lambda value: -1 if str(value).startswith("-") else read.whole(value),
 }
 DEFAULTS: dict[str, Any] = {
     "per_device_train_batch_size": 8,
@@ -139,15 +132,14 @@ def take_arguments(settings: Settings) -> dict[str, Any]:
     """The TrainingArguments that the files give, without defaults. The evaluation batch only if they evaluate."""
     arguments = settings.take_each(RUN | HYPERPARAMETERS)
     if arguments.get("gradient_checkpointing") == "in RAM":
-        arguments |= checkpointing(
-            True, arguments.get("gradient_checkpointing_kwargs", {}) | {"offload": True}
-        )
-    if ratio := settings.take(number, "warmup_ratio"):
+        keywords = arguments.get("gradient_checkpointing_kwargs", {})
+        arguments |= checkpointing(True, keywords | {"offload": True})
+    if ratio := settings.take(read.number, "warmup_ratio"):
         arguments["warmup_steps"] = arguments.get("warmup_steps") or ratio
-    if settings.take(flag, "adafactor"):
+    if settings.take(read.flag, "adafactor"):
         arguments["optim"] = "adafactor"
     settings.savings += settings.take_matching(patterns("auto_find_batch_size"))
-    eval_batch = settings.take(count, "per_device_eval_batch_size")
+    eval_batch = settings.take(read.count, "per_device_eval_batch_size")
     if [key for key in _EVALUATION if settings.take(is_on, key)]:
         arguments["per_device_eval_batch_size"] = eval_batch or 8
     return arguments | take_fsdp(settings)
@@ -156,15 +148,12 @@ def take_arguments(settings: Settings) -> dict[str, Any]:
 def other_arguments(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The TrainingArguments that no search reads or changes, less those that hold a secret."""
     keys = dict(keys) | {name: keys[other] for other, name in OTHER_NAMES.items() if other in keys}
-    arguments = {
-        name: str(value) if name in _TEXTS else literal(value)
-        for name, value in keys.items()
-        if name in OTHERS and not secret_keys({name: value})
-    }
-    # YAML reads a bare `no` as False.
-    arguments |= {
-        name: "no" for name, value in arguments.items() if name.endswith("_strategy") and value is False
-    }
+    arguments: dict[str, Any] = {}
+    for name, value in keys.items():
+        if name in OTHERS and not secret_keys({name: value}):
+            arguments[name] = str(value) if name in _TEXTS else literal(value)
+            if name.endswith("_strategy") and arguments[name] is False:  # YAML reads a bare `no` as False.
+                arguments[name] = "no"
     if is_on(keys.get("group_by_length")):
         arguments["train_sampling_strategy"] = "group_by_length"
     # train.py has defaults of its own for these two, and here Trainer's hold.
@@ -183,17 +172,20 @@ def metrics_key(arguments: Mapping[str, Any]) -> str | None:
     return next((key for key in keys if is_on(arguments.get(key))), None)
 
 
+def searched_keys(setup: Setup) -> dict[str, Any]:
+    names = (*BATCH_ARGUMENTS, "per_device_eval_batch_size", "bf16", "fp16", "tf32", "optim", "learning_rate")
+    return {name: setup.training.get(name) for name in names}
+
+
 def checkpointing(on: bool, keywords: Mapping[str, Any]) -> dict[str, Any]:
     return {"gradient_checkpointing": on} | ({"gradient_checkpointing_kwargs": dict(keywords)} if on else {})
 
 
 def take_fsdp(settings: Settings) -> dict[str, Any]:
     """Trainer's `fsdp` is a switch, or from before version 5 a list of options."""
-    options = re.findall(
-        r"\w+", str(settings.take(lambda value: is_on(value) and value, "fsdp") or "").lower()
-    )
-    section = settings.take(as_given, "fsdp_config")
-    flat = settings.take_each({key: as_given for key in settings.given if key.startswith("fsdp_")})
+    options = re.findall(r"\w+", settings.take(switch_or_words, "fsdp") or "")
+    section = settings.take(read.as_given, "fsdp_config")
+    flat = settings.take_each({key: read.as_given for key in settings.given if key.startswith("fsdp_")})
     if not options:
         return {}
     if not isinstance(section, Mapping | None):
@@ -218,4 +210,4 @@ def length(value: object) -> int | None:
         # Scripts write -1 for the model's own limit, and tokenizers 1e30.
         if not 0 < float(str(value)) < 1e9:
             return None
-    return count(value)
+    return read.count(value)

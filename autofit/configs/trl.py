@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from autofit.configs import model, trainer
+from autofit.configs import model, read, trainer
 from autofit.configs.data_source import NO_DATA, DataSource
 from autofit.configs.framework import Environment, Framework
-from autofit.configs.values import Settings, as_given, count, flag, is_auto, is_on, mapping, patterns, word
+from autofit.configs.values import Settings, is_auto, is_on, patterns
 from autofit.setup import Setup
 
 _MARKS = patterns(
@@ -62,30 +62,26 @@ class Trl(Framework):
         for keys, why in _OTHER_TRAINERS.values():
             settings.unsupported |= dict.fromkeys(filter(keys.match, settings.given), why)
             settings.take_matching(keys)
-        if settings.take(as_given, "loss_type") not in (None, "nll", "chunked_nll", "dft"):
+        if settings.take(read.as_given, "loss_type") not in (None, "nll", "chunked_nll", "dft"):
             settings.unsupported["loss_type"] = "it is not a loss of supervised fine-tuning"
         given = trainer.take_arguments(settings)
         return {"bf16": not given.get("fp16"), "gradient_checkpointing": True, "learning_rate": 2e-5} | given
 
     def complete(self, setup: Setup, settings: Settings, environment: Environment) -> Setup:
-        has_logits = (
-            self.is_older or setup.training.get("label_smoothing_factor") or settings.gathers_predictions
-        )
-        loading: dict[str, Any] = {"dtype": "float32"} | model.take_loading(
-            settings, environment.stored_dtype
-        )
+        smooths = setup.training.get("label_smoothing_factor")
+        has_logits = bool(self.is_older or smooths or settings.gathers_predictions)
+        loading = model.take_loading(settings, environment.stored_dtype, "float32")
         if quantization := loading.get("quantization_config"):
             defaults = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": loading["dtype"]}
             loading["quantization_config"] = defaults | quantization
-        peft = model.take_adapter(
-            settings, bool(settings.take(flag, "use_peft")) or "peft_config" in settings.given
-        )
+        is_wanted = bool(settings.take(read.flag, "use_peft")) or "peft_config" in settings.given
+        peft = model.take_adapter(settings, is_wanted)
         if peft is not None and peft["peft_type"] == "LORA":
             peft = _LORA_DEFAULTS | peft
-        template = settings.take(word, "chat_template_path")
+        template = settings.take(read.word, "chat_template_path")
         if peft is not None and template and not template.endswith((".jinja", ".j2")):
             settings.unsupported["chat_template_path"] = "new tokens make TRL train the whole output layer"
-        behaviour = self._batches(settings, loading, environment)
+        behaviour = _take_batches(settings, loading.get("attn_implementation", "sdpa"), environment)
         if not has_logits:
             behaviour["tiled_loss"] = True
         if setup.training.get("use_liger_kernel") and not has_logits:
@@ -94,29 +90,8 @@ class Trl(Framework):
             behaviour["trainable_dtype"] = "bfloat16"
         if environment.world_size > 1 and not (quantization or setup.zero.get("stage") == 3):
             behaviour["loads_in_ram"] = True
-        return setup.replace(
-            model=loading,
-            peft=peft,
-            env=_take_variables(settings),
-            framework=behaviour,
-            returns_logits=bool(has_logits),
-        )
-
-    def _batches(
-        self, settings: Settings, loading: Mapping[str, Any], environment: Environment
-    ) -> dict[str, Any]:
-        kernel = loading.get("attn_implementation", "sdpa")
-        flattened = settings.take(flag, "padding_free")
-        if flattened and "flash" not in kernel:
-            settings.unsupported["padding_free"] = "without FlashAttention its mask spans the whole batch"
-        multiple = settings.take(
-            lambda value: None if is_auto(value) or not is_on(value) else count(value), "pad_to_multiple_of"
-        )
-        # For cuDNN's attention, TRL pads on these cards.
-        usual = (
-            128 if kernel == "sdpa" and environment.card and environment.card.capability[0] in (9, 10) else 1
-        )
-        return {"pad_to": multiple or usual, "packed": bool(settings.take(flag, "packing") or flattened)}
+        setup = setup.replace(env=_take_variables(settings), returns_logits=has_logits)
+        return setup.replace(model=loading, peft=peft, framework=behaviour)
 
     def write(self, setup: Setup) -> dict[str, Any]:
         keys = super().write(setup)
@@ -127,9 +102,7 @@ class Trl(Framework):
         if source is None:
             return {"dataset_name": NO_DATA}
         if not (source.is_text or source.columns in _COLUMNS):
-            raise source.refusal(
-                self.title, "it reads a text, messages, conversations, or a prompt and a completion"
-            )
+            raise source.refusal("it reads a text, messages, conversations, or a prompt and a completion")
         # TRL goes by the names of the columns, so it gets none but those that were sized.
         place = {"path": source.builder, "data_files": source.place} if source.builder else source.by_name
         keys: dict[str, Any] = {"datasets": [place | {"columns": list(source.columns)}]}
@@ -144,15 +117,26 @@ def _trainer(values: Mapping[str, Any]) -> str:
     return next((name for name, (keys, _) in _OTHER_TRAINERS.items() if any(map(keys.match, values))), "sft")
 
 
+def _take_batches(settings: Settings, kernel: str, environment: Environment) -> dict[str, Any]:
+    flattened = settings.take(read.flag, "padding_free")
+    if flattened and "flash" not in kernel:
+        settings.unsupported["padding_free"] = "without FlashAttention its mask spans the whole batch"
+    multiple = settings.take(
+        lambda value: None if is_auto(value) or not is_on(value) else read.count(value), "pad_to_multiple_of"
+    )
+    # For cuDNN's attention, TRL pads on these cards.
+    usual = 128 if kernel == "sdpa" and environment.card and environment.card.capability[0] in (9, 10) else 1
+    return {"pad_to": multiple or usual, "packed": bool(settings.take(read.flag, "packing") or flattened)}
+
+
 def _take_variables(settings: Settings) -> dict[str, str]:
-    variables = settings.take(mapping, "env") or {}
+    variables = settings.take(read.mapping, "env") or {}
     allocator = variables.pop("PYTORCH_ALLOC_CONF", None) or variables.pop(_ALLOCATOR, None)
     for name in variables:
         if not _HARMLESS_VARIABLES.match(name):
             settings.unsupported[f"env.{name}"] = "autofit does not know what this variable does"
     if allocator not in (None, "expandable_segments:True", "expandable_segments:False"):
-        settings.unsupported[f"env.{_ALLOCATOR}"] = (
-            "of the allocator's options, autofit runs expandable_segments"
-        )
+        why = "of the allocator's options, autofit runs expandable_segments"
+        settings.unsupported[f"env.{_ALLOCATOR}"] = why
         return {}
     return {_ALLOCATOR: allocator} if allocator else {}

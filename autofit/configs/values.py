@@ -1,91 +1,19 @@
-"""The values in a user's config files, checked as they are read and traced to their file."""
+"""The keys in a user's config files, each traced to its file and checked as it is taken."""
 
 import difflib
 import json
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from fnmatch import translate
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from autofit.configs.read import Reader
 from autofit.errors import BadInput
 
 T = TypeVar("T")
-# Gives a value in its type, or raises a ValueError that says what it must be.
-Reader = Callable[[object], Any]
-
-
-def number(value: object) -> float:
-    if isinstance(value, int | float | str) and not isinstance(value, bool):
-        with suppress(ValueError, OverflowError):
-            if math.isfinite(float(value)) and float(value) >= 0:
-                return float(value)
-    raise ValueError("a number of 0 or more, such as 0.1 or 1e-4")
-
-
-def whole(value: object) -> int:
-    # "2.048" may be a thousands separator, so a fraction is refused rather than rounded.
-    with suppress(ValueError):
-        if number(value).is_integer():
-            return value if isinstance(value, int) else int(number(value))
-    raise ValueError("a whole number, such as 8 or 2e8")
-
-
-def whole_or_number(value: object) -> float:
-    return whole(value) if number(value).is_integer() else number(value)
-
-
-def count(value: object) -> int:
-    with suppress(ValueError):
-        if whole(value) > 0:
-            return whole(value)
-    raise ValueError("a whole number above 0, such as 8")
-
-
-def flag(value: object) -> bool:
-    written = str(value).strip().lower()
-    if written not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise ValueError("true or false")
-    return written in ("true", "yes", "on", "1")
-
-
-def word(value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError("a name")
-    return value.strip().lower()
-
-
-def identifier(value: object) -> str:
-    if not isinstance(value, str) or not re.fullmatch(r"\w+", value.strip(), re.ASCII):
-        raise ValueError("a name of plain letters, digits and underscores")
-    return value.strip()
-
-
-def mapping(value: object) -> dict[str, Any]:
-    if isinstance(value, str):
-        # Trainer takes its dicts as JSON text too.
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if not isinstance(value, Mapping):
-        raise ValueError("keys with values")
-    return dict(value)
-
-
-def as_given(value: object) -> Any:
-    return value
-
-
-def one_of(*names: str) -> Callable[[object], str]:
-    def read(value: object) -> str:
-        if str(value).strip().lower() not in names:
-            raise ValueError(f"one of {', '.join(names)}")
-        return str(value).strip().lower()
-
-    return read
 
 
 def is_on(value: object) -> bool:
@@ -170,13 +98,13 @@ class Settings:
         result = checked(read, first, key, first_source)
         for value, source in others:
             if checked(read, value, key, source) != result:
-                raise BadInput(
-                    f"{key} is {shown(first)} in {first_source} and {shown(value)} in {source}; keep one"
-                )
+                both = f"{shown(first)} in {first_source} and {shown(value)} in {source}"
+                raise BadInput(f"{key} is {both}; keep one")
         return result
 
-    def take_each(self, readers: Mapping[str, Reader]) -> dict[str, Any]:
-        values = {key: self.take(read, key) for key, read in readers.items()}
+    def take_each(self, readers: Mapping[str, Reader], names: Mapping[str, str] = {}) -> dict[str, Any]:
+        """With `names`, only those keys, each from under a framework's name for it."""
+        values = {key: self.take(readers[key], names.get(key, key)) for key in names or readers}
         return {key: value for key, value in values.items() if value is not None}
 
     def take_matching(self, keys: re.Pattern[str]) -> list[str]:

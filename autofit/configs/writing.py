@@ -11,10 +11,11 @@ from autofit.configs.deepspeed import ACCUM, DeepSpeedFile
 from autofit.configs.editing import as_yaml, edited_text, edited_values
 from autofit.configs.files import ConfigFile, Files, Keys, sections, value_at
 from autofit.configs.framework import Framework
+from autofit.configs.read import mapping
 from autofit.configs.redaction import without_secrets
 from autofit.configs.settings import UserConfig
 from autofit.configs.trainer import MARKS
-from autofit.configs.values import Settings, is_auto, key_name, mapping
+from autofit.configs.values import Settings, is_auto, key_name
 from autofit.phrases import shell_path, shell_word
 from autofit.ranks import Ranks
 from autofit.setup import Setup, differences
@@ -28,9 +29,8 @@ def edits(
     """What turns the files into this Setup, as far as their framework has keys for it."""
 
     def written(setup: Setup) -> dict[str, Any]:
-        training = {
-            key: value for key, value in setup.training.items() if original.evaluates or "_eval_" not in key
-        }
+        keys = [key for key in setup.training if original.evaluates or "_eval_" not in key]
+        training = {key: setup.training[key] for key in keys}
         return files.framework.write(setup.replace(training=training))
 
     found: AllEdits = defaultdict(dict)
@@ -51,10 +51,8 @@ def _set(files: Files, found: AllEdits, name: str, value: object) -> None:
     name, *inner = name.split(".")
     places = list(files.places(name, files.framework.other_names))
     if not places and value is not None:
-        document, keys, _ = max(
-            ((document, *section) for document in files.flat for section in sections(document.values)),
-            key=lambda place: len(MARKS & set(map(key_name, place[2]))),
-        )
+        every = [(document, *section) for document in files.flat for section in sections(document.values)]
+        document, keys, _ = max(every, key=lambda place: len(MARKS & set(map(key_name, place[2]))))
         places = [((*keys, name), document)]
     for keys, document in places:
         found[document][(*keys, *inner)] = value
@@ -101,21 +99,19 @@ def copies(files: Files, found: AllEdits, names: Mapping[ConfigFile, str], folde
     if files.deepspeed and files.deepspeed_named_at and found.get(files.deepspeed[0]):
         document, keys = files.deepspeed_named_at
         found[document][keys] = str(folder.absolute() / names[files.deepspeed[0]])
-    return {
-        names[document]: without_secrets(
-            Path(document.source), edited_text(Path(document.source), document.text, document.values, changes)
-        )
-        for document, changes in found.items()
-    }
+    texts = {}
+    for document, changes in found.items():
+        text = edited_text(Path(document.source), document.text, document.values, changes)
+        texts[names[document]] = without_secrets(Path(document.source), text)
+    return texts
 
 
 def new_values(framework: Framework, setup: Setup, model: str, seq_len: int) -> dict[str, Any]:
     """The keys of a new file, less those for the data and the output."""
     keys = {framework.model_keys[0]: model, framework.length_keys[0]: seq_len, **framework.write(setup)}
     keys["deepspeed"] = setup.deepspeed
-    return edited_values(
-        {}, {tuple(key.split(".")): value for key, value in keys.items() if value is not None}
-    )
+    given = {tuple(key.split(".")): value for key, value in keys.items() if value is not None}
+    return edited_values({}, given)
 
 
 def new_files(
