@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -144,10 +143,15 @@ class DelimitedFile:
                 yield text
 
         with open_text(self.path, self.encoding) as file:
-            quoting = csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE
-            reader = partial(csv.reader, delimiter=self.delimiter, quoting=quoting, skipinitialspace=True)
+            reader = csv.reader(
+                kept(file),
+                delimiter=self.delimiter,
+                quoting=csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE,
+                skipinitialspace=True,
+                strict=True,
+            )
             try:
-                for cells in reader(kept(file), strict=True):
+                for cells in reader:
                     yield line, [_trimmed(value) for value in cells], lines
                     line, lines, size = line + len(lines), [], 0
             except csv.Error as error:

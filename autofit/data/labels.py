@@ -85,19 +85,18 @@ def as_label(value: Any) -> Label:
 
 
 def find_classes(
-    values: Iterable[tuple[str, object]],
+    answers: Iterable[tuple[str, Any]],
     config: ModelConfig,
     stored_names: Sequence[str],
-    *,
     wants_scores: bool,
-    given_count: int | None,
+    given: int | None,
     are_tags: bool,
 ) -> Classes:
-    """The classes among labels, each given after its place.
+    """The classes among the samples' labels, or lists of tags, each given after its place.
 
-    Where the user's `given_count` of classes is that of the labels, doubtful ones are meant as classes too.
+    Where the number of classes that the user has `given` is that of the labels, doubtful ones are meant as classes too.
     """
-    places = _distinct(values)
+    places = _distinct(((place, tag) for place, tags in answers for tag in tags) if are_tags else answers)
     if stored_names and not wants_scores and all(isinstance(label, int) for label in places):
         for label, place in places.items():
             if not 0 <= int(label) < len(stored_names):
@@ -117,7 +116,7 @@ def find_classes(
     if numbers and numbers[0] >= 0 and numbers[-1] < config.num_labels:
         return Classes(max(numbers[-1] + 1, 2))
     doubt = next(_doubtful_words(words, are_tags) if words else _doubtful_numbers(numbers), None)
-    if doubt and given_count != len(places):
+    if doubt and given != len(places):
         label, problem = doubt
         raise BadInput(
             f"{places[label]}: the label {shown(label)} {problem}. "
@@ -186,12 +185,11 @@ def _refuse_unclear(words: Sequence[str], places: Mapping[Label, str], wants_sco
     has_scores = (wants_scores and has_numbers) or any(isinstance(label, float) for label in places)
     spellings: dict[str, str] = {}
     for word in words:
+        start = f"{places[word]}: the label {word!r}"
         if _LOCAL_NUMBER.fullmatch(word):
-            raise BadInput(f"{places[word]}: the label {word!r} is unclear; write a number as in 1234.5")
+            raise BadInput(f"{start} is unclear; write a number as in 1234.5")
         if is_lone_word or has_scores:
-            raise BadInput(
-                f"{places[word]}: the label {word!r} is a word among numbers; correct or remove it"
-            )
+            raise BadInput(f"{start} is a word among numbers; correct or remove it")
         other = spellings.setdefault(word.casefold().removesuffix("."), word)
         if other != word and len(word) > 1:
-            raise BadInput(f"{places[word]}: the label {word!r} is also written {other!r}; use one spelling")
+            raise BadInput(f"{start} is also written {other!r}; use one spelling")

@@ -14,9 +14,7 @@ from PIL import ExifTags, Image, ImageOps
 from autofit.data.table import as_bad_input, shown
 from autofit.errors import BadInput
 
-# Has both keys, and exactly one of them is not empty.
-Stored = Mapping[str, Any]
-
+Stored = Path | bytes
 # Pillow holds four bytes for each, so this many take 8 MB.
 _LARGE_PIXELS = 2**21
 
@@ -77,7 +75,7 @@ def _reduced(image: Image.Image, side: int | None) -> Image.Image:
 def _as_png(image: Image.Image) -> Stored:
     buffer = io.BytesIO()
     image.save(buffer, "PNG", compress_level=1)
-    return {"path": "", "bytes": buffer.getvalue()}
+    return buffer.getvalue()
 
 
 def store_audio(value: Any, folder: Path, rate: int) -> Stored:
@@ -125,20 +123,20 @@ def _store(value: object, folder: Path) -> Stored:
     if isinstance(value, Mapping):
         value = value.get("bytes") or value.get("path")
     if isinstance(value, bytes):
-        return {"path": "", "bytes": value}
+        return value
     if not isinstance(value, str | Path):
         raise BadInput(f"{shown(value)} is neither a path nor a file's bytes; check --text-column")
     name = str(value).strip()
     for path in (folder / Path(name).expanduser(), folder / name.replace("\\", "/"), Path(name)):
         if len(name) < 1024 and path.is_file():
-            return {"path": str(path.absolute()), "bytes": b""}
+            return path.absolute()
     raise BadInput(f"the file {shown(name)} does not exist; paths start from {folder.absolute()}")
 
 
 def _source(stored: Stored) -> str | io.BytesIO:
-    return str(stored["path"]) or io.BytesIO(stored["bytes"])
+    return io.BytesIO(stored) if isinstance(stored, bytes) else str(stored)
 
 
 def _read_as(kind: str, stored: Stored, *errors: type[Exception]) -> AbstractContextManager[None]:
-    name = stored["path"] or "the stored file"
+    name = "the stored file" if isinstance(stored, bytes) else stored
     return as_bad_input(f"{name} cannot be read as {kind}", "replace or remove it", *errors)

@@ -4,7 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from autofit.errors import BadInput, first_line
+from autofit.data.table import as_bad_input
+from autofit.errors import BadInput
 from autofit.setup import Workload
 from autofit.source import adapter_files
 
@@ -28,17 +29,11 @@ class Adapter:
         self.task = _TASKS.get(values.get("task_type") or "")
 
     def shapes(self) -> dict[str, list[int]]:
-        import torch
-        from safetensors import safe_open
+        from transformers.modeling_utils import load_state_dict
 
-        try:
-            if self._weights.suffix != ".safetensors":
-                tensors = torch.load(self._weights, "meta", weights_only=True)
-                return {name: list(tensor.shape) for name, tensor in tensors.items()}
-            with safe_open(self._weights, "pt") as file:  # type: ignore[no-untyped-call, unused-ignore]
-                return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-        except Exception as error:  # safetensors and pickle raise their own kinds.
-            raise BadInput(f"{self._weights} cannot be read ({first_line(error)}); copy it again") from None
+        with as_bad_input(f"{self._weights} cannot be read", "copy it again"):
+            tensors = load_state_dict(self._weights, "meta")
+        return {name: list(tensor.shape) for name, tensor in tensors.items()}
 
     def classes(self) -> int | None:
         """The outputs of the head that was saved with it."""
@@ -51,11 +46,8 @@ class Adapter:
         import torch
 
         problem = f"the adapter {self.name} is not one of {workload.model}"
-        try:
-            with torch.device("meta"):
-                model = peft.get_peft_model(skeleton, peft.get_peft_config(dict(self.config)))
-        except (ValueError, TypeError) as error:
-            raise BadInput(f"{problem} ({first_line(error)}); give its own base model") from None
+        with as_bad_input(problem, "give its own base model", ValueError, TypeError), torch.device("meta"):
+            model = peft.get_peft_model(skeleton, peft.get_peft_config(dict(self.config)))
         wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
         for name, shape in self.shapes().items():
             if name in wanted and shape != list(wanted[name].shape):

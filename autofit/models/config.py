@@ -23,15 +23,7 @@ _NOT_PER_LAYER = re.compile("architectures|token")
 _ALWAYS_KNOWN = ("num_labels", "problem_type")
 _POSITION_KEYS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 # These count positions from the padding index + 1.
-_OFFSET_POSITIONS = (
-    "roberta",
-    "xlm-roberta",
-    "xlm-roberta-xl",
-    "camembert",
-    "data2vec-text",
-    "longformer",
-    "mpnet",
-)
+_OFFSET_POSITIONS = re.compile("(xlm-)?roberta|xlm-roberta-xl|camembert|data2vec-text|longformer|mpnet")
 
 
 def check_limits(values: Mapping[str, Any], where: str) -> None:
@@ -44,9 +36,8 @@ def check_limits(values: Mapping[str, Any], where: str) -> None:
         elif _LAYER_COUNT.fullmatch(str(key)):
             counts = value if isinstance(value, list) else [value]
             if any(isinstance(count, int | float) and count > MAX_LAYERS for count in counts):
-                raise BadInput(
-                    f"{where}: {key}={value} is above the limit of {MAX_LAYERS:,} layers; lower it"
-                )
+                problem = f"{key}={value} is above the limit of {MAX_LAYERS:,} layers"
+                raise BadInput(f"{where}: {problem}; lower it")
 
 
 def load_config(workload: Workload) -> Any:
@@ -95,9 +86,8 @@ def _read(workload: Workload) -> Any:
     file = path / "config.json" if path.is_dir() else path
     try:
         if not path.exists():  # The config that the job was settled on, with no trip to the Hub.
-            file = Path(
-                str(try_to_load_from_cache(workload.model, "config.json", revision=workload.revision))
-            )
+            cached = try_to_load_from_cache(workload.model, "config.json", revision=workload.revision)
+            file = Path(str(cached))
         if file.is_file():
             # Read as people save it; transformers alone refuses a byte-order mark.
             values = read_document(file, "model config")
@@ -113,13 +103,10 @@ def _read(workload: Workload) -> Any:
     except BadInput:
         raise
     except Exception as error:
+        message = f"transformers cannot read the config of {workload.model}: {first_line(error)}"
         if "trust_remote_code" in str(error):
-            raise BadInput(
-                f"{workload.model} needs its own code; pass --trust-remote-code to let that run"
-            ) from None
-        raise BadInput(
-            f"transformers cannot read the config of {workload.model}: {first_line(error)}"
-        ) from None
+            message = f"{workload.model} needs its own code; pass --trust-remote-code to let that run"
+        raise BadInput(message) from None
 
 
 def _fit_layer_lists(config: Any, layers: int | None) -> None:
@@ -162,7 +149,7 @@ def position_limit(config: Any) -> tuple[int, str] | None:
     for key in _POSITION_KEYS:
         positions = getattr(text, key, None)
         if isinstance(positions, int) and positions > 0:
-            if config.model_type in _OFFSET_POSITIONS:
+            if _OFFSET_POSITIONS.fullmatch(config.model_type):
                 positions -= text.pad_token_id + 1
             return positions, text.attribute_map.get(key, key)
     return None

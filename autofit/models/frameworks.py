@@ -61,9 +61,8 @@ def after_adapters(model: Any, setup: Setup, computes: bool) -> None:
             raise Unsupported(
                 "this model scales its logits, and the recipe was fitted for TRL's loss; train it with TRL"
             )
-        model.forward = functools.update_wrapper(
-            functools.partial(_forward, model, model.forward), model.forward
-        )
+        tiled = functools.partial(_forward, model, model.forward)
+        model.forward = functools.update_wrapper(tiled, model.forward)
 
 
 def attach(trainer: Any, setup: Setup) -> None:
@@ -90,10 +89,8 @@ def worst_batch(batch: Mapping[str, Any], setup: Setup) -> Mapping[str, Any]:
     mask = functional.pad(torch.ones_like(batch["input_ids"]), padding)
     if size > 1 or multiple > 1 or is_packed:
         mask[-1, -1] = 0
-    ids, labels = (
-        functional.pad(batch["input_ids"], padding),
-        functional.pad(batch["labels"], padding, value=IGNORED),
-    )
+    ids = functional.pad(batch["input_ids"], padding)
+    labels = functional.pad(batch["labels"], padding, value=IGNORED)
     return {"input_ids": ids, "labels": labels, "attention_mask": mask}
 
 
@@ -139,9 +136,8 @@ class _TiledLoss(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: Any, weight: Any, bias: Any, targets: Any) -> Any:
         device = hidden.device.type
-        context.dtype = (
-            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-        )
+        is_mixed = torch.is_autocast_enabled(device)
+        context.dtype = torch.get_autocast_dtype(device) if is_mixed else hidden.dtype
         normaliser = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
         scores = torch.zeros_like(normaliser)
         with torch.autocast(device, enabled=False):
@@ -173,7 +169,5 @@ class _TiledLoss(torch.autograd.Function):
                 sums[1][columns] += tile.T @ inputs
             if sums[2] is not None:
                 sums[2][columns] += tile.sum(0)
-        return *(
-            None if total is None else total.to(factor.dtype)
-            for total, factor in zip(sums, factors, strict=True)
-        ), None
+        pairs = zip(sums, factors, strict=True)
+        return *(None if total is None else total.to(factor.dtype) for total, factor in pairs), None

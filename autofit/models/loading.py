@@ -29,10 +29,8 @@ def load_model(workload: Workload, setup: Setup, config: Any, device: Device) ->
     partitioned = setup.zero.get("stage") == 3
     apply.before_loading()
     # accelerate's own FSDP moves a layer at a time to the card. Only quantising needs the card sooner.
-    in_ram = (
-        setup.fsdp is not None and not setup.shards_while_loading and "quantization_config" not in setup.model
-    )
-    place = "cpu" if in_ram else device.name
+    stays_in_ram = setup.fsdp is not None and not setup.shards_while_loading
+    place = "cpu" if stays_in_ram and "quantization_config" not in setup.model else device.name
     # A virtual card's checkpoints are blank, so every model has one there.
     if device.loads_checkpoints and (workload.has_weights or not device.computes):
         with sharding.keeping_shards(setup) if setup.shards_while_loading else nullcontext():
@@ -72,15 +70,9 @@ def _from_pretrained(workload: Workload, setup: Setup, config: Any, device: str 
     if device is not None and (device != "cpu" or settings):
         keywords["device_map"] = {"": device}  # Straight onto the card, with no whole copy in RAM.
     source = str(Path(workload.model).parent) if os.path.isfile(workload.model) else workload.model  # noqa: PTH113
+    keywords.update(config=config, revision=workload.revision, trust_remote_code=workload.trust_remote_code)
     with _initialising_only_new_modules() if device is None or setup.shards_while_loading else nullcontext():
-        return auto_class(workload, config).from_pretrained(
-            source,
-            config=config,
-            revision=workload.revision,
-            trust_remote_code=workload.trust_remote_code,
-            output_loading_info=True,
-            **keywords,
-        )
+        return auto_class(workload, config).from_pretrained(source, output_loading_info=True, **keywords)
 
 
 def _refuse_other_weights(workload: Workload, model: Any, report: dict[str, Any]) -> None:
@@ -120,9 +112,8 @@ def from_config(workload: Workload, setup: Setup, config: Any) -> Any:
     keywords["dtype"] = getattr(torch, keywords.get("dtype", "float32"))
     if quantization.stored(config):
         config = quantization.without(copy.deepcopy(config))
-    return auto_class(workload, config).from_config(
-        config, trust_remote_code=workload.trust_remote_code, **keywords
-    )
+    keywords["trust_remote_code"] = workload.trust_remote_code
+    return auto_class(workload, config).from_config(config, **keywords)
 
 
 def skeleton(workload: Workload, setup: Setup, config: Any) -> Any:
@@ -156,9 +147,8 @@ def materialise(model: Any, device: torch.device, loaded: Callable[[Any, Any], N
                 new = _quantised(old, values)
                 module._is_hf_initialized = new._is_hf_initialized = True
             else:
-                values = torch.zeros(
-                    old.shape, dtype=dtype if _is_quantised(module) else old.dtype, device=device
-                )
+                own_dtype = dtype if _bits(getattr(module, "weight", None)) else old.dtype
+                values = torch.zeros(old.shape, dtype=own_dtype, device=device)
                 new = torch.nn.Parameter(values, requires_grad=old.requires_grad)
             del values
             if loaded is not None:
@@ -186,10 +176,6 @@ def _quantised(like: Any, values: torch.Tensor) -> Any:
 
     rows, scales, _ = int8_vectorwise_quant(values.half())
     return type(like)(rows, requires_grad=False, CB=rows, SCB=scales)
-
-
-def _is_quantised(module: Any) -> bool:
-    return bool(_bits(getattr(module, "weight", None)))
 
 
 def _parameters(model: Any) -> Iterator[tuple[Any, str, Any]]:

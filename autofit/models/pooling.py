@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from autofit.configs.documents import read_document
 from autofit.errors import BadInput, Unsupported
@@ -57,9 +58,8 @@ class Pooling:
         self.modes = ["lasttoken" if is_decoder else "mean"]
         for folder in self._folders("Pooling"):
             settings = read_document(self._file(f"{folder}/config.json"), "pooling config")
-            named = settings.get("pooling_mode") or [
-                mode for mode, key in _MODES.items() if settings.get(key)
-            ]
+            switched_on = [mode for mode, key in _MODES.items() if settings.get(key)]
+            named = settings.get("pooling_mode") or switched_on
             self.modes = [named] if isinstance(named, str) else list(named)
             if not self.modes or not _MODES.keys() >= set(self.modes):
                 raise Unsupported(f"{workload.model} pools by {named!r}; autofit knows {', '.join(_MODES)}")
@@ -88,11 +88,9 @@ class Pooling:
     def __call__(self, hidden: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         """Embeddings of length 1, in fp32, of texts that are padded on the right."""
         pooled = torch.cat([_pooled(mode, hidden.float(), mask) for mode in self.modes], dim=-1)
-        for weights, activation in self._dense:
-            pooled = activation(
-                torch.nn.functional.linear(pooled, weights["linear.weight"], weights.get("linear.bias"))
-            )
-        return torch.nn.functional.normalize(pooled, dim=-1)
+        for dense, activation in self._dense:
+            pooled = activation(functional.linear(pooled, dense["linear.weight"], dense.get("linear.bias")))
+        return functional.normalize(pooled, dim=-1)
 
     def save(self, folder: Path) -> None:
         """The files with which SentenceTransformer loads the trained model, and pools as training did."""
@@ -103,10 +101,9 @@ class Pooling:
                 for at, (kind, path) in enumerate(kinds.items())
             ]
             switches = {key: mode in self.modes for mode, key in _MODES.items()}
+            settings = {"word_embedding_dimension": self._width, **switches}
             (folder / "1_Pooling").mkdir(exist_ok=True)
-            (folder / "1_Pooling/config.json").write_text(
-                json.dumps({"word_embedding_dimension": self._width, **switches}, indent=2)
-            )
+            (folder / "1_Pooling/config.json").write_text(json.dumps(settings, indent=2))
             (folder / MODULES).write_text(json.dumps(modules, indent=2))
             return
         configs = [f"{path}/config.json" for path in (*self._folders("Pooling"), *self._folders("Dense"))]

@@ -5,7 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from autofit.errors import BadInput, first_line
+from autofit.data.table import as_bad_input
+from autofit.errors import BadInput
 from autofit.hooks.upstream import lookup, replace
 from autofit.setup import Workload
 from autofit.source import optional_file
@@ -39,17 +40,12 @@ def require_processor(workload: Workload) -> Any:
         source, revision = workload.adapter, None  # It may have a chat template that the base model lacks.
     kind = "tokenizer" if task.processor_class == "AutoTokenizer" else "processor"
     step = f"save one beside the model, or give data that is already encoded as {task.input_name}"
-    try:
-        processor = _auto_class(task.processor_class).from_pretrained(
-            source,
-            revision=revision,
-            trust_remote_code=workload.trust_remote_code,
-            **task.processor_options,
-        )
-    except Exception as error:  # Each tokenizer class fails in its own way when its files are missing.
-        raise BadInput(f"{source} has no {kind} that loads ({first_line(error)}); {step}") from error
+    options = {"trust_remote_code": workload.trust_remote_code, **task.processor_options}
+    with as_bad_input(f"{source} has no {kind} that loads", step):
+        processor = _auto_class(task.processor_class).from_pretrained(source, revision=revision, **options)
     tokenizer = getattr(processor, "tokenizer", processor)
-    if hasattr(tokenizer, "all_special_ids") and _is_empty(tokenizer):
+    # From a config alone, transformers builds a tokenizer that has little but its special tokens.
+    if hasattr(tokenizer, "all_special_ids") and len(tokenizer) - len(set(tokenizer.all_special_ids)) < 4:
         raise BadInput(f"{source} has no tokenizer; {step}")
     if template := getattr(processor, "chat_template", None):
         tokenizer.chat_template = template  # A vision-language model keeps it in its processor.
@@ -63,8 +59,3 @@ def _do_without_video() -> None:
         path = "transformers.processing_utils:ProcessorMixin.get_attributes"
         every = lookup(path).__func__
         replace(path, classmethod(lambda kind: [name for name in every(kind) if name != "video_processor"]))
-
-
-def _is_empty(tokenizer: Any) -> bool:
-    """From a config alone, transformers builds a tokenizer that has little but its special tokens."""
-    return len(tokenizer) - len(set(tokenizer.all_special_ids)) < 4

@@ -37,9 +37,8 @@ def bitsandbytes_settings(config: Any, setup: Setup) -> dict[str, Any]:
     if not bits(own):
         return dict(wanted)
     own = {key: value for key, value in own.items() if key.startswith(("load_in", "bnb_", "llm_int8"))}
-    own["bnb_4bit_compute_dtype"] = (
-        wanted.get("bnb_4bit_compute_dtype") or setup.mixed_dtype or setup.model.get("dtype", "float32")
-    )
+    computes_in = setup.mixed_dtype or setup.model.get("dtype", "float32")
+    own["bnb_4bit_compute_dtype"] = wanted.get("bnb_4bit_compute_dtype") or computes_in
     if new_head := wanted.get("llm_int8_skip_modules"):
         own["llm_int8_skip_modules"] = sorted({*new_head, *(own.get("llm_int8_skip_modules") or ())})
     return own

@@ -17,7 +17,7 @@ from autofit.hardware.budget import Budget
 from autofit.library_types import Model, ModelConfig
 from autofit.models import loading, quantization
 from autofit.models.config import config_at_depth, load_config
-from autofit.models.processor import require_processor
+from autofit.models.processor import load_processor
 from autofit.nested import tensors_in
 from autofit.samples.reading import Reading
 from autofit.setup import Images, Setup, Workload
@@ -56,17 +56,12 @@ def sized_for_images(
     try:
         costs = {size: pixels.cost(pixels.inputs_for(config, workload, size)) for size in sizes}
         width, height = max(sizes, key=lambda size: (costs[size], math.prod(size)))
-        images = Images(
-            max_pixels=max_pixels, count=count, width=width, height=height, values=costs[width, height]
-        )
-        workload = workload.replace(images=images)
-        images = (has_processor and _by_processor(workload, config, images)) or _by_model(
-            workload, config, images
-        )
+        values = costs[width, height]
+        images = Images(max_pixels=max_pixels, count=count, width=width, height=height, values=values)
+        counted = _by_processor(workload, config, images) if has_processor else None
+        images = counted or _by_model(workload, config, images)
         if not has_processor:  # Then the inputs are a guess, which the model may not take.
-            _run(
-                workload.replace(images=images.replace(count=1)), config, lambda model, batch: model(**batch)
-            )
+            _run(workload, config, images, lambda model, batch: model(**batch))
     except _WrongWidth as wrong:
         # No checkpoint can be so, but a config that was written by hand can.
         key, (made, taken) = "vision_config.out_hidden_size", wrong.args
@@ -82,9 +77,8 @@ def sized_for_images(
         raise
     except Exception as error:  # Each processor and each model fails in its own way.
         step = "" if has_processor else "; save its processor beside its config"
-        raise Unsupported(
-            f"the images of {workload.model} cannot be sized ({first_line(error)}){step}"
-        ) from error
+        problem = f"the images of {workload.model} cannot be sized"
+        raise Unsupported(f"{problem} ({first_line(error)}){step}") from error
     note = f"Sized for {f'{count} images' if count > 1 else 'one image'} of {width}×{height} in each sample"
     if images.tokens:
         note += f", which adds {count * (images.tokens + images.tags):,} tokens to its text"
@@ -113,17 +107,12 @@ def _in_data(reading: Reading, max_pixels: int | None) -> tuple[list[Size], int]
 
 
 def _by_processor(workload: Workload, config: ModelConfig, images: Images) -> Images | None:
-
-    try:
-        processor = require_processor(workload)
-    except BadInput:  # It may have no tokenizer.
-        return None
-    if (mark := getattr(processor, "image_token", None)) is None:
+    processor = load_processor(workload)  # It may have no tokenizer, and then does not load.
+    if processor is None or (mark := getattr(processor, "image_token", None)) is None:
         return None
     image = Image.new("RGB", (images.width, images.height), "gray")
-    (ids,) = processor(text=[str(mark)], images=[[image]], add_special_tokens=False, return_tensors="pt")[
-        "input_ids"
-    ]
+    made = processor(text=[str(mark)], images=[[image]], add_special_tokens=False, return_tensors="pt")
+    (ids,) = made["input_ids"]
     tokens = int((ids == pixels.image_token(config)).sum())
     return images.replace(tokens=tokens, tags=len(ids) - tokens)
 
@@ -140,19 +129,16 @@ def _by_model(workload: Workload, config: ModelConfig, images: Images) -> Images
     """Run the vision tower on fake tensors, and count the features that come out."""
     if pixels.image_token(config) is None:
         return images
-    shapes, width = _run(
-        workload.replace(images=images.replace(count=1, tokens=1)),
-        config,
-        lambda model, batch: (_features(model, batch), model.get_input_embeddings().weight.shape[1]),
-    )
+    shapes, width = _run(workload, config, images.replace(tokens=1), _features)
     if shapes and shapes[0][-1] != width:
         raise _WrongWidth(shapes[0][-1], width)
     return images.replace(tokens=sum(shape.numel() for shape in shapes) // width)
 
 
-def _run(workload: Workload, config: ModelConfig, use: Callable[[Model, Batch], Any]) -> Any:
-    """Call `use` with a shallow model and one short sample, on fake tensors."""
-    one, task, text = workload.replace(seq_len=8), get_task(workload.task), config.get_text_config()
+def _run(workload: Workload, config: ModelConfig, images: Images, use: Callable[[Model, Batch], Any]) -> Any:
+    """Call `use` with a shallow model and one short sample of one image, on fake tensors."""
+    one = workload.replace(seq_len=8, images=images.replace(count=1))
+    task, text = get_task(workload.task), config.get_text_config()
     try:
         shallow = config_at_depth(config, text.num_hidden_layers, min(2, text.num_hidden_layers))
         loading.skeleton(one, Setup(), shallow)
@@ -163,25 +149,28 @@ def _run(workload: Workload, config: ModelConfig, use: Callable[[Model, Batch], 
         return use(model, task.collate([task.sample(config, one, 0)], config, one))
 
 
-def _features(model: Model, batch: Batch) -> list[torch.Size]:
+def _features(model: Model, batch: Batch) -> tuple[list[torch.Size], int]:
+    """The shapes of the image's features, and the width that the text model takes."""
+
     def count(*args: object, inputs_embeds: object = None, **kwargs: object) -> None:
         raise _Counted(_shapes([inputs_embeds, *args, *kwargs.values()])[1:])  # The text's come first.
 
+    width = model.get_input_embeddings().weight.shape[1]
     mergers = [(module, name) for module in model.modules() for name in _MERGERS if hasattr(module, name)]
     for module, name in mergers:
         setattr(module, name, count)
     if not mergers:
         owner = next((module for module in model.modules() if hasattr(module, "get_image_features")), None)
         if owner is None:
-            return []
+            return [], width
         names = inspect.signature(owner.get_image_features).parameters
         made = owner.get_image_features(**{name: value for name, value in batch.items() if name in names})
-        return _shapes([getattr(made, "pooler_output", made)])
+        return _shapes([getattr(made, "pooler_output", made)]), width
     try:
         model(**batch)
     except _Counted as counted:
-        return list(counted.args[0])
-    return []
+        return list(counted.args[0]), width
+    return [], width
 
 
 def _shapes(values: object) -> list[torch.Size]:

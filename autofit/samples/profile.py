@@ -41,8 +41,7 @@ class Measurement:
         self._examples: list[Row] = []
         # For each raw sample, whether it is plain text.
         self._plain = bytearray()
-        if self._came_encoded:
-            reading.require_length()
+        reading.require_length()
         lengths = self._measure(reading.ready_rows()) if self._came_encoded else self._of_raw()
         if not len(lengths):
             raise reading.no_samples()
@@ -51,15 +50,12 @@ class Measurement:
         self.is_plain = np.frombuffer(self._plain or bytes(len(lengths)), dtype=bool)
 
     def _of_raw(self) -> Lengths:
-        reading = self._reading
-        found = array("q")
+        reading, found = self._reading, array("q")
         for place, sample in reading.samples():
             found.append(size_of(sample))
             with located(place):
                 self._plain.append(reading.task.plain_text(sample) is not None)
         sizes = np.asarray(found)
-        if not len(sizes):
-            raise reading.no_samples()
         chosen, shares = _chosen(sizes), list[float]()
 
         def clipped() -> Iterator[Placed]:
@@ -70,7 +66,8 @@ class Measurement:
 
         measured = self._measure(reading.encoded(clipped()))
         measured[:, 0] = measured[:, 0] / shares
-        self._estimated = reading.task.has_length and (len(chosen) < len(sizes) or bool(min(shares) < 1))
+        is_partial = len(chosen) < len(sizes) or any(share < 1 for share in shares)
+        self._estimated = reading.task.has_length and is_partial
         if len(chosen) == len(sizes):
             return measured
         # A sample that was not encoded is taken to be like the one nearest in the order of sizes.
@@ -84,21 +81,16 @@ class Measurement:
         vocabulary = tokens.text_setting(config, "vocab_size") if task.has_length else 0
         for place, row in records:
             with located(place):
-                found.extend(
-                    (task.input_length(row), task.target_length(row, config), task.first_scored(row))
-                )
+                lengths = task.input_length(row), task.target_length(row, config), task.first_scored(row)
+                found.extend(lengths)
                 if task.has_length and self._came_encoded:
                     self._longest_stored = max(self._longest_stored, np.size(row["input_ids"]))
                 if task.new_head and self._came_encoded:
                     self._classes = max(self._classes, self._classes_needed(row))
-                if (
-                    task.has_length
-                    and (most := tokens.unpadded(row, "input_ids").max(initial=0)) >= vocabulary
-                ):
-                    raise BadInput(
-                        f"the token id {most} is beyond the model's {vocabulary} tokens; "
-                        "encode the data with this model's tokenizer"
-                    )
+                most = tokens.unpadded(row, "input_ids").max(initial=0) if task.has_length else -1
+                if most >= vocabulary:
+                    step = "encode the data with this model's tokenizer"
+                    raise BadInput(f"the token id {most} is beyond the model's {vocabulary} tokens; {step}")
             if not self._examples and not self._came_encoded:
                 self._examples.append(row)
         return np.array(found).reshape(-1, 3)

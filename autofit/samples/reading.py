@@ -78,39 +78,23 @@ class Reading:
         names = self.table.class_names.get(self.roles.answer or "", ())
         if self._given_classes is not None:
             return self._given_classes.with_stored_names(names)
-        values = (
-            (place, label)
-            for place, sample in self.samples()
-            for label in (sample.answer if self.task.labels_tokens else [sample.answer])
-        )
-        return find_classes(
-            values,
-            self.config,
-            names,
-            wants_scores=self.wants_scores,
-            given_count=self._given_count,
-            are_tags=self.task.labels_tokens,
-        )
+        are_tags, config, overrides = self.task.labels_tokens, self.config, self.workload.overrides
+        answers = ((place, sample.answer) for place, sample in self.samples())
+        # The number of classes that the user set: not transformers' default of 2, a trained head's or a search's.
+        is_set = "num_labels" in overrides or (config.num_labels > 2 and not self._has_head)
+        given = config.num_labels if is_set and "label2id" not in overrides else None
+        return find_classes(answers, config, names, self.wants_scores, given, are_tags)
 
     @property
     def _has_head(self) -> bool:
         return any(self.task.owns(name, self.config) for name in self.config.architectures or ())
 
     @property
-    def _given_count(self) -> int | None:
-        """The number of classes that the user set: not transformers' default of 2, a trained head's or a search's."""
-        overrides, count = self.workload.overrides, int(self.config.num_labels)
-        is_set = "num_labels" in overrides or (count > 2 and not self._has_head)
-        return count if is_set and "label2id" not in overrides else None
-
-    @property
     def wants_scores(self) -> bool:
         """Whether whole numbers are scores. Some configs with no head at all say num_labels=1."""
-        config = self.config
-        is_meant = (
-            self._has_head or "num_labels" in self.workload.overrides or config.problem_type == "regression"
-        )
-        return config.num_labels == 1 and is_meant and not self.task.labels_tokens
+        is_asked = "num_labels" in self.workload.overrides or self.config.problem_type == "regression"
+        is_meant = is_asked or self._has_head
+        return self.config.num_labels == 1 and is_meant and not self.task.labels_tokens
 
     @property
     def notes(self) -> list[str]:
@@ -206,9 +190,7 @@ class Reading:
 
     def require_length(self) -> None:
         if self.table.dataset is not None and not hasattr(self.table.dataset, "__len__"):
-            raise BadInput(
-                "a streamed dataset can be neither counted nor encoded here; give one with a length"
-            )
+            raise BadInput("a streamed dataset can be neither counted nor encoded; give one with a length")
 
     def no_samples(self) -> BadInput:
         why = " ".join(self.notes) or "Every input is empty."
@@ -216,13 +198,8 @@ class Reading:
         return BadInput(f"{self.table.name} has no samples to train on; {step}. {why}")
 
     def _name_unused(self, used: Iterable[str | None]) -> None:
-        taken = {name for name in used if name}
-        unused = [
-            name
-            for name in self.table.examples
-            if name not in taken and not any(name.startswith(f"{outer}.") for outer in taken)
-        ]
-        if unused:
+        taken = tuple(f"{name}." for name in used if name)
+        if unused := [name for name in self.table.examples if not f"{name}.".startswith(taken)]:
             self.table.notes.append(f"Columns left out: {listed(unused)}.")
 
 

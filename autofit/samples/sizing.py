@@ -78,9 +78,8 @@ def with_classes(workload: Workload, config: ModelConfig, classes: Classes) -> W
         if wanted < classes.count:
             raise BadInput(f"the data has {classes.count} classes, more than --set num_labels={wanted}")
     if classes.names and list(classes.names) != [config.id2label.get(at) for at in range(config.num_labels)]:
-        spare = (
-            f"LABEL_{at}" for at in range(len(classes.names), overrides.get("num_labels", config.num_labels))
-        )
+        count = overrides.get("num_labels", config.num_labels)
+        spare = (f"LABEL_{at}" for at in range(len(classes.names), count))
         overrides["label2id"] = {name: number for number, name in enumerate([*classes.names, *spare])}
     return workload.replace(overrides=overrides)
 
@@ -92,10 +91,8 @@ def retrained_for(classes: Classes, workload: Workload, config: ModelConfig) -> 
     if fits and (is_stored or not classes.names):
         return workload
     if classes.count > max(config.num_labels, _FEW_CLASSES):
-        warnings.warn(
-            f"The data has {classes.count} classes and the fit had {config.num_labels}, so it may take more memory.",
-            stacklevel=2,
-        )
+        text = f"The data has {classes.count} classes and the fit had {config.num_labels}, so it may take more memory."
+        warnings.warn(text, stacklevel=2)
     overrides = {key: value for key, value in workload.overrides.items() if key != "label2id"}
     workload = workload.replace(overrides={**overrides, "num_labels": classes.count})
     return with_classes(workload, load_config(workload), classes)

@@ -54,10 +54,9 @@ def infer_task(config: ModelConfig) -> Task:
         supported = [task for task in supported if task.name != "image-text"]  # Its list has text models too.
     pretraining = [task for kind in _PRETRAINING for task in supported if type(task) is kind]
     architecture = next(iter(getattr(config, "architectures", None) or ()), None)
-    if architecture:
-        for task in (*pretraining, *supported):
-            if task.name != "embedding" and task.owns(architecture, config):
-                return task
+    for task in (*pretraining, *supported):
+        if architecture and task.name != "embedding" and task.owns(architecture, config):
+            return task
     if pretraining and (not architecture or architecture.endswith(_HEADLESS_ENDINGS)):
         return pretraining[0]
     name = architecture or f"a model of type {config.model_type}"

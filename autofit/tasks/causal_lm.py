@@ -74,8 +74,7 @@ class CausalLm(Task):
 
     def read(self, row: Row, roles: Roles, encoder: Encoder, note: Note) -> Raw | None:
         if not roles.parts:
-            sample = super().read(row, roles, encoder, note)
-            if sample is None:
+            if (sample := super().read(row, roles, encoder, note)) is None:
                 return None
             pieces = [as_turns(value, note) for value in sample.inputs if not is_blank(value)]
             if not all(pieces):

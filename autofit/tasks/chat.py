@@ -36,7 +36,7 @@ class Template:
         self._wants_parts = False
         asked = [{**_USER, "content": _MARK}, _ASSISTANT]
         if not self._shows(asked):
-            self._wants_parts = True
+            self._wants_parts = True  # Kept only if it helps.
             self._wants_parts = self._shows(asked)
         self._has_system = self._shows([{"role": "system", "content": _MARK}, _USER, _ASSISTANT])
         function = {"name": _MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
@@ -113,8 +113,7 @@ class Template:
 
     def answers(self, text: str, turns: Sequence[Turn], tools: Tools) -> list[Span]:
         """Where each scored turn is in the rendered text, from after its header through its closing token."""
-        spans = self._marked(turns, tools)
-        if spans is not None:
+        if (spans := self._marked(turns, tools)) is not None:
             return spans
         spans = []
         for index, turn in enumerate(turns):

@@ -85,8 +85,7 @@ class TokenClassification(Task):
         return finder.input_and_answer(columns.WORDS, columns.TAGS)
 
     def read(self, row: Row, roles: Roles, encoder: Encoder, note: Note) -> Raw | None:
-        sample = super().read(row, roles, encoder, note)
-        if sample is None:
+        if (sample := super().read(row, roles, encoder, note)) is None:
             return None
         words, tags = [as_text(word) for word in as_list(sample.inputs[0])], as_list(sample.answer)
         if len(words) != len(tags):

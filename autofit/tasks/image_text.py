@@ -233,19 +233,15 @@ def _decoded(source: object) -> object:
 def _within_fit(image: Image.Image, encoder: Encoder) -> Image.Image:
     """Scaled down to the most pixels, and further if its shape would still take more than the fit has."""
     fitted, process = _fitted(encoder), encoder.processor.image_processor
-    size = pixels.capped(image.size, fitted.max_pixels)
+    size, width, height = pixels.capped(image.size, fitted.max_pixels), fitted.width, fitted.height
     # A processor rounds the sides, so an image that is just too costly needs only a few pixels less.
     for scaled in (size, pixels.capped(size, 0.85 * size[0] * size[1])):
         image = image if scaled == image.size else image.resize(scaled)
-        if scaled == (fitted.width, fitted.height):
+        if scaled == (width, height) or pixels.cost(process([image], return_tensors="pt")) <= fitted.values:
             return image
-        if pixels.cost(process([image], return_tensors="pt")) <= fitted.values:
-            return image
-    shape = f"{fitted.width}×{fitted.height}"
-    warnings.warn(
-        f"Images whose shape takes more memory than was fitted are padded to {shape}.", stacklevel=2
-    )
-    return ImageOps.pad(image, (fitted.width, fitted.height))
+    text = f"Images whose shape takes more memory than was fitted are padded to {width}×{height}."
+    warnings.warn(text, stacklevel=2)
+    return ImageOps.pad(image, (width, height))
 
 
 def _moved(labels: Ids, ids: Ids, expanded: Ids) -> Ids:

@@ -126,7 +126,7 @@ def test_a_photo_is_never_whole_while_the_model_trains(tmp_path, name, options):
     photo = Image.linear_gradient("L").resize((2400, 1800)).convert("RGB")
     photo.save(tmp_path / name, **options)
     stored = media.store_image(name, tmp_path, 400)
-    assert bool(stored["path"]) == (name == "a.jpg" and not options)
+    assert (stored == tmp_path / name) == (name == "a.jpg" and not options)
     small = media.load_image(stored, 3, 400)
     assert small.size == (600, 450)
     assert np.abs(np.asarray(small, float) - np.asarray(photo.resize(small.size), float)).max() < 4
