@@ -1,5 +1,7 @@
 """What the commands and the Python functions share: from a Call to a document, leaving nothing behind."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -18,6 +20,7 @@ from autofit.process.deadline import Deadline, OutOfTime
 from autofit.programs.command import CommandProgram
 from autofit.programs.model import ModelProgram
 from autofit.programs.user_settings import OwnSettings, as_they_stand
+from autofit.ranks import Ranks
 from autofit.result import Candidate, EstimateResult, SearchResult, SweepTable
 from autofit.search import sweep as sweeping
 from autofit.search.loop import Search
@@ -34,13 +37,18 @@ from autofit.trial.runner import Runner
 def opened(call: Call, progress: Progress, *, searches: bool) -> Iterator[Program]:
     job, deadline, machine = call.job, Deadline(call.job.timeout_s), probe()
     resolve(job, machine, runs_trials=False)  # Bad flags are refused before anything is fetched.
-    with ExitStack() as stack:
+    for key, words in job.pins.items():
+        if len(words) > 1 and not searches:
+            raise BadInput(
+                f"{as_flag(key, ','.join(words))} names several recipes; give one value, or use sweep --vary"
+            )
+    with _in_time(job), ExitStack() as stack:
         program: Program
         if call.own_code is not None:
-            runner = Runner(CommandLauncher(call.own_code, deadline), job.trial_timeout_s)
-            program = CommandProgram(
-                machine, call.own_code, stack.enter_context(closing(runner)), progress, searches
+            runner = stack.enter_context(
+                closing(Runner(CommandLauncher(call.own_code, deadline), job.trial_timeout_s))
             )
+            program = CommandProgram.start(job, machine, call.own_code, runner, progress, searches)
         else:
             progress.status("Reading the model")
             predictor = stack.enter_context(closing(Predictor(None, deadline)))
@@ -63,10 +71,15 @@ def opened(call: Call, progress: Progress, *, searches: bool) -> Iterator[Progra
             program = ModelProgram(
                 machine, predictor, workload, settings, deadline, stack, call.apart.get("data")
             )
-        try:
-            yield program
-        except OutOfTime:
-            raise AutofitError(f"--timeout {job.timeout_s:g}s ran out before there was any result") from None
+        yield program
+
+
+@contextmanager
+def _in_time(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except OutOfTime:
+        raise AutofitError(f"--timeout {job.timeout_s:g}s ran out before there was any result") from None
 
 
 def find(call: Call, progress: Progress) -> SearchResult:
@@ -110,15 +123,6 @@ def _require_verdict(why_not: str | None) -> None:
         raise Unsupported(f"no verdict: {why_not}")
 
 
-def _one_recipe(program: Program, job: Job, target: Target) -> ResolvedJob:
-    for key, words in job.pins.items():
-        if len(words) > 1:
-            raise BadInput(
-                f"{as_flag(key, ','.join(words))} names several recipes; give one value, or use sweep --vary"
-            )
-    return program.settle(job, target)
-
-
 def _run_of_plain_recipe(resolved: ResolvedJob, runner: Runner | None, progress: Progress) -> Run:
     """Its trial, or with no runner its prediction."""
     blank, known = resolved.space.blank(resolved.space.plain()), resolved.known
@@ -136,7 +140,7 @@ def _run_of_plain_recipe(resolved: ResolvedJob, runner: Runner | None, progress:
 def estimate(call: Call, progress: Progress) -> EstimateResult:
     with opened(call, progress, searches=False) as program:
         target, runner = program.target(call.job, wants_trials=False)
-        resolved = _one_recipe(program, call.job, target)
+        resolved = program.settle(call.job, target)
         if reason := resolved.program.why_no_verdict(resolved):
             return EstimateResult(**resolved.document(), **vars(as_they_stand(resolved, reason)))
         run = _run_of_plain_recipe(resolved, runner, progress)
@@ -150,10 +154,9 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
         estimator.learn([run])
         (predicted,) = estimator.predict([recipe])
         changes = effects.of_estimate(resolved, predicted, call.job) if predicted.breakdown else []
-        remarks, document = resolved.program.remarks(resolved, recipe, run), resolved.document()
-        document["notes"] = list(dict.fromkeys([*document["notes"], *remarks.notes]))
+        remarks = resolved.program.remarks(resolved, run)
         return EstimateResult(
-            **document,
+            **resolved.document(remarks.notes),
             **vars(candidate),
             why=why(
                 resolved.budget,
@@ -171,27 +174,23 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
 def sweep(call: Call, progress: Progress) -> SweepTable:
     varied = sweeping.parse_values(assignments(call.apart.get("vary", {}), "--vary"))
     measures = bool(call.apart.get("measure"))
+    job = call.job.replace(predict=call.job.predict and not measures)
     # By the numbers of cards and of machines, which a sweep may vary.
-    targets: dict[tuple[int, int], tuple[Target, Runner | None]] = {}
+    targets: dict[Ranks, tuple[Target, Runner | None]] = {}
 
-    def settle(program: Program, job: Job) -> ResolvedJob:
-        if (job.gpus, job.nodes) not in targets:
-            targets[job.gpus, job.nodes] = program.target(
-                job.replace(predict=job.predict and not measures), wants_trials=measures
-            )
-        target, runner = targets[job.gpus, job.nodes]
+    def settle(program: Program, job: Job) -> tuple[ResolvedJob, Runner | None]:
+        if (ranks := Ranks(job.gpus, job.nodes)) not in targets:
+            target, runner = targets[ranks] = program.target(job, wants_trials=measures)
+            if runner and (reason := runner.why_unusable()):
+                raise AutofitError(reason)
+        target, runner = targets[ranks]
         if measures and runner is None:
             raise BadInput(
                 f"--measure needs {target.budget.describe()} here; leave it out to predict, or add --device virtual"
             )
-        resolved = _one_recipe(program, job, target)
-        targets.setdefault((resolved.job.gpus, resolved.job.nodes), (resolved.target, runner))
-        return resolved
+        return program.settle(job, target), runner
 
-    def judged(resolved: ResolvedJob) -> Candidate:
-        _, runner = targets[resolved.job.gpus, resolved.job.nodes]
-        if runner and (reason := runner.why_unusable()):
-            raise AutofitError(reason)
+    def judged(resolved: ResolvedJob, runner: Runner | None) -> Candidate:
         candidate = _run_of_plain_recipe(resolved, runner, progress).candidate
         if candidate.ran:
             progress.finished(candidate, reused=False)
@@ -199,4 +198,4 @@ def sweep(call: Call, progress: Progress) -> SweepTable:
 
     with opened(call, progress, searches=False) as program:
         progress.status("Sweeping")
-        return sweeping.sweep(program, call.job, varied, settle, judged)
+        return sweeping.sweep(program, job, varied, settle, judged)

@@ -2,23 +2,24 @@
 
 import os
 import shlex
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from autofit.description import Description
 from autofit.errors import BadInput, Unsupported
 from autofit.hardware.machine import Machine
 from autofit.hardware.resolve import Target, resolve
 from autofit.job import Job, short_name
-from autofit.plugin import Context, Recipe
+from autofit.plugin import Context
 from autofit.programs.command_space import CommandSpace
 from autofit.registry import registry
 from autofit.result import Candidate
 from autofit.search.program import Estimator, Program, Progress, Remarks, ResolvedJob
 from autofit.search.recordings import Recording, Recordings
-from autofit.search.space import ACCUM, BATCH, recipe_of
+from autofit.search.space import ACCUM, BATCH
 from autofit.search.study import store, stored_runs, study_key
 from autofit.secrets import without_secrets
 from autofit.setup import COMMAND_TASK, Builder, Setup, Workload
@@ -34,166 +35,95 @@ _LONGEST_TITLE = 60
 @dataclass
 class CommandProgram(Program):
     machine: Machine
-    # With the command's secrets, which no result may have.
     workload: Workload
     runner: Runner
-    progress: Progress
     searches: bool
-    # The job and the target as its first run has settled them, that run, and the key of its stored runs.
-    _started: tuple[Job, Target, Run, str | None] | None = None
-    _recordings: list[Recording] = field(default_factory=list)
+    # The hardware for as many ranks as it starts, its run as it is, and the key under which its runs are stored.
+    hardware: Target
+    first: Run
+    key: str | None
+    recordings: list[Recording] = field(default_factory=list)
+    decides = ("seq_len", "target_len", "max_pixels", "gpus", "nodes")
+
+    @classmethod
+    def start(
+        cls,
+        job: Job,
+        machine: Machine,
+        workload: Workload,
+        runner: Runner,
+        progress: Progress,
+        searches: bool,
+    ) -> Self:
+        """Run the command as it is, unless an earlier search has."""
+        target, key = _target(job, machine), None
+        if searches and workload.command:  # Nothing tells when a function has changed.
+            variables = {name: value for name, value in os.environ.items() if name not in _SHELLS_OWN}
+            key = study_key(job, target, machine, workload, variables)
+        earlier = next((run for run in stored_runs(key, target.budget) if run.candidate.unchanged), None)
+        first = earlier or _as_it_is(Trial(Candidate(recipe={}), workload, Setup(), target), runner, progress)
+        if (launches := first.observations.launches) and target.budget.world_size == 1:
+            job = job.replace(gpus=launches[0], nodes=launches[1])
+            return cls.start(job, machine, workload, runner, progress, searches)
+        if first.error:
+            raise first.error
+        if earlier is None:
+            store(key, first := _with_recipe(first, target), target.budget)
+        if searches:
+            progress.finished(first.candidate, reused=earlier is not None)
+        return cls(machine, stored(workload), runner, searches, target, first, key)
 
     def target(self, job: Job, *, wants_trials: bool) -> tuple[Target, Runner]:
-        """A card that is not here is a virtual one."""
-        if job.predict and not job.names_a_card:
-            raise BadInput(
-                "a command is judged by running it; leave out --predict, or name a virtual card with --gpu"
-            )
-        target = resolve(job, self.machine, runs_trials=True)
-        if not target.takes_trials or (job.predict and target.budget.on_gpu):
-            target = resolve(job.replace(device="virtual"), self.machine, runs_trials=True)
-        return target, self.runner
+        return self.hardware, self.runner
 
     def settle(self, job: Job, target: Target | None = None) -> ResolvedJob:
-        if self._started is None:
-            self._started = self._start(job)
-        started, target, first, _ = self._started
-        seen, own = first.observations, first.observations.setup
-        if self.searches and first.candidate.outcome == "unsupported":
-            raise Unsupported(f"no verdict: {first.candidate.reason}")
+        seen, candidate, budget = self.first.observations, self.first.candidate, self.hardware.budget
+        if self.searches and candidate.outcome == "unsupported":
+            raise Unsupported(f"no verdict: {candidate.reason}")
         if not seen.trainer and (self.searches or job.pins or job.effective_batch):
             raise Unsupported(
                 "only a command that trains with a transformers Trainer can be changed, and this one has a loop of its own; "
                 "`autofit estimate -- COMMAND` with no pins says whether it fits"
                 if seen.steps
-                else f"the command did not come to train ({first.candidate.reason}), so there is nothing to change"
+                else f"the command did not come to train ({candidate.reason}), so there is nothing to change"
             )
-        context = self._context(job, target, seen)
-        total = context.budget.ranks.effective_batch(own.batch_size, own.grad_accum)
-        job = job.replace(
-            gpus=started.gpus, nodes=started.nodes, effective_batch=job.effective_batch or total
+        total = job.effective_batch or _context(job, self.hardware, seen).budget.ranks.effective_batch(
+            *seen.setup.batch
         )
         # What changes the training stays as it is, unless a flag frees it.
         keys = {one.key for one in registry().strategies.values() if one.changes_training and self.searches}
-        held = {key: value for key, value in recipe_of(own, context).items() if key in keys - job.pins.keys()}
-        return self._resolved(job.pinned(**held), target, first, frozenset(held))
+        held = {key: candidate.recipe[key] for key in sorted(keys - job.pins.keys())}
+        job = job.replace(gpus=budget.gpus, nodes=budget.nodes, effective_batch=total).pinned(**held)
+        return self.resolve(job, self.hardware, frozenset(held))
 
-    def resolve(self, job: Job, target: Target | None = None) -> ResolvedJob:
-        assert self._started is not None
-        started, _, first, _ = self._started
-        if (job.gpus, job.seq_len) != (started.gpus, started.seq_len):
+    def resolve(
+        self, job: Job, target: Target | None = None, held: frozenset[str] = frozenset()
+    ) -> ResolvedJob:
+        if job.seq_len or job.gpus != self.hardware.budget.gpus:
             raise BadInput("the command decides its length and its number of ranks")
-        return self._resolved(
-            job, target or resolve(job, self.machine, runs_trials=False), first, frozenset()
-        )
-
-    def _resolved(self, job: Job, target: Target, first: Run, held: frozenset[str]) -> ResolvedJob:
-        context = self._context(job, target, first.observations)
+        target = target or resolve(job, self.machine, runs_trials=False)
+        context = _context(job, target, self.first.observations)
         description = Description(
-            workload=stored(self.workload).replace(seq_len=context.seq_len), facts=context.model
+            workload=self.workload.replace(seq_len=context.seq_len), facts=context.model
         )
-        return ResolvedJob(self, job, target, description, CommandSpace(context, first, held), known=first)
-
-    def _context(self, job: Job, target: Target, seen: Observations) -> Context:
-        budget = (
-            target.budget
-            if seen.world_size == target.budget.world_size
-            else target.budget.replace(gpus=seen.world_size, nodes=1)
+        return ResolvedJob(
+            self, job, target, description, CommandSpace(context, self.first, held), self.first
         )
-        facts = seen.model.replace(
-            refusals=seen.refusals, sums_tokens=seen.loss == "sum" and not seen.has_own_loss
-        )
-        return Context(job, budget.replace(here=True), facts, seen.longest or seen.tokens)
-
-    def _start(self, job: Job) -> tuple[Job, Target, Run, str | None]:
-        """Run the command as it is, unless an earlier search has."""
-        target, _ = self.target(job, wants_trials=True)
-        variables = {name: value for name, value in os.environ.items() if name not in _SHELLS_OWN}
-        key = None
-        if self.searches and self.workload.command:  # Nothing tells when a function has changed.
-            key = study_key(job, target, self.machine, self.workload, variables)
-        first = next((run for run in stored_runs(key, target.budget) if run.candidate.unchanged), None)
-        reused = first is not None
-        if first is None:
-            first = self._as_it_is(target)
-            if launches := first.observations.launches:
-                if target.budget.world_size > 1:
-                    flags = f"--gpus {launches[0]} --nodes {launches[1]}".removesuffix(" --nodes 1")
-                    raise BadInput(
-                        f"the command starts {launches[0] * launches[1]} ranks, "
-                        f"and the budget has {target.budget.world_size}; use {flags}"
-                    )
-                return self._start(job.replace(gpus=launches[0], nodes=launches[1]))
-            first = self._with_recipe(
-                first, self._context(job.replace(pins={}, effective_batch=None), target, first.observations)
-            )
-            store(key, first, target.budget)
-        if self.searches:
-            self.progress.finished(first.candidate, reused)
-        return job, target, first, key
-
-    def _as_it_is(self, target: Target) -> Run:
-        run = self._run(target, "the command", Observations())
-        seen = run.observations
-        if run.error and not seen.launches:
-            raise run.error
-        if (
-            run.candidate.outcome != "gpu_oom"
-            or run.trace
-            or target.virtual
-            or self.machine.system != "linux"
-        ):
-            return run
-        # The card has stopped it. A virtual one goes on, and tells how much it needs and for what.
-        again = self._run(replace(target, virtual=True), "it to its peak", seen)
-        if again.trace is None:
-            return run
-        verdict = run.candidate if again.candidate.fits else again.candidate
-        return replace(
-            again, candidate=again.candidate.replace(outcome=verdict.outcome, reason=verdict.reason)
-        )
-
-    def _run(self, target: Target, what: str, known: Observations) -> Run:
-        self.progress.status(f"Running {what} on {target.device_words}")
-        return self.runner.trial(Trial(Candidate(recipe={}), self.workload, Setup(), target, known=known))
-
-    def _with_recipe(self, run: Run, context: Context) -> Run:
-        """The recipe that the command's own settings stand for is known only once it has run."""
-        if run.observations.lacks_hub_kernels:
-            run = replace(run, setup=Setup(env={"USE_HUB_KERNELS": "0"}))
-        space, own = CommandSpace(context, run, frozenset()), run.observations.setup
-        blank = space.blank({**space.own, BATCH: 1})
-        recipe = {**blank.recipe, BATCH: own.batch_size, ACCUM: own.grad_accum}
-        known = {"recipe": recipe, "label": blank.label, "lossy_cost": blank.lossy_cost, "unchanged": True}
-        return replace(run, candidate=run.candidate.replace(**known))
 
     def estimator(self, resolved: ResolvedJob) -> Estimator:
-        return Recordings(resolved, self._recordings)
+        return Recordings(resolved, self.recordings)
 
     def earlier_runs(self, resolved: ResolvedJob) -> tuple[str | None, list[Run]]:
-        assert self._started is not None
-        _, _, first, key = self._started
-        later = [run for run in stored_runs(key, resolved.budget) if run.candidate != first.candidate]
-        return key, [first, *later]
+        runs = stored_runs(self.key, resolved.budget)
+        return self.key, [self.first, *(run for run in runs if run.candidate != self.first.candidate)]
 
     def varied(self, job: Job, values: Mapping[str, Any]) -> tuple[Program, Job]:
-        if names := [
-            *values,
-            *(name for name in ("seq_len", "target_len", "max_pixels") if getattr(job, name)),
-        ]:
-            raise BadInput(
-                f"--vary {names[0]}: your own code decides that; a command takes pins and effective-batch"
-            )
-        if self._started and (job.gpus, job.nodes) not in (
-            (1, 1),
-            (self._started[0].gpus, self._started[0].nodes),
-        ):
-            raise BadInput("--vary gpus, nodes: the command's launcher decides those")
+        for name in values:
+            raise BadInput(f"--vary {name}: your own code decides that; vary a pin or effective-batch")
         return self, job
 
-    def remarks(self, resolved: ResolvedJob, recipe: Recipe | None, run: Run | None) -> Remarks:
-        assert resolved.known is not None
-        run, space, own = run or resolved.known, resolved.space, resolved.known.observations.setup
+    def remarks(self, resolved: ResolvedJob, run: Run | None) -> Remarks:
+        run, space, own = run or self.first, resolved.space, self.first.observations.setup
         seen, notes = run.observations, list(run.notes)
         if seen.lacks_hub_kernels:
             notes.append(
@@ -212,18 +142,57 @@ class CommandProgram(Program):
             notes.append(
                 f"The command trains in one process. To use {resolved.budget.world_size} devices, start it with torchrun."
             )
-        weights_bytes = resolved.known.candidate.breakdown.get("weights")
-        if (
-            resolved.known.candidate.ran_out
-            and weights_bytes
-            and own.mixed_dtype
-            and own.model.get("dtype") == "float32"
-        ):
-            notes.append(
-                f"The command loads its weights in fp32, where they take {format_size(weights_bytes)}."
-            )
-        needs_run = recipe and recipe[BATCH] != own.batch_size and seen.needs_run
+        weights_bytes = self.first.candidate.breakdown.get("weights") if self.first.candidate.ran_out else 0
+        if weights_bytes and own.mixed_dtype and own.model.get("dtype") == "float32":
+            notes.append(f"It loads its weights in fp32, where they take {format_size(weights_bytes)}.")
+        needs_run = run.candidate.recipe[BATCH] != own.batch_size and seen.needs_run
         return Remarks(notes, own.replace(deepspeed=None), [], [needs_run] if needs_run else [])
+
+
+def _target(job: Job, machine: Machine) -> Target:
+    """A card that is not here is a virtual one."""
+    if job.predict and not job.names_a_card:
+        raise BadInput(
+            "a command is judged by running it; leave out --predict, or name a virtual card with --gpu"
+        )
+    target = resolve(job, machine, runs_trials=True)
+    if not target.takes_trials or (job.predict and target.budget.on_gpu):
+        return resolve(job.replace(device="virtual"), machine, runs_trials=True)
+    return target
+
+
+def _as_it_is(trial: Trial, runner: Runner, progress: Progress) -> Run:
+    progress.status(f"Running the command on {trial.target.device_words}")
+    run = runner.trial(trial)
+    if run.candidate.outcome != "gpu_oom" or run.trace or trial.target.virtual or sys.platform != "linux":
+        return run
+    # The card has stopped it. A virtual one goes on, and tells how much it needs and for what.
+    progress.status("Running it to its peak on a virtual GPU")
+    again = runner.trial(replace(trial, target=replace(trial.target, virtual=True), known=run.observations))
+    verdict = run.candidate if again.candidate.fits else again.candidate
+    candidate = again.candidate.replace(outcome=verdict.outcome, reason=verdict.reason)
+    return replace(again, candidate=candidate) if again.trace else run
+
+
+def _context(job: Job, target: Target, seen: Observations) -> Context:
+    budget = target.budget.replace(here=True)
+    if seen.world_size != budget.world_size:
+        budget = budget.replace(gpus=seen.world_size, nodes=1)
+    sums_tokens = seen.loss == "sum" and not seen.has_own_loss
+    facts = seen.model.replace(refusals=seen.refusals, sums_tokens=sums_tokens)
+    return Context(job, budget, facts, seen.longest or seen.tokens)
+
+
+def _with_recipe(run: Run, target: Target) -> Run:
+    """The recipe that the command's own settings stand for is known only once it has run."""
+    seen = run.observations
+    if seen.lacks_hub_kernels:
+        run = replace(run, setup=Setup(env={"USE_HUB_KERNELS": "0"}))
+    space = CommandSpace(_context(Job(model=""), target, seen), run, frozenset())
+    blank = space.blank({**space.own, BATCH: 1})
+    recipe = {**blank.recipe, BATCH: seen.setup.batch_size, ACCUM: seen.setup.grad_accum}
+    known = {"recipe": recipe, "label": blank.label, "lossy_cost": blank.lossy_cost, "unchanged": True}
+    return replace(run, candidate=run.candidate.replace(**known))
 
 
 def command_workload(command: Sequence[str]) -> Workload:

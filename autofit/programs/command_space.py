@@ -1,5 +1,6 @@
 """The recipes that a user's own Trainer can be given, each as the changes to its settings."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,9 @@ class CommandSpace(Space):
         """`first` is the run of the command as it is. A loop of the user's own has only its batch."""
         seen = self.seen = first.observations
         strategies = [one for one in registry().strategies.values() if seen.trainer or one.key == BATCH]
-        super().__init__(context, UserSettings(seen.setup, held=held, has_run=True), strategies)
+        # Settings whose two batches happen to be equal would be taken to keep them so. `whole_setup` undoes this.
+        given = seen.setup.merge(training={_EVALUATION_BATCH: sys.maxsize})
+        super().__init__(context, UserSettings(given, held=held, has_run=True), strategies)
         self._own_setup = self.whole_setup(self.own)
         # What every recipe changes, since runs have shown the need.
         self._needed = first.setup

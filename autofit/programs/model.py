@@ -13,7 +13,7 @@ from autofit.hardware.budget import Budget
 from autofit.hardware.machine import Machine
 from autofit.hardware.resolve import Target, resolve
 from autofit.job import DEFAULT_EFFECTIVE_BATCH, Job
-from autofit.plugin import Context, Recipe, Strategy, When
+from autofit.plugin import Context, Strategy, When
 from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline
 from autofit.programs import same_training, user_settings
@@ -146,7 +146,8 @@ class ModelProgram(Program):
         builder = replace(builder, build=partial(builder.build, **values), identity=repr(values))
         return replace(self, workload=self.workload.replace(builder=builder)), job
 
-    def remarks(self, resolved: ResolvedJob, recipe: Recipe | None, run: Run | None) -> Remarks:
+    def remarks(self, resolved: ResolvedJob, run: Run | None) -> Remarks:
+        recipe = run.candidate.recipe if run else None
         options, context = resolved.space.options(recipe) if recipe else [], resolved.space.context
         return Remarks(
             notes=[*(run.notes if run else ()), *user_settings.explained(self.settings, resolved, recipe)],

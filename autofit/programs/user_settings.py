@@ -142,10 +142,8 @@ class OwnSettings:
                 name, files, edits = json.dumps(values), None, {}
             else:
                 assert self.files is not None and config is not None
-                files, edits = (
-                    self.files,
-                    writing.edits(self.files, config, setup, {}, environment.world_size),
-                )
+                files = self.files
+                edits = writing.edits(files, config, setup, {}, environment.world_size)
                 name = repr(list(edits.values()))
             if name not in answers:
                 try:

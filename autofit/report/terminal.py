@@ -268,10 +268,8 @@ def _effects(effects: Sequence[Effect], budget: Budget) -> Table:
 
 
 def _phases(result: EstimateResult) -> Table:
-    is_virtual, predicted = (
-        result.ran_on == "virtual-gpu",
-        result.predicted.phases if result.predicted else {},
-    )
+    is_virtual = result.ran_on == "virtual-gpu"
+    predicted = result.predicted.phases if result.predicted else {}
     columns = []
     if result.budget.on_gpu:
         columns.append(("VRAM predicted", "vram_bytes", predicted))

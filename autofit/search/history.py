@@ -1,13 +1,13 @@
 """What a study's runs say so far: which recipes stand, which is the winner, and which are not worth a run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from autofit.plugin import Recipe
-from autofit.result import Candidate
+from autofit.result import Candidate, SearchResult
 from autofit.search import ranking
 from autofit.search.program import ResolvedJob
-from autofit.search.space import ACCUM, BATCH, identity, is_same
+from autofit.search.space import ACCUM, BATCH, METHOD, identity, is_same
 from autofit.setup import Value
 from autofit.trial.run import Run
 
@@ -97,3 +97,39 @@ class History:
         # What several failures of one cause have in common is the likelier culprit.
         common = [set.intersection(*group) for group in by_cause.values()]
         return list(filter(None, [*common, *(choices for group in by_cause.values() for choices in group)]))
+
+    def result(
+        self, best: Candidate | None, estimates: Sequence[Candidate] = (), notes: Sequence[str] = ()
+    ) -> SearchResult:
+        """With no winner, what is only predicted to fit is left out."""
+        resolved, run = self.resolved, self.run_of(best.recipe) if best else None
+        shown = [one for one in self.candidates if one.ran or not self.is_bettered(one)]
+        ranked = ranking.rank([*shown, *self._never_run(estimates)], resolved.budget)
+        ranked = sorted((one for one in ranked if best or not one.fits), key=lambda one: one is not best)
+        remarks = resolved.program.remarks(resolved, run)
+        checks = [one for one in self.runs if one.candidate.whole_run and one.candidate.fits]
+        notes = [*notes, *remarks.notes, *(note for check in checks for note in check.notes)]
+        return SearchResult(
+            **resolved.document([*notes, *(self.space.suggestions(ranked[0]) if ranked else ())]),
+            best=best,
+            candidates=ranked,
+            trials=self.trials,
+            skipped=self.space.skipped,
+            setup=run.setup if run else None,
+            own_setup=remarks.own_setup,
+            by_hand=remarks.by_hand,
+            unaccounted=remarks.unaccounted,
+        )
+
+    def _never_run(self, estimates: Sequence[Candidate]) -> Iterator[Candidate]:
+        """The nearest miss of each method that was too far from fitting for a run."""
+        is_exact = self.resolved.estimator.is_exact
+        shown = {one.recipe[METHOD] for one in self.candidates if one.fits or is_exact}
+        misses = [one for one in estimates if not one.fits and self.is_open(one.recipe)]
+        for miss in ranking.rank(misses, self.resolved.budget):
+            if miss.recipe[METHOD] not in shown:
+                shown.add(miss.recipe[METHOD])
+                words = self.space.blank(miss.recipe).model_dump(include={"recipe", "label", "gives_up"})
+                yield miss.replace(
+                    **words, reason=f"{miss.reason}, by a rough estimate" if miss.ran_out else miss.reason
+                )

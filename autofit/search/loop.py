@@ -13,7 +13,6 @@ from autofit.result import Candidate, SearchResult, judge
 from autofit.search import choice, ranking
 from autofit.search.history import History
 from autofit.search.program import Progress, ResolvedJob
-from autofit.search.space import METHOD, is_same
 from autofit.search.study import Study, store
 from autofit.trial.contention import Busy
 from autofit.trial.run import Run, Trial
@@ -35,6 +34,8 @@ class Search:
         self._key: str | None = None
 
     def loop(self) -> None:
+        # Beside trials, dry runs fill the table's other rows.
+        may_predict = self.runner is None or self.estimator.is_exact
         while True:
             self._estimates = self.estimator.estimates(self.study.runs)
             history = self.history
@@ -43,7 +44,7 @@ class Search:
                 self._trial(self.runner, recipe)
             elif self.runner and winner and not winner.whole_run:
                 self._whole_run(self.runner, history.run_of(winner.recipe))
-            elif self._takes_dry_runs and (recipes := choice.next_dry_runs(self._estimates, history)):
+            elif may_predict and (recipes := choice.next_dry_runs(self._estimates, history)):
                 self._dry_runs(recipes)
             else:
                 return
@@ -51,11 +52,6 @@ class Search:
     @property
     def history(self) -> History:
         return History(self.resolved, self.study.runs)
-
-    @property
-    def _takes_dry_runs(self) -> bool:
-        """Beside trials they fill the table's other rows, which only an exact prediction may."""
-        return self.runner is None or self.estimator.is_exact
 
     def run(self) -> SearchResult:
         """Ctrl-C and the time limit end it with the best so far."""
@@ -109,7 +105,7 @@ class Search:
         """Of the winner's exported files."""
         trial = replace(self.resolved.trial(winner.candidate.recipe, self._workload), setup=winner.setup)
         self.progress.status(f"Checking the export of {trial.blank.name}: train, evaluate, save, resume")
-        folder, export = runner.scratch(), self._exported(trial.blank, winner, candidates=[])
+        folder, export = runner.scratch(), self.history.result(winner.candidate)
         for name, text in recipe_files(export).items():
             (folder / name).write_text(text, "utf-8")
         self._run(lambda trial: runner.whole_run(trial, folder), trial)
@@ -128,79 +124,17 @@ class Search:
     def _stop_on_a_bug(self, count: int) -> None:
         trials = self.history.trials
         for what, runs in (("whole-run check", [one for one in trials if one.whole_run]), ("trial", trials)):
-            if len(runs) >= count and {(run.outcome, run.reason) for run in runs} == {
-                ("crashed", runs[0].reason)
-            }:
+            have_crashed = len(runs) >= count and all(run.outcome == "crashed" for run in runs)
+            if have_crashed and len({run.reason for run in runs}) == 1:
                 log = f"\nThe log is {runs[-1].log}" if runs[-1].log else ""
                 raise AutofitError(f"every {what} failed with {runs[0].reason}{log}")
 
     def _result(self, stopped: Literal["interrupted", "timeout"] | None) -> SearchResult:
         history = self.history
         best = history.winner(ran=self.runner is not None)
-        ranked = ranking.rank([*self._shown(history), *self._never_run(history)], self.budget)
-        if best is None:
-            ranked = [candidate for candidate in ranked if not candidate.fits]
-            most = self.resolved.job.max_trials or self.estimator.most_trials
-            if history.count >= most:
-                self.notes.append(
-                    f"The search stopped after {most} trials; with a higher --max-trials one may fit."
-                )
-        else:
-            ranked = [best, *(candidate for candidate in ranked if candidate is not best)]
-        self.notes += self.space.suggestions(ranked[0]) if ranked else []
-        run = history.run_of(best.recipe) if best else None
-        self.notes += [
-            note
-            for one in history.runs
-            if one.candidate.whole_run and one.candidate.fits
-            for note in one.notes
-        ]
-        return self._exported(best, run, candidates=ranked).replace(trials=history.trials, stopped=stopped)
-
-    def _shown(self, history: History) -> list[Candidate]:
-        """A dry run that a remedy has bettered is left out."""
-        return [
-            candidate
-            for candidate in history.candidates
-            if candidate.ran or not history.is_bettered(candidate)
-        ]
-
-    def _never_run(self, history: History) -> list[Candidate]:
-        """The nearest miss of each method that was too far from fitting for a run."""
-        misses = [one for one in self._estimates if not one.fits and self.space.allows(one.recipe)]
-        shown = {one.recipe[METHOD] for one in history.candidates if one.fits or self.estimator.is_exact}
-        found = []
-        for miss in sorted(misses, key=lambda miss: (round(ranking.load(miss, self.budget), 2), miss.cost)):
-            if miss.recipe[METHOD] not in shown and not any(
-                is_same(miss.recipe, one.recipe) for one in history.candidates
-            ):
-                shown.add(miss.recipe[METHOD])
-                blank = self.space.blank(miss.recipe)
-                reason = f"{miss.reason}, by a rough estimate" if miss.ran_out else miss.reason
-                found.append(
-                    miss.replace(
-                        recipe=blank.recipe, label=blank.label, gives_up=blank.gives_up, reason=reason
-                    )
-                )
-        return found
-
-    def _exported(self, best: Candidate | None, run: Run | None, candidates: list[Candidate]) -> SearchResult:
-        resolved = self.resolved
-        remarks, document = (
-            resolved.program.remarks(resolved, best.recipe if best else None, run),
-            resolved.document(),
-        )
-        document["notes"] = list(dict.fromkeys([*document["notes"], *self.notes, *remarks.notes]))
-        return SearchResult(
-            **document,
-            best=best,
-            candidates=candidates,
-            skipped=self.space.skipped,
-            setup=run.setup if run else None,
-            own_setup=remarks.own_setup,
-            by_hand=remarks.by_hand,
-            unaccounted=remarks.unaccounted,
-        )
+        if best is None and history.count >= (self.resolved.job.max_trials or self.estimator.most_trials):
+            self.notes.append("The search stopped at --max-trials; a recipe that it did not try may fit.")
+        return history.result(best, self._estimates, self.notes).replace(stopped=stopped)
 
 
 def with_remedies(resolved: ResolvedJob, recipes: Sequence[Recipe]) -> list[Candidate]:

@@ -36,6 +36,8 @@ class Program(ABC):
     machine: Machine
     # The user's data, where autofit reads it itself.
     data: Any = None
+    # The options of a job that its own code decides.
+    decides: tuple[str, ...] = ()
 
     @abstractmethod
     def target(self, job: Job, *, wants_trials: bool) -> tuple[Target, Runner | None]:
@@ -61,8 +63,8 @@ class Program(ABC):
         """For a sweep over values that are no pins."""
 
     @abstractmethod
-    def remarks(self, resolved: ResolvedJob, recipe: Recipe | None, run: Run | None) -> Remarks:
-        """About the winner and its trial. Both are None where nothing fits."""
+    def remarks(self, resolved: ResolvedJob, run: Run | None) -> Remarks:
+        """About the run of the recipe that is shown, which is None where nothing fits."""
 
     def stages(self, resolved: ResolvedJob, has_trials: bool) -> list[ResolvedJob]:
         """The jobs to search, one after another, until a recipe fits."""
@@ -156,14 +158,16 @@ class ResolvedJob:
             known=self.known.observations if self.known else Observations(),
         )
 
-    def document(self) -> dict[str, Any]:
+    def document(self, notes: Sequence[str] = ()) -> dict[str, Any]:
         """The fields that every result document has."""
         return {
             "budget": self.budget,
             "workload": self.workload,
             "parameters": self.description.facts.parameters,
             "data": self.description.data,
-            "notes": [*self.target.notes, *self.description.notes, *self.space.notes],
+            "notes": list(
+                dict.fromkeys([*self.target.notes, *self.description.notes, *self.space.notes, *notes])
+            ),
         }
 
     def with_rates(self, candidate: Candidate) -> Candidate:

@@ -23,6 +23,11 @@ def _drawbacks(candidate: Candidate, budget: Budget) -> tuple[int, bool, bool, i
     return candidate.lossy_cost, not candidate.unchanged, load(candidate, budget) > TIGHT, candidate.cost
 
 
+def _nearness(miss: Candidate, budget: Budget) -> tuple[float, int]:
+    """An option that frees under 1% of the budget is not worth its cost."""
+    return round(load(miss, budget), 2), miss.cost
+
+
 def rank(candidates: Sequence[Candidate], budget: Budget) -> list[Candidate]:
     """Those that fit, best first, one that had a trial before any that had none. Then the others, nearest first."""
     ranked = []
@@ -32,7 +37,7 @@ def rank(candidates: Sequence[Candidate], budget: Budget) -> list[Candidate]:
             ranked.append(best(left, budget))
             left = [candidate for candidate in left if candidate is not ranked[-1]]
     misses = [candidate for candidate in candidates if not candidate.fits]
-    return ranked + sorted(misses, key=lambda miss: (not miss.ran_out, load(miss, budget)))
+    return ranked + sorted(misses, key=lambda miss: (not miss.ran_out, *_nearness(miss, budget)))
 
 
 def best(fits: Sequence[Candidate], budget: Budget) -> Candidate:
@@ -69,7 +74,7 @@ def best_of_each_kind(
         if winners := [hope for hope in own if hope.fits and may_win(hope, fits, budget)]:
             chosen.append(best(winners, budget))
         elif not fits:
-            leanest = min(own, key=lambda hope: (round(load(hope, budget), 2), hope.cost))
+            leanest = min(own, key=lambda hope: _nearness(hope, budget))
             bars = [load(miss, budget) * (1 - TIE) for miss in rivals if miss.ran_out]
             if load(leanest, budget) <= min([reach, *bars]):
                 chosen.append(leanest)

@@ -180,10 +180,8 @@ class Recordings(Estimator):
         phases = self._phases(base, setup, factors, sum(breakdown.values()) - base.peak_bytes)
         usage = Usage.highest(list(phases.values()))
         if self.budget.on_gpu:
-            allocated_bytes, cache_bytes = (
-                usage.allocated_bytes or 0,
-                (run.reserved_bytes or 0) - (run.allocated_bytes or 0),
-            )
+            allocated_bytes = usage.allocated_bytes or 0
+            cache_bytes = (run.reserved_bytes or 0) - (run.allocated_bytes or 0)
             if identity(run.recipe) != identity(recipe) or not run.fits:
                 cache_bytes = min(cache_bytes, int(CACHE_SHARE * allocated_bytes))
             usage = usage.replace(
@@ -230,22 +228,18 @@ class Recordings(Estimator):
         }
 
     def _speed(self, base: Recording, setup: Setup, slowdown: float) -> float | None:
-        run, seen, old, ranks = (
-            base.run.candidate,
-            base.run.observations,
-            base.setup,
-            self.space.context.budget.ranks,
-        )
+        run, seen, old = base.run.candidate, base.run.observations, base.setup
+        ranks = self.space.context.budget.ranks
         if not run.samples_per_s:
             return None
-        step_s = ranks.effective_batch(old.batch_size, old.grad_accum) / run.samples_per_s
-        before_s, after_s = (base.seconds(one.batch_size, one.grad_accum) for one in (old, setup))
+        step_s = ranks.effective_batch(*old.batch) / run.samples_per_s
+        before_s, after_s = (base.seconds(*one.batch) for one in (old, setup))
         # Generation takes the same time at any micro-batch.
         generating_s = seen.generation_s * seen.generations_per_step
         if seen.generations_per_step and run.evidence != "measured":
             generating_s = max(step_s - before_s, 0)
         training_s = (step_s - generating_s) * slowdown * after_s / before_s
-        return ranks.effective_batch(setup.batch_size, setup.grad_accum) / (training_s + generating_s)
+        return ranks.effective_batch(*setup.batch) / (training_s + generating_s)
 
 
 def _width(setup: Setup) -> int:

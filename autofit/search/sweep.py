@@ -10,6 +10,7 @@ from autofit.job import OPTIONS, Job, key_name, literal, make_job
 from autofit.registry import registry
 from autofit.result import Candidate, Point, SweepTable
 from autofit.search.program import Program, ResolvedJob
+from autofit.trial.runner import Runner
 
 MOST_POINTS = 1000
 # The options that may be varied besides the pins. The budget stays put, since it is the line in the plot.
@@ -41,7 +42,9 @@ def parse_values(vary: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 def _job_at(program: Program, job: Job, values: Mapping[str, Any]) -> tuple[Program, Job]:
     pins = {strategy.key for strategy in registry().strategies.values()}
-    settings = {name: value for name, value in values.items() if name in _WORKLOAD}
+    settings = {
+        name: value for name, value in values.items() if name in _WORKLOAD and name not in program.decides
+    }
     parsed = make_job(job.model, settings)
     job = job.replace(**{name: getattr(parsed, name) for name in settings})
     job = job.pinned(**{name: value for name, value in values.items() if name in pins})
@@ -54,27 +57,27 @@ def sweep(
     program: Program,
     job: Job,
     varied: Mapping[str, Sequence[Any]],
-    settle: Callable[[Program, Job], ResolvedJob],
-    judged: Callable[[ResolvedJob], Candidate],
+    settle: Callable[[Program, Job], tuple[ResolvedJob, Runner | None]],
+    judged: Callable[[ResolvedJob, Runner | None], Candidate],
 ) -> SweepTable:
     grid = [dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values())]
-    jobs: list[ResolvedJob | BadInput] = []
+    cases: list[tuple[ResolvedJob, Runner | None] | BadInput] = []
     for values in grid:
         try:
-            resolved = settle(*_job_at(program, job, values))
-            resolved.space.plain()
-            jobs.append(resolved)
+            case = settle(*_job_at(program, job, values))
+            case[0].space.plain()
+            cases.append(case)
         except BadInput as error:  # Other points may still make sense, as when only this length is too long.
-            jobs.append(error)
-    good = [resolved for resolved in jobs if isinstance(resolved, ResolvedJob)]
+            cases.append(error)
+    good = [case[0] for case in cases if isinstance(case, tuple)]
     if not good:
-        raise next(error for error in jobs if isinstance(error, BadInput))
+        raise next(error for error in cases if isinstance(error, BadInput))
     good[0].estimator.prepare([(resolved, resolved.space.plain()) for resolved in good])
     points = [
-        Point(recipe={}, outcome="unsupported", reason=str(one), values=values)
-        if isinstance(one, BadInput)
-        else Point(**vars(judged(one)), values=values)
-        for values, one in zip(grid, jobs, strict=True)
+        Point(recipe={}, outcome="unsupported", reason=str(case), values=values)
+        if isinstance(case, BadInput)
+        else Point(**vars(judged(*case)), values=values)
+        for values, case in zip(grid, cases, strict=True)
     ]
     has_budget = good[0].budget.vram_bytes or good[0].budget.ram_bytes
     return SweepTable(
@@ -84,21 +87,14 @@ def sweep(
 
 def _largest(points: list[Point], varied: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
     """Along each numeric name, for each setting of the others."""
-    found = []
+    found: list[dict[str, Any]] = []
     for name, values in varied.items():
         if len(values) > 1 and all(type(value) in (int, float) for value in values):
-            lines: dict[str, list[Point]] = {}
-            for point in points:
-                lines.setdefault(
-                    repr([value for other, value in point.values.items() if other != name]), []
-                ).append(point)
-            for line in lines.values():
-                at = {other: value for other, value in line[0].values.items() if other != name}
-                found.append(
-                    {
-                        "name": name,
-                        "at": at,
-                        "value": max((p.values[name] for p in line if p.fits), default=None),
-                    }
-                )
+            lines: dict[str, dict[str, Any]] = {}
+            for point in sorted(points, key=lambda point: point.values[name]):
+                at = {other: value for other, value in point.values.items() if other != name}
+                line = lines.setdefault(repr(at), {"name": name, "at": at, "value": None})
+                if point.fits:
+                    line["value"] = point.values[name]
+            found += lines.values()
     return found
