@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -125,3 +126,8 @@ def test_the_example_strategy_is_searched_from_a_package_of_its_own(tiny_gpt2, t
         < result["best"]["recipe"]["batch_size"]
     )
     assert "no_such_module" in result["skipped"]["strategy broken"]
+
+
+def test_the_architecture_shows_the_search_loop_as_it_is(repository):
+    shown = re.search(r"(?s)```py\n(while True:.*?)```", (repository / "docs/architecture.md").read_text())[1]
+    assert textwrap.indent(shown, " " * 8) in (repository / "autofit/search/loop.py").read_text()
