@@ -87,7 +87,7 @@ class Handover(Assembly):
         used, shape = best.phases.get("evaluation", best).ram_bytes or 0, Shape.of(self.trainable)
         return Fit(
             setup=setup.to_dict(),
-            own_batch=own and setup.as_batches_of(own),
+            own_batch=setup.as_batches_of(own) if own else None,
             counts_labels=own.counts_labels if own else task is not None and task.peft_task == "CAUSAL_LM",
             shape=shape and tuple(shape),
             spare_ram_bytes=budget.ram_bytes and max(budget.ram_bytes - used, 0) // budget.gpus,
