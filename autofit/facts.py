@@ -65,8 +65,6 @@ class ModelFacts(Plain):
         """Why the model's own weights cannot train, if so."""
         if self.adapter is not None:
             return "training goes on from a LoRA adapter"
-        return (
-            "the checkpoint's weights are quantised, so only adapters can train"
-            if self.quantization_config
-            else None
-        )
+        if self.quantization_config:
+            return "the checkpoint's weights are quantised, so only adapters can train"
+        return None

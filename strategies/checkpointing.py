@@ -4,11 +4,7 @@ from typing import Any
 
 from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
 
-_KEYWORDS: dict[Value, dict[str, Any]] = {
-    "full": {},
-    "partial": {"every_n_layers": 2},
-    "offload": {"offload": True},
-}
+_KEYWORDS: dict[Value, Any] = {"full": {}, "partial": {"every_n_layers": 2}, "offload": {"offload": True}}
 
 
 class Checkpointing(Strategy):
@@ -29,34 +25,16 @@ class Checkpointing(Strategy):
         # one layer is whole at a time. A second forward pass adds a third to a step.
         one_layer = 1 / (context.model.layers or 1)
         kept = min(2 / 34 + one_layer, 1)
+
+        def option(value: str, when: When, label: str, share: float, slowdown: float, **more: Any) -> Option:
+            effect = {"leaves": {"activations": share}, "slowdown": slowdown, **more}
+            return Option(value, when, unavailable=reason(value), label=label, **effect)
+
         return [
             Option("off"),
-            Option(
-                "full",
-                When.MEMORY_BINDS,
-                unavailable=reason("full"),
-                label="checkpointing",
-                is_expected=True,
-                leaves={"activations": kept},
-                slowdown=4 / 3,
-            ),
-            Option(
-                "partial",
-                When.MEMORY_BINDS,
-                unavailable=reason("partial"),
-                label="half checkpointing",
-                leaves={"activations": (1 + kept) / 2},
-                slowdown=7 / 6,
-            ),
-            Option(
-                "offload",
-                When.LAST_RESORT,
-                unavailable=reason("offload"),
-                label="checkpoints in RAM",
-                leaves={"activations": one_layer},
-                slowdown=1.5,
-                moves_to_ram=True,
-            ),
+            option("full", When.MEMORY_BINDS, "checkpointing", kept, 4 / 3, is_expected=True),
+            option("partial", When.MEMORY_BINDS, "half checkpointing", (1 + kept) / 2, 7 / 6),
+            option("offload", When.LAST_RESORT, "checkpoints in RAM", one_layer, 1.5, moves_to_ram=True),
         ]
 
     def conflict(self, value: Value, recipe: Recipe) -> str | None:

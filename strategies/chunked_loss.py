@@ -37,11 +37,9 @@ class ChunkedLoss(Strategy):
         ]
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
-        return (
-            setup.merge(hooks={self.name: value}).replace(returns_logits=False)
-            if value == "chunked"
-            else setup
-        )
+        if value != "chunked":
+            return setup
+        return setup.merge(hooks={self.name: value}).replace(returns_logits=False)
 
     def probe(self, model: Any, inputs: Mapping[str, Any]) -> str | None:
         """Plant known logits in the output layer, and see whether the standard loss gets just those."""

@@ -3,7 +3,6 @@
 from autofit.plugin import Candidate, Context, Option, Recipe, Setup, Strategy, Value, When
 
 _FIELD = "per_device_eval_batch_size"
-_TRAINERS_DEFAULT = 8
 
 
 class EvalBatch(Strategy):
@@ -19,7 +18,7 @@ class EvalBatch(Strategy):
         ]
 
     def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
-        size = setup.training.get(_FIELD, _TRAINERS_DEFAULT)
+        size = setup.eval_batch_size
         return None if size == setup.batch_size else 1 if size == 1 else "unset"
 
     def remedy(self, value: Value, candidate: Candidate) -> Value | None:

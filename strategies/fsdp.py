@@ -1,6 +1,7 @@
 """FSDP2: weights, gradients and optimizer state are split over the devices, and each layer is gathered as it runs."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
@@ -29,27 +30,13 @@ class Fsdp(Strategy):
         when = When.MEMORY_BINDS if budget.on_gpu else When.ON_REQUEST
         # As ZeRO-3 and its offload, which move the same bytes.
         shares = dict.fromkeys(("weights", "gradients", "optimizer"), 1 / budget.ranks.data_parallel)
+        gathered = {"weights": 0.1, "gradients": 0, "optimizer": 0}
+        shard = partial(Option, by_hand=by_hand, label="FSDP", leaves=shares, slowdown=1.15)
+        offload = partial(shard, label="FSDP in RAM", leaves=gathered, slowdown=3, moves_to_ram=True)
         return [
             Option("off"),
-            Option(
-                "shard",
-                when,
-                unavailable=reason or alone,
-                by_hand=by_hand,
-                label="FSDP",
-                leaves=shares,
-                slowdown=1.15,
-            ),
-            Option(
-                "offload",
-                When.LAST_RESORT,
-                unavailable=reason or in_ram,
-                by_hand=by_hand,
-                label="FSDP in RAM",
-                leaves={"weights": 0.1, "gradients": 0, "optimizer": 0},
-                slowdown=3,
-                moves_to_ram=True,
-            ),
+            shard("shard", when, unavailable=reason or alone),
+            offload("offload", When.LAST_RESORT, unavailable=reason or in_ram),
         ]
 
     def probe(self, model: Any, inputs: Mapping[str, Any]) -> str | None:

@@ -1,5 +1,7 @@
 """ZeRO offload: the optimizer, and under stage 3 the weights too, live in host RAM or on an NVMe drive."""
 
+from functools import partial
+
 from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
 
 
@@ -8,29 +10,17 @@ class Offload(Strategy):
     order = 51
 
     def options(self, context: Context) -> list[Option]:
-        def when(on_a_gpu: When) -> When:
-            return on_a_gpu if context.budget.on_gpu else When.ON_REQUEST
-
+        usual = last = When.ON_REQUEST
+        if context.budget.on_gpu:
+            usual, last = When.MEMORY_BINDS, When.LAST_RESORT
         # The card keeps the 16-bit weights, or under "all" the few layers that are gathered. Gradients leave it
         # bucket by bucket. The slowdowns are assumed: the host steps, and every byte crosses the bus.
+        state, in_ram = {"optimizer": 0.0, "gradients": 0.0}, partial(Option, moves_to_ram=True)
+        everything = state | {"weights": 0.1}
         return [
             Option("none"),
-            Option(
-                "optimizer",
-                when(When.MEMORY_BINDS),
-                label="optimizer in RAM",
-                leaves={"optimizer": 0, "gradients": 0},
-                slowdown=2,
-                moves_to_ram=True,
-            ),
-            Option(
-                "all",
-                when(When.LAST_RESORT),
-                label="weights+optimizer in RAM",
-                leaves={"optimizer": 0, "gradients": 0, "weights": 0.1},
-                slowdown=3,
-                moves_to_ram=True,
-            ),
+            in_ram("optimizer", usual, label="optimizer in RAM", leaves=state, slowdown=2),
+            in_ram("all", last, label="weights+optimizer in RAM", leaves=everything, slowdown=3),
             Option("nvme", When.ON_REQUEST, "wears a drive, and needs libaio", 5, label="optimizer on NVMe"),
         ]
 

@@ -2,12 +2,8 @@
 
 from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
 
-_TRAINER_NAMES: dict[Value, str] = {
-    "adamw": "adamw_torch_fused",
-    "adamw-8bit": "adamw_bnb_8bit",
-    "adafactor": "adafactor",
-}
-_OTHER_NAMES: dict[str, Value] = {"adamw_torch": "adamw", "adam": "adamw", "adamw_8bit": "adamw-8bit"}
+_TRAINER_NAMES = {"adamw": "adamw_torch_fused", "adamw-8bit": "adamw_bnb_8bit", "adafactor": "adafactor"}
+_OTHER_NAMES = {"adamw_torch": "adamw", "adam": "adamw", "adamw_8bit": "adamw-8bit"}
 
 
 class Optimizer(Strategy):
@@ -47,4 +43,4 @@ class Optimizer(Strategy):
         return names.get(name, str(name))
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
-        return setup.merge(training={"optim": _TRAINER_NAMES[value]})
+        return setup.merge(training={"optim": _TRAINER_NAMES[str(value)]})

@@ -35,17 +35,10 @@ class Packing(Strategy):
         elif not (reason or context.model.sums_tokens):
             reason = "its loss is not known to be a library's mean over all the tokens of a step"
         by_hand = "get the Trainer from autofit.load(DIR).best.trainer(): no config holds the packing"
-        return [
-            Option("off"),
-            Option(
-                "on",
-                When.ON_REQUEST,
-                unavailable=reason,
-                by_hand=by_hand,
-                label="packed",
-                finalists_only=True,
-            ),
-        ]
+        on = Option(
+            "on", When.ON_REQUEST, unavailable=reason, by_hand=by_hand, label="packed", finalists_only=True
+        )
+        return [Option("off"), on]
 
     def conflict(self, value: Value, recipe: Recipe) -> str | None:
         if value == "on" and recipe["method"] == "prompt":

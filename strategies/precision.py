@@ -5,12 +5,7 @@ from typing import Any
 
 from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
 
-_DTYPES: dict[Value, str] = {
-    "fp32": "float32",
-    "fp16": "float16",
-    "bf16": "bfloat16",
-    "pure-bf16": "bfloat16",
-}
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "pure-bf16": "bfloat16"}
 
 
 class Precision(Strategy):
@@ -25,35 +20,15 @@ class Precision(Strategy):
             no_fp16 = "Trainer has no fp16 on a CPU"
         elif not native_bf16:
             no_bf16 = f"{context.budget.gpu} has no bf16 (compute capability is below 8.0)"
+        bf16, fp16 = (When.ALWAYS, When.ON_REQUEST) if native_bf16 else (When.ON_REQUEST, When.ALWAYS)
         # Norms and sums stay in fp32, so somewhat over half is left. Tensor cores at least double the speed.
-        sixteen_bits = partial(Option, leaves={"activations": 0.6}, slowdown=0.5)
+        half = partial(Option, unavailable=no_bf16, leaves={"activations": 0.6}, slowdown=0.5)
+        overflows, rounds = "16-bit arithmetic that can overflow", "no fp32 copy, so small updates are lost"
         return [
             Option("fp32", label="fp32"),
-            sixteen_bits(
-                "bf16",
-                When.ALWAYS if native_bf16 else When.ON_REQUEST,
-                "16-bit arithmetic",
-                cost=2,
-                unavailable=no_bf16,
-                label="bf16",
-                is_expected=True,
-            ),
-            sixteen_bits(
-                "fp16",
-                When.ON_REQUEST if native_bf16 else When.ALWAYS,
-                "16-bit arithmetic that can overflow",
-                cost=3,
-                unavailable=no_fp16,
-                label="fp16",
-            ),
-            sixteen_bits(
-                "pure-bf16",
-                When.ON_REQUEST,
-                "no fp32 copy, so small updates are lost",
-                cost=30,
-                unavailable=no_bf16,
-                label="pure bf16",
-            ),
+            half("bf16", bf16, "16-bit arithmetic", cost=2, label="bf16", is_expected=True),
+            half("fp16", fp16, overflows, cost=3, unavailable=no_fp16, label="fp16"),
+            half("pure-bf16", When.ON_REQUEST, rounds, cost=30, label="pure bf16"),
         ]
 
     def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
@@ -65,7 +40,7 @@ class Precision(Strategy):
         return f"pure-{trained}" if trained and setup.deepspeed is None else mixed
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
-        dtype = _DTYPES[value]
+        dtype = _DTYPES[str(value)]
         mixed = value in ("fp16", "bf16")
         load_dtype = "float32" if mixed and recipe["method"] == "full" else dtype
         setup = setup.merge(

@@ -40,11 +40,9 @@ class RepeatKv(Strategy):
         ]
 
     def conflict(self, value: Value, recipe: Recipe) -> str | None:
-        return (
-            "only sdpa attention keeps them grouped"
-            if value == "on" and recipe["attention"] != "sdpa"
-            else None
-        )
+        if value == "on" and recipe["attention"] != "sdpa":
+            return "only sdpa attention keeps them grouped"
+        return None
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         return setup.merge(hooks={self.name: value}) if value == "on" else setup

@@ -88,7 +88,7 @@ def run(folder: Path, arguments: Sequence[str], command: Sequence[str], say: Cal
                 f"the changes were not applied, since no Python on this machine loaded autofit's hooks. {lookout.ADVICE}"
             )
         if lines and status == 0 and not trained.exists():
-            say("The changes were not applied, since the command came to no transformers Trainer.")
+            say("The changes were not applied, since the command did not reach a transformers Trainer.")
         return status
 
 

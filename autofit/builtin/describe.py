@@ -47,11 +47,8 @@ def describe_task(job: Job, workload: Workload, data: Any) -> Description:
         workload = workload.replace(language=prompt.language)
     if adapter and task.new_head and (classes := adapter.classes()):
         workload = workload.replace(overrides={"num_labels": classes, **workload.overrides})
-    if (
-        task.new_head
-        and config.num_labels == 1
-        and not (task.owns(_architecture(config), config) or data is not None)
-    ):
+    architecture = (config.architectures or [""])[0]
+    if task.new_head and config.num_labels == 1 and data is None and not task.owns(architecture, config):
         # Some configs with no head at all say 1, which would make it a regression.
         workload = workload.replace(overrides={"num_labels": 2, **workload.overrides})
     try:
@@ -92,11 +89,7 @@ def _with_inputs(
             f"--max-pixels is for image-text, and this is {task.name}; leave it out, or give --task"
         )
     if task.name not in ("image-text", "embedding"):
-        others = [
-            key.removesuffix("_config")
-            for key in ("vision_config", "audio_config")
-            if getattr(config, key, None)
-        ]
+        others = [kind for kind in ("vision", "audio") if getattr(config, f"{kind}_config", None)]
         if others and task.peft_task in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
             return workload, [f"Sized for text alone: the model's {' and '.join(others)} input is not used."]
         return workload, []
@@ -111,10 +104,6 @@ def _with_inputs(
 
     workload, note = sized_for_images(workload, config, job.max_pixels, reading)
     return workload, [note]
-
-
-def _architecture(config: Any) -> str:
-    return str((config.architectures or [""])[0])
 
 
 def _with_lengths(job: Job, workload: Workload, task: Task, config: Any) -> Workload:
@@ -155,11 +144,8 @@ def _facts(workload: Workload, task: Task, adapter: Adapter | None) -> tuple[Mod
     facts = describe_model(model)
     numbers = [value for value in vars(config.get_text_config()).values() if type(value) is int and value > 0]
     if images := workload.images:
-        numbers += [
-            images.tokens,
-            images.values,
-            workload.seq_len + images.count * (images.tokens + images.tags),
-        ]
+        positions = workload.seq_len + images.count * (images.tokens + images.tags)
+        numbers += [images.tokens, images.values, positions]
     layers, notes = facts.layers, layers_notes(model, config)
     facts = facts.replace(
         positions=None if is_rotary(config) else (position_limit(config) or (None,))[0],

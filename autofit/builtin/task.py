@@ -140,11 +140,8 @@ class TrainableTask(Trainable):
         """On the meta device where it can be, so that a model which only fits partitioned is checked too."""
         if setup.peft is None:
             keywords = {"trust_remote_code": self.workload.trust_remote_code, "output_loading_info": True}
-            return list(
-                loading.auto_class(self.workload, self.config).from_pretrained(checkpoint, **keywords)[1][
-                    "missing_keys"
-                ]
-            )
+            _, report = loading.auto_class(self.workload, self.config).from_pretrained(checkpoint, **keywords)
+            return list(report["missing_keys"])
         import peft
 
         base = loading.skeleton(self.workload, Setup(), self.config)

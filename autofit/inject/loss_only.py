@@ -5,7 +5,7 @@ The chunked loss returns no logits, and the script may read them in `predict()`,
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial, update_wrapper
+from functools import update_wrapper
 from typing import Any
 
 _SWITCH = "autofit_switch"
@@ -41,9 +41,7 @@ def preparing(model: Any) -> Iterator[None]:
 
 @contextmanager
 def loss_only(model: Any) -> Iterator[None]:
-    if (switch := vars(base_of(model)).get(_SWITCH)) is None:
-        yield
-        return
+    switch = vars(base_of(model)).get(_SWITCH) or _Switch(None, None)
     was_on, switch.is_on = switch.is_on, True
     try:
         yield
@@ -52,15 +50,14 @@ def loss_only(model: Any) -> Iterator[None]:
 
 
 def attach(trainer: Any) -> None:
-    def training_step(step: Any, *args: Any, **kwargs: Any) -> Any:
+    train, predict = trainer.training_step, trainer.prediction_step
+
+    def training_step(*args: Any, **kwargs: Any) -> Any:
         with loss_only(trainer.model):
-            return step(*args, **kwargs)
+            return train(*args, **kwargs)
 
-    def prediction_step(
-        step: Any, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
-    ) -> Any:
+    def prediction_step(model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **more: Any) -> Any:
         with loss_only(trainer.model) if prediction_loss_only else nullcontext():
-            return step(model, inputs, prediction_loss_only, *args, **kwargs)
+            return predict(model, inputs, prediction_loss_only, *args, **more)
 
-    for wrapper in (training_step, prediction_step):
-        setattr(trainer, wrapper.__name__, partial(wrapper, getattr(trainer, wrapper.__name__)))
+    trainer.training_step, trainer.prediction_step = training_step, prediction_step

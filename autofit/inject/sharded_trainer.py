@@ -33,15 +33,9 @@ def attach(trainer: Any) -> None:
 
 
 def _train(train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    own: dict[str, Callable[..., Any]] = {
-        "save_fsdp_model": _save_weights,
-        "load_fsdp_model": _load_weights,
-        "save_fsdp_optimizer": _save_optimizer,
-        "load_fsdp_optimizer": _load_optimizer,
-    }
     with ExitStack() as stack:
-        for name, function in own.items():
-            replace(f"transformers.trainer:{name}", function, stack)
+        for function in (save_fsdp_model, load_fsdp_model, save_fsdp_optimizer, load_fsdp_optimizer):
+            replace(f"transformers.trainer:{function.__name__}", function, stack)
         return train(*args, **kwargs)
 
 
@@ -92,19 +86,19 @@ def _read(file: Path) -> Any:
     return torch.load(file, map_location="cpu", mmap=True, weights_only=True)["shards"]
 
 
-def _save_weights(plugin: Any, accelerator: Any, model: Any, checkpoint: str, **_: Any) -> None:
+def save_fsdp_model(plugin: Any, accelerator: Any, model: Any, checkpoint: str, **_: Any) -> None:
     _write({name: _local(tensor) for name, tensor in _changing(model).items()}, _file(checkpoint, _WEIGHTS))
 
 
 @torch.no_grad()
-def _load_weights(plugin: Any, accelerator: Any, model: Any, checkpoint: str, **_: Any) -> Any:
+def load_fsdp_model(plugin: Any, accelerator: Any, model: Any, checkpoint: str, **_: Any) -> Any:
     saved = _read(_file(checkpoint, _WEIGHTS))
     for name, tensor in _changing(model).items():
         _local(tensor).copy_(saved[name])
     return model.load_state_dict({}, strict=False)._replace(missing_keys=[])
 
 
-def _save_optimizer(plugin: Any, accelerator: Any, optimizer: Any, model: Any, checkpoint: str) -> None:
+def save_fsdp_optimizer(plugin: Any, accelerator: Any, optimizer: Any, model: Any, checkpoint: str) -> None:
     saved = optimizer.state_dict()
     saved["state"] = {
         index: {name: _local(value) for name, value in state.items()}
@@ -114,7 +108,7 @@ def _save_optimizer(plugin: Any, accelerator: Any, optimizer: Any, model: Any, c
 
 
 @torch.no_grad()
-def _load_optimizer(
+def load_fsdp_optimizer(
     plugin: Any, accelerator: Any, optimizer: Any, model: Any, checkpoint: str, **_: Any
 ) -> None:
     saved = _read(_file(checkpoint, _OPTIMIZER))

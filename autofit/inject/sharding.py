@@ -93,12 +93,10 @@ def shard(model: Any, setup: Setup, device: str) -> None:
     if config.get("cpu_offload") and device != "cpu":
         keywords["offload_policy"] = fsdp.CPUOffloadPolicy(config.get("cpu_offload_pin_memory", True))
     units = layers(model)
-    embeddings, uses = (
-        next((m for m in model.modules() if isinstance(m, torch.nn.Embedding)), None),
-        _uses(model),
-    )
-    if embeddings is not None and uses[id(embeddings.weight)] == 1 and _is_input(embeddings, model):
-        units.append(embeddings)
+    first = next((module for module in model.modules() if isinstance(module, torch.nn.Embedding)), None)
+    is_text = getattr(model, "main_input_name", None) == "input_ids"  # Other models have none to ask for.
+    if is_text and first and first is model.get_input_embeddings() and _uses(model)[id(first.weight)] == 1:
+        units.append(first)
     for unit in units:
         weights = list(unit.parameters())
         for weight in weights:
@@ -110,10 +108,3 @@ def shard(model: Any, setup: Setup, device: str) -> None:
         for weight in weights:
             weight.data = weight.data.new_empty(0)
     fsdp.fully_shard(model, **keywords)
-
-
-def _is_input(embeddings: Any, model: Any) -> bool:
-    """An image model has no such layer to ask for."""
-    return (
-        getattr(model, "main_input_name", None) == "input_ids" and embeddings is model.get_input_embeddings()
-    )

@@ -13,18 +13,13 @@ def diff(result: SearchResult) -> list[str]:
     batch = own.merge(training=training)
     if result.by_hand:  # Written into the script, this micro-batch would be another training.
         training = {name: value for name, value in training.items() if name not in BATCH_ARGUMENTS}
+    if changes.deepspeed:
+        training["deepspeed"] = changes.deepspeed
+    adapter = "LoraConfig" if (changes.peft or {}).get("peft_type") == "LORA" else "PeftConfig"
     for place, old, new in (
-        (
-            "TrainingArguments",
-            own.training,
-            {**training, **({"deepspeed": changes.deepspeed} if changes.deepspeed else {})},
-        ),
+        ("TrainingArguments", own.training, training),
         ("from_pretrained", own.model, changes.model),
-        (
-            "LoraConfig" if (changes.peft or {}).get("peft_type") == "LORA" else "PeftConfig",
-            {},
-            changes.peft or {},
-        ),
+        (adapter, {}, changes.peft or {}),
     ):
         if new:
             lines.append(f"  {place}(")

@@ -288,11 +288,8 @@ class LossWatch(TorchDispatchMode):
         self, op: Any, arguments: Mapping[str, Any], inputs: list[Any], output: Any
     ) -> str | None:
         name, (tensor, state) = sample_axis.name_of(op), inputs[0]
-        if (
-            "batch_norm" in name
-            and arguments.get("training", "with_update" in name)
-            and state.axis != SampleAxis(1)
-        ):
+        takes_statistics = "batch_norm" in name and arguments.get("training", "with_update" in name)
+        if takes_statistics and state.axis != SampleAxis(1):
             return NORMALISES
         if sample_axis.is_pointwise(op):
             axes = sample_axis.broadcast([(one, its.axis) for one, its in inputs], output)
@@ -300,15 +297,10 @@ class LossWatch(TorchDispatchMode):
         if name in (*PRODUCTS, "_cdist_forward", "_euclidean_dist"):
             # The last two are the factors. Any before them is only added.
             left, right = map(self._states.get, list(tensors_in(arguments))[-2:])
-            if left and right and output.dim() < 3:
-                return COMPARES
-            if (
-                left
-                and right
-                and self._length > 1
-                and any(one.axis and one.axis.dim for one in (left, right))
-            ):
-                return COMPARES
+            if left and right:
+                is_inside = self._length > 1 and any(one.axis and one.axis.dim for one in (left, right))
+                if output.dim() < 3 or is_inside:
+                    return COMPARES
         is_across = state.axis and state.axis.dim in (sample_axis.dims_of(arguments, tensor) or [0])
         if name in ("select", "unbind") and is_across and self._own_caller():
             return _LOOPS

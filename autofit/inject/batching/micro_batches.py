@@ -178,11 +178,7 @@ class MicroBatches(Callback):
 
         if self.refusal is None:
             try:
-                if (
-                    size > self.trainer.args.train_batch_size
-                    or not (kept or _has_rows(inputs, size))
-                    or not size
-                ):
+                if not (0 < size <= self.trainer.args.train_batch_size and (kept or _has_rows(inputs, size))):
                     raise CannotSplit(OWN_BATCHES)
                 regroup = self._merge if self.size > self.own[0] else self._split
                 with suppress(_LossChanged):
@@ -263,13 +259,10 @@ class MicroBatches(Callback):
         if batch.size <= size:
             return run(batch.inputs)
         cuts = [slice(start, min(start + size, batch.size)) for start in range(0, batch.size, size)]
-        parts = [
-            _Batch(
-                self._collate(rows[cut]) if rows else _sliced(batch.inputs, batch.size, cut),
-                cut.stop - cut.start,
-            )
-            for cut in cuts[: self.most_passes]
-        ]
+        parts = []
+        for cut in cuts[: self.most_passes]:
+            inputs = self._collate(rows[cut]) if rows else _sliced(batch.inputs, batch.size, cut)
+            parts.append(_Batch(inputs, cut.stop - cut.start))
         weights: list[float] = []
 
         def weigh(loss: Loss) -> float:
