@@ -10,6 +10,8 @@ import torch
 from virtual_card import on_card
 
 from autofit.devices import cuda
+from autofit.devices.meter import CardMeter
+from autofit.hardware.cards import find_card
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import resolve
 from autofit.job import make_job
@@ -55,6 +57,15 @@ def test_the_cap_covers_the_context_and_leaves_out_what_others_hold(hides_pids):
 
     found, expected = on_card(run, AUTOFIT_VIRTUAL_HIDES_PIDS=hides_pids)
     assert found == expected
+
+
+def test_nvml_tells_a_process_its_own_memory_where_nothing_else_does():
+    def run():
+        neighbour(3 * GIB)
+        held = take(GIB)
+        return CardMeter(None, 0, {}).read().context_bytes, held.numel()
+
+    assert on_card(run)[0] == find_card("t4").context_bytes
 
 
 def test_a_busy_card_lowers_the_budget_and_its_user_is_named():
