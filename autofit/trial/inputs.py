@@ -7,11 +7,12 @@ import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 
 from autofit.export.writing import MANIFEST
 from autofit.inject.sandbox.overlay import names_in
-from autofit.inject.sandbox.reads import FILE, MODULES, UNSEEN
+from autofit.inject.sandbox.reads import FILE, HUB, MODULES, UNSEEN
 from autofit.secrets import hide_secrets
 from autofit.source import file_stamp
 
@@ -67,6 +68,8 @@ def _digest(entries: Iterable[str]) -> str:
 
 
 def _stamp(kind: str, path: Path) -> object:
+    if kind == HUB:  # It may have a newer revision, which nothing here shows.
+        return date.today()
     with suppress(OSError):
         if kind == FILE:
             return "folder" if path.is_dir() else file_stamp(path)

@@ -1,9 +1,12 @@
 """A command's run may be reused only while all that it read is known, and unchanged."""
 
+import http.server
 import pickle
 import socket
 import sys
+import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from command_trials import opened
@@ -69,3 +72,17 @@ def test_a_run_whose_inputs_cannot_be_seen_is_never_current():
         ):
             assert not run_of(sys.executable, "-c", script).is_current(), script
     assert not run_of("sh", "-c", f"exec {sys.executable} train.py").is_current()
+
+
+def test_a_run_that_asked_the_hub_holds_for_the_day(monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        start = "import huggingface_hub as hub, contextlib\nwith contextlib.suppress(Exception): "
+        asked = run_of(sys.executable, "-c", start + "hub.model_info('org/model')")
+        streamed = run_of(sys.executable, "-c", start + "hub.HfFileSystem().open('org/model/rows.csv')")
+        server.shutdown()
+    assert asked.is_current() and not streamed.is_current()
+    monkeypatch.setattr("autofit.trial.inputs.date", mock.Mock(today=lambda: "tomorrow"))
+    assert not asked.is_current()
