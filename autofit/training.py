@@ -44,9 +44,8 @@ def trackers(text: str) -> list[str]:
     names = [name for name in text.lower().replace(",", " ").split() if name != "none"]
     installed = integrations.get_available_reporting_integrations() if names else []
     if missing := [name for name in names if name not in installed]:
-        raise argparse.ArgumentTypeError(
-            f"{missing[0]} is not an installed tracker (installed: {', '.join(installed) or 'none'})"
-        )
+        others = ", ".join(installed) or "none"
+        raise argparse.ArgumentTypeError(f"{missing[0]} is not an installed tracker (installed: {others})")
     return names
 
 
@@ -72,9 +71,8 @@ class Training:
         self._samples, self._evaluated = trainer.train_dataset, trainer.eval_dataset
         kind = (result.setup.peft or {}).get("peft_type")
         if merge and kind not in (None, "LORA"):
-            raise BadInput(
-                f"--merge needs a LoRA adapter, and this recipe trains {kind.lower().replace('_', ' ')}"
-            )
+            trained = kind.lower().replace("_", " ")
+            raise BadInput(f"--merge needs a LoRA adapter, and this recipe trains {trained}")
         if trainer.eval_dataset is None:
             self._hold_out(eval_split)
         self._batch = self._folder.effective_batch
@@ -89,9 +87,8 @@ class Training:
         if merge and kind and not resume:
             ways += ". --resume --merge merges a finished run's adapter"
         self._checkpoint = self._folder.check(resume=resume, steps=ways)
-        self._done = (
-            max(self._checkpoint.step if self._checkpoint else 0, self._folder.saved_step) if resume else 0
-        )
+        checkpointed = self._checkpoint.step if self._checkpoint else 0
+        self._done = max(checkpointed, self._folder.saved_step) if resume else 0
         self._is_finished = self._done >= self._steps
         if self._done and not (self._checkpoint or self._is_finished):
             raise BadInput(f"{self._output} holds a finished model, and no checkpoint to go on from; {ways}")
@@ -106,7 +103,7 @@ class Training:
     def _hold_out(self, split: float | None) -> None:
         from autofit.samples.sampling import split_off
 
-        total = len(self._samples)
+        trainer, total = self._trainer, len(self._samples)
         stored = self._result.setup.training
         evaluates = stored.get("do_eval") or stored.get("eval_strategy", "no") != "no"
         if split is None and self._result.own_setup and not evaluates:
@@ -118,9 +115,7 @@ class Training:
         if size >= total:
             raise BadInput(f"--eval-split {split:g} leaves none of the {total} samples to train on; lower it")
         if size:
-            self._trainer.train_dataset, self._trainer.eval_dataset = split_off(
-                self._samples, size, self._args.seed
-            )
+            trainer.train_dataset, trainer.eval_dataset = split_off(self._samples, size, self._args.seed)
 
     def _schedule(self) -> None:
         from transformers import IntervalStrategy
@@ -148,40 +143,33 @@ class Training:
             lines["Data"] += f"{samples.at_limit:,} reach the limit of {workload.seq_len}"
         if example := getattr(samples, "example", ()):
             lines["Sample"] = example_words(example)
-        lines["Steps"] = (
-            f"{self._steps:,} of {self._batch} samples each, which is {self._steps / self._steps_an_epoch:.3g} epochs"
-        )
-        lines["Learning rate"] = (
-            f"{args.learning_rate:g}, with {args.get_warmup_steps(self._steps)} warm-up steps and a {args.lr_scheduler_type.value} schedule"
-        )
+        epochs, warmup = self._steps / self._steps_an_epoch, args.get_warmup_steps(self._steps)
+        lines["Steps"] = f"{self._steps:,} of {self._batch} samples each, which is {epochs:.3g} epochs"
+        schedule = f"{args.lr_scheduler_type.value} schedule"
+        lines["Learning rate"] = f"{args.learning_rate:g}, with {warmup} warm-up steps and a {schedule}"
         lines["Evaluation"] = "none; pass --eval-split or --eval-data"
         if held_out is not None:
-            when = {"steps": f"every {args.eval_steps} steps and ", "epoch": "after each epoch and "}.get(
-                args.eval_strategy.value, ""
-            )
-            lines["Evaluation"] = (
-                f"{len(held_out):,} {'held-out ' if self._evaluated is None else ''}samples, {when}at the end"
-            )
+            when = {"steps": f"every {args.eval_steps} steps and ", "epoch": "after each epoch and "}
+            which = f"{len(held_out):,} {'held-out ' if self._evaluated is None else ''}samples"
+            lines["Evaluation"] = f"{which}, {when.get(args.eval_strategy.value, '')}at the end"
         lines["Output"] = str(self._output)
         if self._merge:
             how = "in place" if self._merge.in_place else "into the model loaded again"
             lines["Merge"] = f"{how}, which takes {format_size(self._merge.ram_bytes)} more RAM"
         if self._resume:
             step = self._checkpoint.step if self._checkpoint else self._done
-            lines["Resume"] = (
-                f"from step {step}" if step else "there is no checkpoint, so it starts from the beginning"
-            )
+            afresh = "there is no checkpoint, so it starts from the beginning"
+            lines["Resume"] = f"from step {step}" if step else afresh
         notes = list(getattr(samples, "notes", ()))
         notes += [f"Evaluation: {note}" for note in getattr(self._evaluated, "notes", ())]
         return "\n".join(["Plan", *(f"  {name + ':':<15}{text}" for name, text in lines.items()), *notes])
 
     def train(self, save_minutes: float = 15) -> None:
         """Exits, with a shell's status for the signal, where one stopped it."""
-        trainer, checkpoint = self._trainer, self._checkpoint
+        trainer, checkpoint, done = self._trainer, self._checkpoint, self._done
         if self._is_finished:
-            return self.say(
-                f"The run has already done its {self._done} steps; raise --epochs or --max-steps to go on."
-            )
+            self.say(f"The run has already done its {done} steps; raise --epochs or --max-steps to go on.")
+            return
         saver = Saver(trainer, save_minutes * 60)
         trainer.add_callback(saver)
         try:
@@ -197,15 +185,13 @@ class Training:
         trainer.remove_callback(saver)
         if saver.stopped_by:
             trainer.accelerator.wait_for_everyone()
-            self.say(
-                f"Stopped and saved at step {trainer.state.global_step} of {self._steps}. Pass --resume to go on."
-            )
+            step = trainer.state.global_step
+            self.say(f"Stopped and saved at step {step} of {self._steps}. Pass --resume to go on.")
             sys.exit(128 + saver.stopped_by)
         if trainer.eval_dataset is not None:
             logged = (entry for entry in trainer.state.log_history if "eval_loss" in entry)
             last = next((entry for entry in logged if entry["step"] == trainer.state.global_step), None)
             self.say(f"eval_loss: {(last or trainer.evaluate())['eval_loss']:.4f}")
-        return None
 
     def save(self) -> None:
         trainer, output, checkpoint = self._trainer, self._output, self._checkpoint
@@ -223,15 +209,7 @@ class Training:
         if not self._merge and (self._result.setup.peft or {}).get("peft_type") == "LORA":
             self.say("It is a LoRA adapter. For a whole model that `pipeline` loads, add --resume --merge.")
         if self._merge:
-            from autofit.export.merging import save_merged
-
-            try:
-                save_merged(trainer, self._result.workload, output / MERGED, in_place=self._merge.in_place)
-            except Exception as error:  # The disk, the allocator and each library raise their own kinds.
-                raise AutofitError(
-                    f"the merge failed ({first_line(error)}). The adapter is saved in {output}; "
-                    "the same command with --resume --merge merges it, and trains no further"
-                ) from None
+            self._merge.save(output / MERGED)
             self.say(f"The merged model is in {output / MERGED}")
 
     def _save_beside_adapter(self) -> None:
@@ -239,9 +217,8 @@ class Training:
         if not self._result.setup.peft:
             return
         if (classes := getattr(self._samples, "classes", None)) and classes.names:
-            (self._output / LABELS).write_text(
-                json.dumps({"id2label": dict(enumerate(classes.names))}, indent=2)
-            )
+            labels = {"id2label": dict(enumerate(classes.names))}
+            (self._output / LABELS).write_text(json.dumps(labels, indent=2))
         settings = getattr(self._trainer.model, "generation_config", None)
         if settings is not None and getattr(settings, "language", None):
             settings.save_pretrained(self._output)

@@ -2,10 +2,8 @@
 
 import sys
 from contextlib import closing
-from typing import Any
 
 from autofit.cache import cache_folder, library_versions
-from autofit.cli.commands import stdout
 from autofit.devices.virtual import card
 from autofit.export.folder import as_json
 from autofit.facts import ModelFacts
@@ -16,7 +14,7 @@ from autofit.plugin import Context
 from autofit.process.deadline import Deadline
 from autofit.registry import registry
 from autofit.report.live import showing_progress
-from autofit.report.text import emit, indented, line, table_of
+from autofit.report.text import emit, indented, line, stdout, table_of
 from autofit.result import SCHEMA
 from autofit.sizes import format_size
 from autofit.trial.launchers import ForkLauncher
@@ -35,37 +33,24 @@ def examine(as_data: bool) -> None:
     machine, job = probe(), Job(model="")
     target = resolve(job, machine, runs_trials=True)
     context = Context(job, target.budget, _WILLING)
-    options = [
-        (strategy.key, option)
-        for strategy in registry().strategies.values()
-        for option in strategy.options(context)
-    ]
-    with (
-        showing_progress() as progress,
-        closing(Runner(ForkLauncher(target, Deadline()), 60)) as runner,
-    ):
+    offered = [(one.key, option) for one in registry().strategies.values() for option in one.options(context)]
+    needed = {"torch", "transformers", *(name for _, option in offered for name in option.needs)}
+    with showing_progress() as progress, closing(Runner(ForkLauncher(target, Deadline()), 60)) as runner:
         progress.status("Importing the libraries")
-        broken = runner.broken_modules(
-            sorted({"torch", "transformers", *(name for _, option in options for name in option.needs)})
-        )
-        problems = list(
-            filter(None, [runner.why_unusable(), broken.get("torch"), broken.get("transformers")])
-        )
-    problems += machine.dropped_gpus
+        broken = runner.broken_modules(sorted(needed))
+        failures = [runner.why_unusable(), broken.get("torch"), broken.get("transformers")]
+    problems = [*filter(None, failures), *machine.dropped_gpus]
     problems += [f"strategy {name} does not load: {reason}" for name, reason in registry().broken.items()]
     strategies: dict[str, dict[str, str | None]] = {}
-    for key, option in options:
+    for key, option in offered:
         reason = option.unavailable or next((broken[name] for name in option.needs if name in broken), None)
         strategies.setdefault(key, {})[str(option.value)] = reason
-    report: dict[str, Any] = {"machine": machine.model_dump(mode="json"), "libraries": library_versions()}
-    no_virtual_gpu = card.why_unavailable()
-    report["virtual_gpu"] = {"available": no_virtual_gpu is None, "reason": no_virtual_gpu}
+    versions, no_virtual_gpu = library_versions(), card.why_unavailable()
     if as_data:
-        sys.stdout.write(
-            as_json({"schema": SCHEMA, **report, "strategies": strategies, "problems": problems})
-        )
+        report = {"schema": SCHEMA, "machine": machine.model_dump(mode="json"), "libraries": versions}
+        report["virtual_gpu"] = {"available": no_virtual_gpu is None, "reason": no_virtual_gpu}
+        sys.stdout.write(as_json({**report, "strategies": strategies, "problems": problems}))
         return
-    console = stdout()
     gpus = [
         f"{gpu.name}, {format_size(gpu.free_bytes)} free of {format_size(gpu.total_bytes)}, "
         f"compute capability {gpu.capability[0]}.{gpu.capability[1]}"
@@ -79,22 +64,14 @@ def examine(as_data: bool) -> None:
         ["RAM", f"{format_size(machine.ram_free_bytes)} free of {format_size(machine.ram_total_bytes)}"],
         ["virtual GPU", no_virtual_gpu or "available: --device virtual"],
         ["C++ compiler", "found" if machine.compiler else "none: no partial or NVMe offload"],
-        [
-            "libraries",
-            ", ".join(f"{name} {version or 'missing'}" for name, version in report["libraries"].items()),
-        ],
+        ["libraries", ", ".join(f"{name} {version or 'missing'}" for name, version in versions.items())],
         ["cache", str(cache_folder(""))],
     ]
-    emit(console, table_of(["this machine", ""], rows, left=(0, 1)), "")
-    rows = [
-        [key, ", ".join(value for value, reason in values.items() if reason is None)]
-        for key, values in strategies.items()
-    ]
-    emit(console, table_of(["strategy", "can run here"], rows, left=(0, 1)))
-    emit(console, line("\nCannot run here:"))
-    for key, values in strategies.items():
-        for value, reason in values.items():
-            if reason is not None:
-                emit(console, indented(f"{key}={value}: {reason}"))
-    for problem in problems:
-        emit(console, line(f"Problem: {problem}", "bold red"))
+    emit(stdout(), table_of(["this machine", ""], rows, left=(0, 1)), "")
+    rows, refused = [], []
+    for key, reasons in strategies.items():
+        rows.append([key, ", ".join(value for value, reason in reasons.items() if reason is None)])
+        refused += [indented(f"{key}={value}: {reason}") for value, reason in reasons.items() if reason]
+    emit(stdout(), table_of(["strategy", "can run here"], rows, left=(0, 1)))
+    emit(stdout(), line("\nCannot run here:"), *refused)
+    emit(stdout(), *(line(f"Problem: {problem}", "bold red") for problem in problems))

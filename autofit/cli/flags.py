@@ -1,7 +1,6 @@
 """The commands' flags. Their values are checked in job.py, as Python's are."""
 
-import inspect
-from collections.abc import Callable
+from inspect import Parameter
 from typing import Annotated, Any
 
 import typer
@@ -11,11 +10,8 @@ Flag = tuple[str, str | None, str]
 
 JSON: Flag = ("json", None, "Print JSON instead of a table.")
 TRUST: Flag = ("trust_remote_code", None, "Let the model's own code run.")
-CONFIG: Flag = (
-    "config",
-    "FILE",
-    "Your config of TRL, Axolotl, LLaMA-Factory, Trainer, DeepSpeed or accelerate. Repeatable.",
-)
+_KINDS = "TRL, Axolotl, LLaMA-Factory, Trainer, DeepSpeed or accelerate"
+CONFIG: Flag = ("config", "FILE", f"Your config of {_KINDS}. Repeatable.")
 _SHARED: list[Flag] = [
     # Budget.
     ("vram", "SIZE", "Per card, such as 11GB or 80%. Default: what is free."),
@@ -73,26 +69,31 @@ _SHARED: list[Flag] = [
 _REPEATABLE = ("set", "pin", "config", "vary")
 
 
-def shared(*left_out: str) -> list[Flag]:
+def _shared(*left_out: str) -> list[Flag]:
     return [flag for flag in _SHARED if flag[0] not in left_out]
 
 
-def with_flags(*flags: Flag) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add the flags to a command that ends in **options. One that is not given arrives as None."""
+FIND = [CONFIG, ("emit", "LIST", "Also write a config for trl, axolotl or llamafactory."), *_SHARED]
+ESTIMATE = [CONFIG, *_shared("out", "prefer", "max_trials", "random_weights")]
+SWEEP = [
+    ("vary", "NAME=V1,V2", "A pin, a length or a config key. Repeatable."),
+    ("measure", None, "Run a trial at each point."),
+    *_shared("prefer", "max_trials"),
+]
+VERIFY: list[Flag] = [
+    TRUST,
+    ("data", "SOURCE", "Default: the search's, if it is here."),
+    ("random_weights", None, "Download no weights."),
+    ("trial_timeout", "TIME", "Each part gets four times this."),
+    ("device", "NAME", "`virtual` needs no card."),
+    ("gpu", "NAME", "Another virtual card than the export's."),
+    ("vram", "SIZE", "Another budget for the virtual card."),
+    JSON,
+]
 
-    def add(command: Callable[..., None]) -> Callable[..., None]:
-        *own, _ = inspect.signature(command).parameters.values()
-        parameters = [*own, *(_parameter(*flag) for flag in flags)]
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return command
 
-    return add
-
-
-def _parameter(name: str, metavar: str | None, text: str) -> inspect.Parameter:
+def parameter(name: str, metavar: str | None, text: str) -> Parameter:
+    """A flag as typer reads it from a signature. One that is not given arrives as None."""
     kind: Any = bool | None if metavar is None else list[str] | None if name in _REPEATABLE else str | None
     option = typer.Option("--" + name.replace("_", "-"), metavar=metavar, help=text, show_default=False)
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
-    )
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])

@@ -5,14 +5,13 @@ import shutil
 import signal
 import sys
 import warnings
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
 
-from autofit.cli.flags import CONFIG, JSON, TRUST, shared, with_flags
+from autofit.cli import flags
 from autofit.errors import INTERRUPTED, AutofitError, first_line
-
-COMMANDS = ("find", "estimate", "verify", "run", "sweep", "doctor")
 
 app = typer.Typer(
     add_completion=False,
@@ -24,78 +23,39 @@ app = typer.Typer(
     "`autofit MODEL` is short for `autofit find MODEL`; `autofit find --help` lists its flags.",
 )
 
-Model = Annotated[
-    str | None,
-    typer.Argument(metavar="MODEL", help="A Hub id, a folder or a config.json.", show_default=False),
-]
-Folder = Annotated[str, typer.Argument(metavar="DIR", help="An export.")]
+_MODEL = typer.Argument(metavar="MODEL", help="A Hub id, a folder or a config.json.", show_default=False)
+_FOLDER = typer.Argument(metavar="DIR", help="An export.")
+MODEL = Parameter("model", Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, _MODEL])
+FOLDER = Parameter("folder", Parameter.KEYWORD_ONLY, annotation=Annotated[str, _FOLDER])
 
 
-@app.command()
-@with_flags(CONFIG, ("emit", "LIST", "Also write a config for trl, axolotl or llamafactory."), *shared())
-def find(context: typer.Context, model: Model = None, **options: Any) -> None:
-    """Search, rank and export. In place of MODEL, end the line with -- and your own command."""
-    from autofit.cli import commands
+def _add(name: str, text: str, argument: Parameter | None, taken: list[flags.Flag]) -> None:
+    """A command that calls the function of this name in commands.py."""
 
-    raise typer.Exit(commands.find(model, {"command": context.obj, **options}))
+    def call(context: typer.Context, **options: Any) -> None:
+        from autofit.cli import commands
 
+        if context.args:
+            options["arguments"] = context.args
+        raise typer.Exit(getattr(commands, name)({"command": context.obj, **options}))
 
-@app.command()
-@with_flags(CONFIG, *shared("out", "prefer", "max_trials", "random_weights"))
-def estimate(context: typer.Context, model: Model = None, **options: Any) -> None:
-    """Predict one recipe and explain its memory. In place of MODEL, end the line with -- and your own command."""
-    from autofit.cli import commands
-
-    raise typer.Exit(commands.estimate(model, {"command": context.obj, **options}))
-
-
-@app.command()
-@with_flags(
-    TRUST,
-    ("data", "SOURCE", "Default: the search's, if it is here."),
-    ("random_weights", None, "Download no weights."),
-    ("trial_timeout", "TIME", "Each part gets four times this."),
-    ("device", "NAME", "`virtual` needs no card."),
-    ("gpu", "NAME", "Another virtual card than the export's."),
-    ("vram", "SIZE", "Another budget for the virtual card."),
-    JSON,
-)
-def verify(context: typer.Context, folder: Folder, **options: Any) -> None:
-    """Run an export under its budgets, here or on a virtual GPU."""
-    from autofit.cli import commands
-
-    as_data = bool(options.pop("json"))
-    raise typer.Exit(commands.verify(folder, options, as_data, context.obj))
+    parameters = [signature(call).parameters["context"], *filter(None, [argument])]
+    parameters += [flags.parameter(*flag) for flag in taken]
+    call.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    if argument is MODEL:
+        text += " In place of MODEL, end the line with -- and your own command."
+    passes_on = dict.fromkeys(["allow_extra_args", "ignore_unknown_options"], name == "run")
+    app.command(name, help=text, context_settings=passes_on)(call)
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def run(context: typer.Context, folder: Folder) -> None:
-    """Train with an export: your command with the winner applied, or its train.py. Further arguments go to that."""
-    from autofit.cli import commands
-
-    raise typer.Exit(commands.run(folder, context.args, context.obj))
-
-
-@app.command()
-@with_flags(
-    ("vary", "NAME=V1,V2", "A pin, a length or a config key. Repeatable."),
-    ("measure", None, "Run a trial at each point."),
-    *shared("prefer", "max_trials"),
-)
-def sweep(context: typer.Context, model: Model = None, **options: Any) -> None:
-    """Memory and speed across values. In place of MODEL, end the line with -- and your own command."""
-    from autofit.cli import commands
-
-    raise typer.Exit(commands.sweep(model, {"command": context.obj, **options}))
-
-
-@app.command()
-@with_flags(JSON)
-def doctor(**options: Any) -> None:
-    """What this machine has, and which strategies it can run."""
-    from autofit.cli.doctor import examine
-
-    examine(bool(options["json"]))
+_RUN = "Train with an export: your command with the winner applied, or its train.py. Further arguments go to that."
+_add("find", "Search, rank and export.", MODEL, flags.FIND)
+_add("estimate", "Predict one recipe and explain its memory.", MODEL, flags.ESTIMATE)
+_add("verify", "Run an export under its budgets, here or on a virtual GPU.", FOLDER, flags.VERIFY)
+_add("run", _RUN, FOLDER, [])
+_add("sweep", "Memory and speed across values.", MODEL, flags.SWEEP)
+_add("doctor", "What this machine has, and which strategies it can run.", None, [flags.JSON])
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str] | None]:
@@ -113,7 +73,7 @@ def main() -> None:
         from importlib.metadata import version
 
         return print(f"autofit {version('autofit-train')}")
-    if arguments[0] not in (*COMMANDS, "-h", "--help"):
+    if arguments[0] not in ("-h", "--help", *(command.name for command in app.registered_commands)):
         arguments.insert(0, "find")
     arguments, command = _split(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -124,11 +124,10 @@ def _deepspeed(
             source = files.deepspeed[0].source
             raise BadInput(f"{source} and accelerate's config both set DeepSpeed up; keep one")
         return DeepSpeedFile(launcher.deepspeed, "accelerate's deepspeed_config", settings)
-    document, keys = files.deepspeed or (None, ())
-    at = files.deepspeed_named_at
-    if document is None or keys:  # It is written in place, or a search has added or removed it.
+    if files.deepspeed is None or files.deepspeed[1]:  # It is in place, or a search has added or removed it.
         inline = [checked(mapping, value, "deepspeed", source) for value, source in named if is_on(value)]
         return DeepSpeedFile(inline[0], f"{named[0][1]} (deepspeed)", settings) if inline else None
+    document, at = files.deepspeed[0], files.deepspeed_named_at
     if at is not None and not is_on(value_at(values(at[0]), at[1])):
         return None
     return DeepSpeedFile(values(document), document.source, settings)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from autofit.configs import deepspeed_keys
 from autofit.configs.data_source import DataSource
 from autofit.configs.deepspeed import ACCUM, DeepSpeedFile
 from autofit.configs.editing import as_yaml, edited_text, edited_values
@@ -18,7 +17,7 @@ from autofit.configs.trainer import MARKS
 from autofit.configs.values import Settings, is_auto, key_name
 from autofit.phrases import shell_path, shell_word
 from autofit.ranks import Ranks
-from autofit.setup import Setup, differences
+from autofit.setup import Setup
 
 AllEdits = dict[ConfigFile, dict[Keys, Any]]
 
@@ -71,23 +70,11 @@ def _edit_deepspeed(files: Files, found: AllEdits, old: Setup, new: Setup, world
         document, keys = files.deepspeed
         section = value_at(document.values, keys)
         file = DeepSpeedFile(mapping(section), document.source, Settings())
-        differing = differences(old.deepspeed or {}, new.deepspeed)
-        changes = {path: value for path, value in differing.items() if value is not None}
-        others = {path: value for path, value in changes.items() if path[0] != "zero_optimization"}
-        if changes != others and _has_older_names(mapping(section)):
-            changes = {("zero_optimization",): new.zero, **others}
-        changes |= file.stated_batch(new.batch_size, new.grad_accum, Ranks(world_size))
-        if (rate := new.training.get("learning_rate")) and rate != old.training.get("learning_rate"):
-            changes |= file.stated_rate(rate)
+        changes = file.edits(old, new, Ranks(world_size))
         if changes and isinstance(section, str):
             found[document][keys] = edited_values(mapping(section), changes)
         elif changes:
             found[document] |= {(*keys, *path): value for path, value in changes.items()}
-
-
-def _has_older_names(config: Mapping[str, Any]) -> bool:
-    zero = config.get("zero_optimization")
-    return not isinstance(zero, Mapping) or bool(zero.keys() & deepspeed_keys.OFFLOAD_FLAGS.keys())
 
 
 def copies(files: Files, found: AllEdits, names: Mapping[ConfigFile, str], folder: Path) -> dict[str, str]:

@@ -35,14 +35,14 @@ def recipe_files(result: SearchResult) -> dict[str, str]:
     # DeepSpeed's config is inline, since a path would be looked up in the working directory.
     inline = {} if setup.deepspeed is None else {"deepspeed": setup.deepspeed}
     is_command = result.workload.task == COMMAND_TASK  # Then the files hold only what changes.
-    texts[ARGUMENTS] = as_json(
-        {**({} if is_command else {"output_dir": "trained"}), **setup.training, **inline}
-    )
+    output = {} if is_command else {"output_dir": "trained"}
+    texts[ARGUMENTS] = as_json({**output, **setup.training, **inline})
     if not is_command:
         texts[SCRIPT] = files("autofit.export").joinpath("train.py.template").read_text("utf-8")
-    texts |= {
-        name: as_json(config) for name, config in ((DEEPSPEED, setup.deepspeed), (PEFT, setup.peft)) if config
-    }
+    if setup.deepspeed:
+        texts[DEEPSPEED] = as_json(setup.deepspeed)
+    if setup.peft:
+        texts[PEFT] = as_json(setup.peft)
     if budget.world_size > 1 and not is_command:
         launch = {
             "compute_environment": "LOCAL_MACHINE",
@@ -60,27 +60,24 @@ def read_export(folder: Path) -> SearchResult:
         finish_pending(folder)
     except OSError as error:
         raise BadInput(f"{folder} was left half replaced, and cannot be written: {error.strerror}") from None
-    if not (folder / RESULT).is_file():
+    if not (path := folder / RESULT).is_file():
         raise BadInput(f"{folder} is not an export: it has no {RESULT}")
     try:
-        stored = dict(json.loads((folder / RESULT).read_bytes()))
+        stored = dict(json.loads(path.read_bytes()))
         if nests_too_deeply(stored):
             raise RecursionError
     except RecursionError:
-        raise BadInput(f"{folder / RESULT}: {TOO_DEEP}") from None
+        raise BadInput(f"{path}: {TOO_DEEP}") from None
     except (OSError, ValueError, TypeError) as error:
-        raise BadInput(f"{folder / RESULT} cannot be read: {error}") from None
+        raise BadInput(f"{path} cannot be read: {error}") from None
     if not isinstance(schema := stored.get("schema"), int) or schema > SCHEMA:
-        raise BadInput(
-            f"{folder / RESULT} has schema {schema}, and this autofit reads up to {SCHEMA}; upgrade it"
-        )
+        raise BadInput(f"{path} has schema {schema}, and this autofit reads up to {SCHEMA}; upgrade it")
     try:
         result = SearchResult.model_validate(migrated(stored))
     except ValidationError as error:
         problem = error.errors()[0]
-        raise BadInput(
-            f"{folder / RESULT} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
-        ) from None
+        place = ".".join(map(str, problem["loc"]))
+        raise BadInput(f"{path} is damaged at {place}: {problem['msg']}") from None
     # Only whoever opens the export can allow the model's own code.
     result, setup = result.replace(workload=result.workload.replace(trust_remote_code=False)), result.setup
     if setup is None:

@@ -6,7 +6,8 @@ from typing import Any
 
 import psutil
 
-from autofit.errors import BadInput
+from autofit.errors import AutofitError, BadInput, first_line
+from autofit.export.writing import nearest_existing
 from autofit.hardware.machine import free_ram_bytes
 from autofit.library_types import Model, Trainer
 from autofit.models import loading, quantization
@@ -29,11 +30,8 @@ class Merge:
         assert result.setup is not None and result.best is not None
         self._trainer, self._result, setup = trainer, result, result.setup
         model, config = trainer.accelerator.unwrap_model(trainer.model), load_config(result.workload)
-        sizes = [
-            part.in_features * part.out_features * getattr(part, "num_experts", 1)
-            for part in model.modules()
-            if hasattr(part, "lora_A")
-        ]
+        adapted = [part for part in model.modules() if hasattr(part, "lora_A")]
+        sizes = [part.in_features * part.out_features * getattr(part, "num_experts", 1) for part in adapted]
         update = _UPDATE_BYTES_PER_WEIGHT * max(sizes)
         on_card, loaded = trainer.args.device.type == "cuda", result.best.phases.get("load", result.best)
         lacks_room = on_card and (loaded.vram_bytes or 0) + update > (result.budget.vram_bytes or 0)
@@ -59,26 +57,29 @@ class Merge:
         budget, output = self._result.budget.ram_bytes, Path(self._trainer.args.output_dir)
         on_cpu = self._trainer.args.device.type == "cpu"
         held, free = tree.resident_bytes([psutil.Process()], count_mapped=on_cpu), free_ram_bytes()
-        step = (
-            "train without --merge, and then run the same command with --resume --merge"
-            if trains
-            else "run this"
-        )
+        later = "train without --merge, and then run the same command with --resume --merge"
+        step = later if trains else "run this"
         needs = f"--merge needs {format_size(held + self.ram_bytes)} of RAM"
         if trains and budget is not None and held + self.ram_bytes > budget:
-            raise BadInput(
-                f"{needs}, and the budget is {format_size(budget)}; {step} where that much is free"
-            )
+            allowed = format_size(budget)
+            raise BadInput(f"{needs}, and the budget is {allowed}; {step} where that much is free")
         if self.ram_bytes > free:
             raise BadInput(f"{needs}, and {format_size(held + free)} is free; {step} where that much is")
-        free = shutil.disk_usage(
-            next(path for path in (output, *output.absolute().parents) if path.exists())
-        ).free
+        free = shutil.disk_usage(nearest_existing(output)).free
         if self.disk_bytes > free:
             raise BadInput(
                 f"--merge writes {format_size(self.disk_bytes)}, and the disk of {output} has {format_size(free)} free; "
                 "make room, or choose another --output-dir"
             )
+
+    def save(self, folder: Path) -> None:
+        try:
+            save_merged(self._trainer, self._result.workload, folder, in_place=self.in_place)
+        except Exception as error:  # The disk, the allocator and each library raise their own kinds.
+            raise AutofitError(
+                f"the merge failed ({first_line(error)}). The adapter is saved in {folder.parent}; "
+                "the same command with --resume --merge merges it, and trains no further"
+            ) from None
 
 
 def _dtype(model: Model) -> Any:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import cached_property, partial, update_wrapper
 from pathlib import Path
@@ -41,7 +40,8 @@ class OutputFolder:
         self._samples, self._is_adapter = trainer.train_dataset, bool(result.setup and result.setup.peft)
         # The folder that this Trainer has trained into, or has been allowed to resume.
         self._claimed: Path | None = None
-        trainer.train = update_wrapper(partial(self._train, trainer.train), trainer.train)
+        self._unguarded_train = trainer.train
+        trainer.train = update_wrapper(partial(self._train), trainer.train)
 
     @property
     def path(self) -> Path:
@@ -60,21 +60,17 @@ class OutputFolder:
             return None
         if not held or self._claimed == self.path:
             return last if resume else None
-        record, otherwise = self._record(), self._difference(last)
+        otherwise, holds = self._difference(last), f"{self.path} holds a run"
         if resume and otherwise:
-            raise BadInput(
-                f"{self.path} holds a run with {otherwise}; resume it as it was started, or {steps}"
-            )
+            raise BadInput(f"{holds} with {otherwise}; resume it as it was started, or {steps}")
         # A run may have been killed in its first save, and a finished one may have lost its checkpoints.
-        if resume and (
-            last or (record and (self.saved_step or held == sorted(self.path.glob(_CHECKPOINTS))))
-        ):
+        has_only_checkpoints = held == self._matching(_CHECKPOINTS)
+        if resume and (last or (self._record() and (self.saved_step or has_only_checkpoints))):
             self._claimed = self.path
             return last
         if last and last.step < last.steps and not otherwise:
-            raise BadInput(
-                f"{self.path} holds a run that stopped at step {last.step} of {last.steps}; pass --resume to go on with it, or {steps}"
-            )
+            stopped = f"stopped at step {last.step} of {last.steps}"
+            raise BadInput(f"{holds} that {stopped}; pass --resume to go on with it, or {steps}")
         names = ", ".join(path.name for path in held[:3]) + (", …" if held[3:] else "")
         raise BadInput(f"{self.path} already holds files that this run would replace ({names}); {steps}")
 
@@ -127,9 +123,8 @@ class OutputFolder:
         return {}
 
     def _write_record(self, saved_step: int) -> None:
-        (staged := self.path / f"{_RECORD}.new").write_text(
-            json.dumps({"run": self._run, "saved_step": saved_step}, indent=2)
-        )
+        staged = self.path / f"{_RECORD}.new"
+        staged.write_text(json.dumps({"run": self._run, "saved_step": saved_step}, indent=2))
         staged.replace(self.path / _RECORD)
 
     @property
@@ -138,27 +133,21 @@ class OutputFolder:
         step = int(self._record().get("saved_step", 0))
         return step if step and has_whole_weights(self.path) else 0
 
-    def _train(
-        self,
-        train: Callable[..., object],
-        resume_from_checkpoint: Any = None,
-        *args: object,
-        **kwargs: object,
-    ) -> object:
+    def _train(self, resume_from_checkpoint: Any = None, *args: object, **kwargs: object) -> object:
         given = resume_from_checkpoint
         resume = given is True or (bool(given) and Path(given).resolve().parent == self.path.resolve())
         is_first = self._trainer.is_world_process_zero()
         with locked(self.path, "training", waits=False) if is_first else nullcontext():
-            last = self.check(
-                resume=resume, steps="choose another --output-dir (in Python, output_dir= or overwrite=True)"
-            )
+            steps = "choose another --output-dir (in Python, output_dir= or overwrite=True)"
+            last = self.check(resume=resume, steps=steps)
             if given is True and last is None:
                 raise BadInput(f"{self.path} has no whole checkpoint to resume from")
             self._trainer.accelerator.wait_for_everyone()  # Every rank has looked before one writes.
             if self._trainer.args.should_save:
                 self._begin(resume, Path(given) if given and given is not True else None)
             self._claimed = self.path
-            return train(str(last.folder) if given is True and last else given, *args, **kwargs)
+            checkpoint = str(last.folder) if given is True and last else given
+            return self._unguarded_train(checkpoint, *args, **kwargs)
 
     def _begin(self, resume: bool, checkpoint: Path | None) -> None:
         if self.overwrite and not resume:

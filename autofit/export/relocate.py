@@ -14,18 +14,16 @@ def differences(best: Candidate, budget: Budget, machine: Machine) -> list[str]:
     """What about this machine could keep the recipe from fitting."""
     notes = []
     if best.ram_bytes is not None and best.ram_bytes > machine.ram_total_bytes:
-        notes.append(
-            f"it needs {format_size(best.ram_bytes)} of RAM, and there is {format_size(machine.ram_total_bytes)}"
-        )
+        needed, there = format_size(best.ram_bytes), format_size(machine.ram_total_bytes)
+        notes.append(f"it needs {needed} of RAM, and there is {there}")
     if not budget.card:
         return [*notes, "it was fitted for a CPU, and leaves the GPU unused"] if machine.gpus else notes
     for gpu in freest(machine, 1, budget.gpu):
         if gpu.capability != budget.card.capability or gpu.total_bytes < (budget.vram_bytes or 0):
             notes.append(f"it was fitted for {budget.describe()}, and this is {gpu.name}")
         if best.vram_bytes is not None and best.vram_bytes > gpu.free_bytes:
-            notes.append(
-                f"it needs {format_size(best.vram_bytes)} of VRAM, and {format_size(gpu.free_bytes)} is free"
-            )
+            needed, free = format_size(best.vram_bytes), format_size(gpu.free_bytes)
+            notes.append(f"it needs {needed} of VRAM, and {free} is free")
     return notes
 
 
@@ -41,11 +39,9 @@ def check_precision(setup: Setup, budget: Budget, machine: Machine) -> None:
 def for_cpu(setup: Setup) -> Setup:
     """A GPU's Setup in fp32, with nothing that needs CUDA."""
     training: dict[str, object] = {"use_cpu": True, "fp16": False, "bf16": False, "tf32": False}
-    training |= {
-        name: {"offload": False}
-        for name, value in setup.training.items()
-        if isinstance(value, dict) and value.get("offload")
-    }
+    for name, value in setup.training.items():
+        if isinstance(value, dict) and value.get("offload"):
+            training[name] = {"offload": False}
     setup = setup.merge(training=training, model={"dtype": "float32"}, env={"DS_ACCELERATOR": "cpu"})
     if "flash" in setup.model.get("attn_implementation", ""):
         setup = setup.merge(model={"attn_implementation": "sdpa"})

@@ -26,43 +26,33 @@ _LOADS_CODE = re.compile(
     r"__.*|trust_remote_code|auto_map(ping)?|custom_pipelines|megatron_config"
     r"|kernel_config|use_kernels|allow_all_kernels|transformers_weights"
 )
+# Their keys are the names of classes, which may be any word.
+_LABELS = ("label2id", "id2label")
 # A name with a slash is a repository of kernels on the Hub.
 _IMPLEMENTATION = re.compile(r"\w+")
 
 
 def check_trusted(result: SearchResult, folder: Path) -> None:
     """Refuse a stored result that has anything but known variables, hooks and load arguments."""
-    setup = result.setup
-    if setup is None:
-        return
-    own = _what_strategies_set(result)
-    refused = [
-        *(
-            f"the environment variable {shown(name)}"
-            for name, value in setup.env.items()
-            if not (_VARIABLES.fullmatch(name) or value in (own.env.get(name), os.environ.get(name)))
-        ),
-        *(
-            f"the load argument {shown(name)}"
-            for name, value in setup.model.items()
-            if name not in _LOAD_ARGUMENTS and own.model.get(name, ...) != value
-        ),
-        *(
-            f"the hook {shown(name)}, which no installed strategy has"
-            for name in setup.hooks
-            if name not in registry().strategies
-        ),
-    ]
-    overrides = {
-        key: value for key, value in result.workload.overrides.items() if key not in ("label2id", "id2label")
-    }
-    model = {name: value for name, value in setup.model.items() if own.model.get(name, ...) != value}
-    refused += _loading_code([model, setup.peft, setup.training, setup.deepspeed, overrides])
-    if refused:
+    if result.setup is not None and (refused := next(_refused(result, result.setup), None)):
         raise BadInput(
-            f"{folder} sets {refused[0]}; an export may not, since that could run code. "
+            f"{folder} sets {refused}; an export may not, since that could run code. "
             "Remove it, install the strategy that sets it, or search again"
         )
+
+
+def _refused(result: SearchResult, setup: Setup) -> Iterator[str]:
+    own = _what_strategies_set(result)
+    for name, value in setup.env.items():
+        if not (_VARIABLES.fullmatch(name) or value in (own.env.get(name), os.environ.get(name))):
+            yield f"the environment variable {shown(name)}"
+    model = {name: value for name, value in setup.model.items() if own.model.get(name, ...) != value}
+    yield from (f"the load argument {shown(name)}" for name in model if name not in _LOAD_ARGUMENTS)
+    for name in setup.hooks:
+        if name not in registry().strategies:
+            yield f"the hook {shown(name)}, which no installed strategy has"
+    overrides = {key: value for key, value in result.workload.overrides.items() if key not in _LABELS}
+    yield from _loading_code([model, setup.peft, setup.training, setup.deepspeed, overrides])
 
 
 def _what_strategies_set(result: SearchResult) -> Setup:

@@ -35,22 +35,21 @@ def unused_name(folder: Path, stem: str) -> str:
     return next(name for number in count(1) if not os.path.lexists(folder / (name := f"{stem}-{number}")))
 
 
+def nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
+
+
 def check_writable(folder: Path, names: Iterable[str]) -> None:
     """Refuse now what would fail, or would destroy something, after the search."""
     try:
-        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        tempfile.TemporaryFile(dir=nearest).close()
+        tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
         finish_pending(folder)
         written = manifest(folder)
-        foreign = [
-            name
-            for name in names
-            if (os.path.lexists(folder / name) and name not in written) or (folder / name).is_dir()
-        ]
+        present = [name for name in names if os.path.lexists(folder / name)]
+        foreign = [name for name in present if name not in written or (folder / name).is_dir()]
     except (OSError, ValueError) as error:
-        raise BadInput(
-            f"--out {folder} cannot be written: {getattr(error, 'strerror', None) or error}"
-        ) from None
+        why = getattr(error, "strerror", None) or error
+        raise BadInput(f"--out {folder} cannot be written: {why}") from None
     if foreign:
         raise BadInput(
             f"--out {folder} already holds {', '.join(foreign)}, which autofit did not write; choose another folder"
@@ -73,7 +72,6 @@ def locked(folder: Path, purpose: str = "export", *, waits: bool = True) -> Iter
 
 
 def lock_file(folder: Path, purpose: str) -> Path:
-
     return cache_folder("locks") / f"{purpose}-{_checksum(os.fsencode(folder.resolve()))}"
 
 

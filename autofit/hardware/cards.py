@@ -130,10 +130,8 @@ class _Listed:
 
     def answers_to(self, asked: _Name) -> bool:
         form = "sxm" if self.card.on_nvlink_board else "pci"
-        return asked.form in (None, form) and any(
-            name.model == asked.model and asked.box_gb in (None, self.card.box_gb, name.box_gb)
-            for name in self.names
-        )
+        sizes = [name.box_gb for name in self.names if name.model == asked.model]
+        return bool(sizes) and asked.form in (None, form) and asked.box_gb in (None, self.card.box_gb, *sizes)
 
 
 @cache
@@ -143,15 +141,12 @@ def _entries() -> tuple[_Listed, ...]:
     for row in table["card"]:
         chip = rows[row["same_chip_as"]] if "same_chip_as" in row else {}
         rows[row["name"]] = {key: chip[key] for key in _OF_THE_CHIP if key in chip} | row
-    return tuple(
-        _Listed(
-            _card(row, table["context_mib"][row["context"]] * MIB),
-            tuple(_Name.parse(name) for name in [row["name"], *row.get("aliases", [])]),
-            row.get("role"),
-            row.get("rare", False),
-        )
-        for row in rows.values()
-    )
+    entries = []
+    for row in rows.values():
+        card = _card(row, table["context_mib"][row["context"]] * MIB)
+        names = tuple(_Name.parse(name) for name in [row["name"], *row.get("aliases", [])])
+        entries.append(_Listed(card, names, row.get("role"), row.get("rare", False)))
+    return tuple(entries)
 
 
 def _card(row: dict[str, Any], context_bytes: int) -> Card:
@@ -195,16 +190,13 @@ def typical_card(vram_bytes: int) -> Card:
         # A size between two typical ones may still be the size on some card's box.
         sized = [other for other in all_cards() if other.box_gb * GIB == vram_bytes]
         peers += [card.replace(memory_bytes=other.memory_bytes) for other in sized]
-    return card.replace(
-        capability=min(peer.capability for peer in peers),
-        memory_bytes=min(peer.memory_bytes for peer in peers),
-    )
+    capability = min(peer.capability for peer in peers)
+    return card.replace(capability=capability, memory_bytes=min(peer.memory_bytes for peer in peers))
 
 
 def card_for(gpu: Gpu) -> tuple[Card, bool]:
     """The card for a GPU in this machine, and whether its rates are its own rather than a similar card's."""
-    named = [entry.card for entry in _named(gpu.name)]
-    nearest = min(named or all_cards(), key=lambda card: _distance(card, gpu))
+    named, nearest = _named(gpu.name), _nearest(gpu)
     box_gb = nearest.box_gb
     if not 0.85 * box_gb * GIB <= gpu.total_bytes <= box_gb * GIB:
         box_gb = -(-gpu.total_bytes // GIB)
@@ -221,19 +213,19 @@ def card_for(gpu: Gpu) -> tuple[Card, bool]:
 
 def is_model(gpu: Gpu, card: Card) -> bool:
     """Whether a GPU in this machine is what someone who names this card of the table means."""
-    named = [entry.card for entry in _named(gpu.name)]
-    if not named:
+    if not _named(gpu.name):
         return False
-    nearest = min(named, key=lambda other: _distance(other, gpu))
-    return card.name in (nearest.name, find_card(gpu.name, gpu.total_bytes).name)
+    return card.name in (_nearest(gpu).name, find_card(gpu.name, gpu.total_bytes).name)
 
 
-def _distance(card: Card, gpu: Gpu) -> tuple[int, int, int]:
-    return (
-        abs(card.capability[0] - gpu.capability[0]),
-        abs(card.capability[1] - gpu.capability[1]),
-        abs(card.memory_bytes - gpu.total_bytes),
-    )
+def _nearest(gpu: Gpu) -> Card:
+    """In capability and then in size, among the cards of its name where the table has any."""
+
+    def distance(card: Card) -> tuple[int, int, int]:
+        major, minor = (abs(card.capability[part] - gpu.capability[part]) for part in (0, 1))
+        return major, minor, abs(card.memory_bytes - gpu.total_bytes)
+
+    return min([entry.card for entry in _named(gpu.name)] or all_cards(), key=distance)
 
 
 def _named(name: str) -> list[_Listed]:
@@ -246,8 +238,6 @@ def _unknown(name: str) -> str:
     models = sorted({entry.names[0].model for entry in _entries()})
     close = [asked] if asked in models else difflib.get_close_matches(asked, models)
     near = [entry.card for model in close for entry in _entries() if entry.names[0].model == model]
-    listed = ", ".join(
-        card.name if "GB" in card.name else f"{card.name} {card.box_gb}GB" for card in near[:5]
-    )
+    listed = ", ".join(one.name if "GB" in one.name else f"{one.name} {one.box_gb}GB" for one in near[:5])
     hint = f"the nearest are {listed}. Name one of those" if near else "name one such as T4, RTX 3090 or A100"
     return f"--gpu {name!r} is not a card that autofit knows; {hint}, or give only its size with --vram"

@@ -102,9 +102,7 @@ def _joined_by_nvlink(gpus: Sequence[Gpu]) -> bool:
     reached = {gpus[0].uuid}
     for _ in gpus:
         ends = {end for gpu in gpus if gpu.uuid in reached for end in gpu.nvlinks}
-        reached |= {
-            gpu.uuid for gpu in gpus if gpu.uuid in ends or (SWITCH in ends and SWITCH in gpu.nvlinks)
-        }
+        reached |= {gpu.uuid for gpu in gpus if gpu.uuid in ends or SWITCH in ends.intersection(gpu.nvlinks)}
     return len(reached) == len(gpus)
 
 

@@ -128,9 +128,8 @@ def _ram_bytes() -> tuple[int, int]:
             continue
         used_bytes = sum(_numbers(folder / "memory.current", folder / "memory.usage_in_bytes"))
         # These two leave out shared memory and tmpfs, which cannot be reclaimed.
-        cache_bytes = sum(
-            stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file")
-        )
+        caches = ("active_file", "inactive_file")
+        cache_bytes = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in caches)
         total_bytes = min(total_bytes, limit_bytes)
         free_bytes = min(free_bytes, limit_bytes - max(used_bytes - cache_bytes, 0))
     return total_bytes, max(free_bytes, 0)
@@ -141,10 +140,8 @@ def _cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         cpus = _ROOT / "sys/devices/system/cpu"
         # The threads of one core have the same list of siblings.
-        allowed = {
-            _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)
-        }
-        cores = min(cores, len(allowed))
+        lists = {cpu: cpus / f"cpu{cpu}/topology/thread_siblings_list" for cpu in os.sched_getaffinity(0)}
+        cores = min(cores, len({_read(path) or cpu for cpu, path in lists.items()}))
     for folder in _cgroups("cpu"):
         match _numbers(folder / "cpu.max", folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"):
             case [quota_us, period_us] if period_us:

@@ -97,25 +97,22 @@ def read_driver(ram_total_bytes: int, ram_free_bytes: int) -> NvidiaDriver:
         try:
             version = _ask(pynvml.nvmlSystemGetDriverVersion)
             indexes = range(pynvml.nvmlDeviceGetCount())
-            slots = _with_links([_slot(index, (ram_total_bytes, ram_free_bytes)) for index in indexes])
+            slots = [_slot(index, (ram_total_bytes, ram_free_bytes)) for index in indexes]
+            cards = {slot.uuid: slot.card for slot in slots if slot.card is not None}
+            slots = [_with_links(slot, cards) for slot in slots]
         finally:
             _ask(pynvml.nvmlShutdown)
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND or _hides_all(selection):
             return NvidiaDriver()
-        return NvidiaDriver(
-            dropped=(f"No GPU is used, since the NVIDIA driver does not answer ({error}); check nvidia-smi.",)
-        )
+        problem = f"No GPU is used, since the NVIDIA driver does not answer ({error}); check nvidia-smi."
+        return NvidiaDriver(dropped=(problem,))
     slots, dropped = _visible(slots, selection)
     dropped += [slot.problem for slot in slots if slot.problem]
     gpus = [gpu for slot in slots for gpu in slot.gpus]
     if first := next((gpu for gpu in gpus if gpu.uuid.startswith("MIG-")), None):
-        dropped += [
-            f"{gpu.name} ({gpu.uuid}) is not used, since CUDA takes only the first MIG slice that it sees; "
-            "choose with CUDA_VISIBLE_DEVICES."
-            for gpu in gpus
-            if gpu != first
-        ]
+        why = "CUDA takes only the first MIG slice that it sees; choose with CUDA_VISIBLE_DEVICES"
+        dropped += [f"{gpu.name} ({gpu.uuid}) is not used, since {why}." for gpu in gpus if gpu != first]
         gpus = [first]
     return NvidiaDriver(version, tuple(gpus), tuple(dropped))
 
@@ -136,40 +133,29 @@ def _slot(index: int, ram_bytes: tuple[int, int]) -> _Slot:
         label += f" ({pynvml.nvmlDeviceGetName(card)})"
         capability = pynvml.nvmlDeviceGetCudaComputeCapability(card)
         gpus = tuple(_describe(handle, capability, ram_bytes) for handle in _handles(card))
-    except pynvml.NVMLError as error:
-        return _Slot(
-            uuid, problem=f"{label} is not used, since NVML cannot read it ({error}); check nvidia-smi."
-        )
-    if not gpus:
+        if gpus:
+            return _Slot(uuid, gpus, card=card if gpus[0].uuid == uuid else None)
         why = "it is in MIG mode and has no slice; create one, or turn MIG off"
-        return _Slot(uuid, problem=f"{label} is not used, since {why}.")
-    return _Slot(uuid, gpus, card=card if gpus[0].uuid == uuid else None)
+    except pynvml.NVMLError as error:
+        why = f"NVML cannot read it ({error}); check nvidia-smi"
+    return _Slot(uuid, problem=f"{label} is not used, since {why}.")
 
 
-def _with_links(slots: list[_Slot]) -> list[_Slot]:
-    cards = {slot.uuid: slot.card for slot in slots if slot.card is not None}
-    if len(cards) < 2:
-        return slots
-    addresses = {
-        pci.busId: uuid for uuid, card in cards.items() if (pci := _ask(pynvml.nvmlDeviceGetPciInfo, card))
-    }
-
-    def linked(slot: _Slot) -> _Slot:
-        # An idle card drops to a lower generation. Its current width is its slot's.
-        generation = _ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, slot.card)
-        lanes = _ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, slot.card) or _ask(
-            pynvml.nvmlDeviceGetMaxPcieLinkWidth, slot.card
-        )
-        ends = (_far_end(slot.card, link, addresses) for link in range(pynvml.NVML_NVLINK_MAX_LINKS))
-        no_p2p = (uuid for uuid in cards if uuid != slot.uuid and _lacks_p2p(slot.card, cards[uuid]))
-        gpu = slot.gpus[0].replace(
-            pcie=(generation, lanes) if generation and lanes else None,
-            nvlinks=tuple(filter(None, ends)),
-            no_p2p_with=tuple(no_p2p),
-        )
-        return _Slot(slot.uuid, (gpu,))
-
-    return [slot if slot.card is None else linked(slot) for slot in slots]
+def _with_links(slot: _Slot, cards: dict[str, Handle]) -> _Slot:
+    """`cards` are those that are used whole, by their UUID."""
+    if slot.card is None or len(cards) < 2:
+        return slot
+    places = {uuid: _ask(pynvml.nvmlDeviceGetPciInfo, card) for uuid, card in cards.items()}
+    addresses = {pci.busId: uuid for uuid, pci in places.items() if pci}
+    # An idle card drops to a lower generation. Its current width is its slot's.
+    generation = _ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, slot.card)
+    lanes = _ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, slot.card)
+    lanes = lanes or _ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, slot.card)
+    pcie = (generation, lanes) if generation and lanes else None
+    ends = (_far_end(slot.card, link, addresses) for link in range(pynvml.NVML_NVLINK_MAX_LINKS))
+    no_p2p = tuple(uuid for uuid in cards if uuid != slot.uuid and _lacks_p2p(slot.card, cards[uuid]))
+    gpu = slot.gpus[0].replace(pcie=pcie, nvlinks=tuple(filter(None, ends)), no_p2p_with=no_p2p)
+    return _Slot(slot.uuid, (gpu,))
 
 
 def _far_end(card: Handle, link: int, addresses: dict[str, str]) -> str | None:
@@ -208,13 +194,14 @@ def _describe(handle: Handle, capability: tuple[int, int], ram_bytes: tuple[int,
     name = pynvml.nvmlDeviceGetName(handle)
     unified = tuple(capability) in _UNIFIED_CAPABILITIES or bool(_UNIFIED_NAME.search(name))
     total_bytes, free_bytes = ram_bytes if unified else _memory_bytes(handle)
+    users = sorted(_bytes_by_pid(handle).items(), key=lambda user: -user[1])
     return Gpu(
         uuid=_uuid(handle),
         name=name,
         capability=capability,
         total_bytes=total_bytes,
         free_bytes=free_bytes,
-        other_users=_other_users(handle),
+        other_users=tuple(name_process(pid, used_bytes) for pid, used_bytes in users if pid != os.getpid()),
         unified_memory=unified,
     )
 
@@ -234,12 +221,6 @@ def _bytes_by_pid(handle: Handle) -> dict[int, int]:
     return {user.pid: user.usedGpuMemory or 0 for query in queries for user in _ask(query, handle) or []}
 
 
-def _other_users(handle: Handle) -> tuple[str, ...]:
-    used = _bytes_by_pid(handle)
-    used.pop(os.getpid(), None)
-    return tuple(name_process(pid, used[pid]) for pid in sorted(used, key=lambda pid: -used[pid]))
-
-
 def name_process(pid: int, used_bytes: int) -> str:
     try:
         name = psutil.Process(pid).name()
@@ -257,18 +238,16 @@ def _visible(slots: list[_Slot], selection: str | None) -> tuple[list[_Slot], li
     if selection is None or not slots:
         return slots, []
     chosen: list[_Slot] = []
+    written = f"CUDA_VISIBLE_DEVICES={selection}"
     for entry in (entry.strip() for entry in selection.split(",")):
         if _hides_all(entry):
             break
         slot = _selected(slots, entry)
         if slot is None:
-            return chosen, [
-                f"CUDA_VISIBLE_DEVICES={selection} is read only up to {entry!r}, which names no single GPU here; correct it."
-            ]
+            mistake = f"{written} is read only up to {entry!r}, which names no single GPU here; correct it."
+            return chosen, [mistake]
         if slot in chosen:
-            return [], [
-                f"No GPU is used, since CUDA_VISIBLE_DEVICES={selection} names one twice; correct it."
-            ]
+            return [], [f"No GPU is used, since {written} names one twice; correct it."]
         chosen.append(slot)
     return chosen, []
 

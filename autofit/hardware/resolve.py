@@ -1,11 +1,12 @@
 """From the flags and this machine to a Budget, and to whether it can be measured here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autofit.errors import AutofitError, BadInput
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import Card, card_for, find_card, is_model, typical_card
-from autofit.hardware.link import assumed_link, parse_link, read_link
+from autofit.hardware.link import Link, assumed_link, parse_link, read_link
 from autofit.hardware.machine import Gpu, Machine
 from autofit.job import Job
 from autofit.sizes import format_size
@@ -50,41 +51,39 @@ def resolve(job: Job, machine: Machine, *, runs_trials: bool) -> Target:
             "--device virtual needs a card to stand for; name one, as in --gpu 4090 or --vram 24GB"
         )
     named = find_card(job.gpu, job.vram_bytes) if job.gpu else None
-    budget = Budget(gpus=job.gpus, nodes=job.nodes, headroom=job.headroom)
     suitable = tuple(gpu for gpu in freest(machine, len(machine.gpus)) if _is_meant(gpu, job, named))
+    notes = [] if job.device == "cpu" else list(machine.dropped_gpus)
+    gpus: tuple[Gpu, ...] = ()
     if job.device == "cpu" or not has_card:
-        target = _this_machine(job, machine, budget, (), runs_trials)
+        budget = _this_machine(job, machine, gpus, runs_trials, notes)
     elif len(suitable) >= job.gpus and job.nodes == 1 and not virtual:
-        target = _this_machine(job, machine, budget, suitable[: job.gpus], runs_trials)
+        gpus = suitable[: job.gpus]
+        budget = _this_machine(job, machine, gpus, runs_trials, notes)
     else:
-        target = _other_machine(
-            job, machine, budget, named or (card_for(suitable[0])[0] if suitable else None)
-        )
-    return _completed(job, machine, target)
-
-
-def _completed(job: Job, machine: Machine, target: Target) -> Target:
-    """What is the same for this machine and for another."""
-    budget = target.budget
-    notes = [*(machine.dropped_gpus if job.device != "cpu" else ()), *target.notes]
+        card = named or (card_for(suitable[0])[0] if suitable else None)
+        budget = _other_machine(job, machine, card, notes)
+    budget = budget.replace(gpus=job.gpus, nodes=job.nodes, headroom=job.headroom)
     if budget.unified_memory:
         budget = _one_budget(budget)
         notes.append(f"{budget.gpu} has unified memory, so VRAM and RAM must fit together.")
-    if budget.card is not None:
-        named = None if job.link is None else parse_link(job.link, budget.card)
-        if budget.gpus > 1:
-            link = named or (read_link(target.gpus) if target.gpus else None) or assumed_link(budget.card)
-            budget = budget.replace(link=link)
-            notes.append(link.note())
-        elif named:
-            notes.append("--link has no effect with one card in a machine.")
-        if budget.nodes > 1:
-            notes.append("The speed of the network between the machines is assumed.")
-    elif job.link is not None:
+    budget = budget.replace(link=_link(job, budget.card, gpus, notes))
+    if budget.on_gpu and budget.nodes > 1:
+        notes.append("The speed of the network between the machines is assumed.")
+    return Target(budget, tuple(notes), gpus, virtual)
+
+
+def _link(job: Job, card: Card | None, gpus: tuple[Gpu, ...], notes: list[str]) -> Link | None:
+    if card is None and job.link is not None:
         raise BadInput(
             "--link is between cards, and this run is on the CPU; drop it, or name a card with --gpu"
         )
-    return Target(budget, tuple(notes), target.gpus, virtual=job.device == "virtual")
+    named = parse_link(job.link, card) if card and job.link is not None else None
+    if card is None or job.gpus == 1:
+        notes += ["--link has no effect with one card in a machine."] if named else []
+        return None
+    link = named or (read_link(gpus) if gpus else None) or assumed_link(card)
+    notes.append(link.note())
+    return link
 
 
 def _one_budget(budget: Budget) -> Budget:
@@ -110,8 +109,7 @@ def _asked(size_bytes: int | None, share: float | None, whole_bytes: int) -> int
     return size_bytes or (None if share is None else max(int(share * whole_bytes), 1))
 
 
-def _other_machine(job: Job, machine: Machine, budget: Budget, card: Card | None) -> Target:
-    notes = []
+def _other_machine(job: Job, machine: Machine, card: Card | None, notes: list[str]) -> Budget:
     if card is None:
         if job.vram_bytes is None:
             raise BadInput(
@@ -136,44 +134,31 @@ def _other_machine(job: Job, machine: Machine, budget: Budget, card: Card | None
         notes.append(f"--ram is a share of this machine's {format_size(whole_ram_bytes)}.")
     if ram_bytes and card.unified_memory and ram_bytes > whole_ram_bytes:
         notes.append(f"--ram is lowered to the {format_size(whole_ram_bytes)} that {card.name} can use.")
-    budget = budget.replace(card=card, gpu=card.name, vram_bytes=vram_bytes, ram_bytes=ram_bytes)
-    return Target(budget, tuple(notes))
+    return Budget(card=card, gpu=card.name, vram_bytes=vram_bytes, ram_bytes=ram_bytes)
 
 
-def _this_machine(job: Job, machine: Machine, budget: Budget, gpus: tuple[Gpu, ...], trials: bool) -> Target:
-    notes: list[str] = []
+def _this_machine(job: Job, machine: Machine, gpus: Sequence[Gpu], trials: bool, notes: list[str]) -> Budget:
+    def usable(flag: str, size_bytes: int | None, share: float | None, total: int, free: int) -> int:
+        if (asked := _asked(size_bytes, share, total)) is None:
+            return free
+        if trials and here and asked > free:
+            notes.append(f"{flag} is lowered to the {format_size(free)} that is free here.")
+            return free
+        if total < asked <= total * BOX_TOLERANCE:
+            notes.append(f"{flag} is lowered to the {format_size(total)} that this machine can use.")
+            return total
+        return asked
+
     here = job.nodes == 1
-    trials = trials and here
-    ram_bytes = _asked(job.ram_bytes, job.ram_share, machine.ram_total_bytes)
-    budget = budget.replace(
-        here=here,
-        cores=machine.cores,
-        cpu_bf16=machine.cpu_bf16,
-        system=machine.system,
-        ram_bytes=_usable("--ram", ram_bytes, machine.ram_total_bytes, machine.ram_free_bytes, trials, notes),
-    )
-    if gpus:
-        card, known = card_for(min(gpus, key=lambda gpu: gpu.capability))
-        if not known:
-            notes.append(f"{card.name} is not in the table of cards, so predicted speeds are rough.")
-        notes += [
-            f"{gpu.name} is also used by {', '.join(gpu.other_users)}." for gpu in gpus if gpu.other_users
-        ]
-        total, free = min(gpu.total_bytes for gpu in gpus), min(gpu.free_bytes for gpu in gpus)
-        vram_bytes = _usable(
-            "--vram", _asked(job.vram_bytes, job.vram_share, total), total, free, trials, notes
-        )
-        budget = budget.replace(card=card, gpu=card.name, vram_bytes=vram_bytes)
-    return Target(budget, tuple(notes), gpus)
-
-
-def _usable(flag: str, asked: int | None, total: int, free: int, trials: bool, notes: list[str]) -> int:
-    if asked is None:
-        return free
-    if trials and asked > free:
-        notes.append(f"{flag} is lowered to the {format_size(free)} that is free here.")
-        return free
-    if total < asked <= total * BOX_TOLERANCE:
-        notes.append(f"{flag} is lowered to the {format_size(total)} that this machine can use.")
-        return total
-    return asked
+    budget = Budget(here=here, cores=machine.cores, cpu_bf16=machine.cpu_bf16, system=machine.system)
+    total, free = machine.ram_total_bytes, machine.ram_free_bytes
+    budget = budget.replace(ram_bytes=usable("--ram", job.ram_bytes, job.ram_share, total, free))
+    if not gpus:
+        return budget
+    card, known = card_for(min(gpus, key=lambda gpu: gpu.capability))
+    if not known:
+        notes.append(f"{card.name} is not in the table of cards, so predicted speeds are rough.")
+    notes += [f"{gpu.name} is also used by {', '.join(gpu.other_users)}." for gpu in gpus if gpu.other_users]
+    total, free = min(gpu.total_bytes for gpu in gpus), min(gpu.free_bytes for gpu in gpus)
+    vram_bytes = usable("--vram", job.vram_bytes, job.vram_share, total, free)
+    return budget.replace(card=card, gpu=card.name, vram_bytes=vram_bytes)

@@ -6,8 +6,8 @@ and its markers keep their size.
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, cycle, groupby
+from itertools import cycle, groupby
+from typing import NamedTuple
 
 from autofit.phrases import KIND_NAMES
 from autofit.report import words
@@ -35,14 +35,12 @@ BOTTOM_KINDS = ("weights", "optimizer", "gradients")
 SHORT_PHASES = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
 
 
-@dataclass(frozen=True)
-class Tick:
+class Tick(NamedTuple):
     at: float
     text: str
 
 
-@dataclass(frozen=True)
-class Axis:
+class Axis(NamedTuple):
     low: float
     high: float
     logarithmic: bool = False
@@ -75,8 +73,7 @@ def _size_ticks(axis: Axis) -> list[Tick]:
     return ticks
 
 
-@dataclass(frozen=True)
-class Label:
+class Label(NamedTuple):
     text: str
     # From the marker to the text's anchor, in pixels.
     dx: float
@@ -84,17 +81,15 @@ class Label:
     anchor: str
 
 
-@dataclass(frozen=True)
-class Dot:
+class Dot(NamedTuple):
     candidate: Candidate
     number: int
     x: float
     y: float
-    label: Label | None
+    label: Label | None = None
 
 
-@dataclass(frozen=True)
-class Scatter:
+class Scatter(NamedTuple):
     dots: list[Dot]
     x_ticks: list[Tick]
     y_ticks: list[Tick]
@@ -128,18 +123,13 @@ def scatter(
     def height(samples_per_s: float) -> float:
         return floor * (1 - speed.percent(samples_per_s) / 100)
 
-    places = [
-        (memory.percent(size), height(value) if value else (floor + 100) / 2)
-        for (_, _, size), value in zip(sized, speeds, strict=True)
+    dots = [
+        Dot(candidate, number, memory.percent(size), height(value) if value else (floor + 100) / 2)
+        for (number, candidate, size), value in zip(sized, speeds, strict=True)
     ]
-    names = [(f"{number} {candidate.label.partition(',')[0]}", str(number)) for number, candidate, _ in sized]
     limit = memory.percent(limit_bytes) if limit_bytes else None
-    labels = _labels(places, names, limit)
     return Scatter(
-        dots=[
-            Dot(candidate, number, *place, label)
-            for (number, candidate, _), place, label in zip(sized, places, labels, strict=True)
-        ],
+        dots=_labelled(dots, limit),
         x_ticks=_size_ticks(memory),
         y_ticks=[Tick(height(value), f"{value:g}") for value in speed.round_values() if floor],
         logarithmic=memory.logarithmic,
@@ -149,8 +139,7 @@ def scatter(
     )
 
 
-@dataclass(frozen=True)
-class _Box:
+class _Box(NamedTuple):
     x: float
     y: float
     half_width: float
@@ -163,23 +152,17 @@ class _Box:
         )
 
 
-def _labels(
-    places: Sequence[tuple[float, float]], names: Sequence[Sequence[str]], limit: float | None
-) -> list[Label | None]:
-    """For each marker, the first of its names that has room beside it. Earlier markers choose first."""
-    markers = [
-        _Box(x * NARROW_WIDTH / 100, y * PLOT_HEIGHT / 100, MARKER_RADIUS, MARKER_RADIUS) for x, y in places
-    ]
+def _labelled(dots: Sequence[Dot], limit: float | None) -> list[Dot]:
+    """Each dot with its name where that has room beside it, or else its number. Earlier dots choose first."""
+    wide, high = NARROW_WIDTH / 100, PLOT_HEIGHT / 100
+    markers = [_Box(dot.x * wide, dot.y * high, MARKER_RADIUS, MARKER_RADIUS) for dot in dots]
     taken = list(markers)
 
-    def place(marker: _Box, texts: Sequence[str]) -> Label | None:
-        # A label points away from the limit's line where it can.
-        left, right = (-1, 0, "end"), (1, 0, "start")
-        away, towards = (
-            (left, right) if limit is None or marker.x < limit * NARROW_WIDTH / 100 else (right, left)
-        )
-        sides = (away, (0, -1, "middle"), (0, 1, "middle"), towards)
-        for text in texts:
+    def place(dot: Dot, marker: _Box) -> Label | None:
+        sides = [(-1, 0, "end"), (0, -1, "middle"), (0, 1, "middle"), (1, 0, "start")]
+        if limit is not None and dot.x >= limit:  # A label points away from the limit's line where it can.
+            sides[0], sides[-1] = sides[-1], sides[0]
+        for text in (f"{dot.number} {dot.candidate.label.partition(',')[0]}", str(dot.number)):
             half_width, half_height = len(text) * LETTER_WIDTH / 2, LINE_HEIGHT / 2
             for across, down, anchor in sides:
                 dx, dy = across * LABEL_GAP, down * (LABEL_GAP + half_height)
@@ -190,39 +173,31 @@ def _labels(
                     return Label(text, dx, dy, anchor)
         return None
 
-    return [place(marker, texts) for marker, texts in zip(markers, names, strict=True)]
+    return [dot._replace(label=place(dot, marker)) for dot, marker in zip(dots, markers, strict=True)]
 
 
-@dataclass(frozen=True)
-class Stretch:
+class Stretch(NamedTuple):
     name: str
     start: float
     width: float
 
-    @property
-    def captions(self) -> dict[str, str]:
-        """For each layout, the longest form of a phase's name that fits under it."""
+    def caption(self, layout: str) -> str:
+        """The longest form of a phase's name that fits under it."""
+        room = self.width * (WIDE_WIDTH if layout == "wide" else NARROW_WIDTH) / 100
+        if math.isclose(self.start + self.width, 100):  # The last one may reach past the plot's edge.
+            room += OVERHANG
         forms = (self.name, SHORT_PHASES.get(self.name, self.name))
-        # The last one may reach past the plot's edge.
-        spare = OVERHANG if math.isclose(self.start + self.width, 100) else 0
-        return {
-            layout: next(
-                (form for form in forms if len(form) * LETTER_WIDTH <= self.width * pixels / 100 + spare), ""
-            )
-            for layout, pixels in (("narrow", NARROW_WIDTH), ("wide", WIDE_WIDTH))
-        }
+        return next((form for form in forms if len(form) * LETTER_WIDTH <= room), "")
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     name: str
     # The corners of an SVG polygon.
     points: str
     peak_bytes: int
 
 
-@dataclass(frozen=True)
-class Stack:
+class Stack(NamedTuple):
     # From the bottom up.
     layers: list[Layer]
     phases: list[Stretch]
@@ -280,29 +255,18 @@ def _series(timeline: Sequence[Moment], peak_bytes: int) -> dict[str, list[int]]
 
 def _spans(parts: Sequence[tuple[str, int]], whole: float) -> list[Stretch]:
     """Each part starts where the last one ended."""
-    ends = accumulate(size for _, size in parts)
-    return [
-        Stretch(name, 100 * (end - size) / whole, 100 * size / whole)
-        for (name, size), end in zip(parts, ends, strict=True)
-    ]
+    spans, start = [], 0
+    for name, size in parts:
+        spans.append(Stretch(name, 100 * start / whole, 100 * size / whole))
+        start += size
+    return spans
 
 
-@dataclass(frozen=True)
-class Steps:
-    bar: words.Bar
-    # One for each of the bar's parts.
-    spans: list[Stretch]
-    limit: float | None
-    budget: float | None
-
-
-def steps(bar: words.Bar) -> Steps:
-    """A bar's parts as stairs that lead up to its total, on a scale that also holds the budget."""
+def steps(bar: words.Bar) -> tuple[list[Stretch], list[float | None]]:
+    """A bar's parts as stairs that lead up to its total, and where its limit and its budget are."""
     whole = max(bar.total_bytes, bar.budget_bytes or 0, 1)
-    limit, budget = (
-        None if size is None else 100 * size / whole for size in (bar.limit_bytes, bar.budget_bytes)
-    )
-    return Steps(bar, _spans(bar.parts, whole), limit, budget)
+    marks = [None if size is None else 100 * size / whole for size in (bar.limit_bytes, bar.budget_bytes)]
+    return _spans(bar.parts, whole), marks
 
 
 def swings(changes_bytes: Sequence[int]) -> tuple[float, list[Stretch]]:
@@ -311,9 +275,8 @@ def swings(changes_bytes: Sequence[int]) -> tuple[float, list[Stretch]]:
     axis = Axis(low, high if high > low else 1)
     zero = axis.percent(0)
     ends = [axis.percent(change) for change in changes_bytes]
-    return zero, [
-        Stretch("frees" if end < zero else "takes", min(end, zero), abs(end - zero)) for end in ends
-    ]
+    bars = [Stretch("frees" if end < zero else "takes", min(end, zero), abs(end - zero)) for end in ends]
+    return zero, bars
 
 
 # The kinds that most jobs have keep their colour from one report to the next. These name the page's CSS variables.

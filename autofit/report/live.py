@@ -31,11 +31,9 @@ class Live(Progress):
         what = ("earlier " if reused else "") + ("whole run" if trial.whole_run else "trial")
         if trial.ran_on == "virtual-gpu":
             what += " on the virtual GPU"
-        result = (
-            f"fits in {memory_words(trial)}, {speed_words(trial)} samples/s"
-            if trial.fits
-            else f"{trial.outcome}: {trial.reason}"
-        )
+        result = f"{trial.outcome}: {trial.reason}"
+        if trial.fits:
+            result = f"fits in {memory_words(trial)}, {speed_words(trial)} samples/s"
         line = f"{what}: {trial.name}: {result}"
         self.console.print(Text(printable(line), style="green" if trial.fits else "yellow"), soft_wrap=True)
 

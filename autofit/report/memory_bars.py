@@ -31,11 +31,8 @@ def one_bar(candidate: Candidate, budget: Budget) -> Iterator[RenderableType]:
         total += size
         cells = cells.ljust(round(total * scale), shade)
     yield ""
-    yield (
-        line(f"{bar.title:<5}")
-        + Text(cells.ljust(BAR_WIDTH, "·"), "cyan")
-        + line(f" {_total(bar)}, predicted")
-    )
+    drawn = Text(cells.ljust(BAR_WIDTH, "·"), "cyan")
+    yield line(f"{bar.title:<5}") + drawn + line(f" {_total(bar)}, predicted")
     key = (f"{shade} {name} {format_size(size)}" for shade, (name, size) in zip(_SHADES, parts, strict=False))
     yield line(" " * 5 + "  ".join(key), "dim")
 

@@ -15,25 +15,22 @@ from autofit.sizes import MIB
 
 def report_page(result: SearchResult) -> str:
     """The text of report.html."""
-    budget, ranked, sides = result.budget, _ranked(result), _sides(result.budget)
-    peaks = [(number, one, sides[0].peak_bytes(one)) for number, one in enumerate(ranked, 1)]
+    budget, side = result.budget, _sides(result.budget)[0]
+    peaks = [(number, one, side.peak_bytes(one)) for number, one in enumerate(_ranked(result), 1)]
+    sized = [(number, one, size) for number, one, size in peaks if size]
     explained = result.best or _nearest_miss(result)
     bars = words.bars(explained, budget) if explained else []
     stack = charts.stack(result.timeline)
     kinds = [layer.name for layer in stack.layers] if stack else []
-    zero, swings = charts.swings([sides[0].change_bytes(effect) for effect in result.effects])
+    zero, swings = charts.swings([side.change_bytes(effect) for effect in result.effects])
     return _render(
         "page.html.jinja",
         result,
-        scatter=charts.scatter(
-            [(number, one, size) for number, one, size in peaks if size],
-            sides[0].budget_bytes,
-            sides[0].limit_bytes,
-        ),
+        scatter=charts.scatter(sized, side.budget_bytes, side.limit_bytes),
         undrawn=[number for number, _, size in peaks if not size],
         stack=stack,
         explained=explained,
-        steps=[charts.steps(bar) for bar in bars if bar.parts],
+        steps=[(bar, *charts.steps(bar)) for bar in bars if bar.parts],
         colours=charts.colours([*kinds, *(name for bar in bars for name, _ in bar.parts)]),
         zero=zero,
         swings=swings,
@@ -62,14 +59,9 @@ def _environment() -> Environment:
         # Folding constants costs more than it saves in a template that is rendered once.
         optimized=False,
     )
-    environment.globals.update(
-        words=words,
-        pace=pace,
-        change_words=_change_words,
-        failure_words=_failure_words,
-        comparisons=_comparisons,
-        plot_height=charts.PLOT_HEIGHT,
-    )
+    helpers = (pace, change_words, failure_words, comparisons)
+    environment.globals |= {helper.__name__: helper for helper in helpers}
+    environment.globals |= {"words": words, "plot_height": charts.PLOT_HEIGHT}
     return environment
 
 
@@ -102,9 +94,8 @@ class _Side:
 
 def _sides(budget: Budget) -> list[_Side]:
     """The memory of the device that trains comes first."""
-    vram = _Side(
-        "VRAM", " per card" if budget.world_size > 1 else "", budget.vram_bytes, budget.vram_limit_bytes
-    )
+    per_card = " per card" if budget.world_size > 1 else ""
+    vram = _Side("VRAM", per_card, budget.vram_bytes, budget.vram_limit_bytes)
     ram = _Side("RAM", " per machine" if budget.nodes > 1 else "", budget.ram_bytes, budget.ram_limit_bytes)
     return [vram, ram] if budget.on_gpu else [ram]
 
@@ -119,27 +110,16 @@ def _nearest_miss(result: SearchResult) -> Candidate | None:
     return min(misses, key=lambda miss: load_ratio(miss.predicted or miss, result.budget), default=None)
 
 
-@dataclass(frozen=True)
-class _Comparison:
-    name: str
-    predicted: str
-    measured: str
-    difference: str
-
-
-def _comparisons(trial: Candidate, sides: Sequence[_Side]) -> list[_Comparison]:
+def comparisons(trial: Candidate, sides: Sequence[_Side]) -> list[tuple[str, str, str, str]]:
+    """For each figure its name, the prediction, the measurement, and how far they differ."""
     predicted, found = trial.predicted or Figures(), []
     for side in sides:
-        expected, actual = side.peak_bytes(predicted), side.peak_bytes(trial)
-        sizes = words.size_words(expected), words.size_words(actual)
-        found.append(_Comparison(side.name, *sizes, _difference(expected, actual)))
+        sizes = side.peak_bytes(predicted), side.peak_bytes(trial)
+        found.append((side.name, words.size_words(sizes[0]), words.size_words(sizes[1]), _difference(*sizes)))
     if trial.ran_on == "virtual-gpu":
         return found[:1]
     difference = _difference(predicted.samples_per_s, trial.samples_per_s)
-    return [
-        *found,
-        _Comparison("samples/s", words.speed_words(predicted), words.speed_words(trial), difference),
-    ]
+    return [*found, ("samples/s", words.speed_words(predicted), words.speed_words(trial), difference)]
 
 
 def _difference(predicted: float | None, measured: float | None) -> str:
@@ -148,10 +128,10 @@ def _difference(predicted: float | None, measured: float | None) -> str:
     return f"{measured / predicted - 1:+z.0%}".replace("-", "−")
 
 
-def _change_words(change_bytes: int) -> str:
+def change_words(change_bytes: int) -> str:
     return signed(change_bytes) if abs(change_bytes) > MIB else "–"
 
 
-def _failure_words(candidate: Candidate) -> str:
+def failure_words(candidate: Candidate) -> str:
     what = "Does not fit" if candidate.ran_out else candidate.outcome.capitalize()
     return f"{what}: {candidate.reason}" if candidate.reason else what

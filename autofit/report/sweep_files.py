@@ -7,16 +7,8 @@ from autofit.report.words import job_words
 from autofit.result import Point, SweepTable
 from autofit.sizes import GIB
 
-_COLUMNS = (
-    "evidence",
-    "outcome",
-    "vram_bytes",
-    "allocated_bytes",
-    "ram_bytes",
-    "samples_per_s",
-    "reason",
-    "ran_on",
-)
+_FIGURES = ("vram_bytes", "allocated_bytes", "ram_bytes", "samples_per_s")
+_COLUMNS = ("evidence", "outcome", *_FIGURES, "reason", "ran_on")
 _MOST_IN_LEGEND = 14
 
 
@@ -39,13 +31,10 @@ def as_png(table: SweepTable) -> bytes:
     from matplotlib.figure import Figure  # With no pyplot, the caller's backend stays as it is.
 
     points, on_card = table.points, table.budget.on_gpu
-    distinct = {
-        name: list({repr(point.values[name]): point.values[name] for point in points}.values())
-        for name in points[0].values
-    }
-    numeric = {
-        name: all(type(value) in (int, float) for value in values) for name, values in distinct.items()
-    }
+    distinct, numeric = {}, {}
+    for name in points[0].values:
+        distinct[name] = list({repr(point.values[name]): point.values[name] for point in points}.values())
+        numeric[name] = all(type(value) in (int, float) for value in distinct[name])
     along = max(distinct, key=lambda name: (numeric[name], len(distinct[name])))
     lines: dict[str, list[Point]] = {}
     for point in sorted(points, key=lambda point: point.values[along]) if numeric[along] else points:
@@ -59,9 +48,8 @@ def as_png(table: SweepTable) -> bytes:
         sizes = [((point.vram_bytes if on_card else point.ram_bytes) or 0) / GIB for point in line]
         memory.plot(xs, sizes, marker="o", label=_plain(label))
         speed.plot(xs, [point.samples_per_s for point in line], marker="o")
-    name, limit = (
-        ("VRAM", table.budget.vram_limit_bytes) if on_card else ("RAM", table.budget.ram_limit_bytes)
-    )
+    name = "VRAM" if on_card else "RAM"
+    limit = table.budget.vram_limit_bytes if on_card else table.budget.ram_limit_bytes
     if limit is not None:
         memory.axhline(limit / GIB, color="black", linestyle="--", label="budget less headroom")
     evidence = "measured" if any(point.evidence == "measured" for point in points) else "predicted"

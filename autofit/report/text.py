@@ -1,10 +1,12 @@
 """The pieces of text that terminal output is made of. Colour only adds to what the characters already say."""
 
 import re
+import shutil
+import sys
 from collections.abc import Sequence
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console, JustifyMethod, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -12,6 +14,11 @@ from rich.text import Text
 from autofit.report.words import printable
 
 WIDTH = 80
+
+
+def stdout() -> Console:
+    width = min(shutil.get_terminal_size().columns, 100) if sys.stdout.isatty() else WIDTH
+    return Console(width=width, highlight=False)
 
 
 def line(text: str, style: str = "") -> Text:
@@ -26,12 +33,8 @@ def table_of(headings: Sequence[str], rows: Sequence[Sequence[str]], left: Seque
     """Columns in `left` hold words and may wrap. The others hold figures."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for index, heading in enumerate(headings):
-        table.add_column(
-            line(heading),
-            justify="left" if index in left else "right",
-            no_wrap=index not in left,
-            overflow="fold",
-        )
+        justify: JustifyMethod = "left" if index in left else "right"
+        table.add_column(line(heading), justify=justify, no_wrap=index not in left, overflow="fold")
     for row in rows:
         table.add_row(*map(line, row))
     return table
