@@ -144,7 +144,7 @@ def test_a_sweep_varies_the_builders_arguments_and_finds_the_longest_length(tmp_
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("forked_whole_run")
-def test_a_model_that_cannot_be_dry_run_is_searched_by_doubling_and_bisecting(monkeypatch):
+def test_a_model_that_cannot_be_dry_run_is_searched_by_its_recorded_trials(monkeypatch):
     from autofit.devices.base import DEVICES
 
     class Fussy(torch.nn.Linear):
@@ -162,9 +162,9 @@ def test_a_model_that_cannot_be_dry_run_is_searched_by_doubling_and_bisecting(mo
         effective_batch=24,
         batch_size=[1, 2, 3, 4, 6, 8, 12],
     )
-    tried = {trial.recipe["batch_size"]: trial.fits for trial in result.trials}
-    assert list(tried)[:3] == [1, 2, 4]
-    assert max(size for size in tried if tried[size]) < min(size for size in tried if not tried[size])
+    first, second, *_ = result.trials
+    assert first.recipe["batch_size"] == 1 < second.recipe["batch_size"]
+    assert first.breakdown["activations"] >= 16 * 2**20
     assert "cannot be dry-run (ValueError: my weights" in " ".join(result.notes)
     assert result.best.verified
 

@@ -39,9 +39,8 @@ class Reads:
         if not isinstance(path, str | bytes | os.PathLike):
             return
         with suppress(OSError):
-            name = (
-                os.fsdecode(path) if kind in (HUB, UNSEEN) else os.path.join(os.getcwd(), os.fsdecode(path))
-            )  # noqa: PTH109, PTH118
+            folder = "" if kind in (HUB, UNSEEN) else os.getcwd()  # noqa: PTH109
+            name = os.path.join(folder, os.fsdecode(path))  # noqa: PTH118
             with suppress(ValueError):
                 name = source_from_cache(name) if name.endswith(".pyc") else name
             if kind + name not in self._noted:
