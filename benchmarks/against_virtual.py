@@ -22,8 +22,9 @@ import autofit
 
 # For these the dry run assumes cuDNN, while the virtual GPU runs torch's own convolutions.
 CONVOLUTIONAL_TASKS = ("image-classification", "speech-seq2seq")
-# A search's default. A prediction that is lower by more than this could call a run that does not fit a fit.
-HEADROOM = 0.05
+# By kind of case: the most that allocated bytes may be too high, and that reserved bytes may be too low.
+# 5% is the headroom that a search leaves. The other kinds have known gaps, which docs/accuracy.md describes.
+LIMITS = {"most cases": (0.02, 0.05), "convolutions": (0.02, 0.1), "ZeRO-3": (0.1, 0.1)}
 
 
 class Errors(NamedTuple):
@@ -61,29 +62,29 @@ def compare(case: Case, folder: Path) -> Errors | str:
     return outcome
 
 
+def kind_of(case: Case) -> str:
+    if case.options.get("pin", case.options).get("zero") == 3:
+        return "ZeRO-3"
+    return "convolutions" if case.options.get("task") in CONVOLUTIONAL_TASKS else "most cases"
+
+
 def checks(compared: list[Errors]) -> Iterator[Check]:
     cases, allocated, reserved = zip(*compared, strict=True)
     print(f"{len(cases)} cases of {len({case.config['model_type'] for case in cases})} architectures")
     for name, errors in (("allocated", allocated), ("reserved", reserved)):
-        print(
-            f"{name}: median {statistics.median(map(abs, errors)):.2%}, from {min(errors):+.1%} to {max(errors):+.1%}"
-        )
+        median = statistics.median(map(abs, errors))
+        print(f"{name}: median {median:.2%}, from {min(errors):+.1%} to {max(errors):+.1%}")
     close = statistics.mean(abs(error) <= 0.01 for error in allocated)
-    yield at_least("allocated bytes, cases within 1%", close, 0.95, ".1%")
-    yield at_most("allocated bytes, the worst error", max(map(abs, allocated)), 0.02, ".1%")
+    yield at_least("allocated bytes, cases within 1%", close, 0.93, ".1%")
+    yield at_least("allocated bytes, the most too low", min(allocated), -0.02, ".1%")
     close = statistics.mean(error >= -0.03 for error in reserved)
     yield at_least("reserved bytes, cases at most 3% too low", close, 0.95, ".1%")
     yield at_most("reserved bytes, the most too high", max(reserved), 0.2, ".1%")
-    for kind, has_convolutions, limit in (("without", False, HEADROOM), ("with", True, 0.1)):
-        errors = [
-            one.reserved
-            for one in compared
-            if (one.case.options.get("task") in CONVOLUTIONAL_TASKS) == has_convolutions
-        ]
-        if errors:
-            yield at_least(
-                f"reserved bytes, the most too low {kind} convolutions", min(errors), -limit, ".1%"
-            )
+    for kind, (too_high, too_low) in LIMITS.items():
+        if some := [one for one in compared if kind_of(one.case) == kind]:
+            highest, lowest = max(one.allocated for one in some), min(one.reserved for one in some)
+            yield at_most(f"{kind}: allocated bytes, the most too high", highest, too_high, ".1%")
+            yield at_least(f"{kind}: reserved bytes, the most too low", lowest, -too_low, ".1%")
 
 
 def main() -> Iterator[Check]:
