@@ -108,7 +108,7 @@ def _search(resolved: ResolvedJob, runner: Runner | None, progress: Progress) ->
         resolved, runner = resolved.with_note(f"Predicted only: {reason}."), None
     progress.status("Estimating recipes")
     for stage in resolved.program.stages(resolved, has_trials=runner is not None):
-        result = Search(stage, runner, progress).run()
+        result = Search(stage, runner, progress, effects.recipes_for).run()
         if result.best or result.stopped:
             break
     result = explained(stage, result, progress)

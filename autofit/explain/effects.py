@@ -50,6 +50,15 @@ def of_estimate(resolved: ResolvedJob, base: Candidate, job: Job) -> list[Effect
 
 
 def of_winner(resolved: ResolvedJob, base: Candidate) -> list[Effect]:
+    return _effects(resolved, base, [(change, resolved, one) for change, one in _for_winner(resolved, base)])
+
+
+def recipes_for(resolved: ResolvedJob, winner: Candidate) -> list[Recipe]:
+    """Those that its effects will need predictions of."""
+    return [recipe for _, recipe in _for_winner(resolved, winner)]
+
+
+def _for_winner(resolved: ResolvedJob, base: Candidate) -> list[tuple[Change, Recipe]]:
     space, changes = resolved.space, list(_changes(resolved, base))
     if resolved.estimator.is_exact:
         savers: dict[str, Change] = {}
@@ -61,8 +70,7 @@ def of_winner(resolved: ResolvedJob, base: Candidate) -> list[Effect]:
                 savers.setdefault(change.key, change)
         is_deep = (resolved.description.facts.layers or 0) > _DEEP_LAYERS
         changes = [] if is_deep else list(savers.values())[:_FOR_A_WINNER]
-    cases = [(one, resolved, space.nearest(base.recipe, {one.key: one.value})) for one in changes]
-    return _effects(resolved, base, [(change, job, recipe) for change, job, recipe in cases if recipe])
+    return [(one, recipe) for one in changes if (recipe := space.nearest(base.recipe, {one.key: one.value}))]
 
 
 def _changes(resolved: ResolvedJob, base: Candidate) -> Iterator[Change]:
