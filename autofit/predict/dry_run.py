@@ -93,7 +93,8 @@ def fixed_ram(setup: Setup, budget: Budget) -> dict[str, int]:
     build = CUDA_BUILD_BYTES if budget.on_gpu or torch.version.cuda is not None else 0
     # Each of a DataLoader's workers is a fork, which counts its parent's pages again.
     per_rank = (PROCESS_BYTES + build) * (1 + setup.training.get("dataloader_num_workers", 0))
-    if "quantization_config" in setup.model or "8bit" in setup.training.get("optim", ""):
+    # PEFT imports bitsandbytes for any adapter.
+    if setup.peft or "quantization_config" in setup.model or "8bit" in setup.training.get("optim", ""):
         per_rank += BITSANDBYTES_BYTES
     if budget.on_gpu:
         per_rank += CUDA_HOST_BYTES

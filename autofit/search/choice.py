@@ -62,10 +62,16 @@ def _first_fit(hopes: Sequence[Candidate], history: History, is_last: bool) -> l
 
 def _rivals(estimates: Sequence[Candidate], hopes: Sequence[Candidate], history: History) -> list[Recipe]:
     budget, fits = history.resolved.budget, history.fits(ran=True)
-    hopes = [hope for hope in hopes if hope.fits]
     if history.resolved.target.virtual:  # No trial is timed there, so the trials go to the table's rows.
-        rows = ranking.best_of_each_kind(hopes, fits, budget, reach=1)
+        rows = ranking.best_of_each_kind([hope for hope in hopes if hope.fits], fits, budget, reach=1)
         return [row.recipe for row in ranking.rank(rows, budget)]
+    # Until a kind has had a trial, its memory is corrected only by those of others, so a near miss may yet fit.
+    tried, reach = {trial.kind for trial in history.trials}, history.resolved.estimator.near_miss
+    hopes = [
+        hope
+        for hope in hopes
+        if hope.fits or (hope.kind not in tried and ranking.load(hope, budget) <= reach)
+    ]
     preferred = history.preferred([*fits, *hopes])
     fits, hopes = [one for one in preferred if one.ran], [one for one in preferred if not one.ran]
     if not fits:
