@@ -54,11 +54,11 @@ def shared_servers():
         key = repr((env, preload))
         if key not in servers or not servers[key].folder.exists():
             servers[key] = Lasting(env, preload, deadline)
-        servers[key].busy, servers[key]._deadline = False, deadline
+        servers[key].busy, servers[key].deadline = False, deadline
         return servers[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("autofit.predict.predictor", "autofit.trial.launchers"):
+        for module in ("autofit.predict.helper", "autofit.trial.launchers"):
             patch.setattr(f"{module}.ForkServer", lasting)
         yield
     for server in servers.values():

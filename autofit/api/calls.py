@@ -15,6 +15,7 @@ from autofit.explain.why import why
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import Target, resolve
 from autofit.job import Job, as_flag, assignments
+from autofit.predict import helper
 from autofit.predict.predictor import Predictor
 from autofit.process.deadline import Deadline, OutOfTime
 from autofit.programs.command import CommandProgram
@@ -52,7 +53,7 @@ def opened(call: Call, progress: Progress, *, searches: bool) -> Iterator[Progra
         else:
             progress.status("Reading the model")
             predictor = stack.enter_context(closing(Predictor(None, deadline)))
-            predictor.expect(job.model)
+            helper.expect(job.model)
             source = predictor.source = None if call.builder else locate(job.model, adapter=job.adapter)
             workload = Workload(
                 model=source.name if source else job.model,

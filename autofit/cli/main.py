@@ -33,6 +33,10 @@ def _add(name: str, text: str, argument: Parameter | None, taken: list[flags.Fla
     """A command that calls the function of this name in commands.py."""
 
     def call(context: typer.Context, **options: Any) -> None:
+        if options.get("model") and not context.obj:
+            from autofit.predict.helper import expect
+
+            expect(options["model"])
         from autofit.cli import commands
 
         if context.args:

@@ -10,30 +10,21 @@ import numpy as np
 
 from autofit.cache import key_of, recall, remember
 from autofit.description import Description
-from autofit.devices.libraries import DEEPSPEED
 from autofit.errors import AutofitError, BadInput, Unsupported
 from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.models.config import check_limits
+from autofit.predict import helper
 from autofit.predict.coarse_figures import Coarse
 from autofit.process.deadline import Deadline
 from autofit.process.fork_server import ForkServer
 from autofit.process.payload import pack
 from autofit.process.pool import Failure
 from autofit.result import Prediction
-from autofit.setup import BATCH_ARGUMENTS, LOADING_ENV, Setup, Workload
+from autofit.setup import BATCH_ARGUMENTS, Setup, Workload
 from autofit.source import Source, exists, file_stamp, folders_stamp
 
-_ENV = {
-    **LOADING_ENV,
-    "CUDA_VISIBLE_DEVICES": "",
-    "DS_ACCELERATOR": "cpu",
-    "OMP_NUM_THREADS": "1",
-    "TORCHDYNAMO_DISABLE": "1",
-    "TRANSFORMERS_VERBOSITY": "error",
-}
-_PRELOADED = [DEEPSPEED, "autofit.predict.jobs", "autofit.builtin.task", "autofit.builtin.trainer", "peft"]
 _MOST_WORKERS = 4
 
 
@@ -59,8 +50,8 @@ class Predictor:
         self._modules: dict[str, str | None] = {}
 
     def close(self) -> None:
-        if self._server is not None:
-            self._server.close()
+        if self._server is not None or helper.is_early():
+            self._started().close()
             self._server = None
 
     def broken_modules(self, modules: Sequence[str]) -> dict[str, str]:
@@ -158,14 +149,7 @@ class Predictor:
         key = key_of(name, model, workload.trust_remote_code, *args)
         return Question(f"autofit.predict.jobs:{name}", args, key)
 
-    def expect(self, model: str) -> None:
-        """For a model that the cache has never seen, start importing while the caller is still looking it up."""
-        key = key_of("seen", model)
-        if not recall(key):
-            self._started()
-            remember(key, True)
-
     def _started(self) -> ForkServer:
         if self._server is None:
-            self._server = ForkServer(_ENV, _PRELOADED, self._deadline)
+            self._server = helper.started(self._deadline)
         return self._server

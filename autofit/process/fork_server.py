@@ -34,7 +34,7 @@ def private_folder() -> Path | None:
 class ForkServer:
     def __init__(self, env: dict[str, str], preload: list[str], deadline: Deadline) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="autofit-", dir=_on_disk())).resolve()
-        self._deadline = deadline
+        self.deadline = deadline
         self._log = self.folder / "server.log"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_LEFT_OVER)}
         # -P keeps the user's folder from shadowing a library. A session of its own keeps Ctrl-C from it.
@@ -59,7 +59,7 @@ class ForkServer:
             pickle.dump((function, args), self._process.stdin)
             self._process.stdin.flush()
         while True:
-            self._deadline.check()
+            self.deadline.check()
             try:
                 reply = self._replies.get(timeout=0.1)
             except queue.Empty:

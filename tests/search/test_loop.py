@@ -92,6 +92,16 @@ def test_the_winner_is_within_3_percent_of_the_fastest_in_six_trials(search, see
     assert [trial.whole_run for trial in result.trials].index(True) == len(result.trials) - 1 <= 6
 
 
+def test_a_method_that_is_estimated_to_miss_narrowly_still_gets_a_trial(search):
+    def fares(recipe):
+        return (0.95, 1.25) if recipe["method"] == "lora" else (1, 1)
+
+    roomy, _ = search(fares, method="full", batch_size=1)
+    result, fastest = search(fares, ram=f"{roomy.best.ram_bytes * 1.02 / 0.95 / MIB:.0f}MiB", batch_size=1)
+    assert result.trials[0].recipe["method"] == "full"
+    assert result.best.recipe["method"] == "lora" and result.best.samples_per_s == fastest
+
+
 def test_memory_that_is_far_above_its_estimate_is_found_by_bisecting(search):
     result, fastest = search(lambda recipe: (recipe["batch_size"] ** 2, recipe["batch_size"]), method="full")
     assert result.best.samples_per_s == fastest
