@@ -65,6 +65,7 @@ class Job(Frozen):
     language: str | None = None
     max_pixels: Annotated[Count, Field(ge=32 * 32)] | None = None
     adapter: str | None = None
+    tokenizer: str | None = None
     overrides: dict[str, Any] = {}
     trust_remote_code: bool = False
     # Recipe key to the values allowed for it, as typed.
@@ -229,7 +230,7 @@ def _text(value: object, flag: str) -> str:
 _PARSERS: dict[str, Callable[[object, str], object]] = {
     **dict.fromkeys(["vram", "ram"], parse_size),
     **dict.fromkeys(["timeout", "trial_timeout"], _seconds),
-    **dict.fromkeys(["gpu", "link", "text_column", "adapter"], _text),
+    **dict.fromkeys(["gpu", "link", "text_column", "adapter", "tokenizer"], _text),
     **dict.fromkeys(["effective_batch", "loss_on", "device", "prefer"], _lower),
     "headroom": _headroom,
     "language": _language,

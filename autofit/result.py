@@ -218,6 +218,15 @@ class FittedConfig(Frozen):
     modes: dict[str, int] = Field(default={}, exclude=True)
 
 
+class Row(Frozen):
+    """What an export of one row of the table needs, beside its candidate."""
+
+    setup: Setup
+    by_hand: list[str] = []
+    notes: list[str] = []
+    config: FittedConfig | None = None
+
+
 class SearchResult(Document):
     """A search."""
 
@@ -238,6 +247,10 @@ class SearchResult(Document):
     configs: list[FittedConfig] = []
     unaccounted: list[str] = []
     timeline: list[Moment] = []
+    # One for each candidate that fits, in their order.
+    rows: list[Row] = []
+    # The number of the row that the user has chosen, which `best` and the winner's fields then stand for.
+    row: int | None = None
 
 
 class Point(Candidate):

@@ -208,6 +208,9 @@ class Workload(Plain):
     revision: str | None = None
     # A LoRA adapter to go on from: a Hub id or an absolute path.
     adapter: str | None = None
+    # A tokenizer or a processor in place of the model's own: a Hub id with its commit, or an absolute path.
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
     # For image-text.
     images: Images | None = None
     # For embedding: the texts of a sample beside its anchor and its positive.

@@ -12,18 +12,19 @@ from typing import Any
 
 from autofit.configs.documents import read_document
 from autofit.errors import BadInput, first_line
+from autofit.hub import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PROCESSOR_FILES,
+    WEIGHT_FILES,
+    ask_hub,
+    cached_folder,
+    has_weights,
+)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 # Unlike Path.exists, it is False for a name that is too long for a path, or is no path at all.
 exists = os.path.exists
-_ADAPTER_CONFIG = "adapter_config.json"
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # Where transformers keeps further chat templates, and sentence-transformers its modules.
 _TOKENIZER_PLACES = ("*", "additional_chat_templates/*", "[0-9]*_*/*")
 
@@ -40,14 +41,64 @@ class Source:
     revision: str | None = None
     # A LoRA adapter to go on from, as a Hub id or an absolute path.
     adapter: str | None = None
+    # A tokenizer in place of the model's own, as a Hub id with its commit or an absolute path.
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
 
 
-def locate(model: str, revision: str | None = None, adapter: str | None = None) -> Source:
+def locate(
+    model: str, revision: str | None = None, adapter: str | None = None, tokenizer: str | None = None
+) -> Source:
+    source = _locate_with_adapter(model, revision, adapter)
+    if tokenizer is None:
+        return source
+    name, commit = locate_tokenizer(tokenizer)
+    stamp = f"{source.stamp};{_folder_stamp(name)}"
+    return replace(source, tokenizer=name, tokenizer_revision=commit, stamp=stamp)
+
+
+def locate_tokenizer(tokenizer: str) -> tuple[str, str | None]:
+    """Its absolute folder, or its Hub id and commit."""
+    path = Path(tokenizer).expanduser().absolute()
+    step = "give a Hub id, or the folder that a tokenizer was saved in"
+    if not tokenizer.strip() or (_is_meant_as_path(tokenizer) and not exists(path)):
+        raise BadInput(f"--tokenizer {tokenizer!r} is no file or folder; {step}")
+    if exists(path):
+        if not any(optional_file(tokenizer, name) for name in PROCESSOR_FILES):
+            raise BadInput(f"--tokenizer {tokenizer} has no {PROCESSOR_FILES[0]}; {step}")
+        return str(path.parent if path.is_file() else path), None
+    from huggingface_hub import errors
+
+    folder = cached_folder(tokenizer)
+    for name in sorted(PROCESSOR_FILES, key=lambda name: not exists(folder / name)):
+        try:
+            return tokenizer, _commit_of(_download(tokenizer, name, None))
+        except Exception as error:  # The Hub client, the network and the disk raise their own kinds.
+            if not (_is_not_on_the_hub(error) or isinstance(error, errors.HFValidationError)):
+                raise BadInput(
+                    f"--tokenizer {tokenizer} is not in the local cache, and {_cause(tokenizer, error)}"
+                ) from None
+    raise BadInput(
+        f"--tokenizer {tokenizer} is no folder here, and the Hub has no tokenizer of that name; "
+        "check the spelling, or run `hf auth login` if it is private"
+    )
+
+
+def _is_meant_as_path(name: str) -> bool:
+    return name.startswith((".", "/", "~")) or Path(name).suffix == ".json" or name.count("/") > 1
+
+
+def _commit_of(file: Path) -> str | None:
+    """The cache keeps a commit's files in a folder of its name."""
+    return file.parent.name if _COMMIT.fullmatch(file.parent.name) else None
+
+
+def _locate_with_adapter(model: str, revision: str | None, adapter: str | None) -> Source:
     """An adapter that is given as the model stands for its base model too."""
     try:
         source = _locate(model, revision)
         # transformers writes a config beside an adapter that was added to a model without PEFT's wrapper.
-        is_adapter = not source.has_weights and (Path(source.name) / _ADAPTER_CONFIG).is_file()
+        is_adapter = not source.has_weights and (Path(source.name) / ADAPTER_CONFIG).is_file()
     except BadInput:
         if not (is_adapter := _is_adapter(model)):
             raise
@@ -71,20 +122,20 @@ def locate(model: str, revision: str | None = None, adapter: str | None = None) 
 def _is_adapter(model: str) -> bool:
     path = Path(model).expanduser()
     if exists(path):
-        return path.name == _ADAPTER_CONFIG or (path / _ADAPTER_CONFIG).is_file()
-    return optional_file(model, _ADAPTER_CONFIG) is not None
+        return path.name == ADAPTER_CONFIG or (path / ADAPTER_CONFIG).is_file()
+    return optional_file(model, ADAPTER_CONFIG) is not None
 
 
 def adapter_files(adapter: str) -> tuple[dict[str, Any], Path]:
     """A LoRA adapter's config, and the file of its weights."""
-    if (file := optional_file(adapter, _ADAPTER_CONFIG)) is None:
-        raise BadInput(f"{adapter} has no {_ADAPTER_CONFIG}; give the folder that PEFT saved the adapter in")
+    if (file := optional_file(adapter, ADAPTER_CONFIG)) is None:
+        raise BadInput(f"{adapter} has no {ADAPTER_CONFIG}; give the folder that PEFT saved the adapter in")
     values = read_document(file, "adapter config")
     if (kind := str(values.setdefault("peft_type", "LORA")).upper()) != "LORA":
         raise BadInput(f"{adapter} is a {kind} adapter, and only LoRA can be trained further")
-    weights = next(filter(None, (optional_file(adapter, name) for name in _ADAPTER_WEIGHTS)), None)
+    weights = next(filter(None, (optional_file(adapter, name) for name in ADAPTER_WEIGHTS)), None)
     if weights is None:
-        raise BadInput(f"{adapter} has no {_ADAPTER_WEIGHTS[0]}; copy the whole of the adapter's folder")
+        raise BadInput(f"{adapter} has no {ADAPTER_WEIGHTS[0]}; copy the whole of the adapter's folder")
     return values, weights
 
 
@@ -110,22 +161,20 @@ def _locate(model: str, revision: str | None) -> Source:
     if not model.strip():
         raise BadInput("the model's name is empty; give a Hub id, a folder or a config.json")
     if not exists(path):
-        if model.startswith((".", "/", "~")) or path.suffix == ".json" or model.count("/") > 1:
+        if _is_meant_as_path(model):
             raise BadInput(f"there is no file or folder {model}")
         file = _hub_config(model, revision)
-        # The cache keeps a commit's files in a folder of its name.
-        commit = file.parent.name if _COMMIT.fullmatch(file.parent.name) else None
-        return Source(model, _read_config(file), has_weights=True, revision=commit)
+        return Source(model, _read_config(file), has_weights=True, revision=_commit_of(file))
     path = path.absolute()
-    if path.name in ("config.json", _ADAPTER_CONFIG):
+    if path.name in ("config.json", ADAPTER_CONFIG):
         path = path.parent
     if path.is_file():
         return Source(str(path), _read_config(path), has_weights=False)
     if not (path / "config.json").is_file():
         raise BadInput(f"{model} has no config.json; give the folder of a whole transformers model")
-    files = [file for file in sorted(path.iterdir()) if file.name in _WEIGHT_FILES or file.suffix == ".py"]
-    has_weights = any(file.name in _WEIGHT_FILES for file in files)
-    return Source(str(path), _read_config(path / "config.json"), has_weights, file_stamp(*files))
+    files = [file for file in sorted(path.iterdir()) if file.name in WEIGHT_FILES or file.suffix == ".py"]
+    is_whole = any(file.name in WEIGHT_FILES for file in files)
+    return Source(str(path), _read_config(path / "config.json"), is_whole, file_stamp(*files))
 
 
 def file_stamp(*paths: Path) -> str:
@@ -144,12 +193,10 @@ def require_weights(model: str, revision: str | None = None) -> None:
         raise BadInput(f"there is no model at {model}; copy it there, or {step}")
     # The weights beside a config file of another name are another model's.
     is_bare_config = path.name != "config.json" and path.is_file()
-    if not is_bare_config and any(optional_file(model, name, revision) for name in _WEIGHT_FILES):
-        return
-    if exists(path):
+    if exists(path) and (is_bare_config or not any(optional_file(model, name) for name in WEIGHT_FILES)):
         where = "put them in a folder with this file as its config.json" if is_bare_config else "copy them in"
         raise BadInput(
-            f"{model} has no weights ({_WEIGHT_FILES[0]}), so training would start from random ones; {where}, or {step}"
+            f"{model} has no weights ({WEIGHT_FILES[0]}), so training would start from random ones; {where}, or {step}"
         )
     fetch_weights(model, revision, step)
 
@@ -160,30 +207,40 @@ def fetch_weights(
     step: str = "pass --random-weights to run trials without them, or --predict to run none",
 ) -> None:
     """Download a Hub model's weights now, so that no trial's time limit has to cover it."""
-    if exists(Path(model)):
+    if exists(Path(model)) or has_weights(cached_folder(model, revision)):
         return
-    failure = None
-    for name in _WEIGHT_FILES:
+    from huggingface_hub import hf_hub_download
+
+    cause = f"the Hub has none of {', '.join(WEIGHT_FILES)} for it"
+    for name in WEIGHT_FILES:
         try:
             path = _download(model, name, revision)
             if name.endswith(".index.json"):
                 for shard in sorted(set(json.loads(path.read_text("utf-8"))["weight_map"].values())):
                     name = shard
-                    _download(model, shard, revision)
+                    hf_hub_download(model, shard, revision=revision)
             return
         except Exception as error:  # The Hub client, the network and the disk raise their own kinds.
-            # With no connection, the cache may still hold the weights under one of the other names.
-            if name not in _WEIGHT_FILES or _root_and_status(error)[1] != 404:
-                failure = failure or error
-            if name not in _WEIGHT_FILES:
+            if name not in WEIGHT_FILES or _root_and_status(error)[1] != 404:
+                cause = _cause(model, error)
                 break
-    cause = _cause(model, failure) if failure else f"the Hub has none of {', '.join(_WEIGHT_FILES)} for it"
     raise BadInput(f"the weights of {model} could not be downloaded: {cause}. Or {step}")
 
 
 def _download(model: str, name: str, revision: str | None) -> Path:
-    from huggingface_hub import HfApi, constants, hf_hub_download
+    """The cache stands in for a Hub that does not answer, and a commit's cached file needs no Hub at all."""
+    from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
 
+    cached = try_to_load_from_cache(model, name, revision=revision)
+    if revision and isinstance(cached, str):
+        return Path(cached)
+    try:  # The calls below would wait for ever.
+        ask_hub(model, revision, cached is not None or has_weights(cached_folder(model, revision)))
+    except Exception as error:
+        if isinstance(cached, str):
+            return Path(cached)
+        if not isinstance(error, errors.HfHubHTTPError):
+            raise
     # The commit that `main` is at, as transformers asks for it. On any failure the download says why.
     with suppress(Exception):
         revision = revision or HfApi().resolve_revision(model, local_files_only=constants.HF_HUB_OFFLINE)
@@ -205,8 +262,7 @@ def _hub_config(model: str, revision: str | None) -> Path:
     except errors.HFValidationError:
         raise BadInput(f"{model!r} is neither a path that exists nor a Hub id such as gpt2-large") from None
     except Exception as error:  # The Hub client, the network and the disk raise their own kinds.
-        root, status = _root_and_status(error)
-        if status in (401, 403, 404) and not isinstance(root, errors.GatedRepoError):
+        if _is_not_on_the_hub(error):
             raise BadInput(
                 f"{model} is no folder here, and the Hub has no config.json for it; "
                 "check the spelling, or run `hf auth login` if it is private"
@@ -214,6 +270,13 @@ def _hub_config(model: str, revision: str | None) -> Path:
         raise BadInput(
             f"{model} is not in the local cache, and {_cause(model, error)}, or give a folder that holds its config.json"
         ) from None
+
+
+def _is_not_on_the_hub(error: BaseException) -> bool:
+    from huggingface_hub import errors
+
+    root, status = _root_and_status(error)
+    return status in (401, 403, 404) and not isinstance(root, errors.GatedRepoError)
 
 
 def _root_and_status(error: BaseException) -> tuple[BaseException, int | None]:
@@ -250,13 +313,15 @@ def _cause(model: str, error: BaseException) -> str:
 
 def folders_stamp(source: Source) -> str:
     """Changes with any file of the model's or the adapter's folder, since a tokenizer may read any of them."""
-    stamps = []
-    for path in map(Path, filter(None, (source.name, source.adapter))):
-        if not (path.is_absolute() and exists(path)):
-            continue
-        folder = path.parent if path.is_file() else path
-        for file in sorted(file for pattern in _TOKENIZER_PLACES for file in folder.glob(pattern)):
-            with suppress(OSError):  # A link may lead nowhere.
-                if file.is_file():
-                    stamps.append(file_stamp(file))
+    return ";".join(map(_folder_stamp, filter(None, (source.name, source.adapter))))
+
+
+def _folder_stamp(name: str) -> str:
+    if not ((path := Path(name)).is_absolute() and exists(path)):
+        return ""
+    folder, stamps = path.parent if path.is_file() else path, []
+    for file in sorted(file for pattern in _TOKENIZER_PLACES for file in folder.glob(pattern)):
+        with suppress(OSError):  # A link may lead nowhere.
+            if file.is_file():
+                stamps.append(file_stamp(file))
     return ";".join(stamps)

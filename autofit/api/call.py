@@ -21,10 +21,10 @@ from autofit.setup import Builder, Workload
 
 # Options that are not part of the Job, because they are objects or concern the output.
 _APART = "command model data config args emit batch loss_fn out json verbose vary measure"
-_NOT_FOR_BUILDERS = ("data", "task", "set", "adapter", "max_pixels", "language")
+_NOT_FOR_BUILDERS = ("data", "task", "set", "adapter", "tokenizer", "max_pixels", "language")
 # What the command decides for itself.
 _NOT_FOR_COMMANDS = (
-    "task seq_len target_len data text_column loss_on language max_pixels adapter set "
+    "task seq_len target_len data text_column loss_on language max_pixels adapter tokenizer set "
     "config args emit random_weights trust_remote_code"
 )
 
@@ -67,9 +67,9 @@ class Call:
             raise BadInput(
                 f"{clash[0]}= is for a transformers model given by name; your builder and batch= decide that"
             )
-        if configs.frameworks_of(apart.get("emit")) and (builder or "set" in options):
+        if configs.frameworks_of(apart.get("emit")) and (builder or options.keys() & {"set", "tokenizer"}):
             raise BadInput(
-                "--emit writes a config that loads a model by its name, so it takes no builder and no --set"
+                "--emit writes a config that loads a model by its name, so it takes no builder, --set or --tokenizer"
             )
         return cls(make_job(name, options), builder, apart, files)
 
@@ -129,7 +129,7 @@ def _job_file(path: Any, flags: dict[str, Any]) -> dict[str, Any]:
         there = Path(path).parent / str(value)
         return str(there) if not Path(str(value)).exists() and there.exists() else value
 
-    for name in {"model", "data", "config", "adapter"} & options.keys():
+    for name in {"model", "data", "config", "adapter", "tokenizer"} & options.keys():
         options[name] = beside(options[name])
     return options
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 from autofit.api import configs
 from autofit.api.call import Call
-from autofit.errors import AutofitError, BadInput, Unsupported
+from autofit.errors import AutofitError, BadInput, NothingFits, Unsupported
 from autofit.explain import effects
 from autofit.explain.results import explained
 from autofit.explain.why import why
@@ -54,7 +55,8 @@ def opened(call: Call, progress: Progress, *, searches: bool) -> Iterator[Progra
             progress.status("Reading the model")
             predictor = stack.enter_context(closing(Predictor(None, deadline)))
             helper.expect(job.model)
-            source = predictor.source = None if call.builder else locate(job.model, adapter=job.adapter)
+            look_up = partial(locate, job.model, adapter=job.adapter, tokenizer=job.tokenizer)
+            source = predictor.source = None if call.builder else deadline.wait_for(look_up)
             workload = Workload(
                 model=source.name if source else job.model,
                 task=OWN_TASK if call.builder else "",
@@ -64,6 +66,8 @@ def opened(call: Call, progress: Progress, *, searches: bool) -> Iterator[Progra
                 language=job.language,
                 revision=source.revision if source else None,
                 adapter=source.adapter if source else None,
+                tokenizer=source.tokenizer if source else None,
+                tokenizer_revision=source.tokenizer_revision if source else None,
                 has_weights=source is None or source.has_weights,
                 trust_remote_code=job.trust_remote_code,
                 builder=call.builder,
@@ -80,26 +84,33 @@ def _in_time(job: Job) -> Iterator[None]:
     try:
         yield
     except OutOfTime:
-        raise AutofitError(f"--timeout {job.timeout_s:g}s ran out before there was any result") from None
+        raise NothingFits(
+            f"--timeout {job.timeout_s:g}s ran out before there was any result; allow more time"
+        ) from None
 
 
 def find(call: Call, progress: Progress) -> SearchResult:
     """One search for the program as it is given, and one for each framework to emit. The first is the result."""
-    results, fitted = [], []
+    results: list[SearchResult] = []
     with opened(call, progress, searches=True) as given:
         programs = [given] if call.files or not call.emits else []
         if isinstance(given, ModelProgram):
             programs += [replace(given, settings=replace(given.settings, emit=emit)) for emit in call.emits]
         for program in programs:
-            target, runner = program.target(call.job, wants_trials=True)
-            resolved = program.settle(call.job, target)
-            _require_verdict(resolved.program.why_no_verdict(resolved))
-            configs.check_expressible(resolved)
-            results.append(result := _search(resolved, runner, progress))
-            fitted.append(configs.fitted_config(call.job, resolved, result))
-            if result.stopped:
+            try:
+                target, runner = program.target(call.job, wants_trials=True)
+                resolved = program.settle(call.job, target)
+                _require_verdict(resolved.program.why_no_verdict(resolved))
+                configs.check_expressible(resolved)
+                results.append(configs.with_fitted(call.job, resolved, _search(resolved, runner, progress)))
+            except OutOfTime:
+                if not results:
+                    raise
+                results[-1] = results[-1].replace(stopped="timeout")
+            if results[-1].stopped:
                 break
-    return results[0].replace(configs=list(filter(None, fitted)), stopped=results[-1].stopped)
+    fitted = [config for result in results for config in result.configs]
+    return results[0].replace(configs=fitted, stopped=results[-1].stopped)
 
 
 def _search(resolved: ResolvedJob, runner: Runner | None, progress: Progress) -> SearchResult:

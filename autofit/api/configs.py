@@ -17,9 +17,10 @@ from autofit.export.folder import EXPORT_FILES
 from autofit.job import Job
 from autofit.programs.model import ModelProgram
 from autofit.programs.user_settings import checking_command
-from autofit.result import FOLDER, FittedConfig, SearchResult
+from autofit.result import FOLDER, Candidate, FittedConfig, SearchResult
 from autofit.search.program import ResolvedJob
 from autofit.search.space import RATE
+from autofit.setup import Setup
 
 _HUB_TOKENS = ("hub_token", "hf_token", "hf_hub_token", "token", "use_auth_token", "push_to_hub_token")
 
@@ -90,16 +91,25 @@ def _key_in(files: Files, keys: tuple[str, ...]) -> str:
     return next((key for key in keys if key in files.keys), keys[0])
 
 
-def fitted_config(asked: Job, resolved: ResolvedJob, result: SearchResult) -> FittedConfig | None:
-    """The files that train with the winner of this search. None where the settings came as an object."""
+def with_fitted(asked: Job, resolved: ResolvedJob, result: SearchResult) -> SearchResult:
+    """With the files that train with the winner of this search, and those for each other row."""
+    own = _fitted(asked, resolved, result.setup, result.best)
+    rows = [row.replace(config=_fitted(asked, resolved, row.setup, None)) for row in result.rows]
+    return result.replace(configs=[own] if own else [], rows=rows)
+
+
+def _fitted(
+    asked: Job, resolved: ResolvedJob, setup: Setup | None, best: Candidate | None
+) -> FittedConfig | None:
+    """None where the settings came as an object."""
     if not isinstance(resolved.program, ModelProgram):
         return None
     settings = resolved.program.settings
-    setup, job, workload, framework = result.setup, resolved.job, resolved.workload, settings.framework
+    job, workload, framework = resolved.job, resolved.workload, settings.framework
     names = copy_names(settings.files)
     if settings.emit is None and not names:
         return None
-    if setup is None or result.best is None:
+    if setup is None:
         return FittedConfig(framework=framework.name)
     # What flags have changed of the job goes into the file too.
     job_keys: dict[str, Any] = {}
@@ -139,7 +149,7 @@ def fitted_config(asked: Job, resolved: ResolvedJob, result: SearchResult) -> Fi
     paths = {name: document.path for document, name in names.items() if document.path and name in files}
     return FittedConfig(
         framework=framework.name,
-        best=result.best,
+        best=best,
         files=files,
         changes=changes,
         command=command,

@@ -2,9 +2,12 @@
 
 import os
 from collections.abc import Iterable
+from functools import reduce
+from operator import and_
 from pathlib import Path
 from typing import NamedTuple
 
+from autofit.api.rows import ROW_CONFIGS, row_configs
 from autofit.export.folder import ARGUMENTS, EXPORT_FILES, REPORT, RESULT, SWEEP_FILES, as_json, recipe_files
 from autofit.export.writing import check_writable, locked, manifest, unused_name, write_files
 from autofit.result import SearchResult, SweepTable
@@ -38,7 +41,7 @@ class Destination:
                 return Exported(
                     None, [f"Nothing was written: the earlier export in {self.folder} is kept as it was."]
                 )
-            if holds_recipe and result.stopped and best and not best.verified:
+            if holds_recipe and result.stopped and result.row is None and best and not best.verified:
                 why = "This search did not finish"
             elif holds_recipe and self._has_changed(RESULT):
                 why = "Another search finished first"
@@ -46,7 +49,11 @@ class Destination:
             for config in result.configs:
                 files |= config.texts(folder) if config.texts else {}
             modes = {name: mode for config in result.configs for name, mode in config.modes.items()}
-            names = tuple(dict.fromkeys([*EXPORT_FILES, *files]))
+            if texts := row_configs(result, folder):
+                files[ROW_CONFIGS], modes[ROW_CONFIGS] = texts, reduce(and_, modes.values(), 0o666)
+            # The configs that the search wrote for its winner are not the chosen row's.
+            stale = [name for name in manifest(folder) if result.row and name not in SWEEP_FILES]
+            names = tuple(dict.fromkeys([*EXPORT_FILES, *files, *stale]))
             notes += write_files(folder, files, names, keep_earlier=holds_recipe and not why, modes=modes)
         return Exported(folder, notes)
 

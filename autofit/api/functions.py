@@ -12,13 +12,14 @@ from autofit.api.call import Call, builder_of
 from autofit.api.exporting import Destination
 from autofit.api.keywords import Keywords, SearchKeywords, showing
 from autofit.api.results import Estimate, Result, Sweep, exported
+from autofit.api.rows import with_row_configs
 from autofit.errors import AutofitError
 from autofit.export.folder import SWEEP_FILES, read_export
 from autofit.job import make_job
 from autofit.report.live import showing_progress
 from autofit.result import SearchResult, SweepTable
 from autofit.setup import Builder
-from autofit.source import exists
+from autofit.source import exists, locate_tokenizer
 
 Model = str | os.PathLike[str] | Callable[..., Any]
 Folder = str | os.PathLike[str]
@@ -111,10 +112,11 @@ def load(
     text_column: str | None = None,
     loss_on: Literal["assistant", "all"] | None = None,
     language: str | None = None,
+    tokenizer: Folder | None = None,
     trust_remote_code: bool = False,
 ) -> Result:
     """Open an export. `model` is the builder of your own model, or where the model is on this machine."""
-    result = read_export(Path(folder).expanduser())
+    result = with_row_configs(read_export(Path(folder).expanduser()), Path(folder).expanduser())
     builder = Builder(model, batch or _no_batch, loss_fn) if callable(model) else None
     workload = result.workload.replace(builder=builder, trust_remote_code=trust_remote_code)
     if model is not None and builder is None:
@@ -123,6 +125,9 @@ def load(
         workload = workload.replace(
             model=name, revision=workload.revision if name == workload.model else None
         )
+    if tokenizer is not None:
+        name, commit = locate_tokenizer(str(tokenizer))
+        workload = workload.replace(tokenizer=name, tokenizer_revision=commit)
     given = {"text_column": text_column, "loss_on": loss_on, "language": language}
     job = make_job("", given)
     workload = workload.replace(**{name: getattr(job, name) for name, value in given.items() if value})

@@ -8,9 +8,15 @@ from typing import Any
 from autofit.api import calls, checking, running
 from autofit.api.call import Call
 from autofit.api.exporting import Destination
-from autofit.errors import INTERRUPTED, AutofitError, NothingFits, Unsupported
-from autofit.export.folder import SWEEP_FILES, as_json
+from autofit.api.rows import with_row, with_row_configs
+from autofit.cli.invocation import Invocation
+from autofit.errors import INTERRUPTED, AutofitError, BadInput, NothingFits, Unsupported
+from autofit.export.folder import EXPORT_FILES, REPORT, RESULT, SWEEP_FILES
+from autofit.export.stored import read_stored
+from autofit.export.trust import check_trusted
+from autofit.export.writing import edited_files
 from autofit.job import make_job, short_name
+from autofit.phrases import shell_path
 from autofit.process.nodes import is_spare_process
 from autofit.report import terminal, text
 from autofit.report.live import showing_progress
@@ -18,25 +24,41 @@ from autofit.report.words import printable
 from autofit.result import Document, SearchResult, SweepTable
 
 DOES_NOT_FIT = NothingFits.exit_status
+Options = dict[str, Any]
 
 
-def _print(document: Document, options: Mapping[str, Any], folder: str | None = None) -> None:
-    if options.get("json"):
-        sys.stdout.write(as_json(document.to_dict()))
-    else:
-        verbose = bool(options.get("verbose"))
-        terminal.show(document, text.stdout(), folder, verbose=verbose, data=options.get("data"))
+def _print(
+    document: Document, options: Mapping[str, Any], invocation: Invocation, folder: Path | None = None
+) -> None:
+    if invocation.as_json:
+        invocation.document = document.to_dict()
+        return
+    verbose, place = bool(options.get("verbose")), str(folder) if folder else None
+    terminal.show(document, text.stdout(), place, verbose=verbose, data=options.get("data"))
+    if folder and isinstance(document, SweepTable):
+        text.emit(text.stdout(), text.unwrapped(f"\nWrote {', '.join(SWEEP_FILES)} to {folder}"))
 
 
 def _say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+def _call(options: Options, invocation: Invocation, takes: list[str]) -> Call:
+    call = Call.of(options.pop("model"), options, takes=[*takes, "command"])
+    invocation.as_json = bool(call.apart.get("json"))  # A job file may ask for it.
+    return call
+
+
 def _destination(call: Call, names: tuple[str, ...]) -> Destination:
     return Destination(str(call.apart.get("out") or Path("autofit-out", short_name(call.job.model))), names)
 
 
-def _export_and_print(document: SearchResult | SweepTable, place: Destination, call: Call) -> Path | None:
+def _export_and_print(
+    document: SearchResult | SweepTable,
+    place: Destination,
+    options: Mapping[str, Any],
+    invocation: Invocation,
+) -> None:
     """The result is printed however the export ends."""
     folder = None
     try:
@@ -48,68 +70,107 @@ def _export_and_print(document: SearchResult | SweepTable, place: Destination, c
             f"{error}. The result is above; to export it, run the same command again with a folder that can be written"
         ) from None
     finally:
-        _print(document, call.apart, str(folder) if folder else None)
-    return folder
+        _print(document, options, invocation, folder)
 
 
-def find(options: dict[str, Any]) -> int:
-    call = Call.of(options.pop("model"), options, takes=["config", "emit", "command"])
+def _status(document: SearchResult | SweepTable) -> int:
+    fits = document.best if isinstance(document, SearchResult) else any(one.fits for one in document.points)
+    return 0 if fits else DOES_NOT_FIT
+
+
+def find(options: Options, invocation: Invocation) -> int:
+    call = _call(options, invocation, ["config", "emit"])
     destination = _destination(call, call.export_names)
     with showing_progress() as progress:
         result = calls.find(call, progress)
     if result.best is None and result.stopped:
-        _print(result, call.apart)
+        _print(result, call.apart, invocation)
     else:
-        _export_and_print(result, destination, call)
-    if result.stopped == "interrupted":
-        return INTERRUPTED
-    return 0 if result.best is not None else DOES_NOT_FIT
+        _export_and_print(result, destination, call.apart, invocation)
+    return INTERRUPTED if result.stopped == "interrupted" else _status(result)
 
 
-def estimate(options: dict[str, Any]) -> int:
-    call = Call.of(options.pop("model"), options, takes=["config", "command"])
+def estimate(options: Options, invocation: Invocation) -> int:
+    call = _call(options, invocation, ["config"])
     with showing_progress() as progress:
         result = calls.estimate(call, progress)
-    _print(result, call.apart)
+    _print(result, call.apart, invocation)
     is_searchable = call.own_code is None or "method" in result.recipe
-    if result.ran_out and is_searchable and not call.apart.get("json"):
+    if result.ran_out and is_searchable and not invocation.as_json:
         hint = "To search for a recipe that fits, use `find` in place of `estimate`."
         text.emit(text.stdout(), "", text.line(hint))
     statuses = {"fits": 0, "unsupported": Unsupported.exit_status, "crashed": AutofitError.exit_status}
     return statuses.get(result.outcome, DOES_NOT_FIT)
 
 
-def verify(options: dict[str, Any]) -> int:
+def verify(options: Options, invocation: Invocation) -> int:
     if is_spare_process():
         return 0
     folder, command = Path(options.pop("folder")).expanduser(), options.pop("command") or ()
-    data, as_data = options.pop("data"), options.pop("json")
+    data, _ = options.pop("data"), options.pop("json")
     with showing_progress() as progress:
         result = checking.verify(folder, None, make_job("", options), progress, data, command)
-    _print(result, {"json": as_data})
+    _print(result, {}, invocation)
     if result.outcome in ("crashed", "unsupported"):
         return AutofitError.exit_status
     return 0 if result.fits else DOES_NOT_FIT
 
 
-def run(options: dict[str, Any]) -> int:
+def run(options: Options, invocation: Invocation) -> int:
     folder = Path(options["folder"]).expanduser()
     return running.run(folder, options.get("arguments", []), options["command"] or (), _say)
 
 
-def sweep(options: dict[str, Any]) -> int:
-    call = Call.of(options.pop("model"), options, takes=["vary", "measure", "command"])
+def _stored_path(options: Options) -> Path:
+    """The document that DIR stands for. A folder may hold a search and a sweep, so a file's name is taken too."""
+    if options["command"] is not None:
+        raise BadInput("this command reads an export and runs nothing; leave out -- COMMAND")
+    path, sweep = Path(options["folder"]).expanduser(), SWEEP_FILES[0]
+    if path.name in (RESULT, sweep) and path.is_file():
+        return path
+    return path / sweep if (path / sweep).is_file() and not (path / RESULT).is_file() else path / RESULT
+
+
+def show(options: Options, invocation: Invocation) -> int:
+    path = _stored_path(options)
+    folder, sweep = path.parent, path.parent / SWEEP_FILES[0]
+    if path == sweep:
+        _print(table := read_stored(path, SweepTable), options, invocation, folder)
+        return _status(table)
+    result = read_stored(path, SearchResult)
+    check_trusted(result, folder)  # It prints code to paste.
+    _print(result, options, invocation, folder)
+    if edited := [name for name in edited_files(folder) if name not in (RESULT, REPORT, *SWEEP_FILES)]:
+        _say(f"These figures are from before your edits to {', '.join(edited)}.")
+    if sweep.is_file():
+        _say(f"The folder also holds a sweep: autofit show {shell_path(str(sweep))}")
+    return _status(result)
+
+
+def export(options: Options, invocation: Invocation) -> int:
+    path = _stored_path(options)
+    if path.name != RESULT:
+        raise BadInput(f"{path} is a sweep, which has no recipes to export; search with the flags of its row")
+    if options["row"] is None:
+        shown = f"autofit show {shell_path(str(path.parent))}"
+        raise BadInput(f"--row is missing; give a number from the table that `{shown}` prints")
+    result = with_row(with_row_configs(read_stored(path, SearchResult), path.parent), options["row"])
+    names = (*EXPORT_FILES, *(name for config in result.configs for name in config.files))
+    _export_and_print(result, Destination(options["out"] or path.parent, names), options, invocation)
+    return 0
+
+
+def sweep(options: Options, invocation: Invocation) -> int:
+    call = _call(options, invocation, ["vary", "measure"])
     destination = _destination(call, SWEEP_FILES)
     with showing_progress() as progress:
         table = calls.sweep(call, progress)
-    folder = _export_and_print(table, destination, call)
-    if not call.apart.get("json"):
-        text.emit(text.stdout(), text.unwrapped(f"\nWrote {', '.join(SWEEP_FILES)} to {folder}"))
-    return 0 if any(point.fits for point in table.points) else DOES_NOT_FIT
+    _export_and_print(table, destination, call.apart, invocation)
+    return _status(table)
 
 
-def doctor(options: dict[str, Any]) -> int:
+def doctor(options: Options, invocation: Invocation) -> int:
     from autofit.cli.doctor import examine
 
-    examine(bool(options["json"]))
+    examine(invocation)
     return 0

@@ -1,11 +1,10 @@
 """`autofit doctor`: this machine, its libraries, and each strategy's options on it."""
 
-import sys
 from contextlib import closing
 
 from autofit.cache import cache_folder, library_versions
+from autofit.cli.invocation import Invocation
 from autofit.devices.virtual import card
-from autofit.export.folder import as_json
 from autofit.facts import ModelFacts
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import resolve
@@ -29,7 +28,7 @@ _WILLING = ModelFacts(
 )
 
 
-def examine(as_data: bool) -> None:
+def examine(invocation: Invocation) -> None:
     machine, job = probe(), Job(model="")
     target = resolve(job, machine, runs_trials=True)
     context = Context(job, target.budget, _WILLING)
@@ -46,10 +45,10 @@ def examine(as_data: bool) -> None:
         reason = option.unavailable or next((broken[name] for name in option.needs if name in broken), None)
         strategies.setdefault(key, {})[str(option.value)] = reason
     versions, no_virtual_gpu = library_versions(), card.why_unavailable()
-    if as_data:
+    if invocation.as_json:
         report = {"schema": SCHEMA, "machine": machine.model_dump(mode="json"), "libraries": versions}
         report["virtual_gpu"] = {"available": no_virtual_gpu is None, "reason": no_virtual_gpu}
-        sys.stdout.write(as_json({**report, "strategies": strategies, "problems": problems}))
+        invocation.document = {**report, "strategies": strategies, "problems": problems}
         return
     gpus = [
         f"{gpu.name}, {format_size(gpu.free_bytes)} free of {format_size(gpu.total_bytes)}, "

@@ -9,6 +9,7 @@ import typer
 Flag = tuple[str, str | None, str]
 
 JSON: Flag = ("json", None, "Print JSON instead of a table.")
+VERBOSE: Flag = ("verbose", None, "Print every detail.")
 TRUST: Flag = ("trust_remote_code", None, "Let the model's own code run.")
 _KINDS = "TRL, Axolotl, LLaMA-Factory, Trainer, DeepSpeed or accelerate"
 CONFIG: Flag = ("config", "FILE", f"Your config of {_KINDS}. Repeatable.")
@@ -32,6 +33,7 @@ _SHARED: list[Flag] = [
     ("language", "NAME", "For Whisper, such as de. For NLLB or mBART, SOURCE,TARGET."),
     ("max_pixels", "N", "For image-text. Default: from --data, or else 768x768."),
     ("adapter", "DIR", "Go on from this LoRA adapter."),
+    ("tokenizer", "NAME_OR_PATH", "For a model that has none of its own."),
     ("set", "KEY=VALUE", "Override the model's config. Repeatable."),
     TRUST,
     # Pins: one value fixes a choice, a comma list narrows it.
@@ -63,7 +65,7 @@ _SHARED: list[Flag] = [
     ("job", "FILE", "YAML with these keys. Flags win."),
     # Output.
     ("out", "DIR", "Default: autofit-out/<model>."),
-    ("verbose", None, "Print every detail."),
+    VERBOSE,
     JSON,
 ]
 _REPEATABLE = ("set", "pin", "config", "vary")
@@ -90,10 +92,23 @@ VERIFY: list[Flag] = [
     ("vram", "SIZE", "Another budget for the virtual card."),
     JSON,
 ]
+SHOW = [VERBOSE, JSON]
+EXPORT: list[Flag] = [
+    ("row", "N", "Its number in the table that `show` prints. Required."),
+    ("out", "DIR", "Default: the same folder. Its export is kept in a subfolder."),
+    *SHOW,
+]
 
 
 def parameter(name: str, metavar: str | None, text: str) -> Parameter:
     """A flag as typer reads it from a signature. One that is not given arrives as None."""
     kind: Any = bool | None if metavar is None else list[str] | None if name in _REPEATABLE else str | None
-    option = typer.Option("--" + name.replace("_", "-"), metavar=metavar, help=text, show_default=False)
+
+    def complete(incomplete: str) -> list[str]:
+        from autofit.cli.completion import completions
+
+        return completions(name, incomplete, is_list=metavar == "LIST")
+
+    flag = "--" + name.replace("_", "-")
+    option = typer.Option(flag, metavar=metavar, help=text, show_default=False, autocompletion=complete)
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])

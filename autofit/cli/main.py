@@ -4,17 +4,45 @@ import os
 import shutil
 import signal
 import sys
+import traceback
 import warnings
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from autofit.cli import flags
-from autofit.errors import INTERRUPTED, AutofitError, first_line
+from autofit.cli.invocation import Invocation
+from autofit.errors import INTERRUPTED, AutofitError, BadInput, first_line
+
+
+class Commands(TyperGroup):
+    """Takes `autofit MODEL` for `autofit find MODEL` and sets the user's command apart, to run or to complete a line."""
+
+    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
+        own_flags = [name for parameter in self.get_params(context) for name in parameter.opts]
+        if arguments and arguments[0] not in (*self.commands, *own_flags):
+            arguments = ["find", *arguments]
+        if context.resilient_parsing and "--" in arguments:  # The shell completes the user's command.
+            arguments, context.obj.command = [], []
+        else:
+            arguments, context.obj.command = _split(arguments)
+        context.obj.as_json = "--json" in arguments
+        return super().parse_args(context, arguments)
+
+    def shell_complete(self, context: Any, incomplete: str) -> list[Any]:
+        if context.obj.command is not None:
+            return []
+        items = super().shell_complete(context, incomplete)
+        items += (
+            self.commands["find"].shell_complete(context, incomplete) if incomplete.startswith("-") else []
+        )
+        return list({item.value: item for item in items}.values())
+
 
 app = typer.Typer(
-    add_completion=False,
+    cls=Commands,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -33,7 +61,7 @@ def _add(name: str, text: str, argument: Parameter | None, taken: list[flags.Fla
     """A command that calls the function of this name in commands.py."""
 
     def call(context: typer.Context, **options: Any) -> None:
-        if options.get("model") and not context.obj:
+        if options.get("model") and not context.obj.command:
             from autofit.predict.helper import expect
 
             expect(options["model"])
@@ -41,7 +69,7 @@ def _add(name: str, text: str, argument: Parameter | None, taken: list[flags.Fla
 
         if context.args:
             options["arguments"] = context.args
-        raise typer.Exit(getattr(commands, name)({"command": context.obj, **options}))
+        raise typer.Exit(getattr(commands, name)({"command": context.obj.command, **options}, context.obj))
 
     parameters = [signature(call).parameters["context"], *filter(None, [argument])]
     parameters += [flags.parameter(*flag) for flag in taken]
@@ -58,6 +86,8 @@ _add("find", "Search, rank and export.", MODEL, flags.FIND)
 _add("estimate", "Predict one recipe and explain its memory.", MODEL, flags.ESTIMATE)
 _add("verify", "Run an export under its budgets, here or on a virtual GPU.", FOLDER, flags.VERIFY)
 _add("run", _RUN, FOLDER, [])
+_add("show", "Print a stored search or sweep again.", FOLDER, flags.SHOW)
+_add("export", "Export another row of a search's table.", FOLDER, flags.EXPORT)
 _add("sweep", "Memory and speed across values.", MODEL, flags.SWEEP)
 _add("doctor", "What this machine has, and which strategies it can run.", None, [flags.JSON])
 
@@ -77,24 +107,39 @@ def main() -> None:
         from importlib.metadata import version
 
         return print(f"autofit {version('autofit-train')}")
-    if arguments[0] not in ("-h", "--help", *(command.name for command in app.registered_commands)):
-        arguments.insert(0, "find")
-    arguments, command = _split(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]  # Not every pipe takes Unicode.
+    invocation = Invocation()
     try:
-        app(arguments, prog_name="autofit", obj=command)
+        status = app(arguments, prog_name="autofit", obj=invocation, standalone_mode=False)
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+        status = INTERRUPTED
     except Exception as error:
-        if os.environ.get("AUTOFIT_DEBUG"):
-            raise
-        from autofit.report.words import printable
+        status = _report(error, invocation)
+    if status == INTERRUPTED and not invocation.document.get("stopped"):
+        invocation.fail("interrupted", status)
+    invocation.finish()
+    sys.exit(status)
 
-        expected = isinstance(error, AutofitError)
-        text = str(error) if expected else f"{first_line(error)} (set AUTOFIT_DEBUG=1 for the traceback)"
+
+def _report(error: Any, invocation: Invocation) -> int:
+    """Say what went wrong, and return the exit status."""
+    # The class of usage errors is click's or typer's own, by the release, and only its subclass has a public name.
+    if typer.BadParameter.__mro__[1] in type(error).__mro__:
+        invocation.fail(error.format_message(), BadInput.exit_status)
+        error.show()
+        return BadInput.exit_status
+    from autofit.report.words import printable
+
+    expected = isinstance(error, AutofitError)
+    text = str(error) if expected else f"{first_line(error)} (set AUTOFIT_DEBUG=1 for the traceback)"
+    status = int(error.exit_status if expected else AutofitError.exit_status)
+    invocation.fail(text, status)
+    if os.environ.get("AUTOFIT_DEBUG"):
+        traceback.print_exception(error)
+    else:
         print(f"error: {printable(text)}", file=sys.stderr)
-        sys.exit(getattr(error, "exit_status", AutofitError.exit_status))
+    return status

@@ -5,15 +5,10 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from autofit.configs.documents import read_document
-from autofit.data.limits import TOO_DEEP, nests_too_deeply
-from autofit.errors import BadInput
-from autofit.export.migration import migrated
+from autofit.export.stored import read_stored
 from autofit.export.trust import check_trusted
-from autofit.export.writing import finish_pending
-from autofit.result import SCHEMA, SearchResult
+from autofit.result import SearchResult
 from autofit.setup import COMMAND_TASK
 
 RESULT, ARGUMENTS, DEEPSPEED, PEFT = "result.json", "training_args.json", "ds_config.json", "peft_config.json"
@@ -56,31 +51,8 @@ def recipe_files(result: SearchResult) -> dict[str, str]:
 
 def read_export(folder: Path) -> SearchResult:
     """The stored result, with the Setup that the config files now describe, so that edits count."""
-    try:
-        finish_pending(folder)
-    except OSError as error:
-        raise BadInput(f"{folder} was left half replaced, and cannot be written: {error.strerror}") from None
-    if not (path := folder / RESULT).is_file():
-        raise BadInput(f"{folder} is not an export: it has no {RESULT}")
-    try:
-        stored = dict(json.loads(path.read_bytes()))
-        if nests_too_deeply(stored):
-            raise RecursionError
-    except RecursionError:
-        raise BadInput(f"{path}: {TOO_DEEP}") from None
-    except (OSError, ValueError, TypeError) as error:
-        raise BadInput(f"{path} cannot be read: {error}") from None
-    if not isinstance(schema := stored.get("schema"), int) or schema > SCHEMA:
-        raise BadInput(f"{path} has schema {schema}, and this autofit reads up to {SCHEMA}; upgrade it")
-    try:
-        result = SearchResult.model_validate(migrated(stored))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
-        raise BadInput(f"{path} is damaged at {place}: {problem['msg']}") from None
-    # Only whoever opens the export can allow the model's own code.
-    result, setup = result.replace(workload=result.workload.replace(trust_remote_code=False)), result.setup
-    if setup is None:
+    result = read_stored(folder / RESULT, SearchResult)
+    if (setup := result.setup) is None:
         return result
     training = read_document(folder / ARGUMENTS, "the export")
     deepspeed = training.pop("deepspeed", None)

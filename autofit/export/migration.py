@@ -1,4 +1,4 @@
-"""An earlier release's result.json as this release would have written it. No other code knows of older exports."""
+"""An earlier release's result.json or sweep.json as this release would have written it. No other code knows of older exports."""
 
 from contextlib import suppress
 from typing import Any
@@ -12,7 +12,11 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     for workload in _objects(stored.get("workload")):
         # The first release scored every token.
         workload["loss_on"] = workload.get("loss_on") or "all"
-    for candidate in _objects(stored.get("best"), stored.get("candidates"), stored.get("trials")):
+    if stored.get("setup") and not stored.get("configs"):  # Only the winner's Setup was stored.
+        stored.setdefault(
+            "rows", [{key: stored[key] for key in ("setup", "by_hand", "notes") if key in stored}]
+        )
+    for candidate in _objects(*map(stored.get, ("best", "candidates", "trials", "points"))):
         with suppress(TypeError):  # Choices that cost less than 10 leave what is learned the same.
             candidate.setdefault("lossy_cost", candidate.get("cost", 0) // 10 * 10)
         if candidate.get("evidence") == "measured":  # It measured only on real devices.

@@ -31,6 +31,13 @@ def manifest(folder: Path) -> dict[str, list[str]]:
     return {}
 
 
+def edited_files(folder: Path) -> list[str]:
+    """Those of autofit's files that are no longer as it wrote them."""
+    readable = {name: sums for name, sums in manifest(folder).items() if (folder / name).is_file()}
+    readable = {name: sums for name, sums in readable.items() if os.access(folder / name, os.R_OK)}
+    return [name for name, sums in readable.items() if _checksum((folder / name).read_bytes()) not in sums]
+
+
 def unused_name(folder: Path, stem: str) -> str:
     return next(name for number in count(1) if not os.path.lexists(folder / (name := f"{stem}-{number}")))
 
@@ -118,8 +125,8 @@ def _stage(
     for name, content in {**data, MANIFEST: json.dumps(after, indent=2).encode()}.items():
         (staged / name).write_bytes(content)
     present = [name for name in before if (folder / name).is_file()]
-    for name in present:
-        if name in names and _checksum((folder / name).read_bytes()) not in before[name]:
+    for name in edited_files(folder):
+        if name in names:
             kept = unused_name(folder, f"{name}.edited")
             shutil.copy2(folder / name, staged / kept, follow_symlinks=False)
             notes.append(f"Your edited {name} is kept as {folder / kept}.")

@@ -32,6 +32,9 @@ def prompt_of(workload: Workload, config: Any) -> Prompt | None:
             )
         return None
     saved = [
+        _saved(workload.tokenizer, "tokenizer_config.json", workload.tokenizer_revision)
+        if workload.tokenizer
+        else {},
         _saved(workload.adapter, "tokenizer_config.json") if workload.adapter else {},
         _saved(workload.model, "tokenizer_config.json", workload.revision),
         generation,

@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console, RenderableType
@@ -48,11 +48,17 @@ def show(
     elif isinstance(document, EstimateResult):
         emit(console, *_estimate(document, verbose))
     elif isinstance(document, Candidate):
-        emit(console, _candidates([document], Budget()))
+        emit(console, _candidates({1: document}, Budget()))
+
+
+def _other_rows(result: SearchResult, folder: str) -> Iterator[RenderableType]:
+    if len(result.rows) > 1:
+        yield unwrapped(f"For another row: autofit export {shell_path(folder)} --row N")
 
 
 def _configs(result: SearchResult, folder: str) -> Iterator[RenderableType]:
     yield unwrapped(f"\nExported to {folder}")
+    yield from _other_rows(result, folder)
     for config in result.configs:
         name, best = config.files[0] if config.files else config.framework, config.best
         if best is None:
@@ -91,6 +97,7 @@ def _next_steps(result: SearchResult, folder: str, verbose: bool, data: Any) -> 
         yield from (unwrapped(f"  {text}") for text in code)
     more = "" if verbose else "; --verbose and its report.html show more"
     yield unwrapped(f"\nExported to {folder}{more}")
+    yield from _other_rows(result, folder)
     for purpose, command in words.commands(result, folder, data, every=verbose):
         yield unwrapped(f"{purpose}:\n  {command}")
 
@@ -118,10 +125,10 @@ def _sizes(usage: Usage, on_card: bool) -> list[str]:
     ]
 
 
-def _candidates(candidates: Sequence[Candidate], budget: Budget) -> Table:
-    on_card = budget.on_gpu or any(candidate.vram_bytes for candidate in candidates)
+def _candidates(candidates: Mapping[int, Candidate], budget: Budget) -> Table:
+    on_card = budget.on_gpu or any(candidate.vram_bytes for candidate in candidates.values())
     rows = []
-    for rank, candidate in enumerate(candidates, 1):
+    for rank, candidate in candidates.items():
         figures = ["–" if candidate.was_stopped else size for size in _sizes(candidate, on_card)]
         speed = words.speed_words(candidate) if candidate.fits else words.outcome_words(candidate)
         rows.append(
@@ -162,10 +169,12 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
     elif best.gives_up:
         yield line(f"Gives up: {'; '.join(best.gives_up)}.")
     yield from _heading(result, verbose)
-    shown = sorted(shown, key=lambda candidate: not candidate.fits)
-    if shown:
-        yield _candidates(shown, result.budget)
-    for number, candidate in enumerate(shown, 1):
+    # A row has one number, here, with --verbose and in the report, since `autofit export` takes it.
+    ranked = enumerate(sorted(result.candidates, key=lambda candidate: not candidate.fits), 1)
+    numbered = {number: one for number, one in ranked if one in shown or number == result.row}
+    if numbered:
+        yield _candidates(numbered, result.budget)
+    for number, candidate in numbered.items():
         if not candidate.fits and (verbose or not candidate.ran_out):
             log = f" (log: {candidate.log})" if candidate.log else ""
             yield line(f"{candidate.label}: {candidate.reason}{log}", "yellow")
@@ -178,12 +187,12 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
                 or verbose
             )
         ):
-            share = (candidate.samples_per_s or 0) / (best.samples_per_s or 1)
+            share = (candidate.samples_per_s or 0) / (result.candidates[0].samples_per_s or 1)
             what = "; ".join(candidate.gives_up) or "nothing"
             yield line(
                 f"#{number} gives up{' least' if is_least else ''}, at {share:.0%} of the winner's speed: {what}."
             )
-    if ram := words.ram_words([fit for fit in shown if fit.fits], result.budget):
+    if ram := words.ram_words({number: fit for number, fit in numbered.items() if fit.fits}, result.budget):
         yield line(ram, "yellow")
     for flag, reason in result.skipped.items():
         if "import" in reason or "installed" in reason or flag.startswith("strategy"):
@@ -230,7 +239,7 @@ def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]
     yield from map(line, remedy)
     if result.log:
         yield line(f"The log is {result.log}")
-    if ram := words.ram_words([result], result.budget):
+    if ram := words.ram_words({1: result}, result.budget):
         yield line(ram, "yellow")
     yield from list(_heading(result))[:-1]
     if data := words.data_words(result, result):

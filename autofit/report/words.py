@@ -1,7 +1,7 @@
 """The wording that the terminal and the page share."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from autofit.export.folder import ACCELERATE, SCRIPT
@@ -126,11 +126,11 @@ def least_loss(result: SearchResult) -> Candidate | None:
     return min((fit for fit in result.candidates if fit.fits), key=lambda fit: fit.lossy_cost, default=None)
 
 
-def ram_words(fits: Sequence[Candidate], budget: Budget) -> str | None:
+def ram_words(fits: Mapping[int, Candidate], budget: Budget) -> str | None:
     """Where RAM has no budget, a great need for it is pointed out."""
     needs = [
         f"{f'#{number}' if len(fits) > 1 else 'it'} needs {size_words(fit.ram_bytes)}"
-        for number, fit in enumerate(fits, 1)
+        for number, fit in fits.items()
         if budget.ram_bytes is None and (fit.ram_bytes or 0) > _MUCH_RAM_BYTES
     ]
     return f"No --ram given, so RAM is not judged: {', '.join(needs)} of it." if needs else None
@@ -147,6 +147,8 @@ def verdict(result: SearchResult) -> str:
         how = f"{passed} on a virtual GPU; speed and RAM are predicted"
     if best.compile_s:
         how += f"; compiling took {duration_words(best.compile_s)}"
+    if (result.row or 1) > 1:
+        return f"Row {result.row}: {best.name} ({how})."
     if stopped:
         return f"{stopped}Best so far: {best.name} ({how})."
     if best.unchanged:
@@ -201,21 +203,31 @@ def _parts(breakdown: dict[str, int]) -> list[tuple[str, int]]:
     return [*parts, ("other", rest)] if rest >= MIB else parts
 
 
+def _own_code_commands(result: SearchResult, folder: str) -> tuple[tuple[str, str], str]:
+    """What trains a user's own model, command or function, with what that is for, and what verifies it."""
+    workload, is_virtual = result.workload, result.budget.on_gpu and not result.budget.here
+    if workload.command:
+        flags = " --device virtual" if is_virtual else ""
+        check = f"autofit verify {shell_word(folder)}{flags} -- {' '.join(map(shell_word, workload.command))}"
+        return ("Train, with no edit", f"autofit run {shell_word(folder)}"), check
+    function, data, batch = (
+        ("build", "train_dataset=data", ", batch=batch")
+        if workload.task == OWN_TASK
+        else (workload.model, "", "")
+    )
+    device = ", device='virtual'" if is_virtual else ""
+    train = f"autofit.load({folder!r}, {function}).best.trainer({data}).train()"
+    return ("Train, in Python", train), f"autofit.verify({folder!r}, {function}{batch}{device})"
+
+
 def commands(
     result: SearchResult, folder: str, data: object = None, *, every: bool = True
 ) -> list[tuple[str, str]]:
     """What to type next, each with what it is for."""
     budget, folder = result.budget, f"./{folder}" if folder.startswith("-") else folder
-    if result.workload.task == OWN_TASK:
-        return [
-            ("Train, in Python", f"autofit.load({folder!r}, build).best.trainer(train_dataset=data).train()")
-        ]
-    if result.workload.command:
-        return [("Train, with no edit", f"autofit run {shell_word(folder)}")]
-    if result.workload.task == COMMAND_TASK:
-        return [
-            ("Train, in Python", f"autofit.load({folder!r}, {result.workload.model}).best.trainer().train()")
-        ]
+    if result.workload.task in (OWN_TASK, COMMAND_TASK):
+        train, check = _own_code_commands(result, folder)
+        return [train] if result.best is None or result.best.whole_run else [train, ("Check it", check)]
     source = data if isinstance(data, str) else result.data and result.data.path
     script = shell_word(f"{folder}/{SCRIPT}".removeprefix("./") if folder == "." else f"{folder}/{SCRIPT}")
     script += (

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from autofit.plugin import Recipe
-from autofit.result import Candidate, SearchResult
+from autofit.result import Candidate, Row, SearchResult
 from autofit.search import ranking
 from autofit.search.program import ResolvedJob
 from autofit.search.space import ACCUM, BATCH, METHOD, identity, is_same
@@ -102,24 +102,37 @@ class History:
         self, best: Candidate | None, estimates: Sequence[Candidate] = (), notes: Sequence[str] = ()
     ) -> SearchResult:
         """With no winner, what is only predicted to fit is left out."""
-        resolved, run = self.resolved, self.run_of(best.recipe) if best else None
+        resolved = self.resolved
         shown = [one for one in self.candidates if one.ran or not self.is_bettered(one)]
         ranked = ranking.rank([*shown, *self._never_run(estimates)], resolved.budget)
-        ranked = sorted((one for one in ranked if best or not one.fits), key=lambda one: one is not best)
-        remarks = resolved.program.remarks(resolved, run)
-        checks = [one for one in self.runs if one.candidate.whole_run and one.candidate.fits]
-        notes = [*notes, *remarks.notes, *(note for check in checks for note in check.notes)]
+        ranked = [one for one in ranked if best or not one.fits]
+        ranked.sort(key=lambda one: not (best and is_same(one.recipe, best.recipe)))
+        rows = [self._row(one, notes) for one in ranked if one.fits]
+        remarks = resolved.program.remarks(resolved, self.run_of(best.recipe) if best else None)
+        if best is None:
+            notes = [*notes, *remarks.notes, *(self.space.suggestions(ranked[0]) if ranked else ())]
         return SearchResult(
-            **resolved.document([*notes, *(self.space.suggestions(ranked[0]) if ranked else ())]),
+            **resolved.document(rows[0].notes if best else notes),
             best=best,
             candidates=ranked,
             trials=self.trials,
             skipped=self.space.skipped,
-            setup=run.setup if run else None,
+            setup=rows[0].setup if best else None,
+            rows=rows,
             own_setup=remarks.own_setup,
             by_hand=remarks.by_hand,
             unaccounted=remarks.unaccounted,
         )
+
+    def _row(self, fit: Candidate, notes: Sequence[str]) -> Row:
+        run = self.run_of(fit.recipe)
+        remarks = self.resolved.program.remarks(self.resolved, run)
+        checks = [
+            one for one in self.runs if one.candidate.whole_run and is_same(one.candidate.recipe, fit.recipe)
+        ]
+        notes = [*notes, *remarks.notes, *(note for check in checks for note in check.notes)]
+        document = self.resolved.document([*notes, *self.space.suggestions(fit)])
+        return Row(setup=run.setup, by_hand=remarks.by_hand, notes=document["notes"])
 
     def _never_run(self, estimates: Sequence[Candidate]) -> Iterator[Candidate]:
         """The nearest miss of each method that was too far from fitting for a run."""

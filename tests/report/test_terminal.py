@@ -46,8 +46,13 @@ def test_no_label_stands_twice_and_the_recipe_that_gives_up_least_is_named():
     ]
     text = printed([*rows, fit("full, ZeRO-2", "full", 5, 1, ram_gb=190)])
     assert [line.split()[1] for line in text.splitlines() if line[:1].isdigit()] == ["LoRA", "full,", "full,"]
-    assert "#3 gives up least, at 50% of the winner's speed" in text
-    assert "RAM is not judged: #3 needs 190" in text
+    assert [line[0] for line in text.splitlines() if line[:1].isdigit()] == [
+        "1",
+        "3",
+        "4",
+    ]  # As with --verbose.
+    assert "#4 gives up least, at 50% of the winner's speed" in text
+    assert "RAM is not judged: #4 needs 190" in text
 
 
 def test_the_next_command_has_the_users_own_data():
