@@ -51,9 +51,11 @@ def _stand_in() -> Path:
     return Path(folder)
 
 
-def library_versions() -> dict[str, str | None]:
-    versions: dict[str, str | None] = dict.fromkeys(LIBRARIES)
-    for name in LIBRARIES:
+@cache
+def library_versions() -> dict[str, str]:
+    """Of those that are installed."""
+    versions = {}
+    for name in (*LIBRARIES, "trl", "liger-kernel", "flash-attn"):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions

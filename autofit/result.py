@@ -178,6 +178,8 @@ class Document(Frozen):
     workload: Workload
     parameters: int = 0
     data: DataProfile | None = None
+    # The libraries that were sized. Empty for a command, which has its own.
+    versions: dict[str, str] = {}
     notes: list[str] = []
 
     def to_dict(self) -> dict[str, Any]:

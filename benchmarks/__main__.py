@@ -46,6 +46,7 @@ BENCHMARKS = {
     "models": "coverage.py --models {data}/models",
     "planner": "planner.py",
     "promise": "promise.py",
+    "recipes": "recipes.py",
     "search": "search.py",
     "speed": "speed.py",
 }

@@ -8,6 +8,7 @@ from typing import Any
 
 from autofit.api.running import shown
 from autofit.builtin.base import require_builder
+from autofit.cache import library_versions
 from autofit.data.folders import FORMATS, data_suffix
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export.folder import read_export
@@ -99,6 +100,7 @@ def verify(
         budget=target.budget,
         workload=stored(workload),
         parameters=result.parameters,
+        versions={} if is_command else library_versions(),
         notes=[*notes, *run.notes],
         **vars(candidate),
     )

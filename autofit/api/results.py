@@ -3,9 +3,6 @@
 import copy
 import os
 import pkgutil
-import subprocess
-import sys
-import tempfile
 import warnings
 from functools import cached_property
 from pathlib import Path
@@ -25,10 +22,9 @@ from autofit.export.output import OutputFolder
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
 from autofit.process import launch
-from autofit.process.children import die_with_parent
 from autofit.result import Candidate, Document, SearchResult, SweepTable
 from autofit.search.study import study_of
-from autofit.setup import COMMAND_TASK, LOADING_ENV, OWN_TASK
+from autofit.setup import COMMAND_TASK, OWN_TASK
 from autofit.source import require_weights
 
 
@@ -196,21 +192,12 @@ class Best(_View):
         budget, machine = self._budget, probe()
         gpus = freest(machine, budget.gpus, budget.gpu) if budget.on_gpu else ()
         ranks = len(gpus) if budget.on_gpu else budget.gpus
-        if ranks <= 1 or "LOCAL_RANK" in os.environ:
+        if launch.launched_ranks() > 1 or ranks <= 1 or "RANK" in os.environ:
             return
-        if not Path(sys.argv[0]).is_file() or "ipykernel" in sys.modules:
+        if not launch.is_script():
             raise AutofitError("several devices train from a script: export the result, and run its train.py")
-        command, env = launch.launcher(ranks, Path(tempfile.gettempdir()))
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
-        env = {"OMP_NUM_THREADS": str(max(machine.cores // ranks, 1)), **os.environ, **env}
-        # Called from inside another program, as by a test runner, the script must not take that one's place.
-        if os.name != "posix" or sys.argv != sys.orig_argv[-len(sys.argv) :]:
-            prepare = die_with_parent if os.name == "posix" else None
-            sys.exit(subprocess.call([*command, *sys.argv], env=env, preexec_fn=prepare))
-        sys.stdout.flush()
-        sys.stderr.flush()
-        # In place of this process, so that its memory is freed and a signal reaches the ranks.
-        os.execve(command[0], [*command, *sys.argv], env)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
+        launch.start_again(ranks, machine.cores, launch.launcher_source())
 
     @cached_property
     def _run(self) -> Handover:
@@ -222,21 +209,12 @@ class Best(_View):
         setup, budget, machine = self._setup, self._budget, probe()
         os.environ.update(setup.env)
         notes = relocate.differences(self._best, budget, machine)
-        if budget.on_gpu and not (machine.gpus and _torch_has_cuda()):
-            notes.append(
-                f"it was fitted for {budget.describe()}, and trains on the CPU in fp32 since torch has no GPU here"
-            )
-            setup, budget = relocate.for_cpu(setup), budget.replace(card=None, vram_bytes=None)
+        lacks_card = budget.on_gpu and not (machine.gpus and _torch_has_cuda())
+        if lacks_card:
+            budget = budget.replace(card=None, vram_bytes=None)
         elif budget.on_gpu:
             relocate.check_precision(setup, budget, machine)
-        if (ranks := launch.launched_ranks()) != budget.world_size:
-            setup = relocate.for_ranks(setup, budget.world_size, ranks)
-            notes.append(
-                f"it was fitted for {budget.world_size} processes and runs in {ranks}, with the same effective batch"
-            )
-        if notes:
-            warnings.warn(f"This recipe may not fit here: {'; '.join(notes)}.", stacklevel=4)
-        os.environ.update(LOADING_ENV | setup.env)  # Libraries read some of these as they are imported.
+        setup = relocate.moved(setup, budget.world_size, notes, lacks_card=lacks_card)
         device = pkgutil.resolve_name(DEVICES[budget.device])(budget, budget.vram_bytes)
         # The search may have had none. Only a trial runs on random weights.
         trainable = trainable_of(self._workload.replace(has_weights=True))

@@ -7,6 +7,7 @@ import logging
 import os
 import pkgutil
 import warnings
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from autofit.builtin.base import Trainable
 from autofit.devices.base import Device
 from autofit.errors import BadInput, Unsupported
 from autofit.inject import apply
+from autofit.plugin import Strategy
 from autofit.registry import installed
 from autofit.setup import LOADING_ENV, Setup
 
@@ -28,55 +30,35 @@ class Assembly:
         """The Setup as it runs here. The environment, the allocator, its cap and the process group are set up once."""
         os.environ.update(LOADING_ENV | self.setup.env)
         setup = self.device.enter(self.setup)
-        # An earlier Trainer in this process leaves this behind, and it would switch FSDP on for all.
-        os.environ.pop("ACCELERATE_USE_FSDP", None)
         apply.start(setup, self.device.collectives, self.device.available_bytes)
         return setup
 
     def arguments(self, **overrides: Any) -> Any:
         _ = self.entered
         kind = self._arguments_class()
-        if unknown := sorted(overrides.keys() - fields_of(kind)):
-            raise BadInput(f"neither Trainer nor TrainingArguments takes {', '.join(unknown)}")
-        keywords = copy.deepcopy(self._keywords(kind)) | overrides
-        logging.getLogger("transformers.training_args").addFilter(_is_not_about_fsdp1)
         # Kept: transformers knows of ZeRO-3 only while the arguments are alive.
-        self._arguments = kind(**keywords)
-        if self._arguments.n_gpu > 1:
-            self._arguments._n_gpu = 1  # Trainer would spread one process over every visible card.
+        self._arguments = make_arguments(kind, self._keywords(kind), overrides)
         return self._arguments
 
     def _arguments_class(self) -> Any:
         return pkgutil.resolve_name(self.trainable.arguments_class)
 
     def _keywords(self, kind: Any) -> dict[str, Any]:
-        known = fields_of(kind)
-        keywords = {
-            next(filter(known.__contains__, apply.spellings(key)), key): value
-            for key, value in {**self.trainable.default_arguments, **self.entered.training}.items()
-        }
-        if gone := sorted(keywords.keys() - known):
-            if not self.device.computes:
-                raise Unsupported(f"the installed TrainingArguments has no {', '.join(gone)}")
+        keywords, gone = keywords_for(kind, self.entered, self.trainable.default_arguments)
+        if gone and not self.device.computes:
+            raise Unsupported(f"the installed TrainingArguments has no {', '.join(gone)}")
+        if gone:
             warnings.warn(f"the installed transformers has no {', '.join(gone)}; left out", stacklevel=2)
-        return {key: value for key, value in keywords.items() if key in known} | {
-            "deepspeed": self.entered.deepspeed
-        }
+        return keywords
 
     def model(self) -> Any:
         if self._arguments is None:
             self.arguments()  # ZeRO-3 loads a model partitioned only if these exist first.
-        from autofit.inject.sharding import shard
-        from autofit.models import frameworks
-
         model = self.trainable.load(self.entered, self.device)
         self.device.loaded(model)
-        frameworks.after_loading(model, self.entered)
-        model = apply.add_adapters(model, self.entered)
-        apply.prepare(model, self.entered, installed(self.setup.hooks))
-        frameworks.after_adapters(model, self.entered, self.device.computes)
-        if self.setup.shards_while_loading:
-            shard(model, self.entered, self.device.name)
+        model = adapted(
+            model, self.entered, installed(self.setup.hooks), self.device.name, self.device.computes
+        )
         return self.trainable.for_trainer(model, self.device)
 
     def trainer(self, *, collated: bool = False, **keywords: Any) -> Any:
@@ -114,6 +96,49 @@ class Assembly:
 
     def _trainer_of(self, **parts: Any) -> Any:
         return self.trainable.trainer(self.entered, self.device, **parts)
+
+
+def keywords_for(kind: Any, setup: Setup, defaults: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The Setup's keywords as this class of arguments spells them, and the names that it lacks."""
+    known = fields_of(kind)
+    keywords = {
+        next(filter(known.__contains__, apply.spellings(key)), key): value
+        for key, value in {**defaults, **setup.training, "deepspeed": setup.deepspeed}.items()
+    }
+    return {key: value for key, value in keywords.items() if key in known}, sorted(keywords.keys() - known)
+
+
+def make_arguments(kind: Any, keywords: Mapping[str, Any], overrides: Mapping[str, Any]) -> Any:
+    known = fields_of(kind)
+    overrides = {
+        next(filter(known.__contains__, apply.spellings(key)), key): value for key, value in overrides.items()
+    }
+    if unknown := sorted(overrides.keys() - known):
+        raise BadInput(f"neither Trainer nor {kind.__name__} takes {', '.join(unknown)}")
+    # An earlier Trainer in this process, or a config of accelerate's, would decide these in the recipe's place.
+    for name in ("USE_FSDP", "USE_DEEPSPEED", "MIXED_PRECISION", "GRADIENT_ACCUMULATION_STEPS"):
+        os.environ.pop(f"ACCELERATE_{name}", None)
+    logging.getLogger("transformers.training_args").addFilter(_is_not_about_fsdp1)
+    arguments = kind(**copy.deepcopy(dict(keywords)) | overrides)
+    if arguments.n_gpu > 1:
+        arguments._n_gpu = 1  # Trainer would put a batch on every card in sight.
+    return arguments
+
+
+def adapted(model: Any, setup: Setup, strategies: Mapping[str, Strategy], device: str, computes: bool) -> Any:
+    """A loaded model with its adapters and its hooks, and sharded."""
+    from autofit.inject.sharding import shard
+    from autofit.models import frameworks
+
+    if setup.framework:
+        frameworks.after_loading(model, setup)
+    model = apply.add_adapters(model, setup)
+    apply.prepare(model, setup, strategies)
+    if setup.framework:
+        frameworks.after_adapters(model, setup, computes)
+    if setup.shards_while_loading:
+        shard(model, setup, device)
+    return model
 
 
 def fields_of(kind: Any) -> set[str]:

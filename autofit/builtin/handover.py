@@ -1,18 +1,19 @@
 """The Assembly whose arguments, model and Trainer go to the user, with their own settings where they gave any."""
 
-from functools import cached_property
 from typing import Any
 
 from autofit.builtin.assembly import Assembly, fields_of
 from autofit.builtin.base import Trainable
+from autofit.builtin.fit import fit_of
 from autofit.configs.trainer import metrics_key
 from autofit.devices.base import Device
 from autofit.errors import BadInput
 from autofit.inject.apply import loading_keywords
+from autofit.registry import installed
 from autofit.result import SearchResult
 from autofit.setup import CHECKPOINTING, Setup
 
-_READS_LOGITS = ("compute_metrics", "compute_loss_func", "label_smoothing_factor")
+_READS_LOGITS = ("compute_loss_func", "label_smoothing_factor")
 
 
 class Handover(Assembly):
@@ -21,27 +22,29 @@ class Handover(Assembly):
     ) -> None:
         """`given` is the user's own TrainingArguments, of any subclass, for all that the Setup does not say."""
         super().__init__(trainable, setup, device)
-        self._result, self._given = result, given
-        # The Trainers of the other tasks, and packing, split a step in ways of their own.
-        is_plain = trainable.trainer_class == Trainable.trainer_class and not setup.packs
-        self._own = result.own_setup if is_plain else None
+        self._given = given
+        self._fit = fit_of(result, setup)
 
     def arguments(self, **overrides: Any) -> Any:
-        arguments = super().arguments(**overrides)  # First, since the Fit imports the libraries.
-        return self._fit.put_on(arguments)
+        return self._with_fit(super().arguments(**overrides))
 
     def model(self) -> Any:
-        model = super().model()
-        return self._fit.put_on(model)
+        return self._with_fit(super().model())
+
+    def _with_fit(self, carrier: Any) -> Any:
+        from autofit.builtin.own_trainer import put_fit_on
+
+        return put_fit_on(carrier, self._fit, self.setup, installed(self.setup.hooks))
 
     def trainer(self, *, collated: bool = False, **keywords: Any) -> Any:
         _ = self.entered
-        from autofit.builtin.own_trainer import RequireMetric, needs_logits
+        from autofit.builtin.own_trainer import RequireMetric
+        from autofit.builtin.sliced_logits import needs_logits
 
         for reader in () if self.setup.returns_logits else filter(keywords.get, _READS_LOGITS):
             raise needs_logits(reader)
         if keywords.get("compute_metrics"):
-            if self._fit.shape is None:
+            if self._fit.lengths is None:
                 raise BadInput(
                     "compute_metrics would never be called, since this model's evaluation gives only a loss"
                 )
@@ -55,7 +58,7 @@ class Handover(Assembly):
         from transformers import Trainer
 
         # With the user's own settings, the samples and the gradients are those of Trainer itself.
-        return super()._trainer_of(**parts) if self._own is None else Trainer(**parts)
+        return super()._trainer_of(**parts) if self._fit.own_batch is None else Trainer(**parts)
 
     def _arguments_class(self) -> Any:
         kind = super()._arguments_class()
@@ -74,21 +77,3 @@ class Handover(Assembly):
         # A switch that the user left unset, such as tf32, does more when it is False.
         unset = {name for name, value in own.items() if value is None and fitted.get(name) is False}
         return own | {name: value for name, value in fitted.items() if name not in unset}
-
-    @cached_property
-    def _fit(self) -> Any:
-        from autofit.builtin.own_trainer import Fit
-        from autofit.builtin.predictions import Shape
-        from autofit.tasks import TASKS
-
-        setup, own, best, budget = self.setup, self._own, self._result.best, self.device.budget
-        assert best is not None
-        task = TASKS.get(self.trainable.workload.task)
-        used, shape = best.phases.get("evaluation", best).ram_bytes or 0, Shape.of(self.trainable)
-        return Fit(
-            setup=setup.to_dict(),
-            own_batch=setup.as_batches_of(own) if own else None,
-            counts_labels=own.counts_labels if own else task is not None and task.peft_task == "CAUSAL_LM",
-            shape=shape and tuple(shape),
-            spare_ram_bytes=budget.ram_bytes and max(budget.ram_bytes - used, 0) // budget.gpus,
-        )

@@ -5,45 +5,37 @@ Both carry a `Fit` as plain data, and Trainer's constructor is hooked to read it
 
 import copy
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import psutil
 from transformers import Trainer
 
-from autofit.builtin.predictions import COPIES, Shape
+from autofit.builtin.fit import Fit
+from autofit.builtin.predictions import COPIES, shape_for
+from autofit.builtin.sliced_logits import attach_readers
 from autofit.errors import BadInput
 from autofit.inject import apply
 from autofit.inject.batching.loss_structure import has_batch_norm
 from autofit.inject.batching.micro_batches import MicroBatches
 from autofit.inject.facts import is_from_trl
 from autofit.inject.phases import Callback
-from autofit.registry import installed
+from autofit.models import frameworks
+from autofit.plugin import Strategy
 from autofit.setup import BATCH_ARGUMENTS, Setup
 from autofit.sizes import format_size
 
 _ATTRIBUTE = "autofit_fit"
+# Those of the hooks of every model that was handed out.
+_STRATEGIES: dict[str, Strategy] = {}
 
 
-class Fit(NamedTuple):
-    setup: dict[str, Any]
-    # The micro-batch and the accumulation of the user's own settings, if they gave any.
-    own_batch: tuple[int, int] | None
-    # Whether the model divides its loss by the labels of the whole step.
-    counts_labels: bool
-    # The Shape of a sample's predictions, and the RAM that the fit leaves to a rank.
-    shape: tuple[Any, ...] | None
-    spare_ram_bytes: int | None
-
-    def put_on(self, carrier: Any) -> Any:
-        """As a dict, since Trainer pickles its arguments into every checkpoint."""
-        _hook()
-        setattr(carrier, _ATTRIBUTE, self._asdict())
-        return carrier
-
-
-def needs_logits(reader: str) -> BadInput:
-    return BadInput(f"{reader} needs logits, which this recipe never holds; search with loss='standard'")
+def put_fit_on(carrier: Any, fit: Fit, setup: Setup, strategies: Mapping[str, Strategy]) -> Any:
+    """As plain data, since Trainer pickles its arguments into every checkpoint."""
+    _hook()
+    _STRATEGIES.update(strategies)
+    setattr(carrier, _ATTRIBUTE, fit._replace(setup=setup.to_dict())._asdict() | {"module": __name__})
+    return carrier
 
 
 @functools.cache
@@ -54,11 +46,12 @@ def _hook() -> None:
 def _make(initialise: Callable[..., None], trainer: Any, parts: dict[str, Any]) -> None:
     model, args = parts.get("model"), parts.get("args")
     stored = getattr(args, _ATTRIBUTE, None) or getattr(model, _ATTRIBUTE, None)
-    if stored is None or args is None:
+    # A recipe.py has a copy of this module, and each copy minds only its own.
+    if stored is None or args is None or stored["module"] != __name__:
         initialise(**parts)
         return
-    fit, batch = Fit(**stored), tuple(getattr(args, name) for name in BATCH_ARGUMENTS)
-    setup = Setup(**fit.setup)
+    fit = Fit(*map(stored.get, Fit._fields))
+    setup, batch = Setup(**fit.setup), tuple(getattr(args, name) for name in BATCH_ARGUMENTS)
     is_trl = is_from_trl(trainer)
     has_own_loss = parts.get("compute_loss_func") or not (
         is_trl or type(trainer).compute_loss is Trainer.compute_loss
@@ -66,39 +59,34 @@ def _make(initialise: Callable[..., None], trainer: Any, parts: dict[str, Any]) 
     is_alike = batch == fit.own_batch or (
         fit.counts_labels and not (has_own_loss or args.dataloader_drop_last)
     )
-    # A batch norm sees the micro-batch however it is weighed, and a search changes that only for a flag.
-    own = None if is_alike or batch != setup.batch or (model and has_batch_norm(model)) else fit.own_batch
+    own = None
+    if fit.own_batch is not None:
+        # A batch norm sees the micro-batch however it is weighed, and a search changes that only for a flag.
+        own = None if is_alike or batch != setup.batch or (model and has_batch_norm(model)) else fit.own_batch
     if own is not None:
         args = parts["args"] = copy.copy(args)
         vars(args).update(zip(BATCH_ARGUMENTS, own, strict=True))
     initialise(**parts)
-    if hasattr(model, _ATTRIBUTE) and not setup.packs:  # Packing needs the loss of best.trainer().
-        apply.attach(trainer, setup, installed(setup.hooks))
+    if hasattr(model, _ATTRIBUTE):
+        # Packing gives the same update only where the loss is a mean over all the tokens of a step.
+        if not setup.packs or (is_alike and trainer.model_accepts_loss_kwargs):
+            apply.attach(trainer, setup, {name: _STRATEGIES[name] for name in setup.hooks})
+        else:
+            apply.attach_sharding(trainer, setup)
+        if setup.framework:
+            frameworks.attach(trainer, setup)
     if own is not None:
         trainer.add_callback(MicroBatches(trainer, own, batch[0]))
-    elif not is_alike and trainer.compute_loss_func is None and trainer.label_smoother is None and not is_trl:
+    is_stock_loss = trainer.compute_loss_func is None and trainer.label_smoother is None and not is_trl
+    if own is None and not is_alike and is_stock_loss:
         trainer.model_accepts_loss_kwargs = False  # Trainer then averages the micro-batches.
     if not setup.returns_logits and hasattr(model, _ATTRIBUTE) and not is_trl:
-        _refuse_readers(trainer)
+        attach_readers(trainer)
     if trainer.compute_metrics is not None and not args.batch_eval_metrics:
         sets = trainer.eval_dataset
         for rows in sets.values() if isinstance(sets, dict) else [sets]:
             _make_room(trainer, fit, rows)
     trainer.predict = functools.update_wrapper(functools.partial(_predict, trainer, fit), trainer.predict)
-
-
-def _refuse_readers(trainer: Any) -> None:
-    for reader in ("compute_metrics", "compute_loss_func", "label_smoother"):
-        if getattr(trainer, reader) is not None:
-            raise needs_logits(reader)
-    step = trainer.prediction_step
-
-    def checked(model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
-        if not prediction_loss_only and "labels" in inputs:
-            raise needs_logits("predict() on samples with labels")
-        return step(model, inputs, prediction_loss_only, *args, **kwargs)
-
-    trainer.prediction_step = checked
 
 
 def _predict(trainer: Any, fit: Fit, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -108,16 +96,16 @@ def _predict(trainer: Any, fit: Fit, test_dataset: Any, *args: Any, **kwargs: An
 
 def _make_room(trainer: Any, fit: Fit, rows: Any) -> None:
     """Predictions beyond those that the fit counted go to RAM, and are refused where that is too small."""
-    if fit.shape is None or trainer.args.prediction_loss_only or not hasattr(rows, "__len__"):
+    if fit.lengths is None or trainer.args.prediction_loss_only or not hasattr(rows, "__len__"):
         return
-    shape, model = Shape(*fit.shape), trainer.model
-    if hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is None:
-        shape = shape._replace(width=model.config.num_labels)  # The user may have loaded another head.
-    shape = shape.for_rows(rows)
+    model = trainer.model  # The user may have loaded another head.
+    new_head = hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is None
+    fitted = shape_for(model.config, new_head, *fit.lengths)
+    shape = fitted.for_rows(rows)
     if trainer.preprocess_logits_for_metrics is not None:
         shape = shape._replace(width=2, other_values=0)  # It is taken to leave one int64 for each position.
     needed = COPIES * len(rows) * shape.nbytes
-    if needed <= COPIES * fit.setup["kept_predictions"] * Shape(*fit.shape).nbytes:
+    if needed <= COPIES * fit.setup["kept_predictions"] * fitted.nbytes:
         return
     spare = psutil.virtual_memory().available
     if needed > (spare := min(spare, spare if fit.spare_ram_bytes is None else fit.spare_ram_bytes)):

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from autofit.builtin.fit import predicted_lengths
 from autofit.inject.phases import Callback
-from autofit.tasks import TASKS, tokens
+from autofit.tasks import TASKS
+from autofit.tasks.tokens import text_setting
 
 # Trainer joins each batch to the pile by copying both.
 COPIES = 2
@@ -31,16 +33,8 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, trainable: Any) -> Shape | None:
         """None for a trainable whose evaluation gives only a loss."""
-        workload, config = trainable.workload, trainable.config
-        task = TASKS.get(workload.task)
-        if task is None or task.name == "embedding":
-            return None
-        states = 0
-        if config.is_encoder_decoder:
-            states = getattr(config, "max_source_positions", workload.seq_len) * config.hidden_size
-        if task.new_head:
-            return cls(config.num_labels, workload.seq_len if task.labels_tokens else None, states)
-        return cls(tokens.text_setting(config, "vocab_size"), workload.target_len or workload.seq_len, states)
+        lengths = predicted_lengths(trainable.workload)
+        return lengths and shape_for(trainable.config, TASKS[trainable.workload.task].new_head, *lengths)
 
     @property
     def nbytes(self) -> int:
@@ -56,6 +50,13 @@ class Shape(NamedTuple):
             for row in islice(rows, len(rows))
         )
         return self._replace(positions=max(lengths, default=0) or self.positions)
+
+
+def shape_for(config: Any, new_head: bool, positions: int | None, input_length: int) -> Shape:
+    states = 0
+    if config.is_encoder_decoder:
+        states = getattr(config, "max_source_positions", input_length) * config.hidden_size
+    return Shape(config.num_labels if new_head else text_setting(config, "vocab_size"), positions, states)
 
 
 class Pile(Callback):

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from autofit.cache import cache_folder, library_versions
+from autofit.cache import LIBRARIES, cache_folder, library_versions
 from autofit.cli.invocation import Invocation
 from autofit.devices.virtual import card
 from autofit.facts import ModelFacts
@@ -44,7 +44,7 @@ def examine(invocation: Invocation) -> None:
     for key, option in offered:
         reason = option.unavailable or next((broken[name] for name in option.needs if name in broken), None)
         strategies.setdefault(key, {})[str(option.value)] = reason
-    versions, no_virtual_gpu = library_versions(), card.why_unavailable()
+    versions, no_virtual_gpu = dict.fromkeys(LIBRARIES) | library_versions(), card.why_unavailable()
     if invocation.as_json:
         report = {"schema": SCHEMA, "machine": machine.model_dump(mode="json"), "libraries": versions}
         report["virtual_gpu"] = {"available": no_virtual_gpu is None, "reason": no_virtual_gpu}

@@ -16,9 +16,13 @@ class Cpu(Device):
     collectives = "gloo"
 
     def enter(self, setup: Setup) -> Setup:
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES)
+        return_freed_tensors()
         return setup
+
+
+def return_freed_tensors() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES)
 
 
 def exit_without_destructors() -> None:

@@ -9,19 +9,14 @@ from autofit.devices.base import Device
 from autofit.devices.meter import CardMeter, uuid_of
 from autofit.errors import first_line
 from autofit.hardware import torch_builds
-from autofit.hardware.budget import Budget
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
 from autofit.setup import Setup
 
 
 class Cuda(Device):
+    name = "cuda"
     collectives = "nccl"
-
-    def __init__(self, budget: Budget, cap_bytes: int | None = None) -> None:
-        super().__init__(budget, cap_bytes)
-        self.index = int(os.environ.get("LOCAL_RANK", 0))
-        self.name = f"cuda:{self.index}"
 
     def enter(self, setup: Setup) -> Setup:
         machine, meant, used_bytes = probe(), None, {}
@@ -31,16 +26,27 @@ class Cuda(Device):
             used_bytes = {gpu.uuid: gpu.total_bytes - gpu.free_bytes for gpu in machine.gpus}
             if meant is not None:
                 os.environ["CUDA_VISIBLE_DEVICES"] = meant
-        if settings := setup.env.get("PYTORCH_CUDA_ALLOC_CONF"):
-            # The variable is read once, which may have happened already.
-            torch._C._accelerator_setAllocatorSettings(settings)
-        torch.cuda.set_device(self.index)
-        if meant is not None and meant.startswith("GPU-") and meant != uuid_of(self.index):
+        index = use_card(setup)
+        self.name = f"cuda:{index}"
+        if meant is not None and meant.startswith("GPU-") and meant != uuid_of(index):
             advice = f"set CUDA_VISIBLE_DEVICES={meant} before Python starts"
             warnings.warn(f"CUDA was already started, and not on the freest card; {advice}", stacklevel=2)
         self.meter = CardMeter(self.cap_bytes, self.budget.context_bytes(setup) or 0, used_bytes)
-        self.meter.hold(self.index)
+        self.meter.hold(index)
         return setup
+
+
+def use_card(setup: Setup) -> int:
+    """Choose this rank's card and the allocator's settings. Returns the card's index."""
+    if "SLURM_STEP_ID" in os.environ and "LOCAL_RANK" in os.environ and torch.cuda.device_count() == 1:
+        os.environ["LOCAL_RANK"] = "0"  # srun may show each task only its own card.
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if settings := setup.env.get("PYTORCH_CUDA_ALLOC_CONF"):
+        # The variable is read once, which may have happened already. torch 2.10 renamed the function.
+        change = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+        (change or torch.cuda.memory._set_allocator_settings)(settings)
+    torch.cuda.set_device(index)
+    return index
 
 
 def why_unusable() -> str | None:

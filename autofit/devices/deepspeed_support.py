@@ -36,10 +36,13 @@ def activate(setup: Setup, available_bytes: Callable[[], int | None] = lambda: N
     # An earlier Trainer in this process leaves this behind, and it would switch DeepSpeed on for all.
     os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
     reason = import_or_hide()
-    if setup.deepspeed is None:
-        return
-    if reason is not None:
-        raise AutofitError(f"this recipe uses DeepSpeed, but {reason}")
+    if setup.deepspeed is not None:
+        if reason is not None:
+            raise AutofitError(f"this recipe uses DeepSpeed, but {reason}")
+        _adapt(available_bytes)
+
+
+def _adapt(available_bytes: Callable[[], int | None]) -> None:
     skip_shared_memory_op()
     _map_checkpoints()
     # Stages 1 and 2 flatten the weights on the card if this says there is room. It knows nothing of a cap.

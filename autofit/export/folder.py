@@ -6,14 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from autofit.configs.documents import read_document
+from autofit.export.edits import ARGUMENTS as ARGUMENTS
+from autofit.export.edits import DEEPSPEED as DEEPSPEED
+from autofit.export.edits import PEFT as PEFT
+from autofit.export.edits import with_edits
+from autofit.export.recipe import recipe_source, requirements
 from autofit.export.stored import read_stored
 from autofit.export.trust import check_trusted
 from autofit.result import SearchResult
 from autofit.setup import COMMAND_TASK
 
-RESULT, ARGUMENTS, DEEPSPEED, PEFT = "result.json", "training_args.json", "ds_config.json", "peft_config.json"
-SCRIPT, REPORT, ACCELERATE = "train.py", "report.html", "accelerate_config.yaml"
-EXPORT_FILES = (RESULT, ARGUMENTS, DEEPSPEED, PEFT, SCRIPT, REPORT, ACCELERATE)
+RESULT, SCRIPT, REPORT, ACCELERATE = "result.json", "train.py", "report.html", "accelerate_config.yaml"
+RECIPE, REQUIREMENTS = "recipe.py", "requirements.txt"
+EXPORT_FILES = (RESULT, ARGUMENTS, DEEPSPEED, PEFT, SCRIPT, RECIPE, REQUIREMENTS, REPORT, ACCELERATE)
 SWEEP_FILES = ("sweep.json", "sweep.csv", "sweep.png")
 
 
@@ -34,6 +39,7 @@ def recipe_files(result: SearchResult) -> dict[str, str]:
     texts[ARGUMENTS] = as_json({**output, **setup.training, **inline})
     if not is_command:
         texts[SCRIPT] = files("autofit.export").joinpath("train.py.template").read_text("utf-8")
+        texts[RECIPE], texts[REQUIREMENTS] = recipe_source(result), requirements(result)
     if setup.deepspeed:
         texts[DEEPSPEED] = as_json(setup.deepspeed)
     if setup.peft:
@@ -54,13 +60,6 @@ def read_export(folder: Path) -> SearchResult:
     result = read_stored(folder / RESULT, SearchResult)
     if (setup := result.setup) is None:
         return result
-    training = read_document(folder / ARGUMENTS, "the export")
-    deepspeed = training.pop("deepspeed", None)
-    if isinstance(deepspeed, str):
-        deepspeed = read_document(folder / deepspeed, "the export")
-    elif deepspeed is not None and deepspeed == setup.deepspeed:
-        deepspeed = read_document(folder / DEEPSPEED, "the export")
-    peft = read_document(folder / PEFT, "the export") if setup.peft or (folder / PEFT).exists() else None
-    result = result.replace(setup=setup.replace(training=training, deepspeed=deepspeed, peft=peft))
+    result = result.replace(setup=with_edits(setup, folder, lambda file: read_document(file, "the export")))
     check_trusted(result, folder)
     return result

@@ -1,12 +1,16 @@
 """A recipe on a machine that is not the one it was fitted for: say so, and change only what cannot run."""
 
-from autofit.errors import AutofitError
+import os
+import warnings
+
+from autofit.errors import AutofitError, BadInput
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import card_for
 from autofit.hardware.machine import Machine
 from autofit.hardware.resolve import freest
+from autofit.process import launch
 from autofit.result import Candidate
-from autofit.setup import Setup
+from autofit.setup import BATCH_ARGUMENTS, LOADING_ENV, Setup
 from autofit.sizes import format_size
 
 
@@ -54,10 +58,27 @@ def for_cpu(setup: Setup) -> Setup:
 
 
 def for_ranks(setup: Setup, fitted: int, ranks: int) -> Setup:
-    """The same effective batch on another number of devices."""
-    if setup.grad_accum * fitted % ranks:
-        total = setup.batch_size * setup.grad_accum * fitted
-        raise AutofitError(
-            f"this recipe is for {fitted} devices, and its effective batch of {total} does not divide among {ranks}"
+    """The same effective batch on another number of devices, in micro-batches that are no larger."""
+    total = setup.batch_size * setup.grad_accum * fitted
+    if total % ranks:
+        raise BadInput(
+            f"this recipe's effective batch of {total} does not divide among {ranks} processes; start {fitted}"
         )
-    return setup.merge(training={"gradient_accumulation_steps": setup.grad_accum * fitted // ranks})
+    size = max(size for size in range(1, setup.batch_size + 1) if total // ranks % size == 0)
+    return setup.merge(training=dict(zip(BATCH_ARGUMENTS, (size, total // ranks // size), strict=True)))
+
+
+def moved(setup: Setup, fitted: int, notes: list[str], *, lacks_card: bool) -> Setup:
+    """The Setup for this machine and its processes, with one warning of these notes and of what differs."""
+    if lacks_card:
+        notes.append("it was fitted for a GPU, and trains on the CPU in fp32 since torch has no GPU here")
+        setup = for_cpu(setup)
+    if (ranks := launch.launched_ranks()) != fitted:
+        setup = for_ranks(setup, fitted, ranks)
+        notes.append(
+            f"it was fitted for {fitted} processes and runs in {ranks}, with the same effective batch"
+        )
+    if notes:
+        warnings.warn(f"This recipe may not fit here: {'; '.join(notes)}.", stacklevel=5)
+    os.environ.update(LOADING_ENV | setup.env)  # Libraries read some of these as they are imported.
+    return setup

@@ -64,7 +64,7 @@ def loading_keywords(wanted: Mapping[str, Any], own: Mapping[str, Any]) -> dict[
     keywords = {**own, **wanted}
     if "dtype" in wanted:
         keywords.pop("torch_dtype", None)
-        if transformers.__version__.startswith("4."):
+        if tuple(map(int, transformers.__version__.split(".")[:2])) < (4, 56):
             keywords["torch_dtype"] = lookup(f"torch:{keywords.pop('dtype')}")
     if settings := wanted.get("quantization_config"):
         if isinstance(before := own.get("quantization_config"), transformers.BitsAndBytesConfig):
@@ -80,12 +80,18 @@ def add_adapters(model: Any, setup: Setup) -> Any:
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # On such CPUs bitsandbytes repacks its weights at the first evaluation, and cannot train them after.
             module.support_avx512bf16_for_cpu = False
-    if setup.peft is None or hasattr(model, "peft_config"):  # A second stage has its adapters already.
-        return model
+    if setup.peft is not None and not hasattr(
+        model, "peft_config"
+    ):  # A second stage has its adapters already.
+        model = _with_adapters(model, setup.peft)
+    return model
+
+
+def _with_adapters(model: Any, settings: Mapping[str, Any]) -> Any:
     import peft
     from transformers import Conv1D
 
-    config = peft.get_peft_config(dict(setup.peft))
+    config = peft.get_peft_config(dict(settings))
     if any(isinstance(module, Conv1D) for module in model.modules()):
         config.fan_in_fan_out = True  # PEFT would set it too, with a warning.
     try:
@@ -97,7 +103,7 @@ def add_adapters(model: Any, setup: Setup) -> Any:
             {name.rpartition(".")[2] for name, module in model.named_modules() if is_linear(module)}
         )
         raise BadInput(
-            f"--lora-targets {setup.peft['target_modules']} names no linear layer; there are {', '.join(names)}"
+            f"--lora-targets {settings['target_modules']} names no linear layer; there are {', '.join(names)}"
         ) from None
     # On resuming, PEFT would read every rank's adapter onto card 0.
     model.load_adapter = partial(model.load_adapter, torch_device="cpu")
@@ -129,9 +135,14 @@ def attach(trainer: Any, setup: Setup, strategies: Mapping[str, Strategy]) -> No
     if hasattr(trainer, "autofit_is_attached"):
         return
     trainer.autofit_is_attached = True
+    attach_sharding(trainer, setup)
+    for name, strategy in strategies.items():
+        strategy.attach(setup.hooks[name], trainer)
+
+
+def attach_sharding(trainer: Any, setup: Setup) -> None:
+    """A model that was loaded in shards is saved in shards too."""
     if setup.shards_while_loading:
         from autofit.inject import sharded_trainer
 
         sharded_trainer.attach(trainer)
-    for name, strategy in strategies.items():
-        strategy.attach(setup.hooks[name], trainer)

@@ -57,10 +57,13 @@ class Adapter:
 
 
 def load_weights(model: Any, name: str) -> None:
-    """Fill a PEFT model's new adapter with the saved one."""
-    folder = Path(adapter_files(name)[1]).parent
+    fill_adapter(model, name, str(Path(adapter_files(name)[1]).parent))
+
+
+def fill_adapter(model: Any, name: str, source: str) -> None:
+    """Fill a PEFT model's new adapter with the saved one, from a folder or from the Hub."""
     try:
-        outcome = model.load_adapter(str(folder), "default", is_trainable=True, autocast_adapter_dtype=False)
+        outcome = model.load_adapter(source, "default", is_trainable=True, autocast_adapter_dtype=False)
     except RuntimeError as error:
         if "size mismatch" not in str(error):
             raise

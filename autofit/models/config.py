@@ -9,18 +9,13 @@ from typing import Any
 from autofit.configs.documents import read_document
 from autofit.data.limits import TOO_DEEP, nests_too_deeply
 from autofit.errors import BadInput, first_line
-from autofit.models import quantization
+from autofit.models.pretrained import fit_layer_lists, pretrained_of
 from autofit.setup import Workload
-from autofit.tasks import TASKS
 
 # Llama 3.1 405B has 126 layers, and DeepNet, the deepest transformer published, has 1,000.
 MAX_LAYERS = 1000
 # As in n_layer, num_hidden_layers, encoder_layers, n_blocks and Swin's depths.
 _LAYER_COUNT = re.compile(r"(\w+_)?(n_layer|num_layer|layers|blocks|depths?)")
-# These lists may be as long as the model is deep by chance.
-_NOT_PER_LAYER = re.compile("architectures|token")
-# Not every config has these before they are set.
-_ALWAYS_KNOWN = ("num_labels", "problem_type")
 _POSITION_KEYS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 # These count positions from the padding index + 1.
 _OFFSET_POSITIONS = re.compile("(xlm-)?roberta|xlm-roberta-xl|camembert|data2vec-text|longformer|mpnet")
@@ -42,40 +37,7 @@ def check_limits(values: Mapping[str, Any], where: str) -> None:
 
 def load_config(workload: Workload) -> Any:
     check_limits(workload.overrides, "--set")
-    config = _read(workload)
-    text = config.get_text_config()
-    layers = getattr(text, "num_hidden_layers", None)
-    for key, value in workload.overrides.items():
-        if key == "dequantize" and quantization.method(config) in quantization.DEQUANTISED:
-            config.quantization_config = {**quantization.stored(config), key: bool(value)}
-            continue
-        owner = config if hasattr(config, key) or key in _ALWAYS_KNOWN else text
-        part, _, inner = key.partition(".")
-        if inner and part in config.sub_configs:  # As in vision_config.depth.
-            owner, key = getattr(config, part), inner
-        if not (hasattr(owner, key) or key in _ALWAYS_KNOWN):
-            raise BadInput(f"--set {key}: the config of a {config.model_type} model has no such key")
-        current = getattr(owner, key, None)
-        if isinstance(current, int | float) and not isinstance(value, int | float | None):
-            raise BadInput(f"--set {key}={value}: it takes a value like {current}")
-        try:
-            setattr(owner, key, value)
-        except Exception as error:
-            raise BadInput(f"--set {key}={value}: {' '.join(str(error).split())[:300]}") from None
-    if "label2id" in workload.overrides:
-        config.id2label = {number: name for name, number in config.label2id.items()}
-    _fit_layer_lists(text, layers)
-    task = TASKS.get(workload.task)
-    if task is not None and task.new_head and getattr(text, "pad_token_id", 0) is None:
-        # A decoder finds the last token of each sample by its padding.
-        end = getattr(text, "eos_token_id", None)
-        text.pad_token_id = (end[0] if isinstance(end, list) else end) or 0
-    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
-        # Labels cannot be shifted without one. T5 and its kin start from the padding token.
-        config.decoder_start_token_id = getattr(config, "pad_token_id", None) or 0
-    if hasattr(text, "use_cache"):
-        text.use_cache = False
-    return config
+    return pretrained_of(workload).adjusted(_read(workload))
 
 
 def _read(workload: Workload) -> Any:
@@ -109,17 +71,6 @@ def _read(workload: Workload) -> Any:
         raise BadInput(message) from None
 
 
-def _fit_layer_lists(config: Any, layers: int | None) -> None:
-    """Repeat or cut each list that has an entry for every layer, after the depth was changed from `layers`."""
-    depth = getattr(config, "num_hidden_layers", None)
-    for key, entries in list(vars(config).items()):
-        if not (isinstance(entries, list | tuple) and entries and isinstance(depth, int)):
-            continue
-        is_per_layer = key == "layer_types" or (len(entries) == layers and not _NOT_PER_LAYER.search(key))
-        if is_per_layer and len(entries) != depth:
-            setattr(config, key, (entries * depth)[:depth])
-
-
 def config_at_depth(config: Any, layers: int, depth: int) -> Any:
     """The config with fewer layers. Raises where transformers holds that it contradicts itself."""
     config = copy.deepcopy(config)
@@ -127,7 +78,7 @@ def config_at_depth(config: Any, layers: int, depth: int) -> Any:
     for key in ("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers"):
         if getattr(text, key, None) == layers:
             setattr(text, key, depth)
-    _fit_layer_lists(text, layers)
+    fit_layer_lists(text, layers)
     text.validate()  # Building the model does not ask this, and saving it does.
     vision = getattr(config, "vision_config", None)
     if isinstance(getattr(vision, "depth", None), int) and vision is not None:

@@ -1,46 +1,29 @@
 """Load the transformers model that a Setup describes."""
 
 import copy
-import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
 
 from autofit.devices.base import Device
-from autofit.errors import BadInput
 from autofit.inject import apply, sharding
 from autofit.models import quantization
+from autofit.models.pretrained import first_place, pretrained_of
 from autofit.setup import Setup, Workload
 from autofit.sizes import GIB
-from autofit.tasks import get_task
-
-_HEAD_SETTINGS = {"num_labels", "label2id", "id2label", "problem_type"}
-# A task may add a few tensors to the model's body, as a pooler is 2 of a one-layer BERT's 23.
-_MOST_NEW_SHARE = 0.2
 
 
 def load_model(workload: Workload, setup: Setup, config: Any, device: Device) -> Any:
     quantization.refuse_the_unsized(workload, config, setup, device.budget.card)
-    partitioned = setup.zero.get("stage") == 3
     apply.before_loading()
-    # accelerate's own FSDP moves a layer at a time to the card. Only quantising needs the card sooner.
-    stays_in_ram = setup.fsdp is not None and not setup.shards_while_loading
-    place = "cpu" if stays_in_ram and "quantization_config" not in setup.model else device.name
     # A virtual card's checkpoints are blank, so every model has one there.
     if device.loads_checkpoints and (workload.has_weights or not device.computes):
-        with sharding.keeping_shards(setup) if setup.shards_while_loading else nullcontext():
-            model, report = _from_pretrained(workload, setup, config, None if partitioned else place)
-        if device.computes:
-            _refuse_other_weights(workload, model, report)
-        return model
-    if partitioned:
+        return pretrained_of(workload).load(setup, config, device.name, has_values=device.computes)
+    if setup.zero.get("stage") == 3:
         return from_config(workload, setup, config)
-    is_fp8 = quantization.method(config) == "fp8"
+    is_fp8, place = quantization.method(config) == "fp8", first_place(setup, device.name)
     model = skeleton(workload, setup, config)
     if (card := device.budget.card) and place != "cpu" and not setup.shards_while_loading:
         # from_pretrained takes one block of the model's size, and frees it for the weights to land in.
@@ -60,51 +43,8 @@ def load_model(workload: Workload, setup: Setup, config: Any, device: Device) ->
     return model
 
 
-def _from_pretrained(workload: Workload, setup: Setup, config: Any, device: str | None) -> Any:
-    """The model, and the report of its loading. With no device, ZeRO-3 places the weights."""
-    keywords = apply.loading_keywords(setup.model, {"ignore_mismatched_sizes": bool(workload.overrides)})
-    settings = quantization.bitsandbytes_settings(config, setup)
-    if quantization.stored(config):
-        config.quantization_config = quantization.for_loading(config, setup)
-        keywords.pop("quantization_config", None)
-    if device is not None and (device != "cpu" or settings):
-        keywords["device_map"] = {"": device}  # Straight onto the card, with no whole copy in RAM.
-    source = str(Path(workload.model).parent) if os.path.isfile(workload.model) else workload.model  # noqa: PTH113
-    keywords.update(config=config, revision=workload.revision, trust_remote_code=workload.trust_remote_code)
-    with _initialising_only_new_modules() if device is None or setup.shards_while_loading else nullcontext():
-        return auto_class(workload, config).from_pretrained(source, output_loading_info=True, **keywords)
-
-
-def _refuse_other_weights(workload: Workload, model: Any, report: dict[str, Any]) -> None:
-    """from_pretrained gives random values to whatever the files lack. That is meant only after `--set`."""
-    if workload.overrides.keys() - _HEAD_SETTINGS:
-        return
-    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
-    body = {name for name, _ in model.named_parameters() if name.startswith(prefix)}
-    random = body & {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    if len(random) > _MOST_NEW_SHARE * len(body):
-        raise BadInput(
-            f"the weights in {workload.model} do not match its config: {len(random)} of {len(body)} tensors would be random, "
-            f"such as {min(random)}; put that model's own weights there"
-        )
-
-
-def _initialising_only_new_modules() -> AbstractContextManager[Any]:
-    """from_pretrained initialises loaded modules too, and Whisper's code for that fails on empty shards."""
-    initialise = transformers.PreTrainedModel.initialize_weights
-
-    def skipping(model: Any) -> None:
-        for module in model.modules():
-            loaded = [getattr(weight, "_is_hf_initialized", False) for weight in module.parameters()]
-            if loaded and all(loaded) and next(module.buffers(), None) is None:
-                module._is_hf_initialized = True
-        initialise(model)
-
-    return mock.patch.object(transformers.PreTrainedModel, "initialize_weights", skipping)
-
-
 def auto_class(workload: Workload, config: Any) -> Any:
-    return getattr(transformers, get_task(workload.task).auto_class_for(config))
+    return pretrained_of(workload).auto_class(config)
 
 
 def from_config(workload: Workload, setup: Setup, config: Any) -> Any:

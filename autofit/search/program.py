@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from autofit.cache import library_versions
 from autofit.description import Description
 from autofit.hardware.budget import Budget
 from autofit.hardware.machine import Machine
@@ -165,6 +166,7 @@ class ResolvedJob:
             "workload": self.workload,
             "parameters": self.description.facts.parameters,
             "data": self.description.data,
+            "versions": {} if self.known else library_versions(),
             "notes": list(
                 dict.fromkeys([*self.target.notes, *self.description.notes, *self.space.notes, *notes])
             ),

@@ -16,6 +16,19 @@ from autofit.tasks.tokens import IGNORED, Batch, Row, as_ids, labels_of, unpadde
 Columns = dict[str, list[Any]]
 
 
+def model_classes(auto_classes: Sequence[str], config: ModelConfig) -> tuple[str, tuple[str, ...]]:
+    """The first Auto class that has this model, and the names of the classes that it would load."""
+    from transformers.models.auto import modeling_auto
+
+    for auto_class in auto_classes[:1] if config.is_encoder_decoder else auto_classes:
+        if remote := (getattr(config, "auto_map", None) or {}).get(auto_class):
+            return auto_class, (remote.rpartition(".")[2],)
+        # The table of names behind the lazy one, which would import the model's code.
+        if names := getattr(modeling_auto, auto_class)._model_mapping._model_mapping.get(config.model_type):
+            return auto_class, (names,) if isinstance(names, str) else tuple(names)
+    return auto_classes[0], ()
+
+
 class Task(ABC):
     name: str
     # The transformers Auto class, and those for the model types that it lacks.
@@ -44,31 +57,17 @@ class Task(ABC):
     # For `full` and `lora`, where they differ from those of fine-tuning.
     learning_rates: Mapping[str, float] = {}
 
+    @property
+    def auto_classes(self) -> tuple[str, ...]:
+        return self.auto_class, *self.other_auto_classes
+
     def supports(self, config: ModelConfig) -> bool:
-        return bool(self._classes(config)[1])
+        return bool(model_classes(self.auto_classes, config)[1])
 
     def owns(self, architecture: str, config: ModelConfig) -> bool:
         """Whether this entry of a config's `architectures` is a model for this task, listed or only named so."""
         ending = self.auto_class.removeprefix("AutoModel")
-        return architecture in self._classes(config)[1] or architecture.endswith(ending)
-
-    def auto_class_for(self, config: ModelConfig) -> str:
-        return self._classes(config)[0]
-
-    def _classes(self, config: ModelConfig) -> tuple[str, tuple[str, ...]]:
-        """The first Auto class that has this model, and the names of the classes that it would load."""
-        from transformers.models.auto import modeling_auto
-
-        others = () if config.is_encoder_decoder else self.other_auto_classes
-        for auto_class in (self.auto_class, *others):
-            if remote := (getattr(config, "auto_map", None) or {}).get(auto_class):
-                return auto_class, (remote.rpartition(".")[2],)
-            # The table of names behind the lazy one, which would import the model's code.
-            if names := getattr(modeling_auto, auto_class)._model_mapping._model_mapping.get(
-                config.model_type, ()
-            ):
-                return auto_class, (names,) if isinstance(names, str) else tuple(names)
-        return self.auto_class, ()
+        return architecture in model_classes(self.auto_classes, config)[1] or architecture.endswith(ending)
 
     @abstractmethod
     def sample(self, config: ModelConfig, workload: Workload, index: int) -> dict[str, Any]:

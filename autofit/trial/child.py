@@ -11,7 +11,8 @@ from autofit.export.folder import read_export
 from autofit.inject.events import Finished, ReadsData
 from autofit.inject.plan import Plan
 from autofit.process.payload import unpack
-from autofit.setup import Setup
+from autofit.setup import OWN_TASK, Setup
+from autofit.trial.as_script import AsScript
 
 # Reading takes the same memory for any number, and the run before has read them all.
 _RESUME_SAMPLES = 2048
@@ -35,7 +36,8 @@ def main(_: str = "") -> None:
 
 def _run(plan: Plan) -> None:
     trial, device_class = unpack((plan.folder / "trial").read_bytes())
-    setup = trial.setup if plan.export is None else read_export(plan.export).setup
+    export = None if plan.export is None else read_export(plan.export)
+    setup = trial.setup if export is None else export.setup
     assert setup is not None
     trainable, budget = trainable_of(trial.workload), trial.target.budget
     if plan.mode == "reload":
@@ -47,6 +49,9 @@ def _run(plan: Plan) -> None:
     if budget.nodes > 1 and device.computes:  # Each machine resumes from a scratch folder of its own.
         setup = setup.merge(training={"save_on_each_node": True})
     assembly = Assembly(trainable, setup, device)
+    # The start that resumes goes through train.py's code, so both ways of training are checked.
+    if export is not None and plan.mode == "train" and trial.workload.task != OWN_TASK:
+        assembly = AsScript(trainable, setup, device, export, plan.folder / f"recipe-{plan.rank}")
     _ = assembly.entered  # It sets variables that the libraries read as they are imported.
     from autofit.builtin.worst_case import trainer_of
     from autofit.inject.observe.driver import Driver

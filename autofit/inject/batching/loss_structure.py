@@ -185,7 +185,7 @@ class LossWatch(TorchDispatchMode):
     def _own_caller(self) -> FrameType | None:
         """The frame that has called torch, if it is the user's."""
         for frame in own_code.callers(sys._getframe(1), self._outside):
-            if not frame.f_globals.get("__name__", "").startswith(("torch.", "autofit.")):
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", own_code.OURS):
                 return frame if own_code.is_own_frame(frame) else None
         return None
 

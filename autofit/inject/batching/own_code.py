@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from functools import cache
 from types import FrameType
 
+# autofit, or the recipe.py that holds a copy of this.
+OURS = __name__.partition(".")[0]
 # These are libraries wherever they are installed. The last holds the models that come with their own code.
-_LIBRARIES = ("autofit", "torch", "transformers", "accelerate", "peft", "trl", "transformers_modules")
+_LIBRARIES = (OURS, "torch", "transformers", "accelerate", "peft", "trl", "transformers_modules")
 
 
 @cache
