@@ -94,7 +94,9 @@ def draw(seed: int) -> Iterator[Case]:
     chance = random.Random(seed)
     for number, pins in enumerate(map(dict, PINS)):
         task, gpus, is_stock = pins.pop("task", "causal-lm"), pins.pop("gpus", 1), pins.pop("stock", False)
-        kind = pins.pop("model", chance.choice(_DECODERS if task == "causal-lm" else list(ARCHITECTURES[task])))
+        kind = pins.pop(
+            "model", chance.choice(_DECODERS if task == "causal-lm" else list(ARCHITECTURES[task]))
+        )
         needs_bf16 = "bf16" in pins.get("precision", "")
         card = pins.pop("gpu", chance.choice(("4090", "a100") if needs_bf16 else ("t4", "4090", "a100")))
         drawn = {
@@ -176,7 +178,9 @@ def main() -> Iterator[Check]:
     if len(cases) == len(PINS):
         keys = {strategy.key for strategy in registry().strategies.values()} - NOT_HERE
         varied = {key for key in keys if len({outcome.recipe[key] for outcome in outcomes}) > 1}
-        yield at_least(f"strategy keys that vary (not: {', '.join(keys - varied) or 'none'})", len(varied), len(keys))
+        yield at_least(
+            f"strategy keys that vary (not: {', '.join(keys - varied) or 'none'})", len(varied), len(keys)
+        )
 
 
 if __name__ == "__main__":

@@ -49,7 +49,10 @@ def sample(index):
         return {"pixel_values": torch.rand(3, model.config.image_size, model.config.image_size), "labels": 1}
     if task == "seq2seq":
         return row | {"labels": [5] * (workload["target_len"] or len(ids))}
-    return row | {"sequence-classification": {"labels": 1}, "token-classification": {"labels": [1] * len(ids)}}.get(task, {})
+    return row | {
+        "sequence-classification": {"labels": 1},
+        "token-classification": {"labels": [1] * len(ids)},
+    }.get(task, {})
 
 
 def likeliest(outputs, labels):

@@ -9,7 +9,7 @@ from autofit.export.bundle import Scissors, bundle
 
 MODULES = {
     "__init__": "",
-    "sizes": '''
+    "sizes": """
         import os.path
         from json import dumps as spelled
 
@@ -28,7 +28,7 @@ MODULES = {
 
         def twin():
             return _twin()
-    ''',
+    """,
     "words": """
         from kit import sizes
         from .sizes import twin as other
