@@ -37,15 +37,15 @@ class _Piece:
 
     module: "_Module"
     node: ast.stmt
-    needs: list["_Name"] = field(default_factory=list)
+    needs: list["_Global"] = field(default_factory=list)
     # Spans of the module's source, with what takes their place.
-    edits: list[tuple[int, int, "str | _Name"]] = field(default_factory=list)
+    edits: list[tuple[int, int, "str | _Global"]] = field(default_factory=list)
     # Those that nothing uses so far.
     methods: list[_Function] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class _Name:
+class _Global:
     """A global name, which may have to change now that all the modules share one namespace."""
 
     text: str
@@ -62,7 +62,7 @@ class _Module:
         self.starts = [0]
         for line in self.lines:
             self.starts.append(self.starts[-1] + len(line))
-        self.names: dict[str, _Name] = {}
+        self.names: dict[str, _Global] = {}
         # For each name that comes from one of our modules: that module, and the name there.
         self.imported: dict[str, tuple[str, str]] = {}
         self.pieces: list[_Piece] = []
@@ -93,7 +93,7 @@ class _Bundle:
     def __init__(self, script: str, packages: Collection[str], scissors: Scissors) -> None:
         self._packages, self._scissors = packages, scissors
         self._modules: dict[str, _Module] = {}
-        self._libraries: dict[tuple[str, str], _Name] = {}
+        self._libraries: dict[tuple[str, str], _Global] = {}
         self._kept: dict[_Piece, None] = {}
         self._attributes: set[str] = set()
         self._local_names: set[str] = set()
@@ -126,7 +126,7 @@ class _Bundle:
             if not isinstance(node, _Import):
                 module.pieces.append(piece := _Piece(module, node))
                 for text in _bound_by(node):
-                    module.names.setdefault(text, _Name(text, [])).pieces.append(piece)
+                    module.names.setdefault(text, _Global(text, [])).pieces.append(piece)
             elif not self._ours(module, node):
                 for alias in node.names:
                     self._add_library(module, node, alias)
@@ -138,7 +138,7 @@ class _Bundle:
             origin, node = f"{node.module}.{alias.name}", ast.ImportFrom(node.module, [alias], 0)
         else:
             origin, node = alias.name if alias.asname else text, ast.Import([alias])
-        name = module.names[text] = self._libraries.setdefault((text, origin), _Name(text, []))
+        name = module.names[text] = self._libraries.setdefault((text, origin), _Global(text, []))
         if all(ast.dump(piece.node) != ast.dump(node) for piece in name.pieces):
             name.pieces.append(_Piece(module, node))
 
@@ -149,7 +149,7 @@ class _Bundle:
             return name if name.partition(".")[0] in self._packages else None
         return None
 
-    def _resolve(self, module: _Module, text: str) -> _Name | _Module | None:
+    def _resolve(self, module: _Module, text: str) -> _Global | _Module | None:
         if text not in module.imported:
             return module.names.get(text)
         source, text = module.imported[text]
@@ -175,7 +175,7 @@ class _Bundle:
         return node.name in self._scissors.trimmed_classes or any(
             isinstance(piece.node, ast.ClassDef) and self._is_trimmed(piece.module, piece.node)
             for base in bases
-            if isinstance(base, _Name)
+            if isinstance(base, _Global)
             for piece in base.pieces
         )
 
