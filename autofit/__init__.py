@@ -3,6 +3,7 @@
 The names below, `autofit.plugin` and `autofit.training` are the public interface. Every other module is internal.
 """
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,10 @@ __all__ = ["AutofitError", "BadInput", "NothingFits", "Result", "estimate", "fin
 def __getattr__(name: str) -> Any:
     """The functions load on first use, which keeps `import autofit` and `--help` quick."""
     if name in __all__:
-        return getattr(import_module("autofit.api.functions"), name)
+        state = random.getstate()  # Importing rich draws a number, which would change the user's training.
+        functions = import_module("autofit.api.functions")
+        random.setstate(state)
+        return getattr(functions, name)
     raise AttributeError(f"module 'autofit' has no attribute {name!r}")
 
 

@@ -57,6 +57,10 @@ class ModelFacts(Plain):
     sums_tokens: bool = True
     # Whether one of TRL's Trainers trains it, in a user's command.
     from_trl: bool = False
+    # Whether it was given loaded; and whether the user has frozen all of its weights, or some.
+    is_loaded: bool = False
+    is_frozen: bool = False
+    is_partly_frozen: bool = False
     # Why the model cannot be dry-run, if so.
     dry_run_error: str | None = None
 
@@ -67,4 +71,4 @@ class ModelFacts(Plain):
             return "training goes on from a LoRA adapter"
         if self.quantization_config:
             return "the checkpoint's weights are quantised, so only adapters can train"
-        return None
+        return "all of the model's weights are frozen" if self.is_frozen else None

@@ -166,6 +166,8 @@ class Builder:
     loss_fn: Callable[[Any, Any], Any] | None = None
     # Tells two builders apart within one call, as in a sweep.
     identity: str = ""
+    # That of a loaded model, which `build` gives: builtin/loaded.py.
+    config: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,6 +218,8 @@ class Workload(Plain):
     # For embedding: the texts of a sample beside its anchor and its positive.
     negatives: int = 0
     has_weights: bool = True
+    # True for a model that was given loaded. Its name is then good only for its tokenizer.
+    in_memory: bool = False
     # A user's command, and the folder that it was started in.
     command: tuple[str, ...] = ()
     folder: str = ""

@@ -14,6 +14,8 @@ class Qlora(Lora):
             reason = "only a model that transformers loads can be quantised"
         elif model.quantised_with and not model.quantization_config.get("load_in_4bit"):
             reason = f"the checkpoint is quantised with {model.quantised_with} already"
+        elif model.is_loaded and not model.quantization_config:
+            reason = "weights are quantised as they load, and these are loaded; load them in 4 bits, or give the model's name"
         # Embeddings alone leave less than half unquantised in all but the smallest models.
         share = f"the {model.quantisable:.0%} of the " if model.quantisable < 0.5 else ""
         return [

@@ -1,4 +1,4 @@
-"""One small job, as each of the four kinds of program. As a script, this file is the command.
+"""One small job, as each of the four kinds of program, and as a Trainer that is already built. As a script, this file is the command.
 
 A program is searched, exported, and then trained as its user would. Each such training leaves a report.
 """
@@ -130,6 +130,18 @@ class Function(Program):
         return report(autofit.load(export, self.build).best.trainer())
 
 
+class Built(Program):
+    def search(self, **options):
+        import autofit
+
+        return autofit.find(self.build(), **options)
+
+    def train(self, export):
+        import autofit
+
+        return report(autofit.load(export, self.build()).best.trainer())
+
+
 class Command(Program):
     def search(self, **options):
         import autofit
@@ -146,6 +158,8 @@ class Command(Program):
 
 
 KINDS = {"name": Name, "module": Module, "function": Function, "command": Command}
+# It takes a function's path, so the tests that share one search are enough for it.
+SEARCHED = {**KINDS, "trainer": Built}
 
 if __name__ == "__main__":
     Path("report.json").write_text(

@@ -15,7 +15,7 @@ import four_programs
 import pytest
 import torch
 import virtual_card
-from four_programs import BATCH, KINDS
+from four_programs import BATCH, KINDS, SEARCHED
 from strategy_lab import apart
 
 import autofit
@@ -41,7 +41,7 @@ def searched(tmp_path_factory):
             (project / "out/checkpoint-2/model.safetensors").write_text("a week of training")
             before, export = contents(project), tmp_path_factory.mktemp("export")
             with chdir(project):
-                program = KINDS[kind](16, on_card=False)
+                program = SEARCHED[kind](16, on_card=False)
                 result = program.search(
                     device="cpu", ram="4GB", batch_size=2, checkpointing="full", out=export
                 )
@@ -87,18 +87,18 @@ def test_a_run_that_cannot_learn_does_not_fit(kind, tmp_path, monkeypatch, forke
         _ = result.best
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", SEARCHED)
 def test_the_winner_was_checked_through_to_resuming(kind, searched):
     best = searched(kind).result.best
     assert best.verified and {"load", "training", "save", "resume"} <= best.phases.keys()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", SEARCHED)
 def test_a_search_changes_no_file(kind, searched):
     assert searched(kind).changed == set()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", SEARCHED)
 def test_the_winner_runs_as_it_was_checked_and_is_the_same_training(kind, searched):
     found = searched(kind)
     assert found.result.best.recipe["batch_size"] == 2

@@ -2,10 +2,12 @@
 
 import shlex
 import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from autofit.api import configs
@@ -17,11 +19,14 @@ from autofit.export.folder import EXPORT_FILES
 from autofit.job import Job, assignments, flag_name, key_name, make_job
 from autofit.programs.command import command_workload, export_name, function_workload
 from autofit.programs.user_settings import with_own_options
-from autofit.setup import Builder, Workload
+from autofit.setup import COMMAND_TASK, OWN_TASK, Builder, Workload
+from autofit.source import exists
 
 # Options that are not part of the Job, because they are objects or concern the output.
 _APART = "command model data config args emit batch loss_fn out json verbose vary measure"
 _NOT_FOR_BUILDERS = ("data", "task", "set", "adapter", "tokenizer", "max_pixels", "language")
+# These name a model's files, or change how it is loaded.
+_NOT_FOR_LOADED = ("set", "adapter", "emit", "random_weights")
 # What the command decides for itself.
 _NOT_FOR_COMMANDS = (
     "task seq_len target_len data text_column loss_on language max_pixels adapter tokenizer set "
@@ -62,8 +67,13 @@ class Call:
                 "name a model: a Hub id, a folder or a config.json, as in `autofit gpt2-large --vram 11GB`"
             )
         builder = builder_of(model, apart.get("batch"), apart.get("loss_fn"))
-        name = str(getattr(model, "__name__", "model")) if builder else str(model)
-        if builder and (clash := [key for key in _NOT_FOR_BUILDERS if key in options or key in apart]):
+        name = name_of(builder) if builder else str(model)
+        if builder and builder.config is not None:
+            for key in (key for key in _NOT_FOR_LOADED if options.get(key) or apart.get(key)):
+                raise BadInput(
+                    f"{key}= is for a model given by name; a loaded model is taken as it is, so leave it out"
+                )
+        elif builder and (clash := [key for key in _NOT_FOR_BUILDERS if key in options or key in apart]):
             raise BadInput(
                 f"{clash[0]}= is for a transformers model given by name; your builder and batch= decide that"
             )
@@ -86,14 +96,66 @@ class Call:
         return (*EXPORT_FILES, *configs.copy_names(self.files).values(), *configs.new_names(self.emits))
 
 
+def _is_a(value: object, module: str, name: str) -> bool:
+    """Without importing the class: a value of it would have done so."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _is_trainer(value: object) -> bool:
+    return _is_a(value, "transformers.trainer", "Trainer")
+
+
+def _is_module(value: object) -> bool:
+    return _is_a(value, "torch.nn", "Module")
+
+
+def name_of(builder: Builder) -> str:
+    """That of a loaded model is where its tokenizer is. One that was made from a config has none, nor a Hub id."""
+    if builder.config is None:
+        return str(getattr(builder.build, "__name__", "model"))
+    name = builder.config.name_or_path
+    return (
+        str(Path(name).absolute())
+        if name and exists(name)
+        else name or f"your {builder.config.architectures[0]}"
+    )
+
+
+def given_builder(model: Any, batch: Any, loss_fn: Any) -> Builder | None:
+    """Also for a Trainer, and for a function that returns one."""
+    if _is_trainer(model):
+        if batch is not None or loss_fn is not None:
+            raise BadInput("a Trainer has its own batches and its own loss; leave out batch= and loss_fn=")
+        return Builder(resolve_name("autofit.inject.built:BuiltTrainer")(model), None)
+    if callable(model) and not _is_module(model) and batch is None and loss_fn is None:
+        return Builder(model, None)
+    return builder_of(model, batch, loss_fn)
+
+
+def with_builder(stored: Workload, builder: Builder | None) -> Workload:
+    """An export's workload, with what could not be stored given again. A loaded model may stand for a name."""
+    if builder is None:
+        return stored
+    is_loaded = builder.config is not None
+    if is_loaded == (stored.task in (OWN_TASK, COMMAND_TASK)):
+        wanted = "a Trainer, or a function" if is_loaded else "a model, by its folder or loaded"
+        raise BadInput(f"this export was fitted for {stored.model}; give {wanted}")
+    return stored.replace(builder=builder, in_memory=is_loaded)
+
+
 def builder_of(model: Any, batch: Any, loss_fn: Any) -> Builder | None:
-    if hasattr(model, "named_parameters") and not isinstance(model, type):
-        raise BadInput(
-            "pass the model's name, or a function that builds it: a search loads it in other processes"
-        )
+    if _is_module(model):
+        if batch is not None or loss_fn is not None:
+            raise BadInput(
+                "batch= and loss_fn= go with a function that builds the model; pass that function, or a Trainer"
+            )
+        builder: Builder = resolve_name("autofit.models.loaded:builder_of_loaded")(model)
+        return builder
     if not callable(model):
         if not isinstance(model, str | Path):
-            raise BadInput(f"the model is a name, a path or a function that builds it, not {model!r}")
+            raise BadInput(
+                f"the model is a name, a path, a loaded model, a Trainer or a function that builds one, not {model!r}"
+            )
         if batch is not None or loss_fn is not None:
             raise BadInput(
                 "batch= and loss_fn= go with a function that builds the model; for a size, use batch_size="
@@ -137,15 +199,17 @@ def _job_file(path: Any, flags: dict[str, Any]) -> dict[str, Any]:
 def _own_code(options: Mapping[str, Any]) -> Workload | None:
     """None where the options name a model, or a function that builds one."""
     model, command = options.get("model"), options.get("command")
-    is_function = callable(model) and not hasattr(model, "named_parameters")
-    if command is None and not (is_function and not {"batch", "loss_fn"} & options.keys()):
+    is_function = callable(model) and not _is_module(model) and not {"batch", "loss_fn"} & options.keys()
+    if command is None and not (is_function or _is_trainer(model)):
         return None
     if foreign := [name for name in _NOT_FOR_COMMANDS.split() if name in options]:
         raise BadInput(
             f"{flag_name(foreign[0])} is for a model given by name; your own code decides that, so leave it out"
         )
     if command is None:
-        return function_workload(Builder(options["model"], None))
+        builder = given_builder(model, options.get("batch"), options.get("loss_fn"))
+        assert builder is not None
+        return function_workload(builder)
     if model is not None:
         raise BadInput(
             f"give a model or a command, not both; the command loads its own, so leave out {model}"

@@ -30,15 +30,16 @@ from autofit.search.program import Program, Progress, ResolvedJob
 from autofit.search.space import is_same
 from autofit.setup import OWN_TASK, Workload
 from autofit.source import locate
+from autofit.trial.caller import Caller
 from autofit.trial.launchers import CommandLauncher
 from autofit.trial.run import Run
 from autofit.trial.runner import Runner
 
 
 @contextmanager
-def opened(call: Call, progress: Progress, *, searches: bool) -> Iterator[Program]:
-    job, deadline, machine = call.job, Deadline(call.job.timeout_s), probe()
-    resolve(job, machine, runs_trials=False)  # Bad flags are refused before anything is fetched.
+def opened(call: Call, progress: Progress, *, searches: bool, frees_all: bool = False) -> Iterator[Program]:
+    job, deadline = call.job, Deadline(call.job.timeout_s)
+    resolve(job, probe(), runs_trials=False)  # Bad flags are refused before anything is fetched.
     for key, words in job.pins.items():
         if len(words) > 1 and not searches:
             raise BadInput(
@@ -46,10 +47,12 @@ def opened(call: Call, progress: Progress, *, searches: bool) -> Iterator[Progra
             )
     with _in_time(job), ExitStack() as stack:
         program: Program
+        builder = call.own_code.builder if call.own_code else call.builder
+        caller = Caller(builder, stack, frees_all=frees_all)
+        caller.pack(call.apart.get("data"))
+        machine = caller.machine()
         if call.own_code is not None:
-            runner = stack.enter_context(
-                closing(Runner(CommandLauncher(call.own_code, deadline), job.trial_timeout_s))
-            )
+            runner = caller.runner(CommandLauncher(call.own_code, deadline), job.trial_timeout_s)
             program = CommandProgram.start(job, machine, call.own_code, runner, progress, searches)
         else:
             progress.status("Reading the model")
@@ -57,14 +60,16 @@ def opened(call: Call, progress: Progress, *, searches: bool) -> Iterator[Progra
             helper.expect(job.model)
             look_up = partial(locate, job.model, adapter=job.adapter, tokenizer=job.tokenizer)
             source = predictor.source = None if call.builder else deadline.wait_for(look_up)
+            loaded = builder and builder.config
             workload = Workload(
                 model=source.name if source else job.model,
-                task=OWN_TASK if call.builder else "",
+                task=OWN_TASK if builder and not loaded else "",
                 seq_len=0,
                 text_column=job.text_column,
                 loss_on=job.loss_on,
                 language=job.language,
-                revision=source.revision if source else None,
+                revision=source.revision if source else getattr(loaded, "_commit_hash", None),
+                in_memory=bool(loaded),
                 adapter=source.adapter if source else None,
                 tokenizer=source.tokenizer if source else None,
                 tokenizer_revision=source.tokenizer_revision if source else None,
@@ -72,9 +77,11 @@ def opened(call: Call, progress: Progress, *, searches: bool) -> Iterator[Progra
                 trust_remote_code=job.trust_remote_code,
                 builder=call.builder,
             )
-            settings = OwnSettings(call.files, source.config if source else {}, searches)
+            settings = OwnSettings(
+                call.files, source.config if source else loaded.to_dict() if loaded else {}, searches
+            )
             program = ModelProgram(
-                machine, predictor, workload, settings, deadline, stack, call.apart.get("data")
+                machine, predictor, workload, settings, deadline, caller, call.apart.get("data")
             )
         yield program
 
@@ -91,8 +98,17 @@ def _in_time(job: Job) -> Iterator[None]:
 
 def find(call: Call, progress: Progress) -> SearchResult:
     """One search for the program as it is given, and one for each framework to emit. The first is the result."""
+    result, is_crowded = _found(call, progress, frees_all=False)
+    # Where the caller's own tensors leave no room, freeing them is a better answer than more cards.
+    if is_crowded and result.best is None and result.stopped is None:
+        return _found(call, progress, frees_all=True)[0]
+    return result
+
+
+def _found(call: Call, progress: Progress, *, frees_all: bool) -> tuple[SearchResult, bool]:
+    """With whether the caller holds memory on a card that did not count as free."""
     results: list[SearchResult] = []
-    with opened(call, progress, searches=True) as given:
+    with opened(call, progress, searches=True, frees_all=frees_all) as given:
         programs = [given] if call.files or not call.emits else []
         if isinstance(given, ModelProgram):
             programs += [replace(given, settings=replace(given.settings, emit=emit)) for emit in call.emits]
@@ -110,7 +126,8 @@ def find(call: Call, progress: Progress) -> SearchResult:
             if results[-1].stopped:
                 break
     fitted = [config for result in results for config in result.configs]
-    return results[0].replace(configs=fitted, stopped=results[-1].stopped)
+    result = results[0].replace(configs=fitted, stopped=results[-1].stopped)
+    return result, any(gpu.callers_bytes for gpu in target.gpus)
 
 
 def _search(resolved: ResolvedJob, runner: Runner | None, progress: Progress) -> SearchResult:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from autofit.api.call import with_builder
 from autofit.api.running import shown
 from autofit.builtin.base import require_builder
 from autofit.cache import library_versions
@@ -43,7 +44,7 @@ def verify(
     best, setup, fitted = result.best, result.setup, result.budget
     if best is None or setup is None:
         raise NothingFits(f"{folder} holds no recipe, since nothing fitted.", result.advice)
-    workload = result.workload.replace(builder=builder, trust_remote_code=options.trust_remote_code)
+    workload = with_builder(result.workload, builder).replace(trust_remote_code=options.trust_remote_code)
     require_builder(workload)
     options = options.replace(
         ram_bytes=fitted.ram_bytes, gpus=fitted.gpus, nodes=fitted.nodes, headroom=fitted.headroom

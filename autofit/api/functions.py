@@ -4,11 +4,12 @@ import copy
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from autofit.api import calls, checking
-from autofit.api.call import Call, builder_of
+from autofit.api.call import Call, given_builder, with_builder
 from autofit.api.exporting import Destination
 from autofit.api.keywords import Keywords, SearchKeywords, showing
 from autofit.api.results import Estimate, Result, Sweep, exported
@@ -16,12 +17,15 @@ from autofit.api.rows import with_row_configs
 from autofit.errors import AutofitError
 from autofit.export.folder import SWEEP_FILES, read_export
 from autofit.job import make_job
+from autofit.library_types import Trainer
 from autofit.report.live import showing_progress
 from autofit.result import SearchResult, SweepTable
-from autofit.setup import Builder
+from autofit.setup import OWN_TASK
 from autofit.source import exists, locate_tokenizer
+from autofit.trial.caller import Caller
 
-Model = str | os.PathLike[str] | Callable[..., Any]
+# A model by its name or loaded, a Trainer, or a function that builds either.
+Model = str | os.PathLike[str] | Callable[..., Any] | Trainer
 Folder = str | os.PathLike[str]
 
 
@@ -29,7 +33,8 @@ Folder = str | os.PathLike[str]
 def find(model: Model | None = None, **options: Unpack[SearchKeywords]) -> Result:
     """Search for the fastest recipe that fits. Nothing is written unless `out=` is given.
 
-    `model` may also be a function that returns a Trainer. `best.trainer()` then calls it with the winner applied.
+    `model` is a name, a path or a loaded model. It may also be a Trainer, or a function that returns one, and
+    `best.trainer()` then gives that Trainer with the winner applied.
 
     >>> result = autofit.find("gpt2-large", vram="11GB", ram="24GB")  # doctest: +SKIP
     >>> result.best.trainer(train_dataset="notes.txt", output_dir="out").train()  # doctest: +SKIP
@@ -76,7 +81,7 @@ def sweep(
 
 def verify(
     folder: Folder,
-    model: Callable[[], Any] | None = None,
+    model: Callable[..., Any] | Trainer | None = None,
     *,
     batch: Callable[[int, int], Any] | None = None,
     loss_fn: Callable[[Any, Any], Any] | None = None,
@@ -92,14 +97,16 @@ def verify(
 
     With `device="virtual"` it runs on a virtual card: the export's, or the one that `gpu` and `vram` name.
     """
-    builder = None
-    if model is not None:
-        builder = Builder(model, None) if callable(model) and not batch else builder_of(model, batch, loss_fn)
+    builder = None if model is None else given_builder(model, batch, loss_fn)
     options = {"trust_remote_code": trust_remote_code, "random_weights": random_weights}
     job = make_job(
         "", {**options, "trial_timeout": trial_timeout, "device": device, "gpu": gpu, "vram": vram}
     )
-    with showing_progress() as progress:
+    with showing_progress() as progress, ExitStack() as stack:
+        caller = Caller(builder, stack)
+        caller.pack(data)
+        if device != "virtual":
+            caller.make_way(on_card=True)
         return Estimate(checking.verify(Path(folder).expanduser(), builder, job, progress, data))
 
 
@@ -115,15 +122,17 @@ def load(
     tokenizer: Folder | None = None,
     trust_remote_code: bool = False,
 ) -> Result:
-    """Open an export. `model` is the builder of your own model, or where the model is on this machine."""
+    """Open an export. `model` is what was searched, unless that was a name, or where the model is on this machine."""
     result = with_row_configs(read_export(Path(folder).expanduser()), Path(folder).expanduser())
-    builder = Builder(model, batch or _no_batch, loss_fn) if callable(model) else None
-    workload = result.workload.replace(builder=builder, trust_remote_code=trust_remote_code)
+    if result.workload.task == OWN_TASK and callable(model):
+        batch = batch or _no_batch
+    builder = None if model is None else given_builder(model, batch, loss_fn)
+    workload = with_builder(result.workload, builder).replace(trust_remote_code=trust_remote_code)
     if model is not None and builder is None:
         path = Path(str(model)).expanduser()
         name = str(path.absolute()) if exists(path) else str(model)
         workload = workload.replace(
-            model=name, revision=workload.revision if name == workload.model else None
+            model=name, revision=workload.revision if name == workload.model else None, in_memory=False
         )
     if tokenizer is not None:
         name, commit = locate_tokenizer(str(tokenizer))

@@ -15,17 +15,19 @@ from autofit.api.exporting import Destination
 from autofit.builtin.base import require_builder, trainable_of
 from autofit.builtin.handover import Handover
 from autofit.devices.base import DEVICES
+from autofit.devices.meter import cap
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export import relocate
 from autofit.export.lengths import check_lengths
 from autofit.export.output import OutputFolder
-from autofit.hardware.machine import probe
+from autofit.hardware.machine import Machine, probe
 from autofit.hardware.resolve import freest
 from autofit.process import launch
 from autofit.result import Candidate, Document, SearchResult, SweepTable
 from autofit.search.study import study_of
 from autofit.setup import COMMAND_TASK, OWN_TASK
 from autofit.source import require_weights
+from autofit.trial.caller import room_to_train
 
 
 class _View:
@@ -119,6 +121,7 @@ class Best(_View):
         super().__init__(result.best)
         self._result, self._best, self._setup = result, result.best, result.setup
         self._budget, self._workload = result.budget, result.workload
+        self._machine: Machine | None = None
 
     @property
     def deepspeed_config(self) -> dict[str, Any] | None:
@@ -142,7 +145,7 @@ class Best(_View):
         """
         if self._workload.task == COMMAND_TASK:
             return running.trainer(self._result, keywords)
-        run = self._run
+        run = self._with_room()
         if "model" not in keywords:
             self._require_weights()
         if keywords.get("train_dataset") is not None:
@@ -176,12 +179,20 @@ class Best(_View):
 
     def load_model(self) -> Any:
         """The model on its device, in its type, with its adapters and its loss."""
-        run = self._run
+        run = self._with_room()
         self._require_weights()
         return run.model()
 
+    def _with_room(self) -> Handover:
+        """An earlier training in this process, as in a notebook, makes way for this one."""
+        self._machine, cap_bytes = room_to_train(self._workload.builder, self._best, self._budget)
+        run = self._run
+        if run.device.budget.on_gpu:
+            cap(cap_bytes, self._budget.context_bytes(run.entered) or 0)
+        return run
+
     def _require_weights(self) -> None:
-        if self._workload.task != OWN_TASK:
+        if self._workload.builder is None:
             require_weights(self._workload.model, self._workload.revision)
 
     def launch(self) -> None:
@@ -206,7 +217,7 @@ class Best(_View):
                 "your own code makes the model and the arguments; use best.trainer() or `autofit run DIR`"
             )
         require_builder(self._workload)
-        setup, budget, machine = self._setup, self._budget, probe()
+        setup, budget, machine = self._setup, self._budget, self._machine or probe()
         os.environ.update(setup.env)
         notes = relocate.differences(self._best, budget, machine)
         lacks_card = budget.on_gpu and not (machine.gpus and _torch_has_cuda())

@@ -22,20 +22,22 @@ from autofit.report import changes as wording
 from autofit.result import SearchResult
 from autofit.secrets import with_secrets, without_secrets
 from autofit.setup import COMMAND_TASK
+from autofit.trial.caller import room_to_train
 
 
 def trainer(result: SearchResult, keywords: Mapping[str, Any]) -> Any:
     """What the user's function returns, with the winner applied."""
     workload, setup = result.workload, result.setup
-    assert setup is not None
+    assert setup is not None and result.best is not None
     if workload.builder is None:
         raise BadInput(
             "this export is for a command; train with `autofit run DIR`"
             if workload.command
-            else f"pass the function that returns the Trainer again, as in autofit.load(folder, {workload.model})"
+            else f"pass the Trainer, or the function that returns it, again, as in autofit.load(folder, {workload.model})"
         )
     if keywords:
-        raise BadInput(f"your function makes the Trainer, so set {next(iter(keywords))} there")
+        raise BadInput(f"this is your own Trainer, so set {next(iter(keywords))} where you make it")
+    _, cap_bytes = room_to_train(workload.builder, result.best, result.budget)
     os.environ.update(setup.env)
     import torch
     from transformers import PreTrainedModel, Trainer  # noqa: F401  # Hooks on later imports would outlive the stack.
@@ -43,7 +45,8 @@ def trainer(result: SearchResult, keywords: Mapping[str, Any]) -> Any:
     if torch.cuda.is_initialized() and (settings := setup.env.get("PYTORCH_CUDA_ALLOC_CONF")):
         torch._C._accelerator_setAllocatorSettings(settings)
     with ExitStack() as stack:
-        intercept.install(intercept.Changes.of(setup, result.own_setup, result.budget), stack)
+        changes = intercept.Changes.of(setup, result.own_setup, result.budget)
+        intercept.install(changes.replace(cap_bytes=cap_bytes), stack)
         return workload.builder.build()
 
 
@@ -62,7 +65,7 @@ def run(folder: Path, arguments: Sequence[str], command: Sequence[str], say: Cal
             return keeper.call(command, {}, Path(temporary), needs_hooks=False)
     if not (command or workload.command):
         raise BadInput(
-            f"this export is for the Trainer that {workload.model}() returns; use autofit.load(folder, that).best.trainer()"
+            f"this export is for a Trainer in Python; use autofit.load(folder, {workload.model}).best.trainer()"
         )
     there = Path(workload.folder) if not command and Path(workload.folder).is_dir() else Path.cwd()
     line = shown([*(command or workload.command), *arguments])

@@ -65,6 +65,11 @@ class Trainable(ABC):
 
 
 def require_builder(workload: Workload) -> None:
+    if workload.in_memory and workload.builder is None:
+        raise BadInput(
+            "this export is for a model that was in memory, which is not stored; pass it again in Python, "
+            "as in autofit.load(folder, model), or give the folder that you have saved it in"
+        )
     if workload.task == OWN_TASK and workload.builder and workload.builder.batch is None:
         raise BadInput(
             "a model of your own needs batch=, a function of batch size and length that returns its inputs"
@@ -79,5 +84,7 @@ def require_builder(workload: Workload) -> None:
 def trainable_of(workload: Workload) -> Trainable:
     require_builder(workload)
     path = "module:TrainableModule" if workload.task == OWN_TASK else "task:TrainableTask"
+    if workload.in_memory:
+        path = "loaded:TrainableLoaded"
     trainable: Trainable = pkgutil.resolve_name(f"autofit.builtin.{path}")(workload)
     return trainable

@@ -36,6 +36,8 @@ class Machine(Frozen):
     driver_version: str | None = None
     # For each card that is here and is not among `gpus`, a sentence that says why.
     dropped_gpus: tuple[str, ...] = ()
+    # The part of `ram_free_bytes` that the caller holds even while a trial runs: trial/caller.py.
+    ram_kept_bytes: int = 0
 
 
 def probe() -> Machine:

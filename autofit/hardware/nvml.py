@@ -45,6 +45,12 @@ class Gpu(Frozen):
     nvlinks: tuple[str, ...] = ()
     # The UUIDs of the cards whose memory it cannot read directly.
     no_p2p_with: tuple[str, ...] = ()
+    # From trial/caller.py: whether the caller has started CUDA on it, and so will train on it; what it holds that
+    # is not counted as free; the part of `free_bytes` that it holds even while a trial runs; and notes on these.
+    is_callers: bool = False
+    callers_bytes: int = 0
+    kept_bytes: int = 0
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -223,7 +229,7 @@ def _bytes_by_pid(handle: Handle) -> dict[int, int]:
 
 def name_process(pid: int, used_bytes: int) -> str:
     try:
-        name = psutil.Process(pid).name()
+        name = "this process" if pid == os.getpid() else psutil.Process(pid).name()
     except psutil.Error:
         name = "a process"
     return f"{name} (pid {pid}, {format_size(used_bytes)})" if used_bytes else f"{name} (pid {pid})"

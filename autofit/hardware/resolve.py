@@ -33,9 +33,12 @@ class Target:
 
 
 def freest(machine: Machine, count: int, model: str | None = None) -> tuple[Gpu, ...]:
-    """The cards with the most free memory, those of the given model first."""
-    gpus = sorted(machine.gpus, key=lambda gpu: (model not in (None, card_for(gpu)[0].name), -gpu.free_bytes))
-    return tuple(gpus[:count])
+    """The cards with the most free memory, those of the given model and the caller's own first."""
+
+    def order(gpu: Gpu) -> tuple[bool, bool, int]:
+        return model not in (None, card_for(gpu)[0].name), not gpu.is_callers, -gpu.free_bytes
+
+    return tuple(sorted(machine.gpus, key=order)[:count])
 
 
 def resolve(job: Job, machine: Machine, *, runs_trials: bool) -> Target:
@@ -138,7 +141,11 @@ def _other_machine(job: Job, machine: Machine, card: Card | None, notes: list[st
 
 
 def _this_machine(job: Job, machine: Machine, gpus: Sequence[Gpu], trials: bool, notes: list[str]) -> Budget:
-    def usable(flag: str, size_bytes: int | None, share: float | None, total: int, free: int) -> int:
+    def usable(
+        flag: str, size_bytes: int | None, share: float | None, total: int, free: int, kept: int
+    ) -> int:
+        if trials:  # What the caller keeps meanwhile has to lie within the headroom.
+            free = min(free, int((free - kept) / (1 - job.headroom)))
         if (asked := _asked(size_bytes, share, total)) is None:
             return free
         if trials and here and asked > free:
@@ -152,7 +159,8 @@ def _this_machine(job: Job, machine: Machine, gpus: Sequence[Gpu], trials: bool,
     here = job.nodes == 1
     budget = Budget(here=here, cores=machine.cores, cpu_bf16=machine.cpu_bf16, system=machine.system)
     total, free = machine.ram_total_bytes, machine.ram_free_bytes
-    budget = budget.replace(ram_bytes=usable("--ram", job.ram_bytes, job.ram_share, total, free))
+    ram_bytes = usable("--ram", job.ram_bytes, job.ram_share, total, free, machine.ram_kept_bytes)
+    budget = budget.replace(ram_bytes=ram_bytes)
     if not gpus:
         return budget
     card, known = card_for(min(gpus, key=lambda gpu: gpu.capability))
@@ -160,5 +168,7 @@ def _this_machine(job: Job, machine: Machine, gpus: Sequence[Gpu], trials: bool,
         notes.append(f"{card.name} is not in the table of cards, so predicted speeds are rough.")
     notes += [f"{gpu.name} is also used by {', '.join(gpu.other_users)}." for gpu in gpus if gpu.other_users]
     total, free = min(gpu.total_bytes for gpu in gpus), min(gpu.free_bytes for gpu in gpus)
-    vram_bytes = usable("--vram", job.vram_bytes, job.vram_share, total, free)
+    notes += [note for gpu in gpus for note in gpu.notes]
+    kept = max(gpu.kept_bytes for gpu in gpus)
+    vram_bytes = usable("--vram", job.vram_bytes, job.vram_share, total, free, kept)
     return budget.replace(card=card, gpu=card.name, vram_bytes=vram_bytes)

@@ -166,6 +166,7 @@ class _Trainers:
         self.changes, self.setup = changes, changes.setup
         self._first: tuple[type, type] | None = None
         self._after_training = ExitStack()
+        self._is_loaded = False
 
     def _strategies(self, trainer: Any, model: Any) -> dict[str, Strategy]:
         if self._first not in (None, (type(trainer), type(loss_only.base_of(model)))):
@@ -184,6 +185,7 @@ class _Trainers:
         from autofit.inject.batching.micro_batches import MicroBatches
 
         changes, setup, arguments = self.changes, self.setup, parts.get("args")
+        self._is_loaded = "callback_handler" in vars(trainer)  # It was built before: built.py.
         if arguments is not None:  # The script may have set these again since it made the arguments.
             _set(changes, arguments, ("per_device", *CHECKPOINTING))
             if changes.gpus == 1 and arguments.n_gpu > 1:
@@ -212,8 +214,11 @@ class _Trainers:
             cap(changes.cap_bytes, changes.context_bytes)
 
     def _adapted(self, trainer: Any, arguments: Any, model: Any) -> Any:
+        from autofit.inject.in_place import as_if_loaded_with
         from autofit.inject.sharding import shard
 
+        if self._is_loaded:
+            as_if_loaded_with(model, self.setup.model)
         if any(name in self.setup.training for name in CHECKPOINTING):
             # Some frameworks turn it on in the model. Trainer turns it on again if the arguments say so.
             for module, name in product(model.modules(), CHECKPOINTING):

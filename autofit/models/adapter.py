@@ -16,15 +16,19 @@ _MEGATRON = ("megatron_config", "megatron_core")
 _TASKS = {"SEQ_CLS": "sequence-classification", "TOKEN_CLS": "token-classification"}
 
 
+def trainable_config(values: dict[str, Any]) -> dict[str, Any]:
+    """The PEFT config that makes the same adapter, to be trained."""
+    import peft
+
+    known = {field.name for field in dataclasses.fields(peft.LoraConfig)} - {*_BOOKKEEPING, *_MEGATRON}
+    return {key: value for key, value in values.items() if key in known and value is not None}
+
+
 class Adapter:
     def __init__(self, name: str) -> None:
-        import peft
-
         self.name = name
         values, self._weights = adapter_files(name)
-        known = {field.name for field in dataclasses.fields(peft.LoraConfig)} - {*_BOOKKEEPING, *_MEGATRON}
-        # The PEFT config that makes the same adapter, to be trained.
-        self.config = {key: value for key, value in values.items() if key in known and value is not None}
+        self.config = trainable_config(values)
         # That of a new head. Any other is told by the base model.
         self.task = _TASKS.get(values.get("task_type") or "")
 

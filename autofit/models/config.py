@@ -37,7 +37,8 @@ def check_limits(values: Mapping[str, Any], where: str) -> None:
 
 def load_config(workload: Workload) -> Any:
     check_limits(workload.overrides, "--set")
-    return pretrained_of(workload).adjusted(_read(workload))
+    loaded = workload.builder and workload.builder.config
+    return pretrained_of(workload).adjusted(copy.deepcopy(loaded) if loaded else _read(workload))
 
 
 def _read(workload: Workload) -> Any:

@@ -33,8 +33,8 @@ def private_folder() -> Path | None:
 
 class ForkServer:
     def __init__(self, env: dict[str, str], preload: list[str], deadline: Deadline) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="autofit-", dir=_on_disk())).resolve()
         self.deadline = deadline
+        self.folder = Path(tempfile.mkdtemp(prefix="autofit-", dir=on_disk())).resolve()
         self._log = self.folder / "server.log"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_LEFT_OVER)}
         # -P keeps the user's folder from shadowing a library. A session of its own keeps Ctrl-C from it.
@@ -91,6 +91,6 @@ class ForkServer:
         self._replies.put(None)
 
 
-def _on_disk() -> str | None:
+def on_disk() -> str | None:
     """Checkpoints can be larger than RAM, which is where many systems keep /tmp."""
     return "/var/tmp" if "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK) else None

@@ -14,6 +14,7 @@ from autofit.hardware.machine import Machine
 from autofit.hardware.resolve import Target, resolve
 from autofit.job import Job, short_name
 from autofit.plugin import Context
+from autofit.process.snapshot import InMemory
 from autofit.programs.command_space import CommandSpace
 from autofit.registry import registry
 from autofit.result import Candidate
@@ -102,7 +103,9 @@ class CommandProgram(Program):
         if job.seq_len or job.gpus != self.hardware.budget.gpus:
             raise BadInput("the command decides its length and its number of ranks")
         target = target or resolve(job, self.machine, runs_trials=False)
-        context = _context(job, target, self.first.observations)
+        context, builder = _context(job, target, self.first.observations), self.workload.builder
+        if builder and isinstance(builder.build, InMemory):
+            context = replace(context, model=context.model.replace(is_loaded=True))
         description = Description(
             workload=self.workload.replace(seq_len=context.seq_len), facts=context.model
         )
@@ -162,7 +165,9 @@ def _target(job: Job, machine: Machine) -> Target:
 
 
 def _as_it_is(trial: Trial, runner: Runner, progress: Progress) -> Run:
-    progress.status(f"Running the command on {trial.target.device_words}")
+    progress.status(
+        f"Running {'the command' if trial.workload.command else 'your Trainer'} on {trial.target.device_words}"
+    )
     run = runner.trial(trial)
     if run.candidate.outcome != "gpu_oom" or run.trace or trial.target.virtual or sys.platform != "linux":
         return run

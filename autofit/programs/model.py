@@ -1,14 +1,13 @@
 """A model that autofit trains with a Trainer of its own: one that is named, or an nn.Module that a function builds."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from autofit.devices.virtual import card
-from autofit.errors import AutofitError, Unsupported
+from autofit.errors import AutofitError, BadInput, Unsupported
 from autofit.hardware.budget import Budget
 from autofit.hardware.machine import Machine
 from autofit.hardware.resolve import Target, resolve
@@ -23,10 +22,12 @@ from autofit.result import Candidate
 from autofit.search.dry_runs import DryRuns
 from autofit.search.program import Estimator, Program, Remarks, ResolvedJob
 from autofit.search.recordings import Recording, Recordings
+from autofit.search.space import METHOD
 from autofit.search.study import stored_runs, study_key
 from autofit.setup import Workload
 from autofit.sizes import GIB, format_size
 from autofit.source import file_stamp
+from autofit.trial.caller import Caller
 from autofit.trial.launchers import ForkLauncher
 from autofit.trial.run import Run
 from autofit.trial.runner import Runner
@@ -43,7 +44,7 @@ class ModelProgram(Program):
     workload: Workload
     settings: OwnSettings
     deadline: Deadline
-    stack: ExitStack
+    caller: Caller
     data: Any = None
     # Without dry runs, the search goes by what its trials record.
     has_dry_runs: bool = True
@@ -60,8 +61,7 @@ class ModelProgram(Program):
         if job.predict or not (target.virtual or (wants_trials and target.budget.here and not title)):
             return replace(target, virtual=False), None
         # It imports its libraries while the dry runs do.
-        runner = Runner(ForkLauncher(target, self.deadline), job.trial_timeout_s)
-        return target, self.stack.enter_context(closing(runner))
+        return target, self.caller.runner(ForkLauncher(target, self.deadline), job.trial_timeout_s)
 
     def settle(self, job: Job, target: Target | None = None) -> ResolvedJob:
         program = self
@@ -77,7 +77,11 @@ class ModelProgram(Program):
             target = replace(target, budget=target.budget.replace(vram_bytes=None, ram_bytes=None))
         if self.settings.searches and job.prefer == "quality" and target is not None:
             target = _with_usual_ram(target)
-        return program.resolve(job, target)
+        resolved = program.resolve(job, target)
+        if resolved.description.facts.is_partly_frozen and METHOD not in job.pins:
+            # Adapters would train the frozen layers, and freeze the others.
+            return program.resolve(job.pinned(**{METHOD: resolved.space.first[METHOD]}), target)
+        return resolved
 
     def resolve(self, job: Job, target: Target | None = None) -> ResolvedJob:
         target = target or resolve(job, self.machine, runs_trials=False)
@@ -143,6 +147,12 @@ class ModelProgram(Program):
         builder = self.workload.builder
         if builder is None:
             return self, job.replace(overrides={**job.overrides, **values})
+        for name in values if self.workload.in_memory else ():
+            raise BadInput(
+                f"--vary {name}: a loaded model is taken as it is; vary a pin or a length, or give its name"
+            )
+        if not values:
+            return self, job
         builder = replace(builder, build=partial(builder.build, **values), identity=repr(values))
         return replace(self, workload=self.workload.replace(builder=builder)), job
 

@@ -31,7 +31,7 @@ from autofit.process.pool import Failure
 from autofit.registry import probing, sources_of
 from autofit.result import Candidate
 from autofit.secrets import without_secrets
-from autofit.setup import LOADING_ENV, OWN_TASK, Workload
+from autofit.setup import LOADING_ENV, Workload
 from autofit.source import fetch_weights
 from autofit.trial.failures import Ending
 from autofit.trial.inputs import Inputs
@@ -110,7 +110,7 @@ class ForkLauncher(Launcher):
             return workload
         if random_weights:
             return workload.replace(has_weights=False)
-        if workload.has_weights and workload.task != OWN_TASK:
+        if workload.has_weights and workload.builder is None:
             say("Fetching the weights")
             fetch_weights(workload.model, workload.revision)
         return workload

@@ -1,0 +1,112 @@
+"""Change a model or a Trainer that the user already has, in a way that can be taken back.
+
+A notebook's cell may run again, and a second search or a second winner must start from the user's own settings.
+What training has learned stays: weights, their type and new adapters are never taken back.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from autofit.errors import Unsupported
+from autofit.inject.facts import pretrained_in
+from autofit.setup import CHECKPOINTING
+
+_RECORD = "autofit_changes"
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class _Absent:
+    """The value of a key that is not there."""
+
+
+class _Change(NamedTuple):
+    place: dict[Any, Any]
+    key: Any
+    old: Any
+    new: Any
+
+
+def _places(model: Any, others: Sequence[Any]) -> list[dict[Any, Any]]:
+    """The attributes of these objects and of every module, and the modules' hooks."""
+    modules = [vars(module) for module in model.modules()]
+    hooks = [
+        value for one in modules for name, value in one.items() if "_forward" in name and "hooks" in name
+    ]
+    return [*map(vars, others), *modules, *hooks]
+
+
+class Before:
+    """A model, and other objects, as they are now."""
+
+    def __init__(self, model: Any, *others: Any) -> None:
+        self._copies = [(place, dict(place)) for place in _places(model, others)]
+
+    def restore(self) -> None:
+        for place, copy in self._copies:
+            place.clear()
+            place.update(copy)
+
+    def record(self, owner: Any, but: Sequence[str] = ()) -> None:
+        """Leave with `owner` what has changed since, for `take_back`."""
+        vars(owner)[_RECORD] = [
+            _Change(place, key, copy.get(key, _Absent), new)
+            for place, copy in self._copies
+            for key in {**copy, **place}
+            if (new := place.get(key, _Absent)) is not copy.get(key, _Absent) and key not in but
+        ]
+
+
+def is_changed(owner: Any) -> bool:
+    return _RECORD in vars(owner)
+
+
+def take_back(owner: Any, model: Any) -> None:
+    """Undo what was recorded, unless the user has set it again, and what a Trainer leaves on its model."""
+    vars(model).pop("_is_accelerate_prepared", None)
+    if forward := vars(model).pop("_original_forward", None):  # It has no autocast around it.
+        model.forward = forward
+    for module in model.modules() if is_changed(owner) else ():
+        vars(module).update({name: False for name in CHECKPOINTING if vars(module).get(name) is True})
+    for place, key, old, new in vars(owner).pop(_RECORD, ()):
+        if place.get(key, _Absent) is new:
+            place[key] = old
+            if old is _Absent:
+                del place[key]
+
+
+@contextmanager
+def for_a_moment(model: Any, *others: Any) -> Iterator[None]:
+    before = Before(model, *others)
+    try:
+        yield
+    finally:
+        before.restore()
+
+
+def as_if_loaded_with(model: Any, keywords: Mapping[str, Any]) -> None:
+    """Give it the type and the attention that these keywords of from_pretrained would have."""
+    base = pretrained_in(model)
+    if base is None:
+        return
+    if (kernel := keywords.get("attn_implementation")) not in (None, base.config._attn_implementation):
+        base.set_attn_implementation(kernel)
+        if base.config._attn_implementation != kernel:
+            raise Unsupported(f"the attention of a {type(base).__name__} cannot change once it is loaded")
+    if "dtype" not in keywords:
+        return
+    dtype = base.config.dtype = getattr(torch, keywords["dtype"])
+    kept = set(getattr(base, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == torch.float16:
+        kept |= set(getattr(base, "_keep_in_fp32_modules", None) or ())
+    for path, module in base.named_modules():
+        if getattr(module, "compute_dtype", None) in _FLOATS:  # That of a 4-bit layer.
+            module.compute_dtype = dtype
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            is_adapter = tensor.requires_grad and hasattr(base, "peft_config")
+            # What is not stored, such as a rotary table, is computed in its own type.
+            if tensor.dtype in _FLOATS and not is_adapter and name not in module._non_persistent_buffers_set:
+                stays_wide = any(f".{part}." in f".{path}.{name}." for part in kept)
+                tensor.data = tensor.data.to(torch.float32 if stays_wide else dtype)
