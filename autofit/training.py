@@ -1,19 +1,21 @@
 """What an export's train.py calls. Stored scripts use these names, so they stay as they are."""
 
 import argparse
-import json
 import math
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from autofit.devices.cpu import exit_without_destructors
 from autofit.errors import AutofitError, BadInput, first_line
-from autofit.export.checkpoints import Saver
-from autofit.export.output import LABELS, MERGED, OutputFolder
+from autofit.export.card import public_name, shown
+from autofit.export.checkpoints import STOP_SIGNALS, Saver, Stopped
+from autofit.export.output import OutputFolder, data_checksum
 from autofit.export.writing import handling
+from autofit.inject.phases import Callback
 from autofit.library_types import Trainer
 from autofit.report.words import example_words, printable
-from autofit.sizes import format_size
 
 __all__ = ["Training", "count", "number", "trackers"]
 
@@ -60,12 +62,16 @@ class Training:
         eval_split: float | None = None,
         resume: bool = False,
         merge: bool = False,
+        data: str | None = None,
     ) -> None:
+        """`data` names the training data for the model card."""
+        from autofit.export.shipping import Shipment
+
         self._result, self._trainer, self._args = result, trainer, trainer.args
         if not result.budget.on_gpu:
             exit_without_destructors()
         self._folder: OutputFolder = trainer.output_folder
-        self._output, self._resume = self._folder.path, resume
+        self._output, self._resume, self._data = self._folder.path, resume, data
         # A split that is asked for takes the place of the data's own.
         trainer.eval_dataset = (trainer.eval_dataset or None) if eval_split is None else None
         self._samples, self._evaluated = trainer.train_dataset, trainer.eval_dataset
@@ -92,13 +98,13 @@ class Training:
         self._is_finished = self._done >= self._steps
         if self._done and not (self._checkpoint or self._is_finished):
             raise BadInput(f"{self._output} holds a finished model, and no checkpoint to go on from; {ways}")
-        self._merge = None
-        if merge and kind:
-            from autofit.export.merging import Merge
-
-            self._merge = Merge(trainer, result)
-            if trainer.is_world_process_zero():
-                self._merge.check(trains=not self._is_finished)
+        # A run may have been stopped between its last checkpoint and the saving of its model.
+        self._is_saved = self._is_finished and self._folder.saved_step == self._done
+        self._shipment = Shipment(trainer, result, merge=merge, trains=not self._is_finished)
+        self._scored_on = "" if trainer.eval_dataset is None else data_checksum(trainer.eval_dataset)
+        # Workers of a DataLoader do not see the epoch change.
+        if result.workload.task == "masked-lm" and not self._args.dataloader_num_workers:
+            trainer.train_dataset = _SeededMasks(trainer)
 
     def _hold_out(self, split: float | None) -> None:
         from autofit.samples.sampling import split_off
@@ -151,11 +157,10 @@ class Training:
         if held_out is not None:
             when = {"steps": f"every {args.eval_steps} steps and ", "epoch": "after each epoch and "}
             which = f"{len(held_out):,} {'held-out ' if self._evaluated is None else ''}samples"
-            lines["Evaluation"] = f"{which}, {when.get(args.eval_strategy.value, '')}at the end"
+            lines["Evaluation"] = f"{which}, {when.get(args.eval_strategy.value, '')}at the start and the end"
         lines["Output"] = str(self._output)
-        if self._merge:
-            how = "in place" if self._merge.in_place else "into the model loaded again"
-            lines["Merge"] = f"{how}, which takes {format_size(self._merge.ram_bytes)} more RAM"
+        if merging := self._shipment.merge_words():
+            lines["Merge"] = merging
         if self._resume:
             step = self._checkpoint.step if self._checkpoint else self._done
             afresh = "there is no checkpoint, so it starts from the beginning"
@@ -166,59 +171,104 @@ class Training:
 
     def train(self, save_minutes: float = 15) -> None:
         """Exits, with a shell's status for the signal, where one stopped it."""
-        trainer, checkpoint, done = self._trainer, self._checkpoint, self._done
+        trainer, checkpoint = self._trainer, self._checkpoint
         if self._is_finished:
-            self.say(f"The run has already done its {done} steps; raise --epochs or --max-steps to go on.")
+            self.say(
+                f"The run has already done its {self._done} steps; raise --epochs or --max-steps to go on."
+            )
+            # Trainer loads the checkpoint in every kind of run, and would then take a step too many.
+            trainer.get_batch_samples = lambda *_: ([], None)
+        if not self._is_saved:
+            saver = Saver(trainer, save_minutes * 60)
+            try:
+                with saver.listening():
+                    trainer.add_callback(scoring := _Scoring(partial(self._score, saver)))
+                    trainer.train(resume_from_checkpoint=str(checkpoint.folder) if checkpoint else None)
+            except Stopped as stopped:
+                step = trainer.state.global_step
+                self.say(f"Stopped and saved at step {step} of {self._steps}. Pass --resume to go on.")
+                sys.exit(128 + stopped.number)
+            except Exception as error:
+                if checkpoint is None or saver.has_begun or isinstance(error, AutofitError):
+                    raise
+                raise AutofitError(
+                    f"{checkpoint.folder} does not load ({first_line(error)}); "
+                    "if another recipe wrote it, choose another --output-dir"
+                ) from None
+            trainer.remove_callback(scoring)
+        scores = self._folder.scores(self._scored_on)
+        for name, value in scores.get("after", {}).items():
+            self.say(f"{name}: {shown(value)} (before training: {shown(scores.get('before', {}).get(name))})")
+
+    def _score(self, saver: Saver, when: str) -> None:
+        from autofit.builtin.evaluation import evaluate
+
+        if self._trainer.eval_dataset is None:
             return
-        saver = Saver(trainer, save_minutes * 60)
-        trainer.add_callback(saver)
-        try:
-            with handling(("SIGINT", "SIGTERM"), saver.note_signal):
-                trainer.train(resume_from_checkpoint=str(checkpoint.folder) if checkpoint else None)
-        except Exception as error:
-            if checkpoint is None or saver.has_begun or isinstance(error, AutofitError):
-                raise
-            raise AutofitError(
-                f"{checkpoint.folder} does not load ({first_line(error)}); "
-                "if another recipe wrote it, choose another --output-dir"
-            ) from None
-        trainer.remove_callback(saver)
-        if saver.stopped_by:
-            trainer.accelerator.wait_for_everyone()
-            step = trainer.state.global_step
-            self.say(f"Stopped and saved at step {step} of {self._steps}. Pass --resume to go on.")
-            sys.exit(128 + saver.stopped_by)
-        if trainer.eval_dataset is not None:
-            logged = (entry for entry in trainer.state.log_history if "eval_loss" in entry)
-            last = next((entry for entry in logged if entry["step"] == trainer.state.global_step), None)
-            self.say(f"eval_loss: {(last or trainer.evaluate())['eval_loss']:.4f}")
+        self.say(f"Evaluating {when} training.")
+        if not (scores := evaluate(self._trainer, self._result.workload, stop=saver.has_signal)):
+            saver.stop_if_asked()
+        if self._args.should_save:
+            self._folder.note_scores(self._scored_on, when, scores)
+        if when == "before":
+            self.say("Before training: " + ", ".join(f"{name} {shown(one)}" for name, one in scores.items()))
 
     def save(self) -> None:
-        trainer, output, checkpoint = self._trainer, self._output, self._checkpoint
-        if not self._is_finished:
-            trainer.save_model()
-        if not trainer.is_world_process_zero():
-            return
-        if not self._is_finished:
-            self._save_beside_adapter()
-            self._folder.saved(trainer.state.global_step)
-        elif checkpoint and self._folder.saved_step < checkpoint.step:
-            self._save_beside_adapter()
-            self._folder.restore(checkpoint)
-        self.say(f"The trained model is in {output}")
-        if not self._merge and (self._result.setup.peft or {}).get("peft_type") == "LORA":
-            self.say("It is a LoRA adapter. For a whole model that `pipeline` loads, add --resume --merge.")
-        if self._merge:
-            self._merge.save(output / MERGED)
-            self.say(f"The merged model is in {output / MERGED}")
+        """A signal waits for this, since little is left to do."""
+        with handling(STOP_SIGNALS[1:], lambda _: None):
+            scores = self._folder.scores(self._scored_on)
+            for line in self._shipment.save(self._settings(), scores, is_saved=self._is_saved):
+                self.say(line)
 
-    def _save_beside_adapter(self) -> None:
-        """An adapter is saved with no config, and that is where a model keeps its classes and its language."""
-        if not self._result.setup.peft:
-            return
-        if (classes := getattr(self._samples, "classes", None)) and classes.names:
-            labels = {"id2label": dict(enumerate(classes.names))}
-            (self._output / LABELS).write_text(json.dumps(labels, indent=2))
-        settings = getattr(self._trainer.model, "generation_config", None)
-        if settings is not None and getattr(settings, "language", None):
-            settings.save_pretrained(self._output)
+    def _settings(self) -> dict[str, object]:
+        """For the model card."""
+        args, workload, peft = self._args, self._result.workload, self._result.setup.peft or {}
+        held_out, steps = self._trainer.eval_dataset, max(self._steps, self._done)
+        return {
+            "Data": self._data and public_name(self._data),
+            "Training samples": len(self._trainer.train_dataset),
+            "Evaluation samples": None if held_out is None else len(held_out),
+            "Steps": steps,
+            "Epochs": f"{steps / self._steps_an_epoch:.3g}",
+            "Effective batch": self._batch,
+            "Devices": args.world_size,
+            "Sequence length": workload.seq_len,
+            "Target length": workload.target_len,
+            "Learning rate": f"{args.learning_rate:g}",
+            "Schedule": args.lr_scheduler_type.value,
+            "Warm-up steps": args.get_warmup_steps(steps),
+            "Optimizer": getattr(args.optim, "value", args.optim),
+            "Weight decay": args.weight_decay,
+            "LoRA rank": peft.get("r"),
+            "LoRA alpha": peft.get("lora_alpha"),
+            "Seed": args.seed,
+        }
+
+
+class _Scoring(Callback):
+    """Inside Trainer's `train`, since only there is a sharded model ready to run."""
+
+    def __init__(self, score: Callable[[str], None]) -> None:
+        self._score = score
+
+    def on_train_begin(self, args: Any, state: Any, *_: object, **__: object) -> None:
+        if not state.global_step:
+            self._score("before")
+
+    def on_train_end(self, *_: object, **__: object) -> None:
+        self._score("after")
+
+
+class _SeededMasks:
+    """A Trainer's samples, masked by their index and the epoch. A resumed run would otherwise draw other masks."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._samples, self._trainer = trainer.train_dataset, trainer
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> object:
+        from autofit.builtin.evaluation import read_seeded
+
+        return read_seeded(self._samples, index, self._trainer.args.seed, int(self._trainer.state.epoch or 0))

@@ -48,6 +48,7 @@ BENCHMARKS = {
     "promise": "promise.py",
     "recipes": "recipes.py",
     "search": "search.py",
+    "shipped": "shipped.py",
     "speed": "speed.py",
 }
 

@@ -43,6 +43,9 @@ class WeightedTrainer(Trainer):  # type: ignore[misc]
         """What a step holds for each of its micro-batches, beyond the batch itself."""
         return 0
 
+    def between_passes(self) -> None:
+        """A step that passes over all its micro-batches first calls this after each, so that train.py can stop there."""
+
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, count = super().get_batch_samples(*args, **kwargs)
         counts = [self._count_scored(batch) for batch in batches]

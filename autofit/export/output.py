@@ -1,22 +1,29 @@
 """The folder that a run trains into. What another run left there is replaced only on request, and then all of it."""
 
+import filecmp
 import hashlib
 import json
+import os
 import shutil
+from collections.abc import Callable, Mapping, Sized
 from contextlib import nullcontext, suppress
 from functools import cached_property, partial, update_wrapper
+from itertools import chain, count
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from autofit.errors import BadInput
 from autofit.export.checkpoints import Checkpoint, has_whole_weights, last_checkpoint
-from autofit.export.writing import locked
+from autofit.export.writing import locked, unused_name
 from autofit.library_types import Trainer
 from autofit.ranks import Ranks
 from autofit.result import SearchResult
+from autofit.tasks.measures import Scores
 
-MERGED, LABELS = "merged", "labels.json"
-# What the run is, and the step at which its model was saved.
+MERGED, ADAPTER, LABELS = "merged", "adapter", "labels.json"
+ADAPTER_CONFIG = "adapter_config.json"
+# What the run is, the step at which its model was saved, its scores, and the checksums of the notes beside the model.
 _RECORD = ".autofit-run.json"
 _CHECKPOINTS = "checkpoint-[0-9]*"
 # What transformers, PEFT and sentence-transformers save of a model, and would read again from its folder.
@@ -26,7 +33,6 @@ _MODEL_FILES = (
     "added_tokens.json chat_template.j* additional_chat_templates *processor_config.json modules.json "
     f"sentence_bert_config.json config_sentence_transformers.json [0-9]_Pooling [0-9]_Dense {LABELS} {MERGED}"
 )
-_TRAINING_STATE = "optimizer* scheduler* scaler* rng_state* trainer_state* global_step* latest *fsdp*"
 # Images are decoded as they are read, so large data is told apart by its size and by this many of its samples.
 _SAMPLES_COMPARED = 512
 
@@ -76,7 +82,11 @@ class OutputFolder:
 
     def _held(self) -> list[Path]:
         cards = ["README.md"] if self._is_adapter else []  # PEFT rewrites it.
-        return self._matching(_CHECKPOINTS, *_MODEL_FILES.split(), *cards)
+        return sorted([*self._matching(_CHECKPOINTS, *cards), *self._model_files()])
+
+    def _model_files(self) -> list[Path]:
+        inner = self._matching(f"{ADAPTER}/{ADAPTER_CONFIG}")
+        return [*self._matching(*_MODEL_FILES.split()), *(file.parent for file in inner)]
 
     def _matching(self, *patterns: str) -> list[Path]:
         return sorted({path for pattern in patterns for path in self.path.glob(pattern)})
@@ -94,7 +104,7 @@ class OutputFolder:
         if stored := self._record().get("run"):
             return next((what for what, value in self._run.items() if stored.get(what, value) != value), None)
         # Without a record, the checkpoint still tells an adapter from a whole model.
-        differs = last and (last.folder / "adapter_config.json").exists() != self._is_adapter
+        differs = last and (last.folder / ADAPTER_CONFIG).exists() != self._is_adapter
         return "another method" if differs else None
 
     @cached_property
@@ -122,9 +132,9 @@ class OutputFolder:
             return dict(json.loads((self.path / _RECORD).read_bytes()))
         return {}
 
-    def _write_record(self, saved_step: int) -> None:
+    def _write_record(self, **changes: object) -> None:
         staged = self.path / f"{_RECORD}.new"
-        staged.write_text(json.dumps({"run": self._run, "saved_step": saved_step}, indent=2))
+        staged.write_text(json.dumps({**self._record(), "run": self._run, **changes}, indent=2))
         staged.replace(self.path / _RECORD)
 
     @property
@@ -151,7 +161,7 @@ class OutputFolder:
 
     def _begin(self, resume: bool, checkpoint: Path | None) -> None:
         if self.overwrite and not resume:
-            stale = self._matching(_CHECKPOINTS, *_MODEL_FILES.split())
+            stale = [*self._matching(_CHECKPOINTS), *self._model_files(), *self._own_notes()]
             if checkpoint and any(checkpoint.resolve().is_relative_to(path.resolve()) for path in stale):
                 raise BadInput(
                     f"overwriting {self.path} would delete {checkpoint}; choose another output_dir"
@@ -159,19 +169,45 @@ class OutputFolder:
             for path in stale:
                 _remove(path)
         self.path.mkdir(parents=True, exist_ok=True)
-        self._write_record(self.saved_step if resume else 0)
+        self._write_record(**({"saved_step": self.saved_step} if resume else {"saved_step": 0, "scores": {}}))
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """For a run that was killed between its last checkpoint and the saving of its model."""
-        ignore = shutil.ignore_patterns(*_TRAINING_STATE.split())
-        shutil.copytree(checkpoint.folder, self.path, ignore=ignore, dirs_exist_ok=True)
-        self.saved(checkpoint.step)
+    def scores(self, data: str) -> dict[str, Scores]:
+        """Those `before` and `after` training that the run has, on the evaluation data of this checksum."""
+        return dict(self._record().get("scores", {}).get(data, {}))
 
-    def saved(self, step: int) -> None:
-        """The folder now has the model of this step, so one that was merged from an earlier step goes."""
-        if self._record().get("saved_step", step) != step:
-            _remove(self.path / MERGED)
-        self._write_record(step)
+    def note_scores(self, data: str, when: str, scores: Scores) -> None:
+        known = self._record().get("scores", {})
+        self._write_record(scores={**known, data: self.scores(data) | {when: scores}})
+
+    def place(self, staging: Path, step: int, notes: Mapping[str, str]) -> list[Path]:
+        """Move in the model of this step, in place of an earlier one. Returns the files that took `notes`.
+
+        No other file is replaced. A note then takes another name, and a file that the model needs is moved aside.
+        """
+        self._write_record(saved_step=0)
+        for path in (*self._model_files(), *self._own_notes()):
+            _remove(path)
+        for path in staging.iterdir():
+            target = self.path / path.name
+            if target.exists() and not filecmp.cmp(path, target, shallow=False):
+                target.rename(self.path / unused_name(self.path, f"{path.name}.yours"))
+            path.replace(target)
+        written = {}
+        for name, text in notes.items():
+            file = self.path / name
+            names = chain([file], (file.with_stem(f"{file.stem}-{number}") for number in count(1)))
+            written[file := next(one for one in names if not os.path.lexists(one))] = _checksum(text)
+            file.write_bytes(text.encode())
+        self._write_record(saved_step=step, notes={file.name: sums for file, sums in written.items()})
+        return list(written)
+
+    def _own_notes(self) -> list[Path]:
+        """Those that nobody has edited since."""
+        sums = self._record().get("notes", {})
+        files = (file for file in self.path.glob("*") if file.name in sums and file.is_file())
+        return [
+            file for file in files if _checksum(file.read_bytes().decode(errors="replace")) == sums[file.name]
+        ]
 
 
 def _remove(path: Path) -> None:
@@ -181,14 +217,21 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _some_of(samples: object) -> list[object]:
+def data_checksum(samples: Sized) -> str:
+    """The same at each call, also where the samples are masked at random."""
+    from autofit.builtin.evaluation import read_seeded
+
+    return _checksum([len(samples), _some_of(samples, read_seeded)])
+
+
+def _some_of(samples: object, read: Callable[[Any, int], object] = getitem) -> list[object]:
     """Nothing of a dataset class of the user's, which may give other values at each reading."""
     from autofit.samples.dataset import Samples
 
     if not isinstance(samples, Samples | list):
         return []
     spread = range(0, len(samples), len(samples) // _SAMPLES_COMPARED + 1)
-    return [getattr(samples, "tokens", None), *(_checksum(samples[at]) for at in spread)]
+    return [getattr(samples, "tokens", None), *(_checksum(read(samples, at)) for at in spread)]
 
 
 def _checksum(value: object, sort_keys: bool = False) -> str:

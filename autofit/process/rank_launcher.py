@@ -25,11 +25,12 @@ def main(count: int, folder: str, command: list[str]) -> int:
     """`folder` holds the file that the ranks meet on, and is removed."""
     ranks: list[subprocess.Popen[bytes]] = []
 
-    def forward(number: int = 0, frame: FrameType | None = None) -> None:
+    def forward(number: int, frame: FrameType | None) -> None:
         for rank in ranks:
-            rank.terminate()
+            # Ctrl-C has reached the ranks already, and a second one would not wait for their checkpoint.
+            rank.send_signal(number if signal.Signals(number).name == "SIGUSR1" else signal.SIGTERM)
 
-    for name in ("SIGTERM", "SIGINT", "SIGHUP"):
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"):
         if hasattr(signal, name) and (
             name == "SIGTERM" or signal.getsignal(getattr(signal, name)) != signal.SIG_IGN
         ):

@@ -17,14 +17,16 @@ def train(tmp_path, monkeypatch, capsys):
     """Runs the script of an export that was fitted with no data. Returns its exit status and its output."""
     monkeypatch.chdir(tmp_path)
 
-    def run(*flags, task="causal-lm", peft=None, data=None, model_arguments=None, ram_bytes=None):
+    def run(*flags, task="causal-lm", peft=None, data=None, model_arguments=None, ram_bytes=None, **settings):
         if not Path("out").exists():
-            model = tiny_models.save(task, tmp_path / "model")
+            if not (model := tmp_path / "model").exists():
+                tiny_models.save(task, model)
             training = {
                 "use_cpu": True,
                 "per_device_train_batch_size": 4,
                 "learning_rate": 0.01,
                 "report_to": [],
+                **settings,
             }
             result = SearchResult(
                 budget=Budget(ram_bytes=ram_bytes),

@@ -17,6 +17,16 @@ from autofit.tasks import TASKS
 
 pytestmark = pytest.mark.slow
 
+MEASURES = {
+    "sequence-classification": "f1",
+    "token-classification": "f1",
+    "image-classification": "accuracy",
+    "seq2seq": "chrf",
+    "speech-seq2seq": "wer",
+    "dpo": "reward_accuracy",
+    "embedding": "retrieval_accuracy",
+}
+
 
 def losses(output):
     return [float(loss) for loss in re.findall(r"'loss': '?([\d.e+-]+)", output)]
@@ -63,7 +73,13 @@ def test_each_task(task, tmp_path, monkeypatch, capsys):
     output = train_here(tmp_path / "out", data, monkeypatch, capsys)
     assert losses(output)[-1] < losses(output)[0]
     assert "eval_loss" in output
-    assert (tmp_path / "trained" / "model.safetensors").exists()
+    scores = json.loads((tmp_path / "trained/scores.json").read_text())
+    name = MEASURES.get(task, "perplexity")
+    before, after = scores["before"][name], scores["after"][name]
+    assert after < before if name in ("perplexity", "wer") else after > before
+    assert f"{name}: " in output
+    loading = re.search(r"(?s)```python\n(.*?)```", (tmp_path / "trained/README.md").read_text())[1]
+    exec(loading, {})
 
 
 def test_a_gpu_export_says_so_and_still_trains_on_a_cpu(tiny_gpt2, tmp_path, monkeypatch, capsys):
