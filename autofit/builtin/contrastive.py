@@ -50,10 +50,10 @@ class ContrastiveTrainer(WeightedTrainer):
         if self._at == 0:
             model.train()
             with torch.no_grad():
-                self._later = [
-                    self._embed(model, self._prepare_inputs(batch), at)
-                    for at, batch in enumerate(self._batches[1:], start=1)
-                ]
+                self._later = []
+                for at, batch in enumerate(self._batches[1:], start=1):
+                    self._later.append(self._embed(model, self._prepare_inputs(batch), at))
+                    self.between_passes()
         loss = super().training_step(model, *args, **kwargs)
         self._at += 1
         if self._at == len(self._batches):
@@ -72,10 +72,10 @@ class ContrastiveTrainer(WeightedTrainer):
         term = (embedded * self._gradients[self._at]).sum() * (len(self._batches) * self.args.world_size)
         return self._loss + (term - term.detach())
 
-    def prediction_step(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Any:
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *_: Any, **__: Any) -> Any:
         with torch.no_grad():
             embedded = self._embed(model, self._prepare_inputs(inputs), None)
-        return _loss_and_gradient(embedded)[0], None, None
+        return _loss_and_gradient(embedded)[0], None if prediction_loss_only else embedded, None
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         super().save_model(output_dir, *args, **kwargs)

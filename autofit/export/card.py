@@ -100,7 +100,7 @@ def _loading(result: SearchResult, folder: Path, is_adapter: bool, classes: int 
     place = json.dumps(folder.as_posix()) + (", trust_remote_code=True" if workload.trust_remote_code else "")
     if is_adapter and (classes or peft["peft_type"] != "LORA"):
         kind = "AutoPeftModel" + _CLASSES.get(peft.get("task_type", ""), "")
-        head = f", num_labels={classes}" if classes else ""
+        head = f", num_labels={classes}, ignore_mismatched_sizes=True" if classes else ""
         return f"from peft import {kind}\n\nmodel = {kind}.from_pretrained({place}{head})"
     if workload.task in _PIPELINES:
         return f'from transformers import pipeline\n\nmodel = pipeline("{_PIPELINES[workload.task]}", model={place})'

@@ -82,7 +82,7 @@ class Shipment:
             trainer.save_model(str(staging / "trained"), _internal_call=True)
         if not trainer.args.should_save:
             return []
-        trained, whole, step = staging / "trained", staging / "whole", trainer.state.global_step
+        trained, whole, step = staging / "trained", staging / MERGED, trainer.state.global_step
         try:
             if not is_saved:
                 self._finish(trained)

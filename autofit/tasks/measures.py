@@ -72,8 +72,12 @@ def _entities(tags: Iterable[str]) -> list[tuple[str, int, int]]:
 def retrieval_scores(embeddings: ArrayLike, texts: Sequence[Sequence[Hashable]]) -> Scores:
     """How often the nearest of all positives and negatives is a positive of the anchor. Both are samples × texts."""
     vectors = np.asarray(embeddings)
-    candidates = [text for sample in texts for text in sample[1 : vectors.shape[1]]]
-    nearest = (vectors[:, 0] @ vectors[:, 1:].reshape(len(candidates), -1).T).argmax(axis=1)
+    # A sample may have fewer negatives than there is room for.
+    places = [
+        (at, slot) for at, sample in enumerate(texts) for slot in range(1, min(len(sample), vectors.shape[1]))
+    ]
+    candidates = [texts[at][slot] for at, slot in places]
+    nearest = (vectors[:, 0] @ np.stack([vectors[place] for place in places]).T).argmax(axis=1)
     # By the text, since one may stand in several samples.
     pairs = {(anchor, positive) for anchor, positive, *_ in texts}
     right = sum((sample[0], candidates[at]) in pairs for sample, at in zip(texts, nearest, strict=True))

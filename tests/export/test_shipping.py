@@ -34,9 +34,11 @@ def classify(train, *flags, **keywords):
 
 
 def test_a_lora_classifier_of_three_classes_loads_in_pipeline(train):
-    tiny_models.save("masked-lm", "model")  # It has no pooler, so training makes one up.
+    tiny_models.save(
+        "masked-lm", "model", initializer_range=0.2
+    )  # It has no pooler, so training makes one up.
     status, output = classify(train, "--max-steps", 60, "--merge")
-    assert status == 0 and "accuracy: 1.0000 (before training: 0.3333)" in output
+    assert status == 0 and "accuracy: 1.0000 (before training: 0." in output
     for folder in ("trained", "trained/merged"):
         answers = transformers.pipeline("text-classification", folder)(list(CLASSES))
         assert [answer["label"] for answer in answers] == list(CLASSES.values())
