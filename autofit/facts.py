@@ -46,7 +46,9 @@ class ModelFacts(Plain):
     quantisable: float = 1.0
     # The PEFT config of the adapter that training goes on from.
     adapter: dict[str, Any] | None = None
-    # What the installed transformers calls checkpointing, and the keywords that it takes.
+    # Whether a user's command has added adapters by itself.
+    has_adapters: bool = False
+    # The name that every transformers has for checkpointing, or the one that a command's has, and its keywords.
     checkpointing_argument: str = "gradient_checkpointing"
     checkpointing_keywords: tuple[str, ...] = ()
     # Strategy name to the reason why its `probe` refused this model.

@@ -70,6 +70,8 @@ class Job(Frozen):
     trust_remote_code: bool = False
     # Recipe key to the values allowed for it, as typed.
     pins: dict[str, tuple[str, ...]] = {}
+    # Only recipes that the config files and the arguments of from_pretrained can say.
+    stock: bool = False
     lora_rank: Annotated[Count, Field(le=4096)] = 16
     lora_targets: tuple[str, ...] = ()
     device: Literal["auto", "cuda", "cpu", "virtual"] = "auto"

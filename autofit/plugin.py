@@ -51,7 +51,7 @@ class Option:
     needs: tuple[str, ...] = ()
     # Why it cannot be used for this job.
     unavailable: str | None = None
-    # What a script without autofit has to do beyond reading the config files.
+    # What a script that has only the config files must do, or must not.
     by_hand: str = ""
     # Its name in a table. Empty for the plain choice.
     label: str = ""
@@ -100,6 +100,8 @@ class Strategy(ABC):
     order: int = 100
     # Whether its options change what is learned. A search of a user's config file then keeps their choice.
     changes_training: bool = False
+    # What its hooks do, for the output's list of what the config files lack: "the chunked loss".
+    code: str = ""
     # The entry point's name, set when it is loaded.
     name: str = ""
     # True in a trial of a user's command. Where the hooks' memory depends on the data, they then take the worst case.

@@ -90,6 +90,8 @@ class Candidate(Figures):
     cost: int = 0
     # The part of the cost that changes what is learned.
     lossy_cost: int = 0
+    # Whether the config files and the arguments of from_pretrained cannot say all of it.
+    needs_code: bool = False
     # Whether it is the user's own command as it stands.
     unchanged: bool = False
     # Spread of the timed steps, as a share of their median.

@@ -63,8 +63,11 @@ class Setup(Plain):
     packs: bool = False
     # The samples whose predictions one evaluation piles up for compute_metrics: builtin/predictions.py.
     kept_predictions: int = 0
-    # In a user's own settings: True where the model divides its loss by the labels of the whole step.
+    # True where the model divides its loss by the labels of the whole step.
     counts_labels: bool = False
+    # True where the figures are for a script that has only the config files: nothing caps its allocator,
+    # and nothing patches a library.
+    stock: bool = False
     # Where TRL, Axolotl or LLaMA-Factory loads, pads or scores otherwise than Trainer: models/frameworks.py.
     framework: dict[str, Any] = field(default_factory=dict)
 
@@ -111,6 +114,15 @@ class Setup(Plain):
     @property
     def shards_while_loading(self) -> bool:
         return bool((self.fsdp or {}).get("shard_while_loading"))
+
+    @property
+    def expands_segments(self) -> bool:
+        return "expandable_segments:True" in self.env.get("PYTORCH_CUDA_ALLOC_CONF", "")
+
+    @property
+    def needs_code(self) -> bool:
+        """Whether it has something that neither the config files nor the arguments of from_pretrained can say."""
+        return bool(self.hooks) or self.expands_segments or self.shards_while_loading
 
     @property
     def mixed_dtype(self) -> str | None:

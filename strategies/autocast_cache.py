@@ -8,14 +8,11 @@ from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
 class AutocastCache(Strategy):
     key = "autocast_cache"
     order = 81
+    code = "autocast without its cache"
 
     def options(self, context: Context) -> list[Option]:
-        by_hand = "call torch.set_autocast_cache_enabled(False) at the start of the model's forward"
         leaves = {"weight_copies": 1 / (context.model.layers or 1)}  # Those of the layer that runs.
-        return [
-            Option("on"),
-            Option("off", When.MEMORY_BINDS, by_hand=by_hand, label="no cast cache", leaves=leaves),
-        ]
+        return [Option("on"), Option("off", When.MEMORY_BINDS, label="no cast cache", leaves=leaves)]
 
     def when(self, option: Option, recipe: Recipe) -> When:
         # Without checkpointing the backward pass keeps the copies anyway, and adapters' copies are small.

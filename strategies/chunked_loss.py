@@ -14,6 +14,7 @@ CHUNKS = 8
 class ChunkedLoss(Strategy):
     key = "loss"
     order = 70
+    code = "the chunked loss"
 
     def options(self, context: Context) -> list[Option]:
         reason = context.model.refusals.get(self.name)
@@ -29,7 +30,6 @@ class ChunkedLoss(Strategy):
                 "the model returns no logits beside its loss",
                 cost=1,
                 unavailable=reason,
-                by_hand="get the model from autofit.load(DIR).best.load_model(): no config holds the chunked loss",
                 label="chunked loss",
                 leaves={"logits": 1 / CHUNKS},
                 slowdown=1.05,

@@ -16,6 +16,7 @@ _ENV = {
 class Compile(Strategy):
     key = "compile"
     order = 85
+    code = "compiling layer by layer"
 
     def options(self, context: Context) -> list[Option]:
         reason = None

@@ -23,15 +23,11 @@ class Fsdp(Strategy):
             reason = "FSDP needs Linux"
         alone = "one device has nothing to split over" if budget.world_size == 1 else None
         in_ram = None if budget.on_gpu else "on a CPU the weights are in RAM already"
-        by_hand = (
-            "start it with torchrun, and get the Trainer from autofit.load(DIR).best.trainer(): "
-            "a plain one loads and saves with the whole model in RAM"
-        )
         when = When.MEMORY_BINDS if budget.on_gpu else When.ON_REQUEST
         # As ZeRO-3 and its offload, which move the same bytes.
         shares = dict.fromkeys(("weights", "gradients", "optimizer"), 1 / budget.ranks.data_parallel)
         gathered = {"weights": 0.1, "gradients": 0, "optimizer": 0}
-        shard = partial(Option, by_hand=by_hand, label="FSDP", leaves=shares, slowdown=1.15)
+        shard = partial(Option, label="FSDP", leaves=shares, slowdown=1.15)
         offload = partial(shard, label="FSDP in RAM", leaves=gathered, slowdown=3, moves_to_ram=True)
         return [
             Option("off"),
@@ -69,7 +65,7 @@ class Fsdp(Strategy):
             "cpu_offload": value == "offload",
             "cpu_ram_efficient_loading": True,
             # Trainer ignores this key. With it, autofit's own Trainer reads and saves shard by shard.
-            "shard_while_loading": True,
+            "shard_while_loading": not context.job.stock,
         }
         # Otherwise each card holds the whole model's gradients while it accumulates.
         accelerator = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}

@@ -8,6 +8,7 @@ from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
 class HeadOnly(Strategy):
     key = "method"
     order = 4
+    code = "the frozen body"
 
     def options(self, context: Context) -> list[Option]:
         reason = context.model.why_only_adapters
@@ -22,7 +23,6 @@ class HeadOnly(Strategy):
                 "only the output layer trains",
                 cost=400,
                 unavailable=reason,
-                by_hand="freeze model.base_model, and untie the output layer from the embeddings",
                 label="head",
             )
         ]

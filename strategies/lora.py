@@ -13,9 +13,6 @@ class Lora(Strategy):
         stored, reason = context.model.quantization_config, None
         if stored.get("load_in_4bit") and "lora" not in context.job.pins.get(self.key, ()):
             reason = "on a 4-bit checkpoint it is QLoRA"
-        by_hand = "under autocast, train inside peft.helpers.disable_input_dtype_casting(model)"
-        if context.model.adapter:
-            by_hand = f"load the adapter with is_trainable=True; {by_hand}"
         return [
             Option(
                 "lora",
@@ -24,7 +21,6 @@ class Lora(Strategy):
                 cost=100,
                 needs=("peft", "bitsandbytes") if stored else ("peft",),
                 unavailable=reason,
-                by_hand=by_hand,
                 label="LoRA",
                 leaves={"gradients": 0.01, "optimizer": 0.01},
             )

@@ -8,11 +8,15 @@ from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
 class LoraCast(Strategy):
     key = "lora_cast"
     order = 55
+    code = "LoRA without its input cast"
 
     def options(self, context: Context) -> list[Option]:
         # Two Llama layers keep 15% fewer bytes without it, on a CPU. The slowdown is a dry run's, of Llama-3.1-8B.
-        always = Option("always", When.ON_REQUEST, leaves={"activations": 1 / 0.85}, slowdown=1.1)
+        always = Option("always", leaves={"activations": 1 / 0.85}, slowdown=1.1)
         return [Option("needed"), always]
+
+    def when(self, option: Option, recipe: Recipe) -> When:
+        return When.ON_REQUEST if option.value == "always" and not _is_needless(recipe) else option.when
 
     def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
         return "always" if _is_needless(recipe) and self.name not in setup.hooks else None

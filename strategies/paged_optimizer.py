@@ -11,6 +11,7 @@ from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
 class PagedOptimizer(Strategy):
     key = "optimizer"
     order = 41
+    code = "resuming with paged state"
     changes_training = True
 
     def options(self, context: Context) -> list[Option]:

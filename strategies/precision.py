@@ -11,6 +11,7 @@ _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "pure-bf16"
 class Precision(Strategy):
     key = "precision"
     order = 10
+    code = "the type of the weights that train"
     changes_training = True
 
     def options(self, context: Context) -> list[Option]:
@@ -42,13 +43,16 @@ class Precision(Strategy):
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         dtype = _DTYPES[str(value)]
         mixed = value in ("fp16", "bf16")
-        load_dtype = "float32" if mixed and recipe["method"] == "full" else dtype
+        casts = _needs_cast(value, setup, context)
+        # With no code to give only some weights fp32, all get it.
+        in_fp32 = recipe["method"] == "full" or (casts and context.job.stock)
+        load_dtype = "float32" if mixed and in_fp32 else dtype
         setup = setup.merge(
             model={"dtype": load_dtype}, training={"fp16": value == "fp16", "bf16": value == "bf16"}
         )
         if "quantization_config" in setup.model:
             setup = setup.merge(model={"quantization_config": {"bnb_4bit_compute_dtype": dtype}})
-        if load_dtype != "float32":
+        if casts and load_dtype != "float32":
             setup = setup.merge(hooks={self.name: "float32" if mixed else dtype})
         return setup
 
@@ -62,6 +66,18 @@ class Precision(Strategy):
                 parameter.data = parameter.data.to(dtype)
         if dtype != torch.float32:  # With no autocast, nothing else converts audio, images or features.
             model.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
+
+
+def _needs_cast(value: Value, setup: Setup, context: Context) -> bool:
+    """Whether loading in 16 bits leaves an input, or a weight that trains, in the wrong type."""
+    model, peft = context.model, setup.peft
+    if value == "pure-bf16":  # A command may not load its model with from_pretrained.
+        takes_only_ids = model.task in ("causal-lm", "masked-lm", "seq2seq", "dpo")
+        return not (context.job.stock and takes_only_ids and peft is None)
+    if peft is None or model.new_head or model.has_adapters:
+        return True
+    # PEFT gives its adapters and prompts fp32, but no weight of the model's own.
+    return bool(peft.get("modules_to_save")) or peft.get("bias", "none") != "none"
 
 
 def _cast_inputs(dtype: Any, model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

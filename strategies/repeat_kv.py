@@ -20,6 +20,7 @@ def torch_version() -> tuple[int, ...]:
 class RepeatKv(Strategy):
     key = "repeat_kv"
     order = 61
+    code = "the repeated keys"
 
     def options(self, context: Context) -> list[Option]:
         card, reason = context.card, None
@@ -32,7 +33,6 @@ class RepeatKv(Strategy):
                 "on",
                 When.ALWAYS if is_quadratic else When.ON_REQUEST,
                 unavailable=reason,
-                by_hand="get the model from autofit.load(DIR).best.load_model(): no config repeats the keys",
                 label="repeated keys",
                 # The matrices are about half of a layer's activations at 1,024 tokens, and more beyond.
                 leaves={"activations": 0.5} if is_quadratic else {},

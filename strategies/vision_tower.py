@@ -9,17 +9,17 @@ from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
 class VisionTower(Strategy):
     key = "vision_tower"
     order = 5
+    code = "the frozen vision tower"
 
     def options(self, context: Context) -> list[Option]:
-        tower = ", ".join(context.model.vision_tower)
-        has_images = context.model.task == "image-text" and bool(tower)
+        has_images = context.model.task == "image-text" and bool(context.model.vision_tower)
         trained = Option(
             "trained",
             When.ON_REQUEST,
             unavailable=None if has_images else "no vision tower takes part in this task",
             label="vision tower trained",
         )
-        frozen = Option("frozen", by_hand=tower and f"freeze {tower}")
+        frozen = Option("frozen")
         return [frozen, trained] if has_images or self.key in context.job.pins else [frozen]
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
@@ -29,6 +29,12 @@ class VisionTower(Strategy):
         is_new_lora = peft and peft["peft_type"] == "LORA" and context.model.adapter is None
         if peft and is_new_lora and not peft.get("exclude_modules"):
             return setup.merge(peft={"exclude_modules": rf"({'|'.join(map(re.escape, tower))})(\..*)?"})
+        if context.model.task != "image-text" and peft is None:
+            # A tower that takes no part gets no gradients. Only DDP waits for them, and ZeRO keeps state for it.
+            if context.budget.world_size == 1 and not recipe.get("zero"):
+                return setup
+            if context.job.stock:
+                return setup.merge(training={"ddp_find_unused_parameters": True})
         return setup.merge(hooks={self.name: ",".join(tower)})
 
     def prepare(self, value: Value, model: Any) -> None:

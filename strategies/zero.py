@@ -36,8 +36,6 @@ class Zero(Strategy):
                 cost=1,
                 needs=("deepspeed",),
                 unavailable=own if stage == 3 else None,
-                by_hand="start it with torchrun"
-                + (", and make the TrainingArguments before loading the model" if stage == 3 else ""),
                 label=f"ZeRO-{stage}",
                 leaves=dict(shares[:stage]),
                 slowdown=1.05**stage,

@@ -90,6 +90,8 @@ class Keywords(TypedDict, total=False):
     """Either "off" or "on"."""
     pin: Mapping[str, Any] | Sequence[str] | str | None
     """Any option that `autofit doctor` lists, by its name."""
+    stock: bool | None
+    """Only recipes that the config files and the arguments of `from_pretrained` can say."""
     lora_rank: int | None
     """Default: 16. Alpha is twice that."""
     lora_targets: str | Sequence[str] | None

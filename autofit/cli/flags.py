@@ -52,6 +52,7 @@ _SHARED: list[Flag] = [
     ("compile", "LIST", "off, on"),
     ("packing", "LIST", "off, on"),
     ("pin", "NAME=VALUE", "Any option that `doctor` lists. Repeatable."),
+    ("stock", None, "Only recipes that config files and from_pretrained can say."),
     ("lora_rank", "N", "Default: 16. Alpha is twice that."),
     ("lora_targets", "LIST", "Default: every linear layer but the head."),
     # Running.

@@ -31,8 +31,6 @@ class Environment:
     card: Card | None = None
     # The type that the checkpoint was saved in.
     stored_dtype: str = "float32"
-    # What the installed transformers calls checkpointing.
-    checkpointing_argument: str = "gradient_checkpointing"
     # The PEFT config of the adapter that training goes on from.
     adapter: dict[str, Any] | None = None
 

@@ -72,7 +72,7 @@ def read(files: Files, environment: Environment, edits: Mapping[ConfigFile, Edit
     arguments = launcher.over(arguments) if launcher else arguments
     if deepspeed is not None:
         arguments = deepspeed.arguments(arguments, Ranks(environment.world_size))
-    training = _completed(arguments, environment)
+    training = _completed(arguments)
     setup = Setup(training=training, deepspeed=deepspeed.config if deepspeed else None)
     setup = framework.complete(setup, settings, environment)
     # A saved adapter brings its own rank and targets.
@@ -147,15 +147,14 @@ def _is_uncut(files: Files) -> bool:
     return any(value_at(document.values, keys) is None for keys, document in places)
 
 
-def _completed(arguments: dict[str, Any], environment: Environment) -> dict[str, Any]:
+def _completed(arguments: dict[str, Any]) -> dict[str, Any]:
     """Without TrainingArguments, the rest is plain training."""
     plain = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1, "fp16": False, "bf16": False}
     arguments = plain | arguments
     if arguments["fp16"] and arguments["bf16"]:
         raise BadInput("the config sets both fp16 and bf16, which Trainer refuses; keep one")
     arguments.setdefault("per_device_eval_batch_size", arguments["per_device_train_batch_size"])
-    name = environment.checkpointing_argument
-    return {key.replace("gradient_checkpointing", name): value for key, value in arguments.items()}
+    return arguments
 
 
 def _check(setup: Setup, settings: Settings) -> None:

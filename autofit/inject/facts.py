@@ -61,8 +61,7 @@ def describe_weights(model: Any) -> ModelFacts:
         from_transformers=False,
     )
     if "transformers.modeling_utils" in sys.modules:  # A loop of the user's own may not have it.
-        name, keywords = _checkpointing()
-        facts = facts.replace(checkpointing_argument=name, checkpointing_keywords=keywords)
+        facts = facts.replace(checkpointing_keywords=_checkpointing()[1])
     return facts
 
 
@@ -96,7 +95,12 @@ def describe_model(model: Any) -> ModelFacts:
 def describe_trainer(trainer: Any) -> ModelFacts:
     """The model of a user's own Trainer, whose class stands for the task. Only a pass can show what its loss is."""
     model = pretrained_in(trainer.model)
-    facts = describe_model(trainer.model).replace(from_trl=is_from_trl(trainer), sums_tokens=False)
+    facts = describe_model(trainer.model).replace(
+        from_trl=is_from_trl(trainer),
+        sums_tokens=False,
+        has_adapters=hasattr(trainer.model, "peft_config"),
+        checkpointing_argument=_checkpointing()[0],
+    )
     if model is None:
         return facts
     # Inside a module of the user's own it may serve any task.

@@ -22,6 +22,10 @@ class FileSpace(Space):
         written = self._through_file(wanted)
         return wanted if written is None else self._on_base(written)
 
+    def code(self, recipe: Recipe) -> list[str]:
+        """A recipe is what the file makes of it."""
+        return []
+
     def cost(self, recipe: Recipe) -> int:
         """Of equally fast recipes, the one that changes least in the file wins."""
         return distance(self.own, recipe) + super().cost(recipe)

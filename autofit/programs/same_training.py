@@ -4,25 +4,15 @@ from autofit.configs.files import Files
 from autofit.configs.settings import UserConfig
 from autofit.job import Job
 from autofit.plugin import Context
-from autofit.registry import registry
 from autofit.result import Candidate, load_ratio
 from autofit.search.program import ResolvedJob
-from autofit.search.space import BATCH
+from autofit.search.space import BATCH, counts_labels
 from autofit.setup import Setup
 
 # The samples that a classifier is taken to be evaluated on, where nothing tells: ImageNet's validation set.
 USUAL_EVALUATION = 50_000
 _ONE_PREDICTION = ("sequence-classification", "image-classification")
 _LESS = "set batch_eval_metrics, which keeps one batch of them"
-
-
-def counts_labels(setup: Setup, context: Context) -> bool:
-    """Whether the loss is divided by the labels of the whole step, so that any micro-batch gives one gradient."""
-    names = {name for name, strategy in registry().strategies.items() if strategy.key == BATCH}
-    model = context.model
-    return bool(setup.framework.get("tiled_loss")) or (
-        model.from_transformers and not names & model.refusals.keys()
-    )
 
 
 def why_batch_stays(files: Files, setup: Setup, context: Context) -> str | None:

@@ -21,7 +21,17 @@ from autofit.programs.file_space import FileSpace
 from autofit.registry import registry
 from autofit.result import Candidate
 from autofit.search.program import ResolvedJob
-from autofit.search.space import ACCUM, BATCH, METHOD, RATE, Space, UserSettings, recipe_of, without_logits
+from autofit.search.space import (
+    ACCUM,
+    BATCH,
+    METHOD,
+    RATE,
+    Space,
+    UserSettings,
+    counts_labels,
+    recipe_of,
+    without_logits,
+)
 from autofit.setup import Setup, Value
 
 # The task that the frameworks' files describe.
@@ -73,13 +83,7 @@ class OwnSettings:
         stored = DTYPES.get(
             str(self.model_config.get("dtype") or self.model_config.get("torch_dtype")), "float32"
         )
-        return Environment(
-            context.budget.world_size,
-            context.budget.card,
-            stored,
-            context.model.checkpointing_argument,
-            context.model.adapter,
-        )
+        return Environment(context.budget.world_size, context.budget.card, stored, context.model.adapter)
 
     def config(self, context: Context) -> UserConfig | None:
         if self.files is None:
@@ -98,6 +102,8 @@ class OwnSettings:
         return bool(self.framework.name or (self.files and self.files.flat and self.files.flat[0].path))
 
     def space(self, context: Context) -> Space:
+        if context.job.stock and context.model.task == "embedding":
+            raise BadInput("no stock Trainer has the loss of the task embedding; leave out --stock")
         if self.files is None and self.emit is None:
             return Space(context)
         config, name = self.config(context), f"{self.framework.title or 'Trainer'}'s config"
@@ -263,7 +269,7 @@ def own_setup(settings: OwnSettings, context: Context) -> Setup | None:
     config = settings.config(context)
     if config is None or not config.states_batch:
         return None
-    return config.setup.replace(counts_labels=same_training.counts_labels(config.setup, context))
+    return config.setup.replace(counts_labels=counts_labels(config.setup, context))
 
 
 def why_no_verdict(

@@ -26,7 +26,6 @@ _COMMON = {
     "dataloader_num_workers": 0,
     "auto_find_batch_size": False,
     "torch_compile": False,
-    "use_cache": False,
     # Whatever evaluation keeps goes to RAM, so the card holds the same however long it is.
     "eval_accumulation_steps": 1,
 }
@@ -81,6 +80,26 @@ def without_logits(setup: Setup, context: Context) -> Iterator[tuple[str, Option
                 yield strategy.key, option
 
 
+def counts_labels(setup: Setup, context: Context) -> bool:
+    """Whether the loss is divided by the labels of the whole step, so that any micro-batch gives one gradient."""
+    names = {name for name, strategy in registry().strategies.items() if strategy.key == BATCH}
+    model = context.model
+    return bool(setup.framework.get("tiled_loss")) or (
+        model.from_transformers and not names & model.refusals.keys()
+    )
+
+
+def code_of(setup: Setup) -> list[str]:
+    """In words, each part of it that needs code."""
+    strategies = registry().strategies
+    parts = [(name in strategies and strategies[name].code) or f"the strategy {name}" for name in setup.hooks]
+    if setup.expands_segments:
+        parts.append("the allocator's expandable segments")
+    if setup.shards_while_loading:
+        parts.append("loading shard by shard")
+    return parts
+
+
 def distance(first: Recipe, second: Recipe) -> int:
     """In how many choices, the batch apart, two recipes differ."""
     return sum(value != second.get(key) for key, value in first.items() if key not in (BATCH, ACCUM))
@@ -109,6 +128,7 @@ class Space:
         self.offered: dict[str, dict[Value, Choice]] = {}
         self._unavailable: dict[str, dict[str, str]] = {}
         self.notes: list[str] = []
+        self._code: dict[tuple[Value, ...], list[str]] = {}
         self._strategies: dict[tuple[str, Value], Strategy] = {}
         own = recipe_of(given.setup, context) if given and given.setup else {}
         working = (
@@ -227,7 +247,7 @@ class Space:
             found: dict[tuple[Value, ...], tuple[Recipe, When]] = {}
             for asked, when in self._walk(keys, choices, {}, When.ALWAYS, unrequested):
                 recipe = self._as_written(asked)
-                if recipe is not None and recipe[METHOD] == method:
+                if recipe is not None and recipe[METHOD] == method and not self._why_not_stock(recipe):
                     found[identity(recipe)] = (
                         recipe,
                         min(when, found.get(identity(recipe), (recipe, when))[1]),
@@ -282,7 +302,18 @@ class Space:
         for key, reason in self._conflicts(recipe):
             if (key, reason) not in self._own_conflicts:
                 return f"{as_flag(key, recipe[key])}: {reason}"
-        return None
+        return self._why_not_stock(recipe)
+
+    def code(self, recipe: Recipe) -> list[str]:
+        """Its parts that need code. They are the same at every batch size, and it need not have one."""
+        if (name := identity(recipe)) not in self._code:
+            self._code[name] = code_of(self.setup({**recipe, BATCH: self.own.get(BATCH, 1)}))
+        return self._code[name]
+
+    def _why_not_stock(self, recipe: Recipe) -> str | None:
+        if not (self.context.job.stock and (parts := self.code(recipe))):
+            return None
+        return f"No config file can say {parts[0]}; leave out --stock, or change the pins."
 
     def nearest(self, recipe: Recipe, fixed: Mapping[str, Value]) -> Recipe | None:
         """The valid recipe that has these values, and otherwise differs least from `recipe`."""
@@ -318,6 +349,8 @@ class Space:
         pins = [
             as_flag(key, ",".join(words)) for key, words in self.context.job.pins.items() if key not in held
         ]
+        if self.context.job.stock:
+            pins.insert(0, "--stock")
         return BadInput(f"no recipe has {' '.join(pins) or 'your own settings'}. {reason}")
 
     def batches(self) -> list[tuple[int, int]]:
@@ -361,7 +394,8 @@ class Space:
     @cached_property
     def _own_applied(self) -> Setup:
         """Under a job with no flags, so that a flag such as the LoRA rank counts as a change."""
-        job = Job(model=self.context.job.model, effective_batch=self.context.job.effective_batch)
+        asked = self.context.job
+        job = Job(model=asked.model, effective_batch=asked.effective_batch, stock=asked.stock)
         return self._applied(self.own, replace(self.context, job=job))
 
     def _on_base(self, setup: Setup) -> Setup:
@@ -369,6 +403,8 @@ class Space:
         return setup.replace(
             training={**_COMMON, "use_cpu": on_cpu, **setup.training},
             env=LOADING_ENV | (CPU_ENV if on_cpu else {}) | setup.env,
+            counts_labels=counts_labels(setup, self.context),
+            stock=self.context.job.stock,
         )
 
     def _applied(self, recipe: Recipe, context: Context) -> Setup:
@@ -400,6 +436,7 @@ class Space:
             gives_up=[option.gives_up for option in options if option.gives_up],
             cost=self.cost(recipe),
             lossy_cost=self.lossy_cost(recipe),
+            needs_code=bool(self.code(recipe)),
         )
 
     def savings(self, recipe: Recipe) -> float:
