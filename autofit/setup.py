@@ -61,6 +61,8 @@ class Setup(Plain):
     returns_logits: bool = True
     # True where a row holds several samples, so that no time goes to padding.
     packs: bool = False
+    # False where a batch with no padding takes more memory than one with some, and so is the worst batch.
+    pads: bool = True
     # The samples whose predictions one evaluation piles up for compute_metrics: builtin/predictions.py.
     kept_predictions: int = 0
     # True where the model divides its loss by the labels of the whole step.
@@ -209,6 +211,9 @@ class Workload(Plain):
     seq_len: int
     target_len: int | None = None
     overrides: dict[str, Any] = field(default_factory=dict)
+    # For a script that calls from_pretrained itself: the class, and what differs from the model's own config.
+    auto_class: str = ""
+    config_changes: dict[str, Any] = field(default_factory=dict)
     text_column: str | None = None
     # True where the lengths are autofit's defaults, which the user did not choose and the model does not require.
     default_lengths: bool = False

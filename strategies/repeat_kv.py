@@ -45,7 +45,15 @@ class RepeatKv(Strategy):
         return None
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
-        return setup.merge(hooks={self.name: value}) if value == "on" else setup
+        if value == "on":
+            return setup.merge(hooks={self.name: value})
+        card = context.card
+        if card and context.model.grouped_heads and recipe["attention"] == "sdpa":
+            # With a mask transformers repeats them itself, so only a batch with no padding falls back.
+            has_flash = card.has_flash_attention and context.budget.system == "linux"
+            if torch_version() < GROUPED_SINCE and (recipe["precision"] == "fp32" or not has_flash):
+                return setup.replace(pads=False)
+        return setup
 
     def prepare(self, value: Value, model: Any) -> None:
         from transformers import AttentionInterface

@@ -19,6 +19,9 @@ lookup("trl:DPOTrainer._prepare_dataset")
 
 
 class PreferenceTrainer(WeightedTrainer, DPOTrainer):  # type: ignore[misc]
+    # Whether it keeps to what TRL's own does with memory.
+    is_stock = False
+
     @classmethod
     def of(cls, trainable: Trainable, setup: Setup, device: Device, **parts: Any) -> Any:
         # Under LoRA the reference is the model without its adapter.
@@ -35,14 +38,22 @@ class PreferenceTrainer(WeightedTrainer, DPOTrainer):  # type: ignore[misc]
             **parts,
         )
         trainer.train_dataset, trainer.processing_class = rows, tokenizer
-        if setup.peft and trainable.workload.adapter is None and "ref" in trainer.model.peft_config:
+        trainer.is_stock = setup.stock
+        if (
+            not (setup.stock or trainable.workload.adapter)
+            and setup.peft
+            and "ref" in trainer.model.peft_config
+        ):
             trainer.model.delete_adapter("ref")  # TRL's copy of an adapter that does nothing yet.
         return trainer
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         # TRL turns checkpointing off for the reference, and then on again for every layer and with no offload.
         with ExitStack() as stack:
-            replace("trl.trainer.dpo_trainer:disable_gradient_checkpointing", lambda *_: nullcontext(), stack)
+            if not self.is_stock:
+                replace(
+                    "trl.trainer.dpo_trainer:disable_gradient_checkpointing", lambda *_: nullcontext(), stack
+                )
             return super().compute_loss(*args, **kwargs)
 
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:

@@ -15,8 +15,9 @@ from autofit.builtin.task_choice import require_same_task
 from autofit.data.labels import Classes
 from autofit.description import Description
 from autofit.devices.base import Device
+from autofit.inject import one_row
 from autofit.job import Job
-from autofit.models import adapter, language, loading
+from autofit.models import adapter, language, loading, quantization
 from autofit.models.config import load_config
 from autofit.setup import Setup, Workload
 from autofit.tasks import Task, get_task
@@ -55,7 +56,14 @@ class TrainableTask(Trainable):
         return load_processor(self.workload)
 
     def describe(self, job: Job, data: Any) -> Description:
-        return describe.describe_task(job, self.workload, data)
+        description = describe.describe_task(job, self.workload, data)
+        workload = description.workload
+        config = load_config(workload)
+        auto_class, changes = (
+            get_task(workload.task).auto_class_for(config),
+            _config_changes(workload, config),
+        )
+        return description.replace(workload=workload.replace(auto_class=auto_class, config_changes=changes))
 
     def load(self, setup: Setup, device: Device) -> Any:
         self._is_loaded = True
@@ -71,7 +79,14 @@ class TrainableTask(Trainable):
 
     def worst_batch(self, size: int) -> Batch:
         rows = [self.task.sample(self.config, self.workload, index) for index in range(size)]
-        return self.task.collate(rows, self.config, self.workload)
+        batch = self.task.collate(rows, self.config, self.workload)
+        if self.task.peft_task == "CAUSAL_LM":
+            # As from a stock collator, where every row after the first is a token short.
+            batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+            for name, fill in (("attention_mask", 0), ("completion_mask", 0), ("labels", IGNORED)):
+                if name in batch:
+                    batch[name][1:, -1] = fill
+        return batch
 
     def dataset(self, data: Any, *, held_out: bool = False, most: int | None = None) -> Any:
         from autofit.samples.dataset import Samples, samples_of
@@ -125,14 +140,13 @@ class TrainableTask(Trainable):
         return batch
 
     def _without_mask(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """A causal model is fitted with no mask. Padding on the right needs none, and gives the same loss."""
+        """A causal model is faster with no mask, and a batch of one row was fitted with none."""
         mask = batch.get("attention_mask")
         if self.task.peft_task != "CAUSAL_LM" or not isinstance(mask, torch.Tensor):
             return batch
-        is_padded_right = mask.dim() == 2 and bool((mask[:, 1:] <= mask[:, :-1]).all())
-        if is_padded_right and ("labels" not in batch or bool((batch["labels"][mask == 0] == IGNORED).all())):
+        if one_row.is_needless(mask, batch):
             del batch["attention_mask"]
-        else:
+        elif len(mask) == 1 or mask.dim() != 2:
             _warn("passes an attention mask, which the fit did not; it takes more memory at long lengths")
         return batch
 
@@ -148,6 +162,28 @@ class TrainableTask(Trainable):
         model = peft.get_peft_model(base, peft.PeftConfig.from_pretrained(str(checkpoint)))
         wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
         return [name for name, tensor in wanted.items() if saved.get(name) != list(tensor.shape)]
+
+
+def _config_changes(workload: Workload, config: Any) -> dict[str, Any]:
+    """The keywords with which from_pretrained would make this config of the model's own."""
+    own = load_config(workload.replace(overrides={}, task=""))
+    if hasattr(text := own.get_text_config(), "use_cache"):
+        text.use_cache = True
+    changes = _differing(own, config)
+    if quantization.stored(config):
+        changes["quantization_config"] = quantization.for_loading(config, Setup())
+    return changes
+
+
+def _differing(old: Any, new: Any) -> dict[str, Any]:
+    """The names of the classes are left to the script, which makes the labels."""
+    before = old.to_dict()
+    found = {
+        key: _differing(getattr(old, key), getattr(new, key)) if key in new.sub_configs else value
+        for key, value in new.to_dict().items()
+        if value != before.get(key) and key not in ("id2label", "label2id")
+    }
+    return found | ({"num_labels": new.num_labels} if new.num_labels != old.num_labels else {})
 
 
 def _warn(what: str) -> None:

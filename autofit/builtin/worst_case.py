@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from autofit.builtin.assembly import Assembly
+from autofit.builtin.base import Batch, Trainable
 from autofit.builtin.predictions import Pile, Shape
 from autofit.inject.observe.driver import UNDISTURBED
 from autofit.inject.phases import Callback, Phases
 from autofit.models import frameworks
 from autofit.nested import map_nested, tensors_in
-from autofit.setup import merged
+from autofit.setup import Setup, merged
 
 Mark = Callable[[str, int, int], None]
 
@@ -50,6 +51,14 @@ def for_steps(steps: int, *, saves: bool) -> dict[str, Any]:
     return {"max_steps": steps, "save_steps": steps, **(ending if saves else {})}
 
 
+def worst_batch(trainable: Trainable, setup: Setup, size: int) -> Batch:
+    """Of the batches that a stock collator makes, or a framework's, the one that takes the most memory."""
+    batch = trainable.worst_batch(size)
+    if (setup.framework or not setup.pads) and "attention_mask" in batch:
+        batch = {**batch, "attention_mask": torch.ones_like(batch["attention_mask"])}
+    return frameworks.worst_batch(batch, setup)
+
+
 def trainer_of(
     assembly: Assembly,
     output: str,
@@ -68,7 +77,7 @@ def trainer_of(
     setup, ranks = assembly.setup, assembly.device.budget.ranks.data_parallel
     accumulation = min(setup.grad_accum, most_micro_steps or setup.grad_accum)
     evaluated = setup.eval_batch_size * ranks * evaluation_batches
-    worst = cache(lambda size: frameworks.worst_batch(assembly.trainable.worst_batch(size), setup))
+    worst = cache(lambda size: worst_batch(assembly.trainable, setup, size))
 
     def collate(rows: Sequence[int]) -> Any:
         if samples is not None:

@@ -37,6 +37,8 @@ def advise(resolved: ResolvedJob, result: SearchResult, misses: Sequence[Candida
     if held := _held_by_others(resolved, nearest):
         lines[0] += f" It fits once {held} is free."
     adviser = _Adviser(resolved, nearest)
+    if resolved.job.stock and (fit := adviser.search(resolved.job.replace(stock=False))):
+        lines[0] += f" Without --stock, {fit.label} fits (predicted)."
     changes = (*adviser.unpinned(), *adviser.shorter(), *adviser.larger(misses), *adviser.more_gpus())
     return lines + [f"{flags}: then {candidate.label} fits (predicted)" for flags, candidate in changes]
 
@@ -78,7 +80,7 @@ class _Adviser:
             return candidate if self._has_room(resolved, candidate) else None
         return None
 
-    def _search(self, job: Job) -> Candidate | None:
+    def search(self, job: Job) -> Candidate | None:
         """The fit that gives up least."""
         with suppress(BadInput):
             search = Search(self.resolved.program.resolve(job.replace(prefer="speed")), None, Progress())
@@ -92,7 +94,7 @@ class _Adviser:
         pins = self.job.pins
         for freed in ([[key] for key in pins], [list(pins)] if len(pins) > 1 else []):
             fits = [
-                self._search(self.job.replace(pins={key: pins[key] for key in pins if key not in keys}))
+                self.search(self.job.replace(pins={key: pins[key] for key in pins if key not in keys}))
                 for keys in freed
             ]
             for fit in filter(None, fits):
@@ -182,6 +184,6 @@ class _Adviser:
         for count in GPU_COUNTS:
             least_bytes = rest_bytes + weight_bytes / (count * budget.nodes)
             job = self.job.replace(gpus=count).pinned(**{METHOD: miss.recipe[METHOD]})
-            if count > budget.gpus and least_bytes < budget.vram_bytes and (fit := self._search(job)):
+            if count > budget.gpus and least_bytes < budget.vram_bytes and (fit := self.search(job)):
                 yield f"--gpus {count}", fit
                 return

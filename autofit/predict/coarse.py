@@ -8,6 +8,7 @@ A coarse estimate only orders and prunes candidates: whatever is said to fit has
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from heapq import nlargest
 from typing import cast
 
@@ -20,6 +21,7 @@ from autofit.hardware.budget import Budget
 from autofit.models.config import config_at_depth
 from autofit.predict.dry_run import fixed_ram, kept_dry_run
 from autofit.setup import Setup, Workload
+from autofit.trace import padding
 from autofit.trace.base import WINDOWS, Place, Trace
 from autofit.trace.replay import host_copies
 from autofit.trace.timing import Floats, Hardware, step_seconds
@@ -47,6 +49,8 @@ def estimate(
     facts: ModelFacts,
     batches: Sequence[tuple[int, int]],
     one_sample: bool = False,
+    *,
+    adds_masks: bool = False,
 ) -> list[list[float]]:
     """One column for each (batch size, accumulation). Rows: VRAM by window, RAM by window, and step time.
 
@@ -57,6 +61,10 @@ def estimate(
         ends = (_offloading_to(device, setup) for device in ("cpu", "none"))
         whole, none = (np.array(estimate(trainable, end, budget, facts, batches, one_sample)) for end in ends)
         return cast(list[list[float]], (share * whole + (1 - share) * none).tolist())
+    if padding.spares_one_row(setup, facts):  # One trace with no padding serves both kinds of batch.
+        unpadded = partial(estimate, trainable, setup.replace(pads=False), budget, facts, batches, one_sample)
+        is_one = [size == 1 for size, _ in batches]
+        return cast(list[list[float]], np.where(is_one, unpadded(), unpadded(adds_masks=True)).tolist())
     sizes, accums = (np.array(column, dtype=float) for column in zip(*batches, strict=True))
     prime = 1 if one_sample else _prime(facts, trainable.workload, setup)
     batch = {"per_device_train_batch_size": prime, "per_device_eval_batch_size": prime}
@@ -73,6 +81,7 @@ def estimate(
             )
         with triton_kernels.chunks_in_multiples_of(prime, setup):
             trace = kept_dry_run(trainable, shrunk, budget, steps=1)
+        trace = padding.padded(trace) if adds_masks else trace
         pinned.append(_pinned_sizes(trace))
         device, host = (_peaks(trace, on_card, prime, factors, budget.gpus) for on_card in (True, False))
         if one_sample:
@@ -97,6 +106,8 @@ def estimate(
         peaks[-2:, accums == 1] = peaks[1:3, accums == 1]
         if side == 0 and budget.on_gpu:
             peaks[_PASSES] += _prefetched_bytes(setup, facts)
+        if adds_masks and side == (0 if budget.on_gpu else 1):  # Each layer's bias is made from one of these.
+            peaks[_PASSES] += sizes * trainable.workload.seq_len**2
         rows += (peaks + fixed[side]).tolist()
     return [*rows, np.maximum(far[2] + reach * (far[2] - near[2]), far[2]).tolist()]
 

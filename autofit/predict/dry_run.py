@@ -98,5 +98,6 @@ def fixed_ram(setup: Setup, budget: Budget) -> dict[str, int]:
         per_rank += BITSANDBYTES_BYTES
     if budget.on_gpu:
         per_rank += CUDA_HOST_BYTES
-    launcher = LAUNCHER_BYTES + build if budget.world_size > 1 else 0
+    is_sharded = setup.deepspeed is not None or setup.fsdp is not None  # A stock script then needs torchrun.
+    launcher = LAUNCHER_BYTES + build if budget.world_size > 1 or (setup.stock and is_sharded) else 0
     return {"libraries": per_rank * budget.gpus + launcher}

@@ -20,7 +20,7 @@ class FileSpace(Space):
     def whole_setup(self, recipe: Recipe) -> Setup:
         wanted = super().whole_setup(recipe)
         written = self._through_file(wanted)
-        return wanted if written is None else self._on_base(written)
+        return wanted if written is None else self._on_base(written).replace(pads=wanted.pads)
 
     def code(self, recipe: Recipe) -> list[str]:
         """A recipe is what the file makes of it."""

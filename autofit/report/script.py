@@ -1,72 +1,74 @@
-"""The code that gives a user's own script the winning recipe."""
+"""How a user's own script gets the winning recipe."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from autofit.devices.base import MMAP_THRESHOLD_BYTES
-from autofit.export.folder import ARGUMENTS, PEFT
+from autofit.export.folder import RESULT
+from autofit.report.stock_script import needs_launcher, stock_script
 from autofit.result import SearchResult
+from autofit.search.space import code_of
 from autofit.setup import Setup
 from autofit.tasks import get_task
 
 
-def own_script(result: SearchResult, folder: str) -> list[str]:
-    """Lines of Python that make `args` and `model`. They need autofit only where no library setting does the same."""
-    setup, workload = result.setup, result.workload
-    assert setup is not None
-    task = get_task(workload.task)
-    has_hooks = any(value != "float32" for value in setup.hooks.values())
-    needs_autofit = has_hooks or setup.framework or workload.adapter
-    if needs_autofit:
-        lines, hints = ["import autofit", f"best = autofit.load({folder!r}).best"], []
-        lines.append("args, model = best.training_arguments(), best.load_model()")
-    else:
-        lines, hints = list(_plain(result, setup, folder)), list(result.by_hand)
-    if task.has_length:
-        hints.append(f"cut samples to {workload.seq_len} tokens")
+def heading(result: SearchResult) -> str:
+    workload = result.workload
+    has_length = get_task(workload.task).has_length
+    cuts = [f"samples cut to {workload.seq_len} tokens"] if has_length else []
     if workload.target_len:
-        hints.append(f"cut targets to {workload.target_len} tokens")
-    if task.peft_task == "CAUSAL_LM":
-        hints.append("pad on the right, and pass no attention_mask")
-    if not (needs_autofit or result.budget.on_gpu):
-        hints.append(f"start Python with MALLOC_MMAP_THRESHOLD_={MMAP_THRESHOLD_BYTES}")
-    return lines + [f"# {' '.join((hint[:1].upper() + hint[1:]).split())}." for hint in hints]
+        cuts.append(f"targets {'' if cuts else 'cut '}to {workload.target_len}")
+    whose = "TRL's DPOTrainer in " if workload.task == "dpo" else ""
+    return f"For {whose}a script of your own" + (f", with {' and '.join(cuts)}" if cuts else "")
 
 
-def _plain(result: SearchResult, setup: Setup, folder: str) -> Iterator[str]:
-    workload, task = result.workload, get_task(result.workload.task)
+def own_script(result: SearchResult, folder: str) -> list[str]:
+    """Lines of Python that make `model` and `args`, from the working directory."""
+    if result.setup is not None and result.setup.stock:
+        return list(stock_script(result, folder))
+    if result.workload.task == "embedding":  # No stock Trainer has its loss.
+        return ["import autofit", f"trainer = autofit.load({folder!r}).best.trainer(train_dataset=data)"]
+    if folder == "." or Path(folder).resolve() == Path.cwd():
+        first = "import recipe"
+    else:
+        first = f"import sys; sys.path.insert(0, {folder!r}); import recipe"
+    # An export of an earlier release has no recipe.py. The page's folder is ".", wherever it is written.
+    if folder != "." and Path(folder, RESULT).exists() and not Path(folder, "recipe.py").exists():
+        first = f"import autofit; recipe = autofit.load({folder!r}).best"
+    return [first, "model, args = recipe.load_model(), recipe.training_arguments()"]
 
-    def read(name: str) -> str:
-        return f"json.load(open({f'{folder}/{name}'!r}))"
 
-    keywords = {**setup.model, **workload.overrides}
-    if workload.revision:
-        keywords["revision"] = workload.revision
-    if workload.overrides:
-        keywords["ignore_mismatched_sizes"] = True
-    if result.budget.on_gpu and result.budget.world_size == 1 and not setup.deepspeed:
-        keywords["device_map"] = {"": 0}
-    yield "import json, os"
-    yield from (f"os.environ[{name!r}] = {value!r}" for name, value in setup.env.items())
-    yield "import transformers"
-    yield f"settings = {read(ARGUMENTS)}"
-    yield "args = transformers.TrainingArguments(**settings)"
-    yield f"model = transformers.{task.auto_class}.from_pretrained("
-    yield f"    {workload.model!r},"
-    for name, value in keywords.items():
-        if name == "quantization_config":
-            yield f"    {name}=transformers.BitsAndBytesConfig("
-            yield from (f"        {key}={part!r}," for key, part in value.items())
-            yield "    ),"
-        else:
-            yield f"    {name}={value!r}," if name.isidentifier() else f"    **{ {name: value}!r},"
-    yield ")"
-    if setup.grad_accum > 1 and task.peft_task != "CAUSAL_LM":
-        yield "model.accepts_loss_kwargs = False  # Trainer then averages the micro-batches."
-    if setup.peft is not None:
-        yield "import peft"
-        yield f"adapter = {read(PEFT)}"
-        yield "model = peft.get_peft_model(model, peft.get_peft_config(adapter))"
-    if setup.hooks:
-        yield "for weight in model.parameters():"
-        yield "    if weight.requires_grad:"
-        yield "        weight.data = weight.data.float()"
+def remarks(result: SearchResult) -> Iterator[str]:
+    """The sentences that follow those lines."""
+    setup, budget = result.setup or Setup(), result.budget
+    launcher = f"torchrun --standalone --nproc-per-node {budget.gpus}"
+    if budget.nodes > 1:
+        launcher = f"torchrun --nnodes {budget.nodes} --nproc-per-node {budget.gpus}"
+    if not setup.stock:
+        *others, last = _lacking(result, setup)
+        yield f"The JSON files alone lack {', '.join(others)}{' and ' if others else ''}{last}."
+    elif get_task(result.workload.task).has_length:
+        yield "Pad each batch to its longest sample, as a stock collator does."
+    if setup.stock:
+        yield from (f"{hint[:1].upper()}{hint[1:]}." for hint in result.by_hand)
+    if budget.world_size > 1 or (setup.stock and needs_launcher(result)):
+        yield f"Start it with `{launcher}`."
+    if setup.stock and not budget.on_gpu:
+        yield f"Set MALLOC_MMAP_THRESHOLD_={MMAP_THRESHOLD_BYTES} before Python starts."
+
+
+def _lacking(result: SearchResult, setup: Setup) -> Iterator[str]:
+    yield "the dtype"
+    if quantization := setup.model.get("quantization_config"):
+        yield f"{8 if quantization.get('load_in_8bit') else 4}-bit loading"
+    if setup.model.get("attn_implementation", "sdpa") != "sdpa":
+        yield "the attention kernel"
+    if result.workload.adapter:
+        yield "the adapter's weights"
+    yield from code_of(setup)
+    if result.workload.task == "embedding":
+        yield "the contrastive loss"
+    elif not setup.counts_labels and setup.grad_accum > 1 and result.workload.task != "dpo":
+        yield "the averaging of micro-batches"
+    if setup.deepspeed is not None and result.budget.world_size == 1:
+        yield "a launcher for DeepSpeed"

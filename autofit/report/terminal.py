@@ -92,12 +92,13 @@ def _next_steps(result: SearchResult, folder: str, verbose: bool, data: Any) -> 
         diff = changes.diff(result)
         yield line("\nWhat changes:" if diff else "\nNothing has to change.")
         yield from map(unwrapped, diff)
-    elif verbose and (code := words.own_script_code(result, folder)):
-        yield line("\nFor a script of your own:")
-        yield from (unwrapped(f"  {text}") for text in code)
     more = "" if verbose else "; --verbose and its report.html show more"
     yield unwrapped(f"\nExported to {folder}{more}")
     yield from _other_rows(result, folder)
+    if result.workload.task != COMMAND_TASK and (script := words.own_script(result, folder)):
+        yield line(f"{script.heading}:")
+        yield from (unwrapped(f"  {text}") for text in script.code)
+        yield from map(indented, script.remarks)
     for purpose, command in words.commands(result, folder, data, every=verbose):
         yield unwrapped(f"{purpose}:\n  {command}")
 
@@ -189,6 +190,8 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
         ):
             share = (candidate.samples_per_s or 0) / (result.candidates[0].samples_per_s or 1)
             what = "; ".join(candidate.gives_up) or "nothing"
+            if candidate.needs_code and share > 1:
+                what += ". It needs code of autofit's, and is not enough faster to win"
             yield line(
                 f"#{number} gives up{' least' if is_least else ''}, at {share:.0%} of the winner's speed: {what}."
             )

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from autofit.export.folder import ACCELERATE, SCRIPT
 from autofit.hardware.budget import Budget
 from autofit.phrases import KIND_NAMES, shell_word
-from autofit.report import changes
-from autofit.report.script import own_script
+from autofit.report import changes, script
 from autofit.result import Candidate, Document, Figures, SearchResult
 from autofit.setup import COMMAND_TASK, OWN_TASK
 from autofit.sizes import GIB, MIB, format_size
@@ -250,7 +249,17 @@ def commands(
     return steps
 
 
-def own_script_code(result: SearchResult, folder: str) -> list[str]:
+@dataclass(frozen=True)
+class OwnScript:
+    heading: str
+    code: list[str]
+    remarks: list[str]
+
+
+def own_script(result: SearchResult, folder: str) -> OwnScript | None:
+    """None where there is nothing to write into a script."""
     if result.workload.task == COMMAND_TASK:
-        return changes.diff(result)
-    return [] if result.setup is None or result.workload.task == OWN_TASK else own_script(result, folder)
+        return OwnScript("For a script of your own", diff, []) if (diff := changes.diff(result)) else None
+    if result.setup is None or result.workload.task == OWN_TASK:
+        return None
+    return OwnScript(script.heading(result), script.own_script(result, folder), list(script.remarks(result)))

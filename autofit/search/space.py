@@ -376,7 +376,7 @@ class Space:
         if self.given is None or self.given.setup is None:
             return setup.merge(training=_CONVENIENT)
         own = self._on_base(self.given.setup).patched(self._own_applied, setup)
-        own = own.merge(training=self.given.kept)
+        own = own.merge(training=self.given.kept).replace(pads=setup.pads)
         if recipe.get(METHOD) == self.own.get(METHOD) or RATE not in setup.training:
             return own
         return own.merge(training={RATE: self._rate(self.given.kept.get(RATE), setup.training[RATE])})

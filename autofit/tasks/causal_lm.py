@@ -49,7 +49,7 @@ class CausalLm(Task):
 
     def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
         # No attention mask: no token attends to padding on its right, so the loss is the same,
-        # and the attention kernel does not depend on whether a batch happens to be padded.
+        # and sdpa may take a faster kernel. The figures hold with a mask too: builtin/task.py, worst_batch.
         ids = [tokens.unpadded(row, "input_ids") for row in rows]
         labels = [tokens.unpadded(row, "labels", "input_ids") for row in rows]
         return {

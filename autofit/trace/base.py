@@ -24,6 +24,8 @@ class Work(NamedTuple):
     moved_bytes: tuple[int, ...]
     # True where it is known not to grow with the batch.
     is_fixed: bool = False
+    # For causal attention with no mask: the bytes that it would hold beyond its own with one. See padding.py.
+    mask_bytes: int = 0
 
     def over_the_bus(self, is_pinned: bool) -> "Work":
         """As a copy between the host and the card."""
@@ -50,6 +52,8 @@ class Trace:
     kinds: list[str] = field(default_factory=list)
     # The blocks that were not made on the default stream, each with its stream's number.
     streams: dict[int, int] = field(default_factory=dict)
+    # Each Work.mask_bytes of a forward pass, by a block that lives as long as those bytes would.
+    masks: dict[int, int] = field(default_factory=dict)
     # A block's number where it is made, and the number's complement (~n) where it is freed.
     events: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)

@@ -100,8 +100,8 @@ def host_copies(kind: str, ranks: int) -> int:
 def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
     context = budget.context_bytes(setup)
     limit = budget.vram_limit_bytes
-    if setup.framework and limit is not None and budget.card is not None:
-        # A framework sets no cap, so its cache grows until the card is full.
+    if (setup.framework or setup.stock) and limit is not None and budget.card is not None:
+        # A framework or a stock script sets no cap, so its cache grows until the card is full.
         limit = budget.card.memory_bytes
     try:
         replay, retries = _play_all(trace, setup, budget, None if limit is None else limit - (context or 0))
@@ -149,10 +149,8 @@ def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
 
 def _play_all(trace: Trace, setup: Setup, budget: Budget, cap_bytes: int | None) -> tuple[Replay, int]:
     """Play it all, and then the last step again: training goes on in the cache that evaluation left."""
-    expandable = "expandable_segments:True" in setup.env.get("PYTORCH_CUDA_ALLOC_CONF", "")
-    replay = Replay(
-        trace, ExpandableAllocator(cap_bytes) if expandable else CachingAllocator(cap_bytes), budget.gpus
-    )
+    allocator = ExpandableAllocator(cap_bytes) if setup.expands_segments else CachingAllocator(cap_bytes)
+    replay = Replay(trace, allocator, budget.gpus)
     for index in range(len(trace.spans)):
         replay.play(index)
     step, earlier_retries = trace.last_step(), replay.allocator.retries

@@ -17,6 +17,11 @@ def verdict(trial: Trial, records: list[Record], usage: Usage) -> tuple[Outcome,
         return outcome, reason
     if (over := judge(usage, budget))[0] != "fits":
         return over
+    if trial.setup.stock and any(peak.retries for one in records for peak in one.peaks()):
+        return (
+            "gpu_oom",
+            "the allocator's cache grew to the limit, and with --stock nothing would stop it there",
+        )
     if outcome == "host_oom":
         return "crashed", f"this machine had too little RAM for the virtual run: {reason}"
     if outcome == "fits":

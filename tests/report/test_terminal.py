@@ -1,15 +1,13 @@
 """What the terminal says about a search."""
 
 import io
+import sys
 
-import pytest
 from rich.console import Console
-from strategy_lab import apart
 
-import autofit
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
-from autofit.report import terminal, words
+from autofit.report import terminal
 from autofit.result import Candidate, SearchResult
 from autofit.setup import Setup, Workload
 from autofit.sizes import GIB
@@ -26,15 +24,15 @@ def fit(label, method, speed, cost, ram_gb=2, batch=1):
     return Candidate(recipe=recipe, label=label, cost=cost, gives_up=[f"something worth {cost}"], **figures)
 
 
-def printed(candidates, **keywords):
+def printed(candidates, folder="out", setup=None, **keywords):
     result = SearchResult(
         budget=Budget(card=find_card("t4"), vram_bytes=14 * GIB),
         workload=Workload(model="org/model", task="causal-lm", seq_len=64),
         best=candidates[0],
         candidates=candidates,
-        setup=Setup(model={"dtype": "float16"}),
+        setup=setup or Setup(model={"dtype": "float16"}),
     )
-    terminal.show(result, Console(file=(text := io.StringIO()), width=80), "out", **keywords)
+    terminal.show(result, Console(file=(text := io.StringIO()), width=80), folder, **keywords)
     return text.getvalue()
 
 
@@ -59,23 +57,29 @@ def test_the_next_command_has_the_users_own_data():
     assert "out/train.py --data 'my notes.txt'" in printed([fit("full", "full", 1, 0)], data="my notes.txt")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "pins", [{"method": "lora", "loss": "standard"}, {"method": "full", "loss": "chunked"}], ids=str
-)
-def test_the_code_for_a_script_of_ones_own_runs(tiny_gpt2, tmp_path, pins):
-    folder = tmp_path / "it's out"
-    result = autofit.find(
-        tiny_gpt2, device="cpu", predict=True, seq_len=8, out=folder, precision="fp32", **pins
-    )
-    run_pasted(
-        code="\n".join(words.own_script_code(result._result, str(folder))),
-        has_adapters=pins["method"] == "lora",
-    )
+def test_the_lines_for_a_script_of_ones_own_are_python_whatever_the_folder_is_called(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setitem(sys.modules, "recipe", None)
+    for folder in ("it's \\ out\n", "autofit-out/a.b", "."):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / "recipe.py").write_text(f"load_model = training_arguments = lambda: {folder!r}")
+        lines = [line.strip() for line in printed([fit("full", "full", 1, 0)], folder).splitlines()]
+        at = lines.index("For a script of your own, with samples cut to 64 tokens:")
+        del sys.modules["recipe"]
+        sys.path[:] = [str(tmp_path)] if folder == "." else []
+        exec("\n".join(lines[at + 1 : at + 3]), names := {})
+        assert names["model"] == names["args"] == folder
 
 
-@apart
-def run_pasted(code, has_adapters):
-    exec(code, names := {})
-    assert names["args"].per_device_train_batch_size * names["args"].gradient_accumulation_steps == 32
-    assert any(not weight.requires_grad for weight in names["model"].parameters()) == has_adapters
+def test_one_line_says_what_the_json_lacks():
+    setup = Setup(
+        model={"dtype": "float16", "quantization_config": {"load_in_4bit": True}},
+        hooks={"chunked_loss": "chunked"},
+        env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+        deepspeed={},
+    )
+    assert (
+        "The JSON files alone lack the dtype, 4-bit loading, the chunked loss, the allocator's expandable "
+        "segments and a launcher for DeepSpeed."
+    ) in " ".join(printed([fit("full", "full", 1, 0)], setup=setup).split())

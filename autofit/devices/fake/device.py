@@ -79,7 +79,9 @@ class Fake(Device):
         if self.cap_bytes is None:
             return 2**62
         context_bytes = self.budget.context_bytes(self._setup) or 0
-        return self.cap_bytes - context_bytes - self.trace.live_bytes(Place.DEVICE)
+        card = self.budget.card
+        most_bytes = card.memory_bytes if card and self._setup.stock else self.cap_bytes
+        return most_bytes - context_bytes - self.trace.live_bytes(Place.DEVICE)
 
     def loaded(self, model: Any) -> None:
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None

@@ -107,9 +107,12 @@ def _origins(trace: Trace, extents: list[list[range]]) -> dict[int, _Origin]:
 
 
 def _copy_of(trace: Trace, block: int) -> int:
-    return trace.add_block(
+    copy = trace.add_block(
         trace.sizes[block], trace.places[block], trace.kinds[block], trace.streams.get(block, 0)
     )
+    if block in trace.masks:
+        trace.masks[copy] = trace.masks[block]
+    return copy
 
 
 def _shifted(

@@ -206,6 +206,9 @@ class FakeRecorder(TorchDispatchMode):
             result = map_arguments(Output, make, plan.result)
         if on_card and plan.work and plan.work[-1].kernel == "matmul":
             self._take_workspace(op)
+        is_causal = plan.work and plan.work[0].mask_bytes and "backward" not in op.__name__
+        if is_causal and (block := block_of(result[1])) is not None:  # Only the backward pass reads this one.
+            self.trace.masks[block] = plan.work[0].mask_bytes
         if plan.scratch.after:
             self.touch(plan.scratch.after, place, kind)
         for block in held:

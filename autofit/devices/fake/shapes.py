@@ -95,9 +95,22 @@ def make_plan(op: Operator, args: Args, kwargs: Keywords, card: Card | None) -> 
         # A collective would need the other ranks' values.
         computable="c10d" not in op.namespace
         and all(_is_small(tensor, random) for tensor in (*outputs, *written)),
-        work=kernels.work(op, args, kwargs, result, inputs, outputs or written),
+        work=tuple(
+            work._replace(mask_bytes=_mask_bytes(given))
+            for work in kernels.work(op, args, kwargs, result, inputs, outputs or written)
+        ),
         scratch=kernels.scratch(op, args, inputs, outputs, card),
     )
+
+
+def _mask_bytes(given: dict[str, Any]) -> int:
+    """For an attention kernel that is causal by itself: a bias, and the repeats of grouped keys and values."""
+    if not given.get("is_causal"):
+        return 0
+    query, key = given["query"], given["key"]
+    rows, heads, length, _ = query.shape
+    repeats = 2 * key.numel() * (heads // key.shape[1] - 1)
+    return int((rows * length * key.shape[2] + repeats) * query.element_size())
 
 
 def _is_small(tensor: Tensor, random: bool) -> bool:
