@@ -42,8 +42,7 @@ def stock_script(result: SearchResult, folder: str) -> Iterator[str]:
     yield "import json, os"
     yield f"os.environ.update({_keywords(env)})"
     yield f"import {', '.join(sorted({library, 'transformers', *(['peft'] if setup.peft else [])}))}"
-    said = {name.replace("gradient_checkpointing", "activation_checkpointing") for name in setup.training}
-    unsaid = {name: value for name, value in task.default_arguments.items() if name not in said}
+    unsaid = {name: value for name, value in task.default_arguments.items() if name not in setup.training}
     if "max_length" in unsaid:  # TRL cuts the samples itself.
         unsaid["max_length"] = workload.seq_len
     yield f"args = {library}.{arguments_class}({_keywords(unsaid, f'**{read(ARGUMENTS)}')})"

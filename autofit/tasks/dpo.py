@@ -37,7 +37,7 @@ class Dpo(CausalLm):
     trainer = "autofit.builtin.preference:PreferenceTrainer"
     arguments_class = "trl:DPOConfig"
     # Samples come cut, and what DPOConfig turns on unasked is the recipe's to decide.
-    default_arguments = {"max_length": None, "bf16": False, "activation_checkpointing": False}
+    default_arguments = {"max_length": None, "bf16": False, "gradient_checkpointing": False}
     # DPOConfig's default, and what TRL's guide advises for adapters.
     learning_rates = {"full": 1e-6, "lora": 1e-5}
 

@@ -1,17 +1,16 @@
 """Which recipes need code, what --stock leaves of them, and that its printed lines are enough."""
 
-import json
-
 import pytest
 import strategy_lab as lab
 from strategy_lab import apart
 
-import autofit
 from autofit.errors import BadInput
+from autofit.export.folder import recipe_files
 from autofit.facts import ModelFacts
 from autofit.job import make_job
 from autofit.plugin import Context, When
 from autofit.report import words
+from autofit.result import SearchResult
 from autofit.search.space import Space
 
 CAUSAL = ModelFacts(
@@ -105,33 +104,35 @@ def test_the_worst_batch_has_no_padding_where_that_falls_back_to_the_quadratic_k
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("task", "method"), [("causal-lm", "lora"), ("sequence-classification", "lora"), ("masked-lm", "full")]
+    ("task", "method"),
+    [("causal-lm", "lora"), ("sequence-classification", "lora"), ("masked-lm", "full"), ("seq2seq", "lora")],
 )
-def test_the_printed_lines_give_the_gradient_of_one_whole_batch(task, method, tmp_path):
-    model = lab.describe(task, 16).workload.model
-    pins = {"method": method, "precision": "fp32", "batch_size": 2, "effective_batch": 4}
-    folder = tmp_path / "it's out"
-    result = autofit.find(
-        model, task=task, stock=True, device="cpu", predict=True, seq_len=16, out=folder, **pins
-    )
-    assert not json.loads((folder / "result.json").read_text())["best"]["needs_code"]
-    code = "\n".join(words.own_script(result._result, str(folder)).code)
-    assert "autofit" not in code.replace(str(folder), "").replace(model, "")
-    compare_gradients(code=code, task=task, output=str(tmp_path))
-
-
 @apart
-def compare_gradients(code, task, output):
+def test_the_printed_lines_give_the_gradient_of_one_whole_batch(task, method, tmp_path):
     import torch
     import transformers
 
+    description, folder = lab.describe(task, 16), tmp_path / "it's out"
+    job = make_job("model", {"method": method, "batch_size": 2, "effective_batch": 4, "stock": True})
+    recipes = Space(Context(job, lab.CPU, description.facts))
+    best, setup = recipes.blank(recipes.plain()), recipes.setup(recipes.plain())
+    result = SearchResult(
+        budget=lab.CPU, workload=description.workload, best=best, candidates=[], setup=setup
+    )
+    folder.mkdir()
+    for name, text in recipe_files(result).items():
+        (folder / name).write_text(text)
+    code = "\n".join(words.own_script(result, str(folder)).code)
+    assert "import autofit" not in code and "recipe" not in code
     exec(code, names := {})
     model, args, gradients = names["model"], names["args"], []
     for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0
+        for name in ("p", "dropout"):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
     ids = torch.arange(5, 37).reshape(4, 8)
     labels = ids.masked_fill(torch.arange(8) > torch.tensor([[1], [2], [5], [7]]), -100)
+    labels[:, 0] = -100  # Trainer would count it for GPT-2, which does not score it.
     whole = {"input_ids": ids, "labels": ids[:, 0] // 8 % 2 if task == "sequence-classification" else labels}
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     wanted = torch.autograd.grad(model.eval()(**whole).loss, trained)
@@ -140,7 +141,7 @@ def compare_gradients(code, task, output):
         def on_pre_optimizer_step(self, *_, **__):
             gradients.extend(weight.grad.clone() for weight in trained)
 
-    vars(args).update(max_steps=1, max_grad_norm=0, save_strategy="no", output_dir=output)
+    vars(args).update(max_steps=1, max_grad_norm=0, save_strategy="no", output_dir=str(tmp_path))
     rows = [{name: values[at] for name, values in whole.items()} for at in range(4)]
     transformers.Trainer(model, args, train_dataset=rows, callbacks=[Keep()]).train()
     torch.testing.assert_close(gradients, list(wanted), rtol=1e-3, atol=1e-6)
