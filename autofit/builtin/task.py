@@ -21,6 +21,7 @@ from autofit.models import adapter, language, loading, quantization
 from autofit.models.config import load_config
 from autofit.setup import Setup, Workload
 from autofit.tasks import Task, get_task
+from autofit.tasks.base import model_classes
 from autofit.tasks.tokens import IGNORED
 
 # The batches that a user's collator makes for these are used as they are.
@@ -59,10 +60,8 @@ class TrainableTask(Trainable):
         description = describe.describe_task(job, self.workload, data)
         workload = description.workload
         config = load_config(workload)
-        auto_class, changes = (
-            get_task(workload.task).auto_class_for(config),
-            _config_changes(workload, config),
-        )
+        auto_class, _ = model_classes(get_task(workload.task).auto_classes, config)
+        changes = _config_changes(workload, config)
         return description.replace(workload=workload.replace(auto_class=auto_class, config_changes=changes))
 
     def load(self, setup: Setup, device: Device) -> Any:
