@@ -169,6 +169,8 @@ class _Bundle:
             )
         if not isinstance(node, _Import):
             self._visit(piece, node, frozenset())
+            for other in filter(_acts, piece.module.pieces):
+                self._keep(other)
 
     def _is_trimmed(self, module: _Module, node: ast.ClassDef) -> bool:
         bases = [self._resolve(module, base.id) for base in node.bases if isinstance(base, ast.Name)]
@@ -228,7 +230,7 @@ class _Bundle:
         body = getattr(node, "body", None)
         children = ast.iter_child_nodes(node)
         if isinstance(node, _Scope):
-            children = iter(body if isinstance(body, list) else [node.body])  # type: ignore[list-item]
+            children = iter(body if isinstance(body, list) else [node.body])
         for child in children:
             is_only_one = isinstance(body, list) and body == [child]
             if isinstance(child, ast.stmt) and not is_only_one and self._is_cut(piece.module, child):
@@ -342,6 +344,13 @@ def _annotations(module: _Module, function: _Function) -> Iterator[tuple[int, in
     if function.returns:
         start, end = module.span(function.returns)
         yield source.rindex(b")", 0, source.rindex(b"->", 0, start)) + 1, source.index(b":", end), ""
+
+
+def _acts(piece: _Piece) -> bool:
+    """Whether it is there for what it does as its module is imported, such as to register a function."""
+    is_docstring = isinstance(piece.node, ast.Expr) and isinstance(piece.node.value, ast.Constant)
+    is_main = isinstance(piece.node, ast.If) and "__name__" in ast.unparse(piece.node.test)
+    return not (is_docstring or is_main or any(_bound_by(piece.node)))
 
 
 def _is_builtin(annotation: ast.expr) -> bool:

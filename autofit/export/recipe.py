@@ -109,9 +109,12 @@ def recipe_source(result: SearchResult) -> str:
     scissors = Scissors(
         [text for text in holds if not holds[text]], ("Plain", "Shape", "Strategy"), _OF_THE_SEARCH
     )
-    return bundle(
-        script, {"autofit", *(kind.__module__.partition(".")[0] for kind in classes.values())}, scissors
-    )
+    try:
+        return bundle(
+            script, {"autofit", *(kind.__module__.partition(".")[0] for kind in classes.values())}, scissors
+        )
+    except ImportError:  # Another package's strategy cannot be copied, so recipe.py imports it.
+        return bundle(script, {"autofit"}, scissors)
 
 
 def _literal(value: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from autofit.errors import BadInput
 from autofit.hooks.loopback import only_loopback
+from autofit.hooks.upstream import lookup
 from autofit.process import nodes
 from autofit.process.children import die_with_parent
 
@@ -102,7 +103,7 @@ def join_group(backend: str, *, even_alone: bool) -> None:
             return
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
     where: dict[str, Any] = (
-        {"init_method": f"file://{store}"} if store else {"store": distributed.HashStore()}
+        {"init_method": f"file://{store}"} if store else {"store": lookup("torch.distributed:HashStore")()}
     )
     is_one_machine = True
     if nodes.MEETING_VARIABLE in os.environ:

@@ -34,6 +34,8 @@ MODULES = {
         from .sizes import twin as other
 
         LIMIT = 5
+        SEEN = []
+        SEEN.append(1)
 
 
         def _twin(LIMIT=LIMIT):
@@ -47,7 +49,7 @@ MODULES = {
                     from kit.rare import explode
 
                     explode()
-                return stored, other(), _twin()
+                return stored, other(), _twin(), SEEN
 
             def unused(self):
                 return sizes.UNUSED
@@ -70,7 +72,7 @@ def kit(tmp_path, monkeypatch):
 def test_it_has_what_the_script_needs_under_names_that_do_not_clash(kit):
     text = bundle(SCRIPT, {"kit"}, Scissors(["is_rare"], ["Base"]))
     exec(text, names := {})
-    assert names["ANSWER"] == ("6/", "ééé3", 6)
+    assert names["ANSWER"] == ("6/", "ééé3", 6, [1])
     assert "# The reason for it." in text
     assert not any(word in text for word in ("kit", "UNUSED", "explode", "Unknown"))
 
