@@ -1,7 +1,7 @@
 """Seeded exports, each trained by a plain Trainer script on the virtual GPU, with plain `python` and no autofit.
 
 Each budget is a little above what its recipe needs. Most go through recipe.py. Those with `--stock` use the
-config files and the printed lines alone.
+config files and the printed lines alone. The last two are the LoRA and ZeRO rows of the README's search.
 """
 
 import io
@@ -17,6 +17,7 @@ from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import large_models
 import needs
 from cases import ARCHITECTURES, Case
 from checks import Check, at_least, at_most, conclude, parser_for
@@ -26,7 +27,7 @@ from processes import shared_helpers
 import autofit
 from autofit.export.folder import read_export
 from autofit.registry import registry
-from autofit.report.script import stock_lines
+from autofit.report.script import own_script
 from autofit.sizes import MIB
 
 # The budget, as a multiple of the dry run's figure. A search leaves 5% of it free.
@@ -118,13 +119,28 @@ def draw(seed: int) -> Iterator[Case]:
             "pin": drawn | pins,
         }
         yield Case(f"{number}-{kind}", {"model_type": kind, **ARCHITECTURES[task][kind]}, options)
+    for method, row in (("lora", "LoRA"), ("zero", "ZeRO")):
+        options = {
+            "task": "causal-lm",
+            "vram": "11GB",
+            "ram": "24GB",
+            "gpus": 1,
+            "effective_batch": 32,
+            "row": row,
+        }
+        yield Case(f"readme-{method}", large_models.CONFIGS["gpt2-large"], options)
 
 
 def export(case: Case, folder: Path) -> Path:
     """By dry run. What that cannot see, compiled code, has a trial on the virtual GPU."""
     (folder / "config.json").write_text(json.dumps(case.config))
-    pins = case.options["pin"]
+    options = dict(case.options)
+    pins, row = options.get("pin", {}), options.pop("row", None)
     with redirect_stderr(io.StringIO()):
+        if row is not None:
+            result = autofit.find(folder, predict=True, **options)
+            number = next(at for at, one in enumerate(result.candidates, 1) if row in one.label)
+            return result.export(folder / "export", row=number)
         seen = case.options | {"pin": {key: value for key, value in pins.items() if key != "compile"}}
         need = autofit.find(folder, predict=True, **seen).best.vram_bytes
         how = {"device": "virtual"} if "compile" in pins else {"predict": True}
@@ -132,16 +148,18 @@ def export(case: Case, folder: Path) -> Path:
     return result.export(folder / "export")
 
 
-def train(case: Case, folder: Path) -> Outcome:
+def train(case: Case, folder: Path, libraries: str | None) -> Outcome:
     result = read_export(exported := export(case, folder))
     best, budget = result.best, result.budget
     command = [sys.executable, str(SCRIPTS / "with_recipe.py"), str(exported), case.options["task"]]
-    if case.options["stock"]:
+    if result.setup.stock:
         (exported / "recipe.py").unlink()
-        (folder / "lines.py").write_text("\n".join(stock_lines(result, str(exported))))
+        (folder / "lines.py").write_text("\n".join(own_script(result, str(exported))))
         command.append("lines.py")
     # A card more than the recipe is for, as on Kaggle.
     env = os.environ | card_variables(budget.replace(gpus=2), folder) | {"OMP_NUM_THREADS": "1"}
+    if libraries:
+        env["PYTHONPATH"] += f"{os.pathsep}{Path(libraries).absolute()}"
     ran = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=900)
     if ran.returncode:
         raise ChildProcessError(ran.stderr[-1500:])
@@ -155,16 +173,19 @@ def train(case: Case, folder: Path) -> Outcome:
 def main() -> Iterator[Check]:
     parser = parser_for(__doc__)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--libraries", metavar="FOLDER", help="other versions to train with, from pip's --target"
+    )
     options, outcomes = parser.parse_args(), []
     needs.virtual_gpu()
     cases = [case for case in draw(options.seed) if options.only.search(case.name)]
     with shared_helpers():
         for case in cases:
-            title = f"{case.name:14} {case.options['gpus']} × {case.options['gpu']:5}"
-            title += f" {PINS[int(case.name.partition('-')[0])]}"
+            pins = " ".join(f"{key}={value}" for key, value in case.options.get("pin", {}).items())
+            title = f"{case.name} on {case.options['gpus']} × {case.options.get('gpu', '11 GB')}: {pins}"
             with tempfile.TemporaryDirectory() as folder:
                 try:
-                    outcomes.append(outcome := train(case, Path(folder)))
+                    outcomes.append(outcome := train(case, Path(folder), options.libraries))
                     print(f"{outcome.error:+7.2%} {outcome.load:6.1%} {title}", flush=True)
                 except (autofit.AutofitError, ChildProcessError) as error:
                     print(f"{'failed':14} {title}: {error}", flush=True)
@@ -175,7 +196,7 @@ def main() -> Iterator[Check]:
         yield at_most("allocated bytes against the stated figure, the worst", max(errors), 0.02, ".1%")
         yield at_most("the fullest budget", max(outcome.load for outcome in outcomes), 1, ".1%")
         yield at_most("other effective batches", sum(not outcome.has_same_batch for outcome in outcomes), 0)
-    if len(cases) == len(PINS):
+    if len(cases) > len(PINS):
         keys = {strategy.key for strategy in registry().strategies.values()} - NOT_HERE
         varied = {key for key in keys if len({outcome.recipe[key] for outcome in outcomes}) > 1}
         yield at_least(
