@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+COMMIT = re.compile(r"[0-9a-f]{40}")
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -50,7 +51,7 @@ def snapshot(model: str, revision: str | None = None, *, weights: bool = False) 
     folder = cached_folder(model, revision)
     has_processor = any((folder / name).is_file() for name in PROCESSOR_FILES)
     try:
-        if not (revision and _has_small_files(folder)):
+        if not (COMMIT.fullmatch(revision or "") and _has_small_files(folder)):
             folder = _download_small_files(model, revision, has_processor or has_weights(folder))
     except HfHubHTTPError:  # from_pretrained says why, or gets by without the list of files.
         if not (weights or has_processor):
@@ -102,7 +103,7 @@ def _download_small_files(model: str, revision: str | None, is_cached: bool) -> 
     from huggingface_hub import hf_hub_download
 
     info = ask_hub(model, revision, is_cached)
-    folder = cached_folder(model, revision or info.sha)
+    folder = cached_folder(model, info.sha)
     names = [file.rfilename for file in info.siblings if _SMALL_FILE.fullmatch(file.rfilename)]
     for name in names:
         if not (folder / name).is_file():

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import re
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from autofit.errors import BadInput, first_line
 from autofit.hub import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    COMMIT,
     PROCESSOR_FILES,
     WEIGHT_FILES,
     ask_hub,
@@ -22,7 +22,6 @@ from autofit.hub import (
     has_weights,
 )
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 # Unlike Path.exists, it is False for a name that is too long for a path, or is no path at all.
 exists = os.path.exists
 # Where transformers keeps further chat templates, and sentence-transformers its modules.
@@ -90,7 +89,7 @@ def _is_meant_as_path(name: str) -> bool:
 
 def _commit_of(file: Path) -> str | None:
     """The cache keeps a commit's files in a folder of its name."""
-    return file.parent.name if _COMMIT.fullmatch(file.parent.name) else None
+    return file.parent.name if COMMIT.fullmatch(file.parent.name) else None
 
 
 def _locate_with_adapter(model: str, revision: str | None, adapter: str | None) -> Source:

@@ -12,6 +12,7 @@ import optuna
 
 from autofit.api import running
 from autofit.api.exporting import Destination
+from autofit.api.rows import with_row
 from autofit.builtin.base import require_builder, trainable_of
 from autofit.builtin.handover import Handover
 from autofit.devices.base import DEVICES
@@ -91,13 +92,14 @@ class Result(_View):
         """The search's trials, or else its dry runs, for Optuna's plots and dashboard."""
         return study_of(self._result.trials or self._result.candidates, self._result.budget)
 
-    def export(self, folder: str | os.PathLike[str]) -> Path:
+    def export(self, folder: str | os.PathLike[str], row: int | None = None) -> Path:
         """Write the config files, train.py, result.json and report.html. Other files there are left alone.
 
         An export that is replaced is kept in a subfolder. A search that found nothing, or that did not finish,
-        replaces none. Returns the folder that was written.
+        replaces none. `row` is the number of another row of the table, to export in the winner's place.
+        Returns the folder that was written.
         """
-        return exported(self._result, Destination(folder))
+        return exported(self._result if row is None else with_row(self._result, row), Destination(folder))
 
     def _repr_html_(self) -> str:
         from autofit.report.page import notebook_table

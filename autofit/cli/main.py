@@ -24,6 +24,8 @@ class Commands(TyperGroup):
         own_flags = [name for parameter in self.get_params(context) for name in parameter.opts]
         if arguments and arguments[0] not in (*self.commands, *own_flags):
             arguments = ["find", *arguments]
+        if context.resilient_parsing:  # typer would wrap a flag's help, and fish offer its second line.
+            os.environ["TERMINAL_WIDTH"] = "1000"
         if context.resilient_parsing and "--" in arguments:  # The shell completes the user's command.
             arguments, context.obj.command = [], []
         else:

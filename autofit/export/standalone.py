@@ -21,9 +21,10 @@ from autofit.devices.meter import cap
 from autofit.errors import BadInput
 from autofit.export.edits import with_edits
 from autofit.export.relocate import moved
+from autofit.hub import snapshot
 from autofit.inject.apply import before_loading, start
 from autofit.models.adapter import fill_adapter
-from autofit.models.pretrained import Pretrained
+from autofit.models.pretrained import ACCESS_KEYWORDS, Pretrained
 from autofit.plugin import Strategy
 from autofit.process.launch import is_script, launched_ranks, start_again
 from autofit.setup import Setup
@@ -107,7 +108,7 @@ class Standalone:
             model = self.load(source, overrides)
         model = adapted(model, setup, self.strategies, self.device, computes=True)
         if self.adapter is not None:
-            fill_adapter(model, self.adapter, self.adapter)
+            fill_adapter(model, self.adapter, snapshot(self.adapter, weights=True))
         return put_fit_on(model, self.fit, setup, self.strategies)
 
     def load(self, source: str | Path | None, overrides: dict[str, Any]) -> Any:
@@ -121,11 +122,9 @@ class Standalone:
             revision=overrides.pop("revision", pretrained.revision),
             trust_remote_code=overrides.pop("trust_remote_code", False),
         )
-        access = {
-            key: overrides[key] for key in ("token", "cache_dir", "local_files_only") if key in overrides
-        }
+        access = {key: overrides[key] for key in ACCESS_KEYWORDS if key in overrides}
         config = AutoConfig.from_pretrained(
-            pretrained.name,
+            pretrained.name if Path(pretrained.name).exists() else pretrained.source(access),
             revision=pretrained.revision,
             trust_remote_code=pretrained.trust_remote_code,
             **access,

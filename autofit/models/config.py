@@ -9,6 +9,7 @@ from typing import Any
 from autofit.configs.documents import read_document
 from autofit.data.limits import TOO_DEEP, nests_too_deeply
 from autofit.errors import BadInput, first_line
+from autofit.hub import snapshot
 from autofit.models.pretrained import fit_layer_lists, pretrained_of
 from autofit.setup import Workload
 
@@ -60,8 +61,9 @@ def _read(workload: Workload) -> Any:
                 kind = CONFIG_MAPPING[values["model_type"]]
                 # transformers saves an infinite number, as in every Mamba-2 config, as {"__float__": ...}.
                 return kind.from_dict(kind._decode_special_floats(values), name_or_path=workload.model)
+        source = workload.model if path.exists() else snapshot(workload.model, workload.revision)
         return AutoConfig.from_pretrained(
-            workload.model, revision=workload.revision, trust_remote_code=workload.trust_remote_code
+            source, revision=workload.revision, trust_remote_code=workload.trust_remote_code
         )
     except BadInput:
         raise

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from autofit.devices.base import Device
+from autofit.hub import restore_hub_id
 from autofit.inject import apply, sharding
 from autofit.models import quantization
 from autofit.models.pretrained import first_place, pretrained_of
@@ -22,9 +23,11 @@ def load_model(workload: Workload, setup: Setup, config: Any, device: Device) ->
     if device.loads_checkpoints and (workload.has_weights or not device.computes):
         return pretrained_of(workload).load(setup, config, device.name, has_values=device.computes)
     if setup.zero.get("stage") == 3:
-        return from_config(workload, setup, config)
+        restore_hub_id(model := from_config(workload, setup, config), workload.model, workload.revision)
+        return model
     is_fp8, place = quantization.method(config) == "fp8", first_place(setup, device.name)
     model = skeleton(workload, setup, config)
+    restore_hub_id(model, workload.model, workload.revision)
     if (card := device.budget.card) and place != "cpu" and not setup.shards_while_loading:
         # from_pretrained takes one block of the model's size, and frees it for the weights to land in.
         size = sum(

@@ -1,6 +1,5 @@
 """A transformers model by its name: its config, its class and its weights. An export's recipe.py has this code too."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from autofit.errors import BadInput
+from autofit.hub import cached_folder, restore_hub_id, snapshot
 from autofit.inject import apply
 from autofit.models import quantization
 from autofit.setup import Setup, Workload
@@ -19,6 +19,7 @@ from autofit.tasks.base import model_classes
 _NOT_PER_LAYER = re.compile("architectures|token")
 # Not every config has these before they are set.
 _ALWAYS_KNOWN = ("num_labels", "problem_type")
+ACCESS_KEYWORDS = ("token", "cache_dir", "local_files_only")
 _HEAD_SETTINGS = {"num_labels", "label2id", "id2label", "problem_type"}
 # A task may add a few tensors to the model's body, as a pooler is 2 of a one-layer BERT's 23.
 _MOST_NEW_SHARE = 0.2
@@ -55,6 +56,12 @@ class Pretrained(NamedTuple):
             text.use_cache = False
         return config
 
+    def source(self, keywords: Mapping[str, Any], *, weights: bool = False) -> str:
+        """What from_pretrained is given. With keywords of the user's about the Hub, it finds the files itself."""
+        if keywords.keys() & ACCESS_KEYWORDS:
+            return self.name
+        return snapshot(self.name, self.revision, weights=weights)
+
     def auto_class(self, config: Any) -> Any:
         import transformers
 
@@ -70,7 +77,7 @@ class Pretrained(NamedTuple):
         place, is_partitioned = first_place(setup, device), setup.zero.get("stage") == 3
         if not is_partitioned and (place != "cpu" or is_quantised):
             keywords["device_map"] = {"": place}  # Straight onto the card, with no whole copy in RAM.
-        source = str(Path(self.name).parent) if os.path.isfile(self.name) else self.name  # noqa: PTH113
+        source = self.source(own, weights=True) if has_values else self._config_folder()
         keywords.update(config=config, revision=self.revision, trust_remote_code=self.trust_remote_code)
         with ExitStack() as stack:
             if is_partitioned:
@@ -84,7 +91,17 @@ class Pretrained(NamedTuple):
             model, report = self.auto_class(config).from_pretrained(source, **keywords)
         if has_values and not self.overrides.keys() - _HEAD_SETTINGS:
             self._refuse_other_weights(model, report)
+        restore_hub_id(model, self.name, self.revision)
         return model
+
+    def _config_folder(self) -> str:
+        """A virtual card's weights are blank, so it needs no more of a Hub model than its cached config."""
+        folder = cached_folder(self.name, self.revision)
+        return (
+            str(folder)
+            if folder.is_dir() and not Path(self.name).exists()
+            else snapshot(self.name, self.revision)
+        )
 
     def _refuse_other_weights(self, model: Any, report: dict[str, Any]) -> None:
         """from_pretrained gives random values to whatever the files lack. That is meant only after `--set`."""

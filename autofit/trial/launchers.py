@@ -91,7 +91,7 @@ class ForkLauncher(Launcher):
         elif not target.budget.on_gpu:
             env |= {"DS_ACCELERATOR": "cpu", **CPU_ENV}
         env |= LOADING_ENV | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-        self.server = ForkServer(env, _PRELOAD, deadline)
+        self.server, self._deadline = ForkServer(env, _PRELOAD, deadline), deadline
         self._build_errors: dict[tuple[str, ...], str | None] = {(): None}
 
     def why_unusable(self) -> str | None:
@@ -112,7 +112,7 @@ class ForkLauncher(Launcher):
             return workload.replace(has_weights=False)
         if workload.has_weights and workload.builder is None:
             say("Fetching the weights")
-            fetch_weights(workload.model, workload.revision)
+            self._deadline.wait_for(lambda: fetch_weights(workload.model, workload.revision))
         return workload
 
     def follow(self, trial: Trial, plan: Plan, time_limit_s: float) -> Record:

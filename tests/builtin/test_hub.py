@@ -1,17 +1,24 @@
 """A cached model needs no network. The Hub is a mock that takes the place of its client's transport."""
 
 import hashlib
+import json
 import shutil
 import sys
 from pathlib import Path
 
 import huggingface_hub
 import pytest
+import tiny_models
 
+import autofit
 from autofit import hub, source
 from autofit.errors import BadInput
+from autofit.export.folder import EXPORT_FILES, recipe_files
+from autofit.export.writing import write_files
+from autofit.hardware.budget import Budget
 from autofit.models.processor import load_processor
-from autofit.setup import Workload
+from autofit.result import Candidate, SearchResult
+from autofit.setup import Setup, Workload
 
 MODEL, COMMIT = "example/tiny-gpt2", "2" * 40
 
@@ -104,3 +111,29 @@ def test_a_tokenizer_of_the_hub_is_pinned_and_keeps_its_name(mock_hub, tiny_gpt2
     assert (commit, load_processor(workload).name_or_path) == (COMMIT, MODEL)
     with pytest.raises(BadInput, match="--tokenizer example/typo is no folder here"):
         source.locate_tokenizer("example/typo")
+
+
+@pytest.mark.slow
+def test_training_and_saving_an_adapter_send_no_request(mock_hub):
+    mock_hub.fill_cache()
+    hub.snapshot(MODEL, COMMIT)
+    mock_hub.requests.clear()
+    result = SearchResult(
+        budget=Budget(),
+        workload=Workload(model=MODEL, revision=COMMIT, task="causal-lm", seq_len=16),
+        best=Candidate(recipe={}),
+        candidates=[],
+        setup=Setup(
+            training={"use_cpu": True, "report_to": []},
+            peft={"peft_type": "LORA", "task_type": "CAUSAL_LM", "target_modules": ["c_attn"]},
+        ),
+    )
+    write_files(Path("out"), recipe_files(result), EXPORT_FILES)
+    data = str(tiny_models.write_data("causal-lm", "."))
+    trainer = autofit.load("out").best.trainer(train_dataset=data, max_steps=1)
+    trainer.train()
+    trainer.save_model()
+    assert mock_hub.requests == []
+    assert json.loads(Path("trained/adapter_config.json").read_text())["base_model_name_or_path"] == MODEL
+    saved = [path for path in Path("trained").rglob("*") if path.suffix in (".json", ".md")]
+    assert [path for path in saved if "snapshots" in path.read_text()] == []

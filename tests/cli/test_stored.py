@@ -82,8 +82,7 @@ def test_a_search_is_shown_again_and_its_rows_are_exported(command, tiny_gpt2, n
     assert files("out/earlier-1") == before
     assert command("show", "out").out == ended.out
 
-    command("export", "out", "--row", 1, "--out", "back")
-    back = files("back")
+    back = files(autofit.load("out").export("back", row=1))
     assert {name for name in before if before[name] != back[name]} == {
         ".autofit.json",
         "result.json",
@@ -119,6 +118,7 @@ def test_a_row_gets_the_users_own_config_with_its_settings(command, tiny_gpt2, n
 @pytest.mark.slow
 def test_a_sweep_and_a_search_where_nothing_fitted_are_shown(command, tiny_gpt2):
     swept = command("sweep", tiny_gpt2, "--gpu", "t4", "--vary", "seq-len=8,16", "--out", "out")
+    assert swept.status == 0, swept.err
     assert command("show", "out").out == swept.out
     assert "is a sweep" in command("export", "out", "--row", 1).err
     result = read_export(EXPORTS / "releases/first")
