@@ -40,20 +40,10 @@ class Source:
     revision: str | None = None
     # A LoRA adapter to go on from, as a Hub id or an absolute path.
     adapter: str | None = None
-    # A tokenizer in place of the model's own, as a Hub id with its commit or an absolute path.
-    tokenizer: str | None = None
-    tokenizer_revision: str | None = None
 
-
-def locate(
-    model: str, revision: str | None = None, adapter: str | None = None, tokenizer: str | None = None
-) -> Source:
-    source = _locate_with_adapter(model, revision, adapter)
-    if tokenizer is None:
-        return source
-    name, commit = locate_tokenizer(tokenizer)
-    stamp = f"{source.stamp};{_folder_stamp(name)}"
-    return replace(source, tokenizer=name, tokenizer_revision=commit, stamp=stamp)
+    def with_tokenizer(self, name: str | None) -> "Source":
+        """Its stamp also changes with the files of this tokenizer, which takes the place of its own."""
+        return replace(self, stamp=f"{self.stamp};{_folder_stamp(name)}") if name else self
 
 
 def locate_tokenizer(tokenizer: str) -> tuple[str, str | None]:
@@ -92,7 +82,7 @@ def _commit_of(file: Path) -> str | None:
     return file.parent.name if COMMIT.fullmatch(file.parent.name) else None
 
 
-def _locate_with_adapter(model: str, revision: str | None, adapter: str | None) -> Source:
+def locate(model: str, revision: str | None = None, adapter: str | None = None) -> Source:
     """An adapter that is given as the model stands for its base model too."""
     try:
         source = _locate(model, revision)

@@ -29,7 +29,7 @@ from autofit.search.loop import Search
 from autofit.search.program import Program, Progress, ResolvedJob
 from autofit.search.space import is_same
 from autofit.setup import OWN_TASK, Workload
-from autofit.source import locate
+from autofit.source import locate, locate_tokenizer
 from autofit.trial.caller import Caller
 from autofit.trial.launchers import CommandLauncher
 from autofit.trial.run import Run
@@ -58,8 +58,12 @@ def opened(call: Call, progress: Progress, *, searches: bool, frees_all: bool = 
             progress.status("Reading the model")
             predictor = stack.enter_context(closing(Predictor(None, deadline)))
             helper.expect(job.model)
-            look_up = partial(locate, job.model, adapter=job.adapter, tokenizer=job.tokenizer)
-            source = predictor.source = None if call.builder else deadline.wait_for(look_up)
+            source = tokenizer = tokenizer_revision = None
+            if job.tokenizer is not None:
+                tokenizer, tokenizer_revision = deadline.wait_for(partial(locate_tokenizer, job.tokenizer))
+            if call.builder is None:
+                source = deadline.wait_for(partial(locate, job.model, adapter=job.adapter))
+                predictor.source = source.with_tokenizer(tokenizer)
             loaded = builder and builder.config
             workload = Workload(
                 model=source.name if source else job.model,
@@ -71,8 +75,8 @@ def opened(call: Call, progress: Progress, *, searches: bool, frees_all: bool = 
                 revision=source.revision if source else getattr(loaded, "_commit_hash", None),
                 in_memory=bool(loaded),
                 adapter=source.adapter if source else None,
-                tokenizer=source.tokenizer if source else None,
-                tokenizer_revision=source.tokenizer_revision if source else None,
+                tokenizer=tokenizer,
+                tokenizer_revision=tokenizer_revision,
                 has_weights=source is None or source.has_weights,
                 trust_remote_code=job.trust_remote_code,
                 builder=call.builder,

@@ -93,8 +93,7 @@ def test_weights_with_a_shard_missing_are_left_to_from_pretrained(mock_hub):
 
 def test_a_silent_hub_is_asked_once_and_the_cache_stands_in(mock_hub):
     snapshot, mock_hub.is_silent = mock_hub.fill_cache(), True
-    found = source.locate(MODEL, tokenizer=MODEL)
-    assert found.revision == found.tokenizer_revision == COMMIT
+    assert source.locate(MODEL).revision == source.locate_tokenizer(MODEL)[1] == COMMIT
     source.fetch_weights(MODEL, COMMIT)
     assert source.optional_file(MODEL, "modules.json", COMMIT) is None
     assert hub.snapshot(MODEL, COMMIT, weights=True) == str(snapshot)

@@ -8,7 +8,7 @@ import pytest
 import tiny_models
 
 import autofit
-from autofit.source import locate
+from autofit.source import locate, locate_tokenizer
 
 
 @pytest.fixture
@@ -29,9 +29,10 @@ def test_one_that_is_not_there_is_refused_at_once(command, bare, name, words):
 
 
 def test_the_cache_key_follows_its_files(bare):
-    before = locate("bare", tokenizer="job/words")
+    folder, _ = locate_tokenizer("job/words/tokenizer.json")
+    before = locate("bare").with_tokenizer(folder)
     Path("job/words/chat_template.jinja").write_text("{{ messages }}")
-    assert locate("bare", tokenizer="job/words/tokenizer.json").stamp != before.stamp
+    assert locate("bare").with_tokenizer(folder).stamp != before.stamp
 
 
 @pytest.mark.slow
