@@ -74,7 +74,7 @@ def _needs_cast(value: Value, setup: Setup, context: Context) -> bool:
     if value == "pure-bf16":  # A command may not load its model with from_pretrained.
         takes_only_ids = model.task in ("causal-lm", "masked-lm", "seq2seq", "dpo")
         return not (context.job.stock and takes_only_ids and peft is None)
-    if peft is None or model.new_head or model.has_adapters:
+    if peft is None or model.new_head or model.has_adapters or (model.is_loaded and model.adapter):
         return True
     # PEFT gives its adapters and prompts fp32, but no weight of the model's own.
     return bool(peft.get("modules_to_save")) or peft.get("bias", "none") != "none"

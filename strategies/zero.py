@@ -24,6 +24,8 @@ class Zero(Strategy):
         own = None if context.model.from_transformers else "only transformers can load a model partitioned"
         if context.model.quantization_config:
             own = "ZeRO-3 cannot partition a quantised checkpoint"
+        elif context.job.stock and context.model.model_type == "whisper":
+            own = "with --stock, from_pretrained fails on Whisper's partitioned weights"
         # The engine trains 16-bit weights, and its fp32 copy of them is half as large as Adam's state beside it.
         # Stage 3 moves 1.5 times the bytes of plain training (Rajbhandari et al. 2020); the slowdowns are assumed.
         share = 1 / budget.ranks.data_parallel

@@ -17,6 +17,8 @@ class Fit(NamedTuple):
     lengths: tuple[int | None, int] | None
     # What the fit leaves to a rank.
     spare_ram_bytes: int | None
+    # Whether no token attends to padding on its right.
+    is_causal: bool = False
     # The Setup as it runs here, as a dict.
     setup: Any = None
 
@@ -27,9 +29,13 @@ def fit_of(result: SearchResult, setup: Setup) -> Fit:
     # The Trainers of the other tasks, and packing, split a step in ways of their own.
     is_plain = (task is None or task.trainer == Trainable.trainer_class) and not setup.packs
     own, used = result.own_setup if is_plain else None, best.phases.get("evaluation", best).ram_bytes or 0
+    is_causal = task is not None and task.peft_task == "CAUSAL_LM"
+    # An export of an earlier release has neither the model's class nor the probe's answer.
+    counts_labels = setup.counts_labels if result.workload.auto_class else is_causal
     return Fit(
         own_batch=setup.as_batches_of(own) if own else None,
-        counts_labels=own.counts_labels if own else task is not None and task.peft_task == "CAUSAL_LM",
+        counts_labels=own.counts_labels if own else counts_labels,
+        is_causal=is_causal,
         lengths=predicted_lengths(result.workload),
         spare_ram_bytes=budget.ram_bytes and max(budget.ram_bytes - used, 0) // budget.gpus,
     )

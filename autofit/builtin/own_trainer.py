@@ -19,6 +19,7 @@ from autofit.inject import apply
 from autofit.inject.batching.loss_structure import has_batch_norm
 from autofit.inject.batching.micro_batches import MicroBatches
 from autofit.inject.facts import is_from_trl
+from autofit.inject.one_row import drop_padding_mask
 from autofit.inject.phases import Callback
 from autofit.models import frameworks
 from autofit.plugin import Strategy
@@ -34,6 +35,8 @@ def put_fit_on(carrier: Any, fit: Fit, setup: Setup, strategies: Mapping[str, St
     """As plain data, since Trainer pickles its arguments into every checkpoint."""
     _hook()
     _STRATEGIES.update(strategies)
+    if fit.is_causal and hasattr(carrier, "forward") and not hasattr(carrier, _ATTRIBUTE):
+        drop_padding_mask(carrier)
     setattr(carrier, _ATTRIBUTE, fit._replace(setup=setup.to_dict())._asdict() | {"module": __name__})
     return carrier
 

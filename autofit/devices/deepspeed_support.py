@@ -39,11 +39,12 @@ def activate(setup: Setup, available_bytes: Callable[[], int | None] = lambda: N
     if setup.deepspeed is not None:
         if reason is not None:
             raise AutofitError(f"this recipe uses DeepSpeed, but {reason}")
-        _adapt(available_bytes)
+        _ease_compiling()
+        if not setup.stock:
+            _save_memory(available_bytes)
 
 
-def _adapt(available_bytes: Callable[[], int | None]) -> None:
-    skip_shared_memory_op()
+def _save_memory(available_bytes: Callable[[], int | None]) -> None:
     _map_checkpoints()
     # Stages 1 and 2 flatten the weights on the card if this says there is room. It knows nothing of a cap.
     accelerator = import_module("deepspeed.accelerator").get_accelerator()
@@ -51,6 +52,10 @@ def _adapt(available_bytes: Callable[[], int | None]) -> None:
     accelerator.available_memory = lambda *args: (
         free_bytes(*args) if (room := available_bytes()) is None else room
     )
+
+
+def _ease_compiling() -> None:
+    skip_shared_memory_op()
     # DeepSpeed looks for ninja on PATH, which lacks it in an environment that was not activated.
     scripts = sysconfig.get_path("scripts")
     if scripts not in os.environ.get("PATH", "").split(os.pathsep):

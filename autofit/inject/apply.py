@@ -31,11 +31,9 @@ def start(
 
 
 def spellings(name: str) -> list[str]:
-    """An argument's name, and then the one that it has in other releases of transformers."""
-    return [
-        name,
-        *(name.replace(old, new) for old, new in (CHECKPOINTING, CHECKPOINTING[::-1]) if old in name),
-    ]
+    """An argument's names in the releases of transformers, the newest first."""
+    old, new = CHECKPOINTING
+    return list(dict.fromkeys([name.replace(old, new), name.replace(new, old)]))
 
 
 def wrap_loading(wrapper: Callable[..., Any], stack: ExitStack | None = None) -> None:
@@ -84,6 +82,8 @@ def add_adapters(model: Any, setup: Setup) -> Any:
         model, "peft_config"
     ):  # A second stage has its adapters already.
         model = _with_adapters(model, setup.peft)
+        if not setup.stock:  # On resuming, PEFT would read every rank's adapter onto card 0.
+            model.load_adapter = partial(model.load_adapter, torch_device="cpu")
     return model
 
 
@@ -105,8 +105,6 @@ def _with_adapters(model: Any, settings: Mapping[str, Any]) -> Any:
         raise BadInput(
             f"--lora-targets {settings['target_modules']} names no linear layer; there are {', '.join(names)}"
         ) from None
-    # On resuming, PEFT would read every rank's adapter onto card 0.
-    model.load_adapter = partial(model.load_adapter, torch_device="cpu")
     return model
 
 

@@ -20,8 +20,14 @@ def trainable_config(values: dict[str, Any]) -> dict[str, Any]:
     """The PEFT config that makes the same adapter, to be trained."""
     import peft
 
-    known = {field.name for field in dataclasses.fields(peft.LoraConfig)} - {*_BOOKKEEPING, *_MEGATRON}
-    return {key: value for key, value in values.items() if key in known and value is not None}
+    # A setting at its default is left out, so that a PEFT from before that setting takes the config too.
+    defaults = {field.name: field.default for field in dataclasses.fields(peft.LoraConfig)}
+    known = defaults.keys() - {*_BOOKKEEPING, *_MEGATRON}
+    return {
+        key: value
+        for key, value in values.items()
+        if key in known and value is not None and (value != defaults[key] or key in ("r", "lora_alpha"))
+    }
 
 
 class Adapter:

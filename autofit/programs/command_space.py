@@ -64,6 +64,8 @@ class CommandSpace(Space):
         given = own.batch_size if size * grad_accum == own.batch_size * own.grad_accum else size * grad_accum
         if size == given:
             return None
+        if self.context.job.stock and self.seen.needs_run:
+            return f"with --stock its own arguments have to say it, and {self.seen.needs_run}"
         if size in self._refused:
             return self._refused[size]
         if size > given and size % given:

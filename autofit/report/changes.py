@@ -9,6 +9,7 @@ from autofit.setup import BATCH_ARGUMENTS, Setup
 def diff(result: SearchResult) -> list[str]:
     """Under each place where settings are given, a line for each old value and one for each new."""
     changes, own = result.setup or Setup(), result.own_setup or Setup()
+    applier = "`autofit run`" if result.workload.command else "`best.trainer()`"
     lines, training = [], dict(changes.training)
     batch = own.merge(training=training)
     if result.by_hand:  # Written into the script, this micro-batch would be another training.
@@ -28,10 +29,10 @@ def diff(result: SearchResult) -> list[str]:
             lines.append("  )")
     for reason in result.by_hand:
         lines.append(
-            f"+ # Micro-batches of {batch.batch_size}, {batch.grad_accum} to a step, which only `autofit run` can apply:"
+            f"+ # Micro-batches of {batch.batch_size}, {batch.grad_accum} to a step, which only {applier} can apply:"
         )
         lines.append(f"+ # {reason}.")
     lines += [f"+ export {name}={shlex.quote(value)}" for name, value in changes.env.items()]
     return lines + [
-        f"+ # {name}={value}, which only `autofit run` can apply" for name, value in changes.hooks.items()
+        f"+ # {name}={value}, which only {applier} can apply" for name, value in changes.hooks.items()
     ]

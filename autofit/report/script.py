@@ -22,12 +22,19 @@ def heading(result: SearchResult) -> str:
     return f"For {whose}a script of your own" + (f", with {' and '.join(cuts)}" if cuts else "")
 
 
+def _is_stock(result: SearchResult) -> bool:
+    """A model that is loaded already gets its dtype from recipe.py."""
+    return result.setup is not None and result.setup.stock and not result.workload.in_memory
+
+
 def own_script(result: SearchResult, folder: str) -> list[str]:
     """Lines of Python that make `model` and `args`, from the working directory."""
-    if result.setup is not None and result.setup.stock:
+    if _is_stock(result):
         return list(stock_script(result, folder))
+    given = "model" if result.workload.in_memory else ""
     if result.workload.task == "embedding":  # No stock Trainer has its loss.
-        return ["import autofit", f"trainer = autofit.load({folder!r}).best.trainer(train_dataset=data)"]
+        loaded = f"autofit.load({folder!r}{given and ', model'})"
+        return ["import autofit", f"trainer = {loaded}.best.trainer(train_dataset=data)"]
     if folder == "." or Path(folder).resolve() == Path.cwd():
         first = "import recipe"
     else:
@@ -35,25 +42,26 @@ def own_script(result: SearchResult, folder: str) -> list[str]:
     # An export of an earlier release has no recipe.py. The page's folder is ".", wherever it is written.
     if folder != "." and Path(folder, RESULT).exists() and not Path(folder, "recipe.py").exists():
         first = f"import autofit; recipe = autofit.load({folder!r}).best"
-    return [first, "model, args = recipe.load_model(), recipe.training_arguments()"]
+    return [first, f"model, args = recipe.load_model({given}), recipe.training_arguments()"]
 
 
 def remarks(result: SearchResult) -> Iterator[str]:
     """The sentences that follow those lines."""
     setup, budget = result.setup or Setup(), result.budget
-    launcher = f"torchrun --standalone --nproc-per-node {budget.gpus}"
-    if budget.nodes > 1:
-        launcher = f"torchrun --nnodes {budget.nodes} --nproc-per-node {budget.gpus}"
-    if not setup.stock:
+    machines = "--standalone" if budget.nodes == 1 else f"--nnodes {budget.nodes}"
+    start = f"Start it with `torchrun {machines} --nproc-per-node {budget.gpus}`."
+    if not _is_stock(result):
         *others, last = _lacking(result, setup)
         yield f"The JSON files alone lack {', '.join(others)}{' and ' if others else ''}{last}."
-    elif get_task(result.workload.task).has_length:
+        if budget.nodes > 1:  # On one machine recipe.py starts the processes itself.
+            yield start
+        return
+    if get_task(result.workload.task).has_length:
         yield "Pad each batch to its longest sample, as a stock collator does."
-    if setup.stock:
-        yield from (f"{hint[:1].upper()}{hint[1:]}." for hint in result.by_hand)
-    if budget.world_size > 1 or (setup.stock and needs_launcher(result)):
-        yield f"Start it with `{launcher}`."
-    if setup.stock and not budget.on_gpu:
+    yield from (f"{hint[:1].upper()}{hint[1:]}." for hint in result.by_hand)
+    if needs_launcher(result):
+        yield start
+    if not budget.on_gpu:
         yield f"Set MALLOC_MMAP_THRESHOLD_={MMAP_THRESHOLD_BYTES} before Python starts."
 
 
@@ -70,5 +78,5 @@ def _lacking(result: SearchResult, setup: Setup) -> Iterator[str]:
         yield "the contrastive loss"
     elif not setup.counts_labels and setup.grad_accum > 1 and result.workload.task != "dpo":
         yield "the averaging of micro-batches"
-    if setup.deepspeed is not None and result.budget.world_size == 1:
-        yield "a launcher for DeepSpeed"
+    if needs_launcher(result):
+        yield "a launcher for DeepSpeed" if setup.deepspeed is not None else "a launcher"

@@ -209,11 +209,11 @@ def _own_code_commands(result: SearchResult, folder: str) -> tuple[tuple[str, st
         flags = " --device virtual" if is_virtual else ""
         check = f"autofit verify {shell_word(folder)}{flags} -- {' '.join(map(shell_word, workload.command))}"
         return ("Train, with no edit", f"autofit run {shell_word(folder)}"), check
-    function, data, batch = (
-        ("build", "train_dataset=data", ", batch=batch")
-        if workload.task == OWN_TASK
-        else (workload.model, "", "")
-    )
+    function, data, batch = workload.model, "", ""
+    if workload.task == OWN_TASK:
+        function, data, batch = "build", "train_dataset=data", ", batch=batch"
+    elif workload.in_memory:
+        function, data = "model", "train_dataset=data"
     device = ", device='virtual'" if is_virtual else ""
     train = f"autofit.load({folder!r}, {function}).best.trainer({data}).train()"
     return ("Train, in Python", train), f"autofit.verify({folder!r}, {function}{batch}{device})"
@@ -224,7 +224,7 @@ def commands(
 ) -> list[tuple[str, str]]:
     """What to type next, each with what it is for."""
     budget, folder = result.budget, f"./{folder}" if folder.startswith("-") else folder
-    if result.workload.task in (OWN_TASK, COMMAND_TASK):
+    if result.workload.task in (OWN_TASK, COMMAND_TASK) or result.workload.in_memory:
         train, check = _own_code_commands(result, folder)
         return [train] if result.best is None or result.best.whole_run else [train, ("Check it", check)]
     source = data if isinstance(data, str) else result.data and result.data.path
