@@ -1,8 +1,10 @@
 """One call's arguments, from flags, keywords and a job file."""
 
+import hashlib
 import shlex
 import shutil
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +13,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from autofit.api import configs
+from autofit.cache import cache_folder
 from autofit.configs.documents import read_document
 from autofit.configs.files import Files
 from autofit.configs.framework import Framework
@@ -50,6 +53,8 @@ class Call:
     def of(cls, model: Any, options: Mapping[str, Any], takes: Sequence[str]) -> "Call":
         options = {name: value for name, value in {"model": model, **options}.items() if value is not None}
         options = {**_job_file(options.pop("job"), options), **options} if "job" in options else options
+        if "tokenizer" in options:
+            options["tokenizer"] = tokenizer_name(options["tokenizer"])
         own_code = _own_code(options) if "command" in takes else None
         apart = {name: options.pop(name) for name in _APART.split() if name in options}
         if extra := apart.keys() - {"model", "data", "batch", "loss_fn", "out", "json", "verbose", *takes}:
@@ -107,6 +112,17 @@ def _is_trainer(value: object) -> bool:
 
 def _is_module(value: object) -> bool:
     return _is_a(value, "torch.nn", "Module")
+
+
+def tokenizer_name(tokenizer: Any) -> Any:
+    """One that is loaded is saved in the cache, under a name that its files decide."""
+    if not hasattr(tokenizer, "save_pretrained"):
+        return tokenizer
+    with tempfile.TemporaryDirectory() as saved:
+        tokenizer.save_pretrained(saved)
+        contents = [file.read_bytes() for file in sorted(Path(saved).rglob("*")) if file.is_file()]
+        folder = cache_folder("tokenizers") / hashlib.sha256(b"".join(contents)).hexdigest()[:32]
+        return str(folder if folder.exists() else shutil.copytree(saved, folder))
 
 
 def name_of(builder: Builder) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from autofit.api import calls, checking
-from autofit.api.call import Call, given_builder, with_builder
+from autofit.api.call import Call, given_builder, tokenizer_name, with_builder
 from autofit.api.exporting import Destination
 from autofit.api.keywords import Keywords, SearchKeywords, showing
 from autofit.api.results import Estimate, Result, Sweep, exported
@@ -17,7 +17,7 @@ from autofit.api.rows import with_row_configs
 from autofit.errors import AutofitError
 from autofit.export.folder import SWEEP_FILES, read_export
 from autofit.job import make_job
-from autofit.library_types import Trainer
+from autofit.library_types import Tokenizer, Trainer
 from autofit.report.live import showing_progress
 from autofit.result import SearchResult, SweepTable
 from autofit.setup import OWN_TASK
@@ -119,7 +119,7 @@ def load(
     text_column: str | None = None,
     loss_on: Literal["assistant", "all"] | None = None,
     language: str | None = None,
-    tokenizer: Folder | None = None,
+    tokenizer: Folder | Tokenizer | None = None,
     trust_remote_code: bool = False,
 ) -> Result:
     """Open an export. `model` is what was searched, unless that was a name, or where the model is on this machine."""
@@ -135,7 +135,7 @@ def load(
             model=name, revision=workload.revision if name == workload.model else None, in_memory=False
         )
     if tokenizer is not None:
-        name, commit = locate_tokenizer(str(tokenizer))
+        name, commit = locate_tokenizer(str(tokenizer_name(tokenizer)))
         workload = workload.replace(tokenizer=name, tokenizer_revision=commit)
     given = {"text_column": text_column, "loss_on": loss_on, "language": language}
     job = make_job("", given)

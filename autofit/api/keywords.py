@@ -46,8 +46,8 @@ class Keywords(TypedDict, total=False):
     """For image-text: larger images are scaled down to this, such as 262144 or "512x512"."""
     adapter: Path | None
     """A LoRA adapter to go on from."""
-    tokenizer: Path | None
-    """A Hub id or a folder with the tokenizer, for a model that has none of its own."""
+    tokenizer: Any
+    """A Hub id, a folder or a loaded tokenizer, in place of the model's own."""
     set: Mapping[str, Any] | Sequence[str] | str | None
     """Overrides of the model's config."""
     trust_remote_code: bool | None

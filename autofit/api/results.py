@@ -143,11 +143,13 @@ class Best(_View):
 
         `train_dataset` and `eval_dataset` may be raw or tokenised datasets, or paths as for `--data`.
         Its `train` refuses an `output_dir` that holds another run, unless `overwrite` lets it delete that.
-        For a function that returns a Trainer, it is that Trainer with the winner applied.
+        For a Trainer that was searched, or a function that returns one, it is that Trainer with the winner applied.
         """
         if self._workload.task == COMMAND_TASK:
             return running.trainer(self._result, keywords)
         run = self._with_room()
+        if self._workload.in_memory and keywords.get("processing_class") is not None:
+            run.trainable.processor = keywords["processing_class"]  # It may have the tokens that were added.
         if "model" not in keywords:
             self._require_weights()
         if keywords.get("train_dataset") is not None:

@@ -21,6 +21,7 @@ from autofit.models import language, loading, quantization
 from autofit.models.adapter import trainable_config
 from autofit.models.config import load_config
 from autofit.models.loaded import ADAPTED
+from autofit.models.pretrained import first_place
 from autofit.setup import Setup
 
 # What `load_config` settles for a task.
@@ -79,6 +80,7 @@ class TrainableLoaded(TrainableTask):
 
     def load(self, setup: Setup, device: Device) -> Any:
         self._is_loaded = True
+        quantization.refuse_the_unsized(self.workload, self.config, setup, device.budget.card)
         model = self._model(device)
         base, text = base_of(model), self.config.get_text_config()
         layers, depth = (
@@ -94,8 +96,7 @@ class TrainableLoaded(TrainableTask):
             )
         _name_classes(base.config, self.config)
         in_place.as_if_loaded_with(model, setup.model)
-        if setup.fsdp is None:  # FSDP moves a layer at a time.
-            model.to(device.name)
+        model.to(first_place(setup, device.name))
         if device.computes and self.task.has_target:
             language.prompt_model(base, self.processor, self.workload)
         self._before = in_place.Before(model)

@@ -60,8 +60,9 @@ def recipe_source(result: SearchResult) -> str:
     stored = {name: value for name, value in setup.to_dict().items() if value != getattr(Setup(), name)}
     stored.pop("training", None)  # It is read from its file.
     pretrained = pretrained_of(workload)._replace(trust_remote_code=False)
+    is_given = workload.task == OWN_TASK or workload.in_memory
     fields = {
-        "pretrained": "None" if workload.task == OWN_TASK else _call("Pretrained", pretrained._asdict()),
+        "pretrained": "None" if is_given else _call("Pretrained", pretrained._asdict()),
         "adapter": _literal(workload.adapter),
         "stored": _call("Setup", stored),
         "strategies": "{" + ", ".join(f"{name!r}: {kind.__name__}()" for name, kind in classes.items()) + "}",
@@ -76,6 +77,8 @@ def recipe_source(result: SearchResult) -> str:
     }
     if budget.gpus > 1:
         fields["launcher"] = _literal(launcher_source())
+    if workload.in_memory:
+        fields["in_memory"] = _literal(True)
     is_recent = setup.fsdp is not None or setup.packs
     values = {
         "seq_len": workload.seq_len if task is None or task.has_length else None,
@@ -103,6 +106,7 @@ def recipe_source(result: SearchResult) -> str:
         "fit.own_batch is not None": fit.own_batch,
         "own is not None": fit.own_batch,
         "adapter is not None": workload.adapter,
+        "self.in_memory": workload.in_memory,
         "launcher is not None": budget.gpus > 1,
         "nodes.MEETING_VARIABLE in os.environ": False,
     }

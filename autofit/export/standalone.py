@@ -23,6 +23,7 @@ from autofit.export.edits import with_edits
 from autofit.export.relocate import moved
 from autofit.hub import snapshot
 from autofit.inject.apply import before_loading, start
+from autofit.inject.in_place import as_if_loaded_with
 from autofit.models.adapter import fill_adapter
 from autofit.models.pretrained import ACCESS_KEYWORDS, Pretrained
 from autofit.plugin import Strategy
@@ -52,6 +53,8 @@ class Standalone:
     context_bytes: int
     # The program that starts a process for each card.
     launcher: str | None = None
+    # Whether the search was given a loaded transformers model.
+    in_memory: bool = False
 
     def __post_init__(self) -> None:
         self.device, self._arguments = "cpu", None
@@ -103,6 +106,9 @@ class Standalone:
         setup = self.setup
         if isinstance(source, torch.nn.Module):
             dtype = setup.model.get("dtype", "float32")
+            if self.in_memory:
+                as_if_loaded_with(source, setup.model)
+                dtype = "float32"  # Each weight has its type now.
             model = source.to(self.device, None if dtype == "float32" else getattr(torch, dtype))
         else:
             model = self.load(source, overrides)
@@ -115,7 +121,9 @@ class Standalone:
         from transformers import AutoConfig
 
         if (pretrained := self.pretrained) is None:
-            raise BadInput("this recipe is for a model that you build; pass it, as in load_model(build())")
+            raise BadInput(
+                "this recipe is for a model that you build or load; pass it, as in load_model(model)"
+            )
         if source is not None:
             pretrained = pretrained._replace(name=str(source), revision=None)
         pretrained = pretrained._replace(

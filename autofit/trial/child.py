@@ -11,7 +11,7 @@ from autofit.export.folder import read_export
 from autofit.inject.events import Finished, ReadsData
 from autofit.inject.plan import Plan
 from autofit.process.payload import unpack
-from autofit.setup import OWN_TASK, Setup
+from autofit.setup import Setup
 from autofit.trial.as_script import AsScript
 
 # Reading takes the same memory for any number, and the run before has read them all.
@@ -50,7 +50,7 @@ def _run(plan: Plan) -> None:
         setup = setup.merge(training={"save_on_each_node": True})
     assembly = Assembly(trainable, setup, device)
     # The start that resumes goes through train.py's code, so both ways of training are checked.
-    if export is not None and plan.mode == "train" and trial.workload.task != OWN_TASK:
+    if export is not None and plan.mode == "train" and trial.workload.builder is None:
         assembly = AsScript(trainable, setup, device, export, plan.folder / f"recipe-{plan.rank}")
     _ = assembly.entered  # It sets variables that the libraries read as they are imported.
     from autofit.builtin.worst_case import trainer_of
