@@ -147,7 +147,7 @@ class Best(_View):
         """
         if self._workload.task == COMMAND_TASK:
             return running.trainer(self._result, keywords)
-        run = self._with_room()
+        run = self._with_room(*keywords.values())
         if self._workload.in_memory and keywords.get("processing_class") is not None:
             run.trainable.processor = keywords["processing_class"]  # It may have the tokens that were added.
         if "model" not in keywords:
@@ -187,9 +187,9 @@ class Best(_View):
         self._require_weights()
         return run.model()
 
-    def _with_room(self) -> Handover:
+    def _with_room(self, *parts: Any) -> Handover:
         """An earlier training in this process, as in a notebook, makes way for this one."""
-        self._machine, cap_bytes = room_to_train(self._workload.builder, self._best, self._budget)
+        self._machine, cap_bytes = room_to_train(self._workload.builder, self._best, self._budget, parts)
         run = self._run
         if run.device.budget.on_gpu:
             cap(cap_bytes, self._budget.context_bytes(run.entered) or 0)

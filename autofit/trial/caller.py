@@ -63,6 +63,7 @@ def _tensors_of(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
     kind, inside = type(value), list[Any]()
     if issubclass(kind, torch.Tensor):
         yield from (value, value.grad) if value.is_leaf and value.grad is not None else (value,)
+        inside, depth = [getattr(value, "quant_state", None)], _DEPTH  # The scales of a 4-bit weight.
     elif issubclass(kind, torch.nn.Module):
         inside, depth = [*value.parameters(), *value.buffers()], 1
     elif issubclass(kind, torch.optim.Optimizer):
@@ -256,13 +257,14 @@ class Caller:
         if _has_started_cuda():
             torch.cuda.empty_cache()
 
-    def make_room(self, best: Candidate, budget: Budget) -> Machine:
+    def make_room(self, best: Candidate, budget: Budget, parts: Iterable[Any]) -> Machine:
         """Before a training in this process, which takes the place of the earlier ones where it needs their memory."""
         machine = self.machine()
         if not self.holds_tensors:
             return machine
         import torch
 
+        self._given |= _storages_of(parts)
         sides = [("cpu", best.ram_bytes, machine.ram_free_bytes)]
         if on_card := budget.on_gpu and _has_started_cuda():
             index = torch.cuda.current_device()
@@ -280,7 +282,7 @@ class Caller:
                 text = f"{format_size(_size(earlier))} of an earlier training were moved from {where} to a file, to make room."
                 with tempfile.TemporaryDirectory(dir=on_disk(), ignore_cleanup_errors=True) as folder:
                     _leave_on_cpu({key: store(one, Path(folder)) for key, one in earlier.items()})
-                warnings.warn(f"{text} Its model still works, on the CPU.", stacklevel=4)
+                warnings.warn(f"{text} Its model still works, on the CPU.", stacklevel=5)
         given_bytes = _size(_on(sides[-1][0], self._given))
         self._earlier = earlier = Storages()
         if on_card:
@@ -289,10 +291,15 @@ class Caller:
         return machine
 
 
-def room_to_train(builder: Builder | None, best: Candidate, budget: Budget) -> tuple[Machine, int | None]:
-    """Make room for a training in this process. Returns the machine, and the cap, with what stays on the card."""
+def room_to_train(
+    builder: Builder | None, best: Candidate, budget: Budget, parts: Iterable[Any] = ()
+) -> tuple[Machine, int | None]:
+    """Make room for a training in this process, which uses `parts`.
+
+    Returns the machine, and the cap with what stays on the card.
+    """
     caller = Caller(builder, ExitStack())
-    machine = caller.make_room(best, budget)
+    machine = caller.make_room(best, budget, parts)
     if budget.on_gpu and machine.gpus:
         cuda = sys.modules["torch"].cuda if _has_started_cuda() else None
         _own_caps[cuda.current_device() if cuda else 0] = (
