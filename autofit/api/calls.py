@@ -101,7 +101,6 @@ def _in_time(job: Job) -> Iterator[None]:
 
 
 def find(call: Call, progress: Progress) -> SearchResult:
-    """One search for the program as it is given, and one for each framework to emit. The first is the result."""
     result, is_crowded = _found(call, progress, frees_all=False)
     # Where the caller's own tensors leave no room, freeing them is a better answer than more cards.
     if is_crowded and result.best is None and result.stopped is None:
@@ -110,7 +109,10 @@ def find(call: Call, progress: Progress) -> SearchResult:
 
 
 def _found(call: Call, progress: Progress, *, frees_all: bool) -> tuple[SearchResult, bool]:
-    """With whether the caller holds memory on a card that did not count as free."""
+    """One search for the program as it is given, and one for each framework to emit. The first is the result.
+
+    With it comes whether the caller holds memory on a card that did not count as free.
+    """
     results: list[SearchResult] = []
     with opened(call, progress, searches=True, frees_all=frees_all) as given:
         programs = [given] if call.files or not call.emits else []

@@ -98,7 +98,10 @@ class Command:
 
     def call(self, function, **options):
         job = {"gpu": "4090", "device": "virtual", "command": [sys.executable, str(id(self))], **options}
-        with mock.patch.multiple("autofit.api.calls", Runner=lambda *_: self, CommandLauncher=mock.Mock()):
+        with (
+            mock.patch("autofit.api.calls.Caller.runner", lambda *_: self),
+            mock.patch("autofit.api.calls.CommandLauncher"),
+        ):
             return function(**job)._document
 
     def find(self, **options):
