@@ -82,12 +82,18 @@ def has_weights(folder: Path) -> bool:
     return False
 
 
+def is_known_to_lack(folder: Path, name: str) -> bool:
+    """Whether the commit of this cached folder has no such file."""
+    return bool(_SMALL_FILE.fullmatch(name)) and _has_small_files(folder) and not (folder / name).exists()
+
+
 def ask_hub(model: str, revision: str | None, is_cached: bool) -> Any:
     """The Hub's `ModelInfo`. It raises if that does not come in time."""
     from huggingface_hub import HfApi, constants
 
     mark, started = _note_file("silent-" + re.sub(r"\W+", "-", constants.ENDPOINT)), time.time()
-    if is_cached and mark.exists() and 0 <= started - mark.stat().st_mtime < _SILENCE_S:
+    # With nothing to stand in for it, only the next question of the same command is spared.
+    if mark.exists() and 0 <= started - mark.stat().st_mtime < (_SILENCE_S if is_cached else _SHORT_WAIT_S):
         raise TimeoutError("it did not answer a moment ago")
     try:
         return HfApi().model_info(

@@ -20,6 +20,7 @@ from autofit.hub import (
     ask_hub,
     cached_folder,
     has_weights,
+    is_known_to_lack,
 )
 
 # Unlike Path.exists, it is False for a name that is too long for a path, or is no path at all.
@@ -137,6 +138,8 @@ def optional_file(model: str, name: str, revision: str | None = None) -> Path | 
     from huggingface_hub import try_to_load_from_cache
 
     try:
+        if revision and is_known_to_lack(cached_folder(model, revision), name):
+            return None
         # For a commit, the cache also remembers the files that it does not have.
         if revision and (cached := try_to_load_from_cache(model, name, revision=revision)) is not None:
             return Path(cached) if isinstance(cached, str) else None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -78,6 +79,7 @@ def test_what_the_cache_lacks_is_downloaded_and_then_the_hub_is_left_alone(mock_
     assert {path.name for path in snapshot.iterdir()} == {path.name for path in mock_hub.folder.iterdir()}
     mock_hub.requests.clear()
     assert hub.snapshot(MODEL, COMMIT) == str(snapshot)
+    assert source.optional_file(MODEL, "modules.json", COMMIT) is None
     source.require_weights(MODEL, source.locate(MODEL, COMMIT).revision)
     assert mock_hub.requests == []
 
@@ -132,7 +134,10 @@ def test_training_and_saving_an_adapter_send_no_request(mock_hub):
     trainer = autofit.load("out").best.trainer(train_dataset=data, max_steps=1)
     trainer.train()
     trainer.save_model()
+    runpy.run_path("out/recipe.py")["load_model"]().save_pretrained("trained/own")
     assert mock_hub.requests == []
     assert json.loads(Path("trained/adapter_config.json").read_text())["base_model_name_or_path"] == MODEL
+    own = json.loads(Path("trained/own/adapter_config.json").read_text())
+    assert own["base_model_name_or_path"] == MODEL
     saved = [path for path in Path("trained").rglob("*") if path.suffix in (".json", ".md")]
     assert [path for path in saved if "snapshots" in path.read_text()] == []
