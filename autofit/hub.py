@@ -144,6 +144,7 @@ def restore_hub_id(loaded: Any, model: str, revision: str | None = None) -> None
         return
     config, folder = loaded.config, cached_folder(model, revision)
     loaded.name_or_path = config.name_or_path = model
+    loaded.hub_revision = revision  # For its adapter's config.
     if not (find_spec("peft") and (folder / "config.json").is_file()):
         return
     # At every save PEFT fetches the base model's config, to learn whether the vocabulary was resized.

@@ -6,7 +6,6 @@ process, which has imported the libraries once.
 
 import atexit
 import functools
-import hashlib
 import os
 import pickle
 import sys
@@ -21,6 +20,7 @@ import pytest
 import tiny_models
 
 from autofit.builtin.base import trainable_of
+from autofit.cache import key_of
 from autofit.description import Description
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
@@ -113,7 +113,7 @@ def card(name, **changes):
 
 def describe(model, seq_len):
     """`model` is a task, for its tiny model with weights, or a causal model's config as a dict."""
-    folder = Path(tempfile.gettempdir(), hashlib.sha256(repr(model).encode()).hexdigest()[:16])
+    folder = Path(tempfile.gettempdir(), f"autofit-lab-{key_of(model)}")
     file = folder / f"description-{seq_len}"
     if not file.exists():
         file.write_bytes(pickle.dumps(forked(_describe, model, folder, seq_len)))

@@ -75,9 +75,7 @@ def moved(setup: Setup, fitted: int, notes: list[str], *, lacks_card: bool) -> S
         setup = for_cpu(setup)
     if (ranks := launch.launched_ranks()) != fitted:
         setup = for_ranks(setup, fitted, ranks)
-        notes.append(
-            f"it was fitted for {fitted} processes and runs in {ranks}, with the same effective batch"
-        )
+        notes.append(f"its processes are {ranks}, where the fit had {fitted}, with the same effective batch")
     if notes:
         warnings.warn(f"This recipe may not fit here: {'; '.join(notes)}.", stacklevel=5)
     os.environ.update(LOADING_ENV | setup.env)  # Libraries read some of these as they are imported.

@@ -95,7 +95,7 @@ def _with_adapters(model: Any, settings: Mapping[str, Any]) -> Any:
     if any(isinstance(module, Conv1D) for module in model.modules()):
         config.fan_in_fan_out = True  # PEFT would set it too, with a warning.
     try:
-        model = peft.get_peft_model(model, config)
+        model = peft.get_peft_model(model, config, revision=getattr(model, "hub_revision", None))
     except ValueError as error:
         if "arget module" not in str(error):
             raise

@@ -138,6 +138,6 @@ def test_training_and_saving_an_adapter_send_no_request(mock_hub):
     assert mock_hub.requests == []
     assert json.loads(Path("trained/adapter_config.json").read_text())["base_model_name_or_path"] == MODEL
     own = json.loads(Path("trained/own/adapter_config.json").read_text())
-    assert own["base_model_name_or_path"] == MODEL
+    assert (own["base_model_name_or_path"], own["revision"]) == (MODEL, COMMIT)
     saved = [path for path in Path("trained").rglob("*") if path.suffix in (".json", ".md")]
     assert [path for path in saved if "snapshots" in path.read_text()] == []
