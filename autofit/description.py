@@ -1,6 +1,5 @@
 """What is known about a job's model and its data before any recipe is tried."""
 
-from itertools import pairwise
 from typing import Any
 
 from pydantic import field_serializer
@@ -49,15 +48,17 @@ class DataProfile(Frozen):
         """Only the terminal shows it, since exports and reports are passed round."""
         return ()
 
-    def padded_tokens(self, batch_size: int, seq_len: int) -> float:
-        """The mean length of a random batch, which is that of its longest sample after the cut."""
-        lengths = [min(length, seq_len) for length in self.percentiles]
-        means = [(low + high) / 2 for low, high in pairwise(lengths)]
-        # The last hundredth may hold one outlier or many. The sum of all tokens tells which.
-        rest = self.tokens / self.samples * len(means) - sum(means[:-1])
-        means[-1] = min(max(rest, lengths[-2]), lengths[-1])
-        below = [(at / len(means)) ** batch_size for at in range(len(lengths))]
-        return sum(mean * (high - low) for mean, (low, high) in zip(means, pairwise(below), strict=True))
+
+class SampleLengths(Frozen):
+    """What an epoch's time follows from. A column is padded by itself, as the inputs and the targets are."""
+
+    # The tokens in each column after the cut, for all the samples or an even spread of them.
+    rows: tuple[tuple[int, ...], ...]
+    # For each column: the tokens that memory is sized for, and the texts that a sample has in it.
+    fitted: tuple[int, ...]
+    texts: tuple[int, ...]
+    # The positions that every sample has beside these, for its images or its audio.
+    other_tokens: int = 0
 
 
 class Description(Frozen):
@@ -66,6 +67,8 @@ class Description(Frozen):
     workload: Workload
     facts: ModelFacts
     data: DataProfile | None = None
+    # None without data, and where all samples have one size.
+    lengths: SampleLengths | None = None
     notes: list[str] = []
 
     @field_serializer("data")

@@ -76,6 +76,8 @@ class Context:
     model: ModelFacts = field(default_factory=ModelFacts)
     seq_len: int = 1024
     data: DataProfile | None = None
+    # Whether the search starts from the user's own config or TrainingArguments.
+    has_settings: bool = False
 
     @property
     def card(self) -> Card | None:

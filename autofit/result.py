@@ -45,7 +45,9 @@ def highest(values: Sequence[int | None]) -> int | None:
 class Figures(Usage):
     reserved_bytes: int | None = None
     context_bytes: int | None = None
+    # On samples of the full length, and at the lengths of the user's data.
     samples_per_s: float | None = None
+    data_samples_per_s: float | None = None
     # Times that the allocator had to release its cache to serve a request, once training was under way.
     allocator_retries: int = 0
     # Weights, gradients and optimizer state at their fullest, which no batch size changes.
@@ -56,6 +58,11 @@ class Figures(Usage):
     breakdown: dict[str, int] = {}
     ram_breakdown: dict[str, int] = {}
     fullest_rank: int = 0
+
+    @property
+    def speed(self) -> float:
+        """Samples a second, on the user's data where that is known. Zero where nothing was timed."""
+        return self.data_samples_per_s or self.samples_per_s or 0
 
     def with_peaks_of(self, ranks: Sequence["Figures"]) -> Self:
         """Each phase at its highest over the ranks. RAM is the first's, since that rank saves."""
@@ -101,7 +108,7 @@ class Candidate(Figures):
     pruned: bool = False
     # The time that torch.compile took in its trial. An epoch's time includes it.
     compile_s: float | None = None
-    # Whether its rows are packed, so that its epoch is shorter than its speed at full length suggests.
+    # Whether several samples share a row.
     packed: bool = False
     epoch_s: float | None = None
     tokens_per_s: float | None = None
@@ -236,6 +243,8 @@ class SearchResult(Document):
 
     best: Candidate | None
     candidates: list[Candidate]
+    # The figure that decided their order: with --data it is the time of an epoch.
+    ranked_by: Literal["samples_per_s", "epoch_s"] = "samples_per_s"
     trials: list[Candidate] = []
     advice: list[str] = []
     why: list[str] = []

@@ -234,6 +234,9 @@ class Workload(Plain):
     images: Images | None = None
     # For embedding: the texts of a sample beside its anchor and its positive.
     negatives: int = 0
+    # For embedding: the runs of those texts that are padded together, each as their number and their most tokens.
+    # Empty where all have `seq_len`.
+    columns: tuple[tuple[int, int], ...] = ()
     has_weights: bool = True
     # True for a model that was given loaded. Its name is then good only for its tokenizer.
     in_memory: bool = False

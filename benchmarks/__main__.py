@@ -39,6 +39,7 @@ BENCHMARKS = {
     "coverage": "coverage.py --layers 4",
     "cpu-rules": "cpu_rules.py",
     "emitted": "emitted.py {environments} {data}/models",
+    "epochs": "epochs.py",
     "examples": _EXAMPLES,
     "examples-run": _EXAMPLES + " --commands {environments} --sample 40",
     "fit-timing": f"fit_timing.py {_RUNS}",

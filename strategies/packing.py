@@ -11,20 +11,22 @@ from itertools import repeat
 from typing import Any
 from unittest import mock
 
-from autofit.plugin import BadInput, Candidate, Context, Option, Recipe, Setup, Strategy, Value, When
+from autofit.plugin import BadInput, Context, Option, Recipe, Setup, Strategy, Value, When
 
 _IGNORED = -100
 _ONLY_CAUSAL = "only the task causal-lm is packed"
-# Packing is named where batches hold this many times the tokens that the samples have.
-WORTH_NAMING = 1.5
+# Packing is searched unasked where the batch is sized for this many times the mean sample. With less, few rows
+# would hold a second one.
+WORTH_SEARCHING = 2
 
 # Token ids and their labels.
-Sample = tuple[list[int], list[int]]
+Sample = tuple[Sequence[int], Sequence[int]]
 
 
 class Packing(Strategy):
     key = "packing"
     order = 72
+    code = "the packing"
 
     def options(self, context: Context) -> list[Option]:
         reason = context.model.refusals.get(self.name)
@@ -34,9 +36,10 @@ class Packing(Strategy):
             reason = "this model carries state from one sample of a row into the next"
         elif not (reason or context.model.sums_tokens):
             reason = "its loss is not known to be a library's mean over all the tokens of a step"
-        by_hand = "get the Trainer from autofit.load(DIR).best.trainer(): no config holds the packing"
+        when = When.ALWAYS if _is_worth_searching(context) else When.ON_REQUEST
+        # Without data, no estimate tells what it gains.
         on = Option(
-            "on", When.ON_REQUEST, unavailable=reason, by_hand=by_hand, label="packed", finalists_only=True
+            "on", when, cost=1, unavailable=reason, label="packed", finalists_only=context.data is None
         )
         return [Option("off"), on]
 
@@ -49,18 +52,6 @@ class Packing(Strategy):
         if value == "off":
             return setup
         return setup.merge(hooks={self.name: context.seq_len}).replace(packs=True)
-
-    def suggest(self, candidate: Candidate, context: Context) -> str | None:
-        data = context.data
-        if data is None or not data.tokens or self.options(context)[1].unavailable:
-            return None
-        padded = data.padded_tokens(int(candidate.recipe["batch_size"]), context.seq_len)
-        mean = data.tokens / data.samples
-        if padded < WORTH_NAMING * mean:
-            return None
-        return (
-            f"About {1 - mean / padded:.0%} of each batch is padding: add --packing off,on to try it without."
-        )
 
     def probe(self, model: Any, inputs: Mapping[str, Any]) -> str | None:
         """transformers keeps samples apart only in the models that look for their ends."""
@@ -95,19 +86,32 @@ class Packing(Strategy):
         samples, device = _samples(batches), trainer.args.device
         rows = first_fit(samples, length)
         if self.is_trial:  # Other samples may fill every row.
-            rows = [[((ids * length)[:length], (labels * length)[:length])] for ids, labels in samples]
+            rows = [[(([*ids] * length)[:length], ([*labels] * length)[:length])] for ids, labels in samples]
         # Every rank has to make as many passes, since each one gathers or reduces.
         needed = trainer.accelerator.gather(torch.tensor([len(rows)], device=device)).tolist()
         if 0 in needed:
             warnings.warn("A step is not packed, since its padding is scored or on the left.", stacklevel=1)
             return batches, count
-        while len(rows) < min(max(needed), len(samples)):
-            rows.append([max(rows, key=len).pop()])
         size = max(getattr(trainer, "micro_batch_size", 0), *(len(batch["input_ids"]) for batch in batches))
-        steps = min(math.ceil(max(needed) / size), len(batches))
-        return [{}] * (len(batches) - steps) + [
-            _batch(rows[step::steps], device) for step in range(steps)
-        ], count
+        packed = [_batch(own, device) for own in _dealt(rows, max(needed), size, len(batches))]
+        return [{}] * (len(batches) - len(packed)) + packed, count
+
+    def shapes(
+        self, value: Value, lengths: Sequence[Sequence[int]], size: int
+    ) -> list[list[tuple[int, ...]]]:
+        """The rows and the length of each rank's micro-batches, in a step whose samples have these lengths."""
+        by_rank = [first_fit([(range(length), ()) for length in own], int(value)) for own in lengths]
+        needed = max(map(len, by_rank))
+        dealt = [_dealt(rows, needed, size, len(lengths[0]) // size) for rows in by_rank]
+        return [[(len(rows), max(map(_length, rows))) for rows in own] for own in dealt]
+
+
+def _is_worth_searching(context: Context) -> bool:
+    """Only where any Trainer gets the same update from it: the model has to divide by the labels of the whole step."""
+    data = context.data
+    if data is None or context.has_settings or "micro_batch" in context.model.refusals:
+        return False
+    return context.seq_len * data.samples >= WORTH_SEARCHING * data.tokens
 
 
 def _why_not_packed(batch: Mapping[str, Any]) -> str | None:
@@ -135,7 +139,7 @@ def _step(trainer: Any, step: Callable[..., Any], model: Any, inputs: Any, *args
 
 def _samples(batches: Sequence[Mapping[str, Any]]) -> list[Sample]:
     """Nothing after a sample's last label changes its loss, so that is cut off. No samples if padding is left then."""
-    samples = []
+    samples: list[Sample] = []
     for batch in batches:
         masks = batch["attention_mask"].tolist() if "attention_mask" in batch else repeat(())
         for ids, labels, mask in zip(
@@ -163,12 +167,24 @@ def first_fit(samples: Sequence[Sample], length: int) -> list[list[Sample]]:
     return rows
 
 
+def _dealt(rows: list[list[Sample]], needed: int, size: int, most: int) -> list[list[list[Sample]]]:
+    """A rank's rows in up to `most` micro-batches. `needed` is the number of rows on the rank that has the most."""
+    while len(rows) < min(needed, sum(map(len, rows))):
+        rows.append([max(rows, key=len).pop()])
+    steps = min(math.ceil(needed / size), most)
+    return [rows[step::steps] for step in range(steps)]
+
+
+def _length(row: list[Sample]) -> int:
+    return sum(len(ids) for ids, _ in row)
+
+
 def _batch(rows: list[list[Sample]], device: Any) -> dict[str, Any]:
     """transformers starts a new sample wherever the positions do not count on."""
     import numpy as np
     import torch
 
-    lengths = [sum(len(ids) for ids, _ in row) for row in rows]
+    lengths = list(map(_length, rows))
     shape = len(rows), max(lengths)
     tokens, targets, positions = (np.full(shape, fill, dtype=np.int64) for fill in (0, _IGNORED, 0))
     for at, row in enumerate(rows):

@@ -11,5 +11,5 @@ _OPEN = ExitStack()
 
 
 def resolved_job(model, **options):
-    call = Call.of(model, {"effective_batch": 32, **options}, takes=())
+    call = Call.of(model, {"effective_batch": 32, **options}, takes=("config",))
     return _OPEN.enter_context(calls.opened(call, Progress(), searches=True)).settle(call.job)

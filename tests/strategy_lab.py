@@ -157,10 +157,15 @@ def settle(model, budget=CPU, *, data=None, **options):
         model=source.name, task="", seq_len=0, has_weights=source.has_weights, adapter=source.adapter, **given
     )
     found = trainable_of(workload).describe(job, data)
-    recipes = Space(Context(job, budget, found.facts, found.workload.seq_len))
+    recipes = Space(Context(job, budget, found.facts, found.workload.seq_len, found.data))
     plan = Plan(found.workload, recipes.setup(recipes.plain()), budget)
     return SimpleNamespace(
-        plan=plan, space=recipes, facts=found.facts, data=found.data, notes=" ".join(found.notes)
+        plan=plan,
+        space=recipes,
+        facts=found.facts,
+        data=found.data,
+        lengths=found.lengths,
+        notes=" ".join(found.notes),
     )
 
 

@@ -38,7 +38,7 @@ class ContrastiveTrainer(WeightedTrainer):
 
     def cached_bytes(self, batch: Batch) -> int:
         """Embeddings, their gathered copy and two gradients; and the scores with their softmax and gradient."""
-        texts = batch["input_ids"].shape[:2].numel() * self.args.world_size
+        texts = sum(ids.shape[:2].numel() for ids, _ in _blocks(batch)) * self.args.world_size
         return int(4 * texts * (4 * self.model.config.get_text_config().hidden_size + 3 * _ANCHORS))
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
@@ -87,20 +87,35 @@ class ContrastiveTrainer(WeightedTrainer):
         if micro_step is not None:  # Both runs of a micro-batch have to drop the same units.
             place = (self.args.seed, self.state.global_step, self.args.process_index, micro_step)
             torch.manual_seed(hash(place) % 2**63)
-        ids, mask = inputs["input_ids"], inputs["attention_mask"].flatten(0, 1)
+        pooled = torch.cat([self._pooled(model, *block) for block in _blocks(inputs)], dim=1)
+        return pooled * inputs["is_text"][..., None] if "is_text" in inputs else pooled
+
+    def _pooled(self, model: Any, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        mask = mask.flatten(0, 1)
         hidden = model(input_ids=ids.flatten(0, 1), attention_mask=mask)["last_hidden_state"]
         pooled: torch.Tensor = self.pooling(hidden, mask)
         return pooled.view(*ids.shape[:2], -1)
 
 
+def _blocks(batch: Batch) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """The ids and the mask of each column."""
+    names = [name for name in batch if name.startswith("input_ids")]
+    return [(batch[name], batch[name.replace("input_ids", "attention_mask")]) for name in names]
+
+
 def _loss_and_gradient(embeddings: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Of samples × texts × width. Each anchor has to find its positive among all the positives and negatives."""
+    """Of samples × texts × width. Each anchor has to find its positive among all the positives and negatives.
+
+    An embedding of zeros stands for a negative that its sample does not have.
+    """
+    is_missing = ~embeddings[:, 1:].any(dim=-1).T.flatten()
     count, loss, gradient = len(embeddings), embeddings.new_zeros(()), torch.zeros_like(embeddings)
     with torch.enable_grad():
         embeddings = embeddings.detach().requires_grad_()
         for start in range(0, count, _ANCHORS):
             anchors = embeddings[start : start + _ANCHORS, 0]
             scores = SCALE * anchors @ embeddings[:, 1:].transpose(0, 1).flatten(0, 1).T
+            scores.masked_fill_(is_missing, -torch.inf)
             targets = torch.arange(start, start + len(anchors), device=scores.device)
             part = torch.nn.functional.cross_entropy(scores, targets, reduction="sum") / count
             gradient += torch.autograd.grad(part, embeddings)[0]

@@ -59,11 +59,12 @@ def describe_task(job: Job, workload: Workload, data: Any) -> Description:
         # Nothing asked for images.
         text_alone = describe_task(job.replace(task="causal-lm"), workload, None)
         return text_alone.replace(notes=[f"The task is causal-lm, since {error}.", *text_alone.notes])
-    profile, notes, config = None, notes + said, load_config(workload) if workload.images else config
+    profile, lengths, notes = None, None, notes + said
+    config = load_config(workload) if workload.images else config
     if data is not None:
         from autofit.samples.sizing import sized_for
 
-        workload, profile, said = sized_for(data, job, workload, table)
+        workload, profile, lengths, said = sized_for(data, job, workload, table)
         notes += said
     limit, _ = position_limit(config) or (None, "")
     if task.has_length and limit is not None and workload.seq_len > limit:
@@ -72,7 +73,7 @@ def describe_task(job: Job, workload: Workload, data: Any) -> Description:
             "Its rotary positions run at any length, but may need scaling to work well there."
         )
     facts, said = _facts(workload, task, adapter)
-    return Description(workload=workload, facts=facts, data=profile, notes=notes + said)
+    return Description(workload=workload, facts=facts, data=profile, lengths=lengths, notes=notes + said)
 
 
 def require_library(task: Task) -> None:
@@ -83,7 +84,7 @@ def require_library(task: Task) -> None:
 def _with_inputs(
     job: Job, workload: Workload, task: Task, config: Any, table: Any
 ) -> tuple[Workload, list[str]]:
-    """Settle what a sample has beside its length: images, or negatives."""
+    """Settle what a sample has beside its text, and say what is done with it."""
     if job.max_pixels and task.name != "image-text":
         raise BadInput(
             f"--max-pixels is for image-text, and this is {task.name}; leave it out, or give --task"
@@ -93,15 +94,13 @@ def _with_inputs(
         if others and task.peft_task in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
             return workload, [f"Sized for text alone: the model's {' and '.join(others)} input is not used."]
         return workload, []
+    if task.name == "embedding":
+        return workload, [Pooling(workload, config).note]
+    from autofit.samples.image_sizing import sized_for_images
     from autofit.samples.reading import Reading
 
     # A copy, since reading adds to the table's notes and the data is read again for its lengths.
     reading = table and Reading(replace(table, notes=[]), workload, config)
-    if task.name == "embedding":
-        negatives = len(reading.roles.inputs) - 2 if reading and not task.is_encoded(table.examples) else 0
-        return workload.replace(negatives=negatives), [Pooling(workload, config).note]
-    from autofit.samples.image_sizing import sized_for_images
-
     workload, note = sized_for_images(workload, config, job.max_pixels, reading)
     return workload, [note]
 

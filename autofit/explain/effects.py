@@ -129,7 +129,7 @@ def _effects(
             flags=change.flags if METHOD in base.recipe else f"batch {new.recipe[BATCH]}×{new.recipe[ACCUM]}",
             memory_bytes=sum(new.breakdown.values()) - sum(base.breakdown.values()),
             ram_bytes=(new.ram_bytes or 0) - (base.ram_bytes or 0),
-            speed_ratio=(new.samples_per_s or 1) / (base.samples_per_s or 1),
+            speed_ratio=(new.speed or 1) / (base.speed or 1),
             after=Usage.highest([new]) if is_exact else None,
             fits=new.fits if is_exact else None,
         )

@@ -35,6 +35,7 @@ def check_lengths(
     from autofit.builtin.task import UNCUT_TASKS
     from autofit.samples.profile import Measurement
     from autofit.tasks import get_task
+    from autofit.tasks.embedding import fitted_lengths
 
     task = get_task(workload.task)
     is_streamed = not isinstance(data, str | Path) and not hasattr(data, "__len__")
@@ -58,6 +59,13 @@ def check_lengths(
         flags += f" --target-len {workload.target_len}"
         longest += f", and its longest target {targets.max():,}"
     source = shlex.quote(str(data)) if isinstance(data, str | Path) else "SOURCE"
+    if len(workload.columns) > 1:
+        fitted = ", ".join(map(str, fitted_lengths(workload, 0)))
+        raise BadInput(
+            f"this recipe is for a sample's texts of {fitted} tokens, which would cut away {lost:.0%} of a text "
+            f"in the average sample; the data's longest have {', '.join(map(str, measured.texts.max(axis=0)))}. "
+            f"Search again with --data {source}"
+        )
     raise BadInput(
         f"this recipe is for {flags}, which would cut away {lost:.0%} of the average sample; the data's longest has {longest}. "
         f"Search again with --data {source}, and add {flags} only if you want that cut"

@@ -70,6 +70,10 @@ class Timed:
     """One whole optimizer step, at the program's own accumulation."""
 
     seconds: float
+    # Of those, its last micro-step with the optimizer's step.
+    last_s: float
+    # The shape of its micro-batches, where they were shorter than the worst.
+    shape: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,18 @@ from typing import cast
 import numpy as np
 
 from autofit.builtin.base import Trainable
+from autofit.description import SampleLengths
 from autofit.devices.fake import triton_kernels
 from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.models.config import config_at_depth
 from autofit.predict.dry_run import fixed_ram, kept_dry_run
-from autofit.setup import Setup, Workload
+from autofit.setup import BATCH_ARGUMENTS, Setup, Workload
 from autofit.trace import padding
 from autofit.trace.base import WINDOWS, Place, Trace
+from autofit.trace.epoch import SHARES, Epoch, MicroSteps
 from autofit.trace.replay import host_copies
-from autofit.trace.timing import Floats, Hardware, step_seconds
+from autofit.trace.timing import Floats, Hardware, micro_step_seconds, step_seconds
 
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 # DeepSpeed's flat buffers grow with the depth. Smaller blocks are more in number instead.
@@ -48,21 +50,27 @@ def estimate(
     budget: Budget,
     facts: ModelFacts,
     batches: Sequence[tuple[int, int]],
+    lengths: SampleLengths | None = None,
     one_sample: bool = False,
     *,
     adds_masks: bool = False,
 ) -> list[list[float]]:
     """One column for each (batch size, accumulation). Rows: VRAM by window, RAM by window, and step time.
 
+    With `lengths` the step is a mean one over the data, as if all that grows with the batch grew with its tokens.
     With `one_sample` the traced batch is 1. A larger one is then given more memory and no more speed.
     """
     if (share := setup.zero.get("offload_optimizer", {}).get("ratio", 1)) < 1:
         # A partial offload is cut at whole sub-groups, too coarsely to extrapolate. It lies between all and none.
         ends = (_offloading_to(device, setup) for device in ("cpu", "none"))
-        whole, none = (np.array(estimate(trainable, end, budget, facts, batches, one_sample)) for end in ends)
+        whole, none = (
+            np.array(estimate(trainable, end, budget, facts, batches, lengths, one_sample)) for end in ends
+        )
         return cast(list[list[float]], (share * whole + (1 - share) * none).tolist())
     if padding.spares_one_row(setup, facts):  # One trace with no padding serves both kinds of batch.
-        unpadded = partial(estimate, trainable, setup.replace(pads=False), budget, facts, batches, one_sample)
+        unpadded = partial(
+            estimate, trainable, setup.replace(pads=False), budget, facts, batches, lengths, one_sample
+        )
         is_one = [size == 1 for size, _ in batches]
         return cast(list[list[float]], np.where(is_one, unpadded(), unpadded(adds_masks=True)).tolist())
     sizes, accums = (np.array(column, dtype=float) for column in zip(*batches, strict=True))
@@ -70,6 +78,8 @@ def estimate(
     batch = {"per_device_train_batch_size": prime, "per_device_eval_batch_size": prime}
     setup = setup.merge(training={**batch, "gradient_accumulation_steps": 2})
     hardware, factors = Hardware.of(budget, setup), sizes / prime
+    at_batches = (setup.merge(training=dict(zip(BATCH_ARGUMENTS, one, strict=True))) for one in batches)
+    epochs = [Epoch(lengths, one, budget.ranks) for one in at_batches] if lengths else []
 
     pinned: list[Floats] = []
 
@@ -86,7 +96,8 @@ def estimate(
         device, host = (_peaks(trace, on_card, prime, factors, budget.gpus) for on_card in (True, False))
         if one_sample:
             return device, host, step_seconds(trace, hardware, accums * sizes, None, np.ones_like(sizes))
-        return device, host, step_seconds(trace, hardware, accums, prime, factors)
+        seconds = step_seconds(trace, hardware, accums, prime, factors)
+        return device, host, seconds / _speedups(trace, hardware, prime, epochs) if epochs else seconds
 
     if facts.coarse_depths and facts.layers:
         (low, high), layers = facts.coarse_depths, facts.layers
@@ -110,6 +121,14 @@ def estimate(
             peaks[_PASSES] += sizes * trainable.workload.seq_len**2
         rows += (peaks + fixed[side]).tolist()
     return [*rows, np.maximum(far[2] + reach * (far[2] - near[2]), far[2]).tolist()]
+
+
+def _speedups(trace: Trace, hardware: Hardware, prime: int, epochs: Sequence[Epoch]) -> Floats:
+    factors = np.array([SHARES * epoch.worst[0] / prime for epoch in epochs])
+    seconds = micro_step_seconds(
+        trace, hardware, prime, factors, np.array([one.key_shares for one in epochs])
+    )
+    return np.array([epoch.speedup(MicroSteps(*own)) for epoch, *own in zip(epochs, *seconds, strict=True)])
 
 
 def _offloading_to(device: str, setup: Setup) -> Setup:
@@ -145,7 +164,7 @@ def _pinning_overhead(near: Floats, far: Floats, reach: float) -> float:
 
 def _prime(facts: ModelFacts, workload: Workload, setup: Setup) -> int:
     prompt = (setup.peft or {}).get("num_virtual_tokens", 0)
-    given = (workload.seq_len, workload.target_len or 1)
+    given = (workload.seq_len, workload.target_len or 1, *(length for _, length in workload.columns))
     lengths = [length + extra for length in given for extra in (-1, 0, 1, prompt)]
     taken = [size for size in (*facts.dimensions, *lengths, (setup.peft or {}).get("r", 0)) if size]
     return next((prime for prime in _PRIMES if all(size % prime for size in taken)), _PRIMES[-1])

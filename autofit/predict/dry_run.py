@@ -2,24 +2,28 @@
 
 import pickle
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 
 from autofit.builtin.assembly import Assembly
 from autofit.builtin.base import Trainable
+from autofit.builtin.shorter import shorten_steps
 from autofit.builtin.worst_case import for_steps, trainer_of
 from autofit.cache import key_of
 from autofit.devices.base import CUDA_HOST_BYTES
 from autofit.devices.fake.device import Fake
 from autofit.hardware.budget import Budget
+from autofit.inject.phases import Callback
 from autofit.process.fork_server import private_folder
 from autofit.setup import Setup
 from autofit.sizes import MIB
 from autofit.trace.base import Trace
+from autofit.trace.epoch import Shape
 
 # The first step allocates the optimizer's state. The second stands for all later ones.
 STEPS = 2
@@ -33,6 +37,15 @@ BITSANDBYTES_BYTES = 50 * MIB
 CUDA_BUILD_BYTES = 360 * MIB
 
 
+@dataclass
+class _SavesOnce(Callback):
+    step: int
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step > self.step:
+            control.should_evaluate = control.should_save = False
+
+
 def dry_run(
     trainable: Trainable,
     setup: Setup,
@@ -41,13 +54,29 @@ def dry_run(
     *,
     every_layer: bool = False,
     steps: int = STEPS,
+    shorter: Sequence[Shape] = (),
 ) -> Trace:
+    """After all that counts for memory, it takes one step at each `shorter` shape."""
+
     def train(device: Fake) -> None:
         keywords = {"most_micro_steps": 2, "evaluation_batches": 1, **for_steps(steps, saves=True)}
+        assembly, keywords["max_steps"] = Assembly(trainable, setup, device), steps + len(shorter)
+
+        def next_shape() -> Shape | None:
+            if (step := int(trainer.state.global_step)) < steps:
+                return None
+            device.mark("forward", step, 0)
+            return shorter[step - steps]
+
         with tempfile.TemporaryDirectory() as output:
-            trainer_of(Assembly(trainable, setup, device), output, [], device.mark, **keywords).train()
+            trainer = trainer_of(assembly, output, [_SavesOnce(steps)], device.mark, **keywords)
+            if shorter:
+                shorten_steps(trainer, assembly, next_shape)
+            trainer.train()
 
     trace = traced(train, budget, rank, every_layer=every_layer)
+    if shorter:
+        trace.set_aside(steps)
     trace.fixed_ram = fixed_ram(setup, budget)
     return trace
 
@@ -66,20 +95,25 @@ def traced(train: Callable[[Fake], None], budget: Budget, rank: int, *, every_la
 
 
 def kept_dry_run(
-    trainable: Trainable, setup: Setup, budget: Budget, rank: int = 0, steps: int = STEPS
+    trainable: Trainable,
+    setup: Setup,
+    budget: Budget,
+    rank: int = 0,
+    steps: int = STEPS,
+    shorter: Sequence[Shape] = (),
 ) -> Trace:
     """The latest traces are kept for all the workers. A trace does not depend on the allocator or on TF32."""
     folder, workload = private_folder(), trainable.workload
     if folder is None or workload.builder is not None:
-        return dry_run(trainable, setup, budget, rank, steps=steps)
+        return dry_run(trainable, setup, budget, rank, steps=steps, shorter=shorter)
     env = {name: value for name, value in setup.env.items() if name != "PYTORCH_CUDA_ALLOC_CONF"}
     asks_for_room = setup.deepspeed is not None
     hardware = budget if asks_for_room else budget.replace(vram_bytes=None)
     keyed = setup.replace(env=env).merge(training={"tf32": False})
-    file = Path(folder, "traces", key_of(workload, trainable.config, keyed, hardware, rank, steps))
+    file = Path(folder, "traces", key_of(workload, trainable.config, keyed, hardware, rank, steps, shorter))
     with suppress(OSError, EOFError, pickle.UnpicklingError):
         return cast(Trace, pickle.loads(file.read_bytes()))
-    trace = dry_run(trainable, setup, budget, rank, steps=steps)
+    trace = dry_run(trainable, setup, budget, rank, steps=steps, shorter=shorter)
     with suppress(OSError):
         file.parent.mkdir(exist_ok=True)
         for old in sorted(file.parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-_KEPT_TRACES]:

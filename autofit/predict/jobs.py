@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from autofit.builtin.base import Batch, Trainable, trainable_of
+from autofit.description import SampleLengths
 from autofit.devices.fake.device import Fake
 from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
@@ -16,7 +17,9 @@ from autofit.predict import coarse
 from autofit.predict.dry_run import kept_dry_run
 from autofit.registry import probing
 from autofit.setup import Setup, Workload
+from autofit.trace.epoch import Epoch, traced_seconds
 from autofit.trace.replay import predict
+from autofit.trace.timing import Hardware
 
 _PROBE_LENGTH = 16
 # Where the first rank needs this many times the budget, a fuller rank changes nothing.
@@ -33,29 +36,41 @@ def describe(job: Job, workload: Workload, data: Any) -> dict[str, Any]:
     return description.model_dump(mode="json")
 
 
-def exact(workload: Workload, setup: Setup, budget: Budget) -> dict[str, Any]:
+def exact(
+    workload: Workload, setup: Setup, budget: Budget, lengths: SampleLengths | None = None
+) -> dict[str, Any]:
     """The figures of the fullest card."""
     trainable = trainable_of(workload)
-    first = kept_dry_run(trainable, setup, budget, 0)
+    epoch = lengths and Epoch(lengths, setup, budget.ranks)
+    shorter = epoch.usual_shapes() if epoch else []
+    first = kept_dry_run(trainable, setup, budget, 0, shorter=shorter)
     by_rank = {0: predict(first, setup, budget)}
     if (by_rank[0].figures.vram_bytes or 0) < _FAR_OVER * (budget.vram_bytes or math.inf):
         for rank in first.other_ranks:
             by_rank[rank] = predict(kept_dry_run(trainable, setup, budget, rank), setup, budget)
     fullest = max(by_rank, key=lambda rank: by_rank[rank].figures.allocated_bytes or 0)
     figures = by_rank[fullest].figures.with_peaks_of([prediction.figures for prediction in by_rank.values()])
+    if epoch:
+        seconds = traced_seconds(first, Hardware.of(budget, setup), list(map(epoch.share, shorter)))
+        figures = figures.replace(data_samples_per_s=figures.speed * epoch.speedup(seconds))
     return by_rank[fullest].replace(figures=figures.replace(fullest_rank=fullest)).model_dump(mode="json")
 
 
 def coarse_estimate(
-    workload: Workload, setup: Setup, budget: Budget, facts: ModelFacts, batches: Sequence[tuple[int, int]]
+    workload: Workload,
+    setup: Setup,
+    budget: Budget,
+    facts: ModelFacts,
+    batches: Sequence[tuple[int, int]],
+    lengths: SampleLengths | None = None,
 ) -> list[list[float]]:
     """The shortcuts are given up one by one, so that it fails only where an exact run of one sample would."""
     trainable, whole = trainable_of(workload), facts.replace(coarse_depths=())
     if facts.coarse_depths:
         with suppress(Exception):
-            return coarse.estimate(trainable, setup, budget, facts, batches)
+            return coarse.estimate(trainable, setup, budget, facts, batches, lengths)
     with suppress(Exception):
-        return coarse.estimate(trainable, setup, budget, whole, batches)
+        return coarse.estimate(trainable, setup, budget, whole, batches, lengths)
     return coarse.estimate(trainable, setup, budget, whole, batches, one_sample=True)
 
 

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from autofit.cache import key_of, recall, remember
-from autofit.description import Description
+from autofit.description import Description, SampleLengths
 from autofit.errors import AutofitError, BadInput, Unsupported
-from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
 from autofit.job import Job
 from autofit.models.config import check_limits
@@ -93,10 +92,12 @@ class Predictor:
         private = {"builder": workload.builder, "trust_remote_code": workload.trust_remote_code}
         return description.replace(workload=description.workload.replace(**private))
 
-    def exact(self, runs: Sequence[tuple[Workload, Setup, Budget]]) -> list[Prediction | Failure]:
+    def exact(
+        self, runs: Sequence[tuple[Workload, Setup, Budget, SampleLengths | None]]
+    ) -> list[Prediction | Failure]:
         questions = [
-            self._question("exact", workload, setup, budget.replace(ram_bytes=None, here=False))
-            for workload, setup, budget in runs
+            self._question("exact", workload, setup, budget.replace(ram_bytes=None, here=False), lengths)
+            for workload, setup, budget, lengths in runs
         ]
         return [
             one if isinstance(one, Failure) else Prediction.model_validate(one) for one in self.run(questions)
@@ -104,20 +105,21 @@ class Predictor:
 
     def coarse(
         self,
-        workload: Workload,
+        description: Description,
         setups: Sequence[Setup],
         budget: Budget,
-        facts: ModelFacts,
         batches: Sequence[tuple[int, int]],
     ) -> list[Coarse | Failure]:
         hardware = budget.replace(ram_bytes=None, vram_bytes=None, headroom=0, here=False)
         # A coarse estimate sets its own batch, and has no allocator for the environment to change.
         batch = (*BATCH_ARGUMENTS, "per_device_eval_batch_size")
-        questions = []
+        workload, facts, lengths, questions = description.workload, description.facts, description.lengths, []
         for setup in setups:
             training = {key: value for key, value in setup.training.items() if key not in batch}
             plain = setup.replace(env={}, training=training)
-            questions.append(self._question("coarse_estimate", workload, plain, hardware, facts, batches))
+            questions.append(
+                self._question("coarse_estimate", workload, plain, hardware, facts, batches, lengths)
+            )
         return [one if isinstance(one, Failure) else Coarse(np.array(one)) for one in self.run(questions)]
 
     def run(

@@ -106,6 +106,7 @@ class OwnSettings:
             raise BadInput("no stock Trainer has the loss of the task embedding; leave out --stock")
         if self.files is None and self.emit is None:
             return Space(context)
+        context = replace(context, has_settings=True)
         config, name = self.config(context), f"{self.framework.title or 'Trainer'}'s config"
         if config is None:
             return FileSpace(context, UserSettings(None), self._through_file(context, config), name)

@@ -5,20 +5,21 @@ Every row is read. Of large data only some are encoded, and the others' lengths 
 
 from array import array
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
 
 from autofit.data.labels import MOST_CLASSES
 from autofit.data.table import Record, located
-from autofit.description import DataProfile
+from autofit.description import DataProfile, SampleLengths
 from autofit.errors import BadInput
 from autofit.library_types import ModelConfig
 from autofit.samples.reading import Placed, Reading
 from autofit.setup import Workload
 from autofit.tasks import tokens
-from autofit.tasks.encoding import size_of
+from autofit.tasks.embedding import fitted_lengths
+from autofit.tasks.encoding import Raw, size_of
 from autofit.tasks.tokens import Row
 
 # Each of these takes a tokenizer about three seconds of one core.
@@ -26,6 +27,8 @@ _MOST_ROWS = 4000
 _MOST_BYTES = 4 * 2**20
 # A longer text is measured by its start.
 _MOST_CHARS = 2**17
+# The lengths of this many samples stand for an epoch. They miss only what fewer than one in 4,000 have.
+_SPREAD = 2000
 _EXAMPLE_TOKENS = 2048
 _EXAMPLE_PIECES = 8
 _PIECE_CHARS = 160
@@ -46,22 +49,34 @@ class Measurement:
         if not len(lengths):
             raise reading.no_samples()
         # For each sample, before any cut.
-        self.inputs, self.targets, self._first_scored = lengths.T
+        self.inputs, self.targets, self._first_scored = lengths.T[:3]
+        # For an embedding, each of a sample's texts. Zero for a negative that it does not have.
+        self.texts = lengths[:, 3:]
         self.is_plain = np.frombuffer(self._plain or bytes(len(lengths)), dtype=bool)
+
+    @property
+    def lists_negatives(self) -> bool:
+        """Whether their places say nothing, since they do not come one to a column."""
+        return self._came_encoded or len(self._reading.roles.inputs) != self.texts.shape[1]
 
     def _of_raw(self) -> Lengths:
         reading, found = self._reading, array("q")
-        for place, sample in reading.samples():
-            found.append(size_of(sample))
+        # For each part of a sample, such as its target: the largest size, and the sample that has it.
+        largest: dict[int, tuple[int, int]] = {}
+        for index, (place, sample) in enumerate(reading.samples()):
+            found.append(sum(parts := _sizes(sample)))
+            for part, size in enumerate(parts):
+                if size > largest.get(part, (0, 0))[0]:
+                    largest[part] = size, index
             with located(place):
                 self._plain.append(reading.task.plain_text(sample) is not None)
         sizes = np.asarray(found)
-        chosen, shares = _chosen(sizes), list[float]()
+        chosen, shares = _chosen(sizes, [index for _, index in largest.values()]), list[float]()
 
         def clipped() -> Iterator[Placed]:
             for index, (place, sample) in zip(chosen, reading.picked(set(chosen.tolist())), strict=True):
                 start = reading.task.clipped(sample, _MOST_CHARS)
-                shares.append(size_of(start) / sizes[index])
+                shares.append(sum(_sizes(start)) / sizes[index])
                 yield place, start
 
         measured = self._measure(reading.encoded(clipped()))
@@ -78,11 +93,14 @@ class Measurement:
 
     def _measure(self, records: Iterable[Record]) -> Lengths:
         task, config, found = self._reading.task, self._reading.config, array("q")
+        texts: list[list[int]] = []
         vocabulary = tokens.text_setting(config, "vocab_size") if task.has_length else 0
         for place, row in records:
             with located(place):
                 lengths = task.input_length(row), task.target_length(row, config), task.first_scored(row)
                 found.extend(lengths)
+                if own := task.text_lengths(row):
+                    texts.append(own)
                 if task.has_length and self._came_encoded:
                     self._longest_stored = max(self._longest_stored, np.size(row["input_ids"]))
                 if task.new_head and self._came_encoded:
@@ -93,7 +111,7 @@ class Measurement:
                     raise BadInput(f"the token id {most} is beyond the model's {vocabulary} tokens; {step}")
             if not self._examples and not self._came_encoded:
                 self._examples.append(row)
-        return np.array(found).reshape(-1, 3)
+        return np.column_stack([np.array(found).reshape(-1, 3), *zip_longest(*texts, fillvalue=0)])
 
     def _classes_needed(self, row: Row) -> int:
         labels, by_token = np.asarray(tokens.labels_of(row)), self._reading.task.labels_tokens
@@ -109,10 +127,50 @@ class Measurement:
 
     def lost_share(self, workload: Workload) -> float:
         """The share of the average sample that the workload's lengths cut away."""
-        kept = np.minimum(1, workload.seq_len / np.maximum(self.inputs, 1))
-        kept = np.minimum(kept, tokens.target_len(workload) / np.maximum(self.targets, 1))
+        kept = self._kept_shares(workload)
         kept = np.where(self._first_scored < workload.seq_len, kept, 0)
         return float(1 - np.where(self.is_plain, 1, kept).mean())
+
+    def _kept_shares(self, workload: Workload) -> NDArray[np.float64]:
+        """Of each sample, the share that is left of the part that loses most."""
+        limits = [workload.seq_len, tokens.target_len(workload), *self._text_limits(workload)]
+        parts = np.column_stack([self.inputs, self.targets, self.texts])
+        shares: NDArray[np.float64] = (limits / parts.clip(min=1)).min(axis=1).clip(max=1)
+        return shares
+
+    def _text_limits(self, workload: Workload) -> list[int]:
+        return fitted_lengths(workload, count := self.texts.shape[1])[:count]
+
+    def _trained(self, workload: Workload) -> Lengths:
+        """The input and the target of each sample that trains, once long texts are split, and before the cut."""
+        is_split = self.is_plain & (self.inputs > workload.seq_len)
+        pieces = self._pieces(self.inputs[is_split], workload.seq_len)
+        whole = np.column_stack([self.inputs, self.targets])[
+            (self._first_scored < workload.seq_len) & ~is_split
+        ]
+        return np.concatenate([whole, np.column_stack([pieces, np.zeros_like(pieces)])])
+
+    def lengths(self, workload: Workload) -> SampleLengths | None:
+        """What the time of an epoch at the workload's lengths follows from."""
+        task, images = self._reading.task, workload.images
+        columns = workload.columns or ((1, workload.seq_len), (1, tokens.target_len(workload)))
+        texts, fitted = np.array(columns).T
+        if workload.columns:
+            rows = np.maximum.reduceat(self.texts, texts.cumsum() - texts, axis=1)
+        else:
+            used = [task.has_length, task.has_target]
+            rows, texts, fitted = self._trained(workload)[:, used], texts[used], fitted[used]
+        if not rows.size:
+            return None
+        rows = rows.clip(1, fitted)
+        count, order = min(len(rows), _SPREAD), np.argsort(rows @ texts, kind="stable")
+        spread = rows[order[((np.arange(count) + 0.5) * len(rows) / count).astype(np.int64)]]
+        others = images.count * (images.tokens + images.tags) if images else 0
+        if not task.has_length:
+            others = getattr(self._reading.config, "max_source_positions", 0)
+        return SampleLengths(
+            rows=spread.tolist(), fitted=fitted.tolist(), texts=texts.tolist(), other_tokens=others
+        )
 
     def _pieces(self, lengths: Lengths, length: int) -> Lengths:
         """The lengths of the samples that plain texts of these lengths are split into."""
@@ -133,9 +191,10 @@ class Measurement:
                 f"since {workload.seq_len} tokens end before their answer starts."
             )
         is_split = self.is_plain & (self.inputs > workload.seq_len)
-        is_cut = (self.inputs > workload.seq_len) | (self.targets > tokens.target_len(workload))
-        pieces = self._pieces(self.inputs[is_split], workload.seq_len)
-        lengths = np.concatenate([self.inputs[kept & ~is_split], pieces])
+        is_cut, lengths = self._kept_shares(workload) < 1, self._trained(workload)[:, 0]
+        cut_inputs = np.minimum(lengths, workload.seq_len)
+        if self.texts.size:
+            cut_inputs = np.minimum(self.texts, self._text_limits(workload))
         classes = None if self._came_encoded else reading.classes
         percentiles = np.percentile(lengths if len(lengths) else self.inputs, range(101), method="nearest")
         profile = DataProfile(
@@ -150,7 +209,7 @@ class Measurement:
             labels=classes.count if classes else self._classes or None,
             label_names=classes.names if classes else (),
             percentiles=tuple(map(int, percentiles)) if task.has_length else (),
-            tokens=int(np.minimum(lengths, workload.seq_len).sum()),
+            tokens=int(cut_inputs.sum()),
             target_tokens=int(np.minimum(self.targets[kept], tokens.target_len(workload)).sum()),
             estimated=self._estimated,
             example=example(reading, self._examples[0], workload) if self._examples else (),
@@ -158,15 +217,19 @@ class Measurement:
         return profile, notes
 
 
-def _chosen(sizes: Lengths) -> Lengths:
-    """The indexes to encode: all, or else the first, the largest and an even spread of the rest."""
+def _sizes(sample: Raw) -> list[int]:
+    return [size_of(part) + 1 for part in (sample.answer, *sample.inputs)]
+
+
+def _chosen(sizes: Lengths, wanted: list[int]) -> Lengths:
+    """The indexes to encode: all, or else the first, those wanted, the largest and an even spread of the rest."""
     costs, order = np.minimum(sizes, _MOST_CHARS), np.argsort(sizes, kind="stable")
     if len(sizes) <= _MOST_ROWS and costs.sum() <= _MOST_BYTES:
         return np.arange(len(sizes))
     largest = order[::-1][: _MOST_ROWS // 8]
     largest = largest[np.cumsum(costs[largest]) <= _MOST_BYTES / 3]
     count = int(min(_MOST_ROWS / 2, _MOST_BYTES / 2 / costs.mean()))
-    return np.unique([0, *largest, *order[np.linspace(0, len(order) - 1, count).astype(np.int64)]])
+    return np.unique([0, *wanted, *largest, *order[np.linspace(0, len(order) - 1, count).astype(np.int64)]])
 
 
 def example(reading: Reading, row: Row, workload: Workload) -> tuple[tuple[str, bool], ...]:

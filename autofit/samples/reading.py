@@ -21,7 +21,9 @@ from autofit.models.language import prompt_tokenizer
 from autofit.models.processor import require_processor
 from autofit.setup import Workload
 from autofit.tasks import get_task, tokens
+from autofit.tasks.embedding import fitted_lengths
 from autofit.tasks.encoding import BATCH_CHARS, Encoder, Raw, chars_for, size_of
+from autofit.tasks.tokens import Row
 
 _BATCH_ROWS = 256
 _MODEL_INPUTS = ("attention_mask", "token_type_ids", "labels", "label")
@@ -137,7 +139,8 @@ class Reading:
             for (place, sample), (_, row) in zip(chunk, rows, strict=True):
                 text, is_full = task.plain_text(sample), task.input_length(row) >= length
                 self.rows_encoded += 1
-                if text is None and (is_full or task.target_length(row, self.config) >= target_len):
+                is_cut = self._cuts_a_column(place, row)
+                if text is None and (is_cut or is_full or task.target_length(row, self.config) >= target_len):
                     self.rows_cut += 1
                 if text is None or (len(text) <= chars and not is_full):
                     yield place, row
@@ -147,6 +150,18 @@ class Reading:
                     if index:
                         self._splits.add(f"Texts of over {length} tokens are split into several samples")
                     yield place, {"input_ids": ids}
+
+    def _cuts_a_column(self, place: str, row: Row) -> bool:
+        """Whether one of an embedding's texts is longer than its column was fitted for."""
+        if not (lengths := self.task.text_lengths(row)):
+            return False
+        with located(place):
+            limits = fitted_lengths(self.workload, len(lengths))
+        exceeded = [limit for length, limit in zip(lengths, limits, strict=False) if length > limit]
+        if exceeded:
+            self._splits.place = place
+            self._splits.add(f"Texts are cut to the {exceeded[0]} tokens that their column was fitted for")
+        return bool(exceeded)
 
     def _chunks(self, samples: Iterable[Placed]) -> Iterator[list[Placed]]:
         chunk: list[Placed] = []

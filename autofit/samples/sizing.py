@@ -2,19 +2,21 @@
 
 import math
 import warnings
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
 from autofit.data.labels import Classes
 from autofit.data.table import Table
-from autofit.description import DataProfile
+from autofit.description import DataProfile, SampleLengths
 from autofit.errors import BadInput
 from autofit.job import Job
 from autofit.library_types import ModelConfig
 from autofit.models.config import load_config, position_limit
 from autofit.samples.profile import Lengths, Measurement
 from autofit.setup import Workload
+from autofit.sizes import round_up
 from autofit.source import exists
 from autofit.tasks import get_task
 
@@ -22,14 +24,16 @@ from autofit.tasks import get_task
 # above the first figure it stops at twice the 99th percentile. Books would fit nothing, so it ends at the second.
 _ALWAYS_COVERED = 2048
 _LONGEST_CHOSEN = 8192
+# A shorter column's length is a multiple of this, so that alike columns run as one and later data has some room.
+_COLUMN_STEP = 16
 # A head of this many classes is narrower than any model's layers.
 _FEW_CLASSES = 100
 
 
 def sized_for(
     data: object, job: Job, workload: Workload, table: Table | None = None
-) -> tuple[Workload, DataProfile, list[str]]:
-    """The workload of the worst batch that the data can make, its profile, and what the user should know.
+) -> tuple[Workload, DataProfile, SampleLengths | None, list[str]]:
+    """The workload of the worst batch that the data can make, its profile and lengths, and what the user should know.
 
     `table` is the data, where it has been opened already.
     """
@@ -44,12 +48,15 @@ def sized_for(
     if task.has_target:
         length, note = _length(measured.targets, job.target_len, limit, "--target-len", "target", "cut")
         workload, notes = workload.replace(target_len=length), [*notes, note]
+    if measured.texts.size:
+        workload, note = _with_columns(workload, measured)
+        notes.append(note)
     profile, left_out = measured.profile(workload)
     if isinstance(data, str | Path) and exists(Path(data)):
         profile = profile.replace(path=str(Path(data).absolute()))
     if profile.labels and task.new_head:
         workload = with_classes(workload, config, Classes(profile.labels, profile.label_names))
-    return workload, profile, [*filter(None, notes), *left_out]
+    return workload, profile, measured.lengths(workload), [*filter(None, notes), *left_out]
 
 
 def _length(
@@ -68,6 +75,24 @@ def _length(
     if length == limit:
         why, step = "the model's limit", ""
     return length, f"Sized for {length} tokens, {why}. The longest {what} has {longest}{step}."
+
+
+def _with_columns(workload: Workload, measured: Measurement) -> tuple[Workload, str]:
+    """Each text of a sample at its own longest. A --seq-len beyond the data gives all of them as many times more."""
+    longest = measured.texts.max(axis=0)
+    if measured.lists_negatives:
+        longest[2:] = longest[2:].max(initial=0)
+    room = max(workload.seq_len / longest.max(), 1)
+    lengths = [min(round_up(math.ceil(length * room), _COLUMN_STEP), workload.seq_len) for length in longest]
+    columns = tuple((len(list(run)), length) for length, run in groupby(lengths))
+    anchor, positive, *negatives = lengths
+    note = f"Anchors are sized for {anchor} tokens{',' if negatives else ' and'} positives for {positive}"
+    if negatives:
+        sizes = " or ".join(map(str, dict.fromkeys(negatives)))
+        note += (
+            f", and {f'up to {len(negatives)} negatives' if negatives[1:] else 'one negative'} for {sizes}"
+        )
+    return workload.replace(negatives=len(negatives), columns=columns), f"{note}."
 
 
 def with_classes(workload: Workload, config: ModelConfig, classes: Classes) -> Workload:

@@ -82,7 +82,7 @@ def _rivals(estimates: Sequence[Candidate], hopes: Sequence[Candidate], history:
 
     def order(hope: Candidate) -> tuple[bool, float]:
         is_other_batch = space.steps(leader.recipe, {**hope.recipe, BATCH: leader.recipe[BATCH]}) == own_steps
-        return not is_other_batch, -(hope.samples_per_s or 0)
+        return not is_other_batch, -hope.speed
 
     def may_win(hope: Candidate) -> bool:
         is_neighbour = space.steps(leader.recipe, hope.recipe) <= own_steps + 1

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autofit.description import SampleLengths
 from autofit.hardware.budget import Budget
 from autofit.plugin import Option, Recipe
 from autofit.predict.coarse_figures import Coarse
@@ -25,6 +26,7 @@ from autofit.trial.run import Run
 
 # Assumed, on the safe side: what compiling a layer adds to a process's resident size.
 COMPILER_BYTES = 600 * MIB
+_SPEEDS = ("samples_per_s", "data_samples_per_s")
 
 
 class _Lesson(NamedTuple):
@@ -43,8 +45,8 @@ class DryRuns(Estimator):
     def __init__(self, resolved: ResolvedJob, predictor: Predictor) -> None:
         super().__init__(resolved)
         self.predictor = predictor
-        # Each timed trial's recipe, with its speed as a multiple of the estimate.
-        self._paces: list[tuple[Recipe, float]] = []
+        # The runs that tell a speed, each with that as a multiple of its coarse estimate.
+        self._paces: list[tuple[Candidate, float]] = []
 
     @cached_property
     def planner(self) -> Planner:
@@ -56,7 +58,7 @@ class DryRuns(Estimator):
             planner.refine()
         self._correct(History(self.resolved, runs))
         planner.refine()
-        estimates = list(map(self._at_measured_pace, planner.estimates()))
+        estimates = list(map(self._at_known_pace, planner.estimates()))
         for method, (recipe, failure) in planner.failures.items():
             if not planner.known(method):
                 blank = self.space.blank({**recipe, BATCH: planner.batches[0][0]})
@@ -93,42 +95,66 @@ class DryRuns(Estimator):
         return one.of_dry_run if isinstance(one, Failure) and not one.is_unsupported else None
 
     def expected(self, recipe: Recipe) -> Figures | None:
-        return expected(self.predictor, self.resolved.workload, self.space.setup(recipe), self.budget)
+        description, setup = self.resolved.description, self.space.setup(recipe)
+        return expected(self.predictor, description.workload, setup, self.budget, description.lengths)
 
     def prepare(self, cases: Sequence[tuple[ResolvedJob, Recipe]]) -> None:
-        self.predictor.exact([(job.workload, job.space.setup(recipe), job.budget) for job, recipe in cases])
+        self._exact(cases)
 
     def close(self) -> None:
         self.predictor.close()
 
     def _predictions(self, recipes: Sequence[Recipe]) -> list[Prediction | Failure]:
-        workload = self.resolved.workload
-        return self.predictor.exact([(workload, self.space.setup(one), self.budget) for one in recipes])
+        return self._exact([(self.resolved, recipe) for recipe in recipes])
 
-    def _at_measured_pace(self, candidate: Candidate) -> Candidate:
-        """Its speed is taken to be as far from the estimate as that of the trials that are most like it."""
-        if not (self._paces and candidate.samples_per_s):
-            return candidate
-        steps = [self.space.steps(candidate.recipe, recipe) for recipe, _ in self._paces]
-        nearest = [pace for (_, pace), step in zip(self._paces, steps, strict=True) if step == min(steps)]
-        return candidate.replace(samples_per_s=candidate.samples_per_s * statistics.geometric_mean(nearest))
+    def _exact(self, cases: Sequence[tuple[ResolvedJob, Recipe]]) -> list[Prediction | Failure]:
+        return self.predictor.exact(
+            [(job.workload, job.space.setup(one), job.budget, job.description.lengths) for job, one in cases]
+        )
+
+    def _most_alike(self, recipe: Recipe) -> list[tuple[Candidate, float]]:
+        steps = [self.space.steps(recipe, run.recipe) for run, _ in self._paces]
+        return [paced for paced, step in zip(self._paces, steps, strict=True) if step == min(steps)]
+
+    def _at_known_pace(self, estimate: Candidate) -> Candidate:
+        """Its speed is taken to be as far from the coarse estimate as that of the runs that are most like it."""
+        pace = statistics.geometric_mean([pace for _, pace in self._most_alike(estimate.recipe)] or [1])
+        return estimate.replace(
+            **{name: speed * pace for name in _SPEEDS if (speed := getattr(estimate, name))}
+        )
+
+    def _at_measured_pace(self, prediction: Candidate) -> Candidate:
+        """The same for an exact dry run, by how far those trials were from theirs."""
+        trials = [run for run, _ in self._most_alike(prediction.recipe) if run.predicted]
+        speeds = {
+            name: speed
+            * statistics.geometric_mean(getattr(one, name) / getattr(one.predicted, name) for one in trials)
+            for name in _SPEEDS
+            if trials and (speed := getattr(prediction, name))
+        }
+        return prediction.replace(**speeds)
 
     def _correct(self, history: History) -> None:
         planner, sizes = self.planner, [size for size, _ in self.planner.batches]
         # A dry run that fits corrects nothing, and a failure that a remedy has mended says nothing of others.
         runs = [one for one in history.trials if one.fits]
         runs += [one for one in history.candidates if one.ran_out and not history.is_bettered(one)]
-        lessons, self._paces = [], []
+        # A coarse estimate only scales to the data's lengths, so until a trial is timed the exact runs correct it.
+        timed = [one for one in runs if one.fits and one.speed and _is_timed(one)]
+        exact = history.fits(ran=True) + history.fits(ran=False) if self.resolved.description.lengths else []
+        paced, lessons = timed or exact, []
+        self._paces = [
+            (run, run.speed / planner.speeds(coarse)[sizes.index(int(run.recipe[BATCH]))])
+            for run, coarse in zip(paced, planner.coarse([run.recipe for run in paced]), strict=True)
+            if isinstance(coarse, Coarse) and run.speed
+        ]
         for run, coarse in zip(runs, planner.coarse([run.recipe for run in runs]), strict=True):
             if isinstance(coarse, Coarse):
                 column = sizes.index(int(run.recipe[BATCH]))
-                is_timed = run.evidence == "measured" and not run.whole_run
-                seen = coarse.peaks(trains_only=is_timed)
+                seen = coarse.peaks(trains_only=_is_timed(run))
                 lessons.append(
                     _Lesson(run, coarse.peaks()[:, column], _sides(run.needed) / seen[:, column].clip(1))
                 )
-                if is_timed and run.fits and run.samples_per_s:
-                    self._paces.append((run.recipe, run.samples_per_s / planner.speeds(coarse)[column]))
         leanest: dict[Kind, Floats] = {}
         for recipe, coarse in planner.known():
             kind = recipe[METHOD], self.space.lossy_cost(recipe)
@@ -156,14 +182,24 @@ class DryRuns(Estimator):
         return factors
 
 
+def _is_timed(run: Candidate) -> bool:
+    return run.evidence == "measured" and not run.whole_run
+
+
 def _sides(usage: Usage) -> Floats:
     return np.array([usage.vram_bytes or 0, usage.ram_bytes or 0], dtype=float)
 
 
-def expected(predictor: Predictor, workload: Workload, setup: Setup, budget: Budget) -> Figures | None:
+def expected(
+    predictor: Predictor,
+    workload: Workload,
+    setup: Setup,
+    budget: Budget,
+    lengths: SampleLengths | None = None,
+) -> Figures | None:
     """A dry run's figures. For compiled code, which it cannot see: the stand-in's speed, and its RAM with the compiler's."""
     seen = stand_in(setup)
-    (prediction,) = predictor.exact([(workload, seen, budget)])
+    (prediction,) = predictor.exact([(workload, seen, budget, lengths)])
     if isinstance(prediction, Failure):
         return None
     figures, extra_bytes = prediction.figures, COMPILER_BYTES * budget.gpus
@@ -171,6 +207,7 @@ def expected(predictor: Predictor, workload: Workload, setup: Setup, budget: Bud
         return figures
     return Figures(
         samples_per_s=figures.samples_per_s,
+        data_samples_per_s=figures.data_samples_per_s,
         ram_bytes=(figures.ram_bytes or 0) + extra_bytes,
         phases={
             name: Usage(ram_bytes=(one.ram_bytes or 0) + extra_bytes) for name, one in figures.phases.items()

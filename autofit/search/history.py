@@ -11,7 +11,7 @@ from autofit.search.space import ACCUM, BATCH, METHOD, identity, is_same
 from autofit.setup import Value
 from autofit.trial.run import Run
 
-_TIMING = ("samples_per_s", "timing_noise", "compile_s", "epoch_s", "tokens_per_s")
+_TIMING = ("samples_per_s", "data_samples_per_s", "timing_noise", "compile_s", "epoch_s", "tokens_per_s")
 
 
 class History:
@@ -115,6 +115,7 @@ class History:
             **resolved.document(rows[0].notes if best else notes),
             best=best,
             candidates=ranked,
+            ranked_by="epoch_s" if resolved.description.data else "samples_per_s",
             trials=self.trials,
             skipped=self.space.skipped,
             setup=rows[0].setup if best else None,

@@ -63,10 +63,10 @@ class Planner:
         setups = [self.space.setup({**recipe, BATCH: self.batches[0][0]}) for recipe in recipes]
         if resolved.target.takes_trials and not resolved.job.predict:
             setups = list(map(stand_in, setups))
-        facts = resolved.description.facts
-        return self.predictor.coarse(resolved.workload, setups, self.budget, facts, self.batches)
+        return self.predictor.coarse(resolved.description, setups, self.budget, self.batches)
 
     def speeds(self, coarse: Coarse) -> Floats:
+        """At the lengths of the data, where there is any."""
         speeds: Floats = self._samples / coarse.seconds
         return speeds
 
@@ -87,13 +87,16 @@ class Planner:
     def _candidate(self, recipe: Recipe, coarse: Coarse, column: int) -> Candidate:
         lossy_cost, (size, grad_accum) = self.space.lossy_cost(recipe), self.batches[column]
         vram, ram = coarse.peaks()[:, column] * self.factors.get((recipe[METHOD], lossy_cost), 1)
+        speed, has_lengths = self.speeds(coarse)[column], self.resolved.description.lengths is not None
         candidate = Candidate(
             recipe={**recipe, BATCH: size, ACCUM: grad_accum},
             vram_bytes=int(vram) if self.budget.on_gpu else None,
             ram_bytes=int(ram),
-            samples_per_s=self.speeds(coarse)[column],
+            samples_per_s=None if has_lengths else speed,
+            data_samples_per_s=speed if has_lengths else None,
             cost=self.space.cost(recipe),
             lossy_cost=lossy_cost,
+            needs_code=bool(self.space.code(recipe)),
         )
         outcome, reason = judge(candidate, self.budget)
         return candidate.replace(outcome=outcome, reason=reason)
@@ -132,8 +135,8 @@ class Planner:
                 is_quantised = "quantization_config" in self.space.setup(known[0].recipe).model
                 least = self.resolved.description.facts.parameters * (0.5 if is_quantised else 2)
                 return bool(least <= np.dot(self.limits, (self.budget.world_size, self.budget.nodes)))
-            best, fastest = ranking.best(fits, self.budget), max(one.samples_per_s or 0 for one in known)
-            is_slowed = (best.samples_per_s or 0) < fastest * (1 - 2 * ranking.TIE)
+            best, fastest = ranking.best(fits, self.budget), max(one.speed for one in known)
+            is_slowed = best.speed < fastest * (1 - 2 * ranking.TIE)
             return is_slowed or ranking.load(best, self.budget) > ranking.TIGHT
         if self.resolved.job.prefer == "quality":
             fits = [fit for fit in fits if fit.lossy_cost == min(one.lossy_cost for one in known)]
@@ -198,6 +201,10 @@ class Planner:
             is_leader = loads.round(2) == loads.round(2).min()
             if fitting.any():
                 is_leader = fitting >= fitting.max() * (1 - ranking.TIE)
+                # One that needs no code may win from further behind.
+                for at in np.flatnonzero(fitting.max(axis=1) * ranking.WORTH_CODE >= fitting.max()).tolist():
+                    if not self.space.code(recipes[at]):
+                        is_leader[at] |= fitting[at] >= fitting[at].max() * (1 - ranking.TIE)
             leaders += [
                 self._candidate(recipes[at], guesses[at], size) for at, size in np.argwhere(is_leader)
             ]

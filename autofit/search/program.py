@@ -16,7 +16,7 @@ from autofit.hardware.resolve import Target
 from autofit.job import Job
 from autofit.plugin import Option, Recipe
 from autofit.result import Candidate, Figures, Moment
-from autofit.search.space import ACCUM, BATCH, Space
+from autofit.search.space import Space
 from autofit.setup import Setup, Workload
 from autofit.trial.run import Observations, Run, Trial
 from autofit.trial.runner import Runner
@@ -156,6 +156,7 @@ class ResolvedJob:
             predicted=self.estimator.expected(recipe),
             records=not self.estimator.is_exact,
             data=self.program.data,
+            lengths=self.description.lengths,
             known=self.known.observations if self.known else Observations(),
         )
 
@@ -174,23 +175,18 @@ class ResolvedJob:
 
     def with_rates(self, candidate: Candidate) -> Candidate:
         """Its speed as the time of an epoch, and in tokens."""
-        data, speed, workload = self.description.data, candidate.samples_per_s, self.workload
+        data, workload = self.description.data, self.workload
+        speed = candidate.data_samples_per_s if self.description.lengths else candidate.samples_per_s
         if not speed or self.known:  # The user's own code brings its own data.
             return candidate
-        start_s, target_len = candidate.compile_s or 0, workload.target_len or 0
-        tokens = workload.seq_len + target_len if self.description.facts.has_length else None
-        if data and data.tokens and tokens:
-            # The speed is that of full-length samples. A real batch is as long as its longest.
-            padded = data.padded_tokens(int(candidate.recipe[BATCH]), workload.seq_len)
-            if candidate.packed:  # On average the last row of a step is half empty.
-                step = int(candidate.recipe[BATCH]) * int(candidate.recipe[ACCUM])
-                padded = min(padded, data.tokens / data.samples + workload.seq_len / (2 * step))
-            epoch_s = data.samples / speed * (padded + target_len) / tokens
-            return candidate.replace(
-                epoch_s=epoch_s + start_s, tokens_per_s=(data.tokens + data.target_tokens) / epoch_s
-            )
+        if data is None:
+            tokens = workload.seq_len + (workload.target_len or 0)
+            has_length = self.description.facts.has_length
+            return candidate.replace(epoch_s=None, tokens_per_s=tokens * speed if has_length else None)
+        seconds = data.samples / speed
         return candidate.replace(
-            epoch_s=data and data.samples / speed + start_s, tokens_per_s=tokens and tokens * speed
+            epoch_s=seconds + (candidate.compile_s or 0),
+            tokens_per_s=(data.tokens + data.target_tokens) / seconds or None,
         )
 
 

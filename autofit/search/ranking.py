@@ -10,6 +10,12 @@ TIE = 0.03
 # A recipe that fills more of a budget than this has no room. A script of the user's own may take 8% more for its
 # attention masks, and the allocator's cache may be 8% larger than predicted (docs/accuracy.md).
 TIGHT = 0.85
+# A recipe that the config files cannot say has to be this many times as fast as one that they can. It is a choice:
+# those files work in any script and under any launcher.
+WORTH_CODE = 1.1
+
+# A candidate after its speed.
+_Timed = tuple[float, Candidate]
 
 
 def load(candidate: Candidate, budget: Budget) -> float:
@@ -41,22 +47,51 @@ def rank(candidates: Sequence[Candidate], budget: Budget) -> list[Candidate]:
 
 
 def best(fits: Sequence[Candidate], budget: Budget) -> Candidate:
-    # Compiling and packing change the time of a job apart from its speed.
-    by_epoch = all(fit.epoch_s for fit in fits) and any(fit.compile_s or fit.packed for fit in fits)
-    speeds = [1 / fit.epoch_s if by_epoch and fit.epoch_s else fit.samples_per_s or 0 for fit in fits]
-    least = max(speeds) * (1 - TIE)
-    tied = [fit for fit, speed in zip(fits, speeds, strict=True) if speed >= least]
+    # Compiling adds to the time of an epoch, apart from the speed.
+    by_epoch = all(fit.epoch_s for fit in fits)
+    timed = [(1 / fit.epoch_s if by_epoch and fit.epoch_s else fit.speed, fit) for fit in fits]
+    return _fastest(_contenders(timed, budget), budget)
+
+
+def _fastest(timed: Sequence[_Timed], budget: Budget) -> Candidate:
+    least = max(speed for speed, _ in timed) * (1 - TIE)
+    tied = [fit for speed, fit in timed if speed >= least]
     return min(tied, key=lambda tie: (_drawbacks(tie, budget), load(tie, budget), tie.ram_bytes or 0))
+
+
+def _contenders(timed: Sequence[_Timed], budget: Budget) -> Sequence[_Timed]:
+    """A recipe that needs code gives way to one that needs none, is nearly as fast, and gives up no more.
+
+    That must not hand the win to a third recipe that gives up more.
+    """
+    if not any(fit.needs_code for _, fit in timed):
+        return timed
+    most = _fastest(timed, budget).lossy_cost
+    timed = [(speed, fit) for speed, fit in timed if fit.lossy_cost <= most]
+    bars = [(speed * WORTH_CODE, fit.lossy_cost) for speed, fit in timed if not fit.needs_code]
+    return [
+        (speed, fit)
+        for speed, fit in timed
+        if not (fit.needs_code and any(speed <= bar and lossy <= fit.lossy_cost for bar, lossy in bars))
+    ]
 
 
 def may_win(hope: Candidate, fits: Sequence[Candidate], budget: Budget, doubt: float = 0) -> bool:
     """Whether it would be the best of them, were it faster than its estimate by `doubt`."""
     if not fits:
         return True
-    speed, fastest = (hope.samples_per_s or 0) * (1 + doubt), max(fit.samples_per_s or 0 for fit in fits)
+    speed, leader = hope.speed * (1 + doubt), best(fits, budget)
+    contenders = _contenders([*((fit.speed, fit) for fit in fits), (speed, hope)], budget)
+    rivals = [rival_speed for rival_speed, one in contenders if one is not hope]
+    if len(rivals) == len(contenders):
+        return False
+    fastest = max(rivals, default=0)
     if speed * (1 - TIE) > fastest:
         return True
-    return speed >= fastest * (1 - TIE) and _drawbacks(hope, budget) < _drawbacks(best(fits, budget), budget)
+    is_displaced = not any(one is leader for _, one in contenders)
+    return speed >= fastest * (1 - TIE) and (
+        is_displaced or _drawbacks(hope, budget) < _drawbacks(leader, budget)
+    )
 
 
 def best_of_each_kind(

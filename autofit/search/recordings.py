@@ -15,6 +15,7 @@ from autofit.search.program import Estimator, ResolvedJob
 from autofit.search.space import ACCUM, BATCH, identity, is_same
 from autofit.setup import Setup, Value
 from autofit.trace.base import BATCH_KINDS
+from autofit.trace.epoch import Epoch
 from autofit.trace.replay import timeline
 from autofit.trace.scaling import Step
 from autofit.trace.timing import Hardware
@@ -38,6 +39,9 @@ class Recording:
     def _seconds(self, size: int, grad_accum: int) -> float:
         growth = np.array([size / self.setup.batch_size])
         return float(self.step.seconds(self._hardware, growth, np.array([grad_accum]))[0])
+
+    def speedup(self, epoch: Epoch) -> float:
+        return self.step.speedup(self._hardware, epoch.worst[0] / self.setup.batch_size, epoch)
 
 
 class Recordings(Estimator):
@@ -189,12 +193,14 @@ class Recordings(Estimator):
                 ram_bytes=(run.ram_bytes or 0) + max(moved_bytes, 0) * self.budget.gpus,
             )
         outcome, reason = judge(usage, self.budget)
+        speed = self._speed(base, setup, slowdown)
         return blank.replace(
             **vars(usage),
             context_bytes=run.context_bytes,
             phases=phases,
             breakdown=breakdown,
-            samples_per_s=self._speed(base, setup, slowdown),
+            samples_per_s=speed,
+            data_samples_per_s=speed and self._on_data(speed, base, setup),
             outcome=outcome,
             reason=reason,
         )
@@ -240,6 +246,16 @@ class Recordings(Estimator):
             generating_s = max(step_s - before_s, 0)
         training_s = (step_s - generating_s) * slowdown * after_s / before_s
         return ranks.effective_batch(*setup.batch) / (training_s + generating_s)
+
+    def _on_data(self, speed: float, base: Recording, setup: Setup) -> float | None:
+        """The data's lengths are taken to gain as much more or less than its step suggests as they did in the run."""
+        run, lengths = base.run.candidate, self.resolved.description.lengths
+        if not (lengths and run.samples_per_s):
+            return None
+        old, new = (base.speedup(Epoch(lengths, one, self.budget.ranks)) for one in (base.run.setup, setup))
+        return (
+            speed * new * (run.data_samples_per_s / run.samples_per_s / old if run.data_samples_per_s else 1)
+        )
 
 
 def _width(setup: Setup) -> int:

@@ -67,7 +67,7 @@ class Study:
                 excess["VRAM" if candidate.outcome == "gpu_oom" else "RAM"] = 1
             for name, share in excess.items():
                 trial.set_constraint(name, share)
-            self.optuna.tell(trial, candidate.samples_per_s or 0)
+            self.optuna.tell(trial, candidate.speed)
 
 
 def study_of(runs: Sequence[Candidate], budget: Budget) -> optuna.Study:

@@ -134,6 +134,10 @@ class Task(ABC):
         """The tokens in an encoded row's input, or in the longest of its inputs, without padding."""
         return len(unpadded(row, "input_ids")) if self.has_length else 0
 
+    def text_lengths(self, row: Row) -> list[int]:
+        """The tokens in each of an encoded row's texts, for a task that pads them apart."""
+        return []
+
     def first_scored(self, row: Row) -> int:
         """The position of the first token that the loss counts. A sample that is cut before it is left out."""
         return 0

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from autofit.data import columns
@@ -40,6 +41,8 @@ class Embedding(Task):
     other_auto_classes = ("AutoModel",)
     peft_task = "FEATURE_EXTRACTION"
     trainer = "autofit.builtin.contrastive:ContrastiveTrainer"
+    # DDP would overwrite buffers, such as the positions, that an earlier column's backward pass still needs.
+    default_arguments = {"ddp_broadcast_buffers": False}
     # As in sentence-transformers' examples.
     learning_rates = {"full": 2e-5}
 
@@ -47,22 +50,28 @@ class Embedding(Task):
         return bool(tokens.text_setting(config, "vocab_size")) and super().supports(config)
 
     def sample(self, config: ModelConfig, workload: Workload, index: int) -> dict[str, Any]:
-        count = 2 + workload.negatives
-        first, *others = (tokens.uneven_ids(config, workload, index * count + at) for at in range(count))
+        first, *others = (
+            tokens.uneven_ids(config, workload.replace(seq_len=length), index * count + at)
+            for count, length in _columns(workload)
+            for at in range(count)
+        )
         return {"input_ids": first, "other_ids": others}
 
     def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
-        """One block of samples × texts × tokens."""
-        samples, fitted = [_texts(row) for row in rows], 2 + workload.negatives
-        count = min(map(len, samples))
-        if count > fitted:
-            raise BadInput(
-                f"the data has {count - 2} negatives for each sample, and memory was fitted for {fitted - 2}; "
-                "search again with this --data, or name fewer columns with --text-column"
-            )
-        texts = [{"input_ids": ids} for sample in samples for ids in sample[:count]]
-        batch = tokens.encoder_inputs(texts, config, workload.seq_len)
-        return {name: values.unflatten(0, (len(rows), -1)) for name, values in batch.items()}
+        """A block of samples × texts × tokens for each column. A single token stands in for a missing negative."""
+        import torch
+
+        samples, batch, start = [_texts(row) for row in rows], Batch(), 0
+        counts, fitted = list(map(len, samples)), len(fitted_lengths(workload, max(map(len, samples))))
+        if min(counts) < fitted:
+            batch["is_text"] = torch.arange(fitted) < torch.tensor(counts)[:, None]
+            samples = [sample + [sample[0][:1]] * (fitted - len(sample)) for sample in samples]
+        for number, (count, length) in enumerate(_columns(workload)):
+            texts = [{"input_ids": ids} for sample in samples for ids in sample[start : start + count]]
+            for name, values in tokens.encoder_inputs(texts, config, length).items():
+                batch[f"{name}_{number}" if number else name] = values.unflatten(0, (len(rows), count))
+            start += count
+        return batch
 
     def roles(self, finder: ColumnFinder) -> Roles:
         if len(finder.chosen) > 1:
@@ -80,29 +89,51 @@ class Embedding(Task):
         return Roles((*pair, *(name for name in names if _NEGATIVE.fullmatch(plain_name(name)))))
 
     def read(self, row: Row, roles: Roles, encoder: Encoder, note: Note) -> Raw | None:
-        texts = []
-        for column in roles.inputs:
+        texts: list[str] = []
+        for at, column in enumerate(roles.inputs):
             value = optional(row, column)
-            if isinstance(value, list):
-                if len(value) > 1:
-                    note(f"Of the texts in {column}, all but the first are left out")
-                value = value[0] if value else None
-            if is_blank(value):
+            found = [
+                as_text(one) for one in (value if isinstance(value, list) else [value]) if not is_blank(one)
+            ]
+            if at >= 2:
+                texts += found
+                continue
+            if not found:
                 if not all(map(is_blank, row.values())):
                     note(f"Rows with no {column} are left out")
                 return None
-            texts.append(as_text(value))
+            if len(found) > 1:
+                note(f"Of the texts in {column}, all but the first are left out")
+            texts.append(found[0])
         return Raw(tuple(texts))
 
     def encode(self, samples: Sequence[Raw], encoder: Encoder) -> Columns:
-        sides = zip(*(sample.inputs for sample in samples), strict=True)
-        first, *others = (encoder.inputs(list(side))["input_ids"] for side in sides)
-        if not all(ids for side in (first, *others) for ids in side):
+        texts = encoder.inputs([text for sample in samples for text in sample.inputs])["input_ids"]
+        if not all(texts):
             raise BadInput("a text has no tokens; correct it, or remove the row")
-        return {"input_ids": first, "other_ids": [list(ids) for ids in zip(*others, strict=True)]}
+        left = iter(texts)
+        rows = [list(islice(left, len(sample.inputs))) for sample in samples]
+        return {"input_ids": [row[0] for row in rows], "other_ids": [row[1:] for row in rows]}
 
     def input_length(self, row: Row) -> int:
-        return max(map(len, _texts(row)))
+        return max(self.text_lengths(row))
+
+    def text_lengths(self, row: Row) -> list[int]:
+        return list(map(len, _texts(row)))
+
+
+def fitted_lengths(workload: Workload, texts: int) -> list[int]:
+    """The most tokens for each text of a sample. Data with more `texts` than that is refused."""
+    if texts > 2 + workload.negatives:
+        raise BadInput(
+            f"a sample has {texts - 2} negatives, and memory was fitted for {workload.negatives}; "
+            "search again with this --data, or name fewer columns with --text-column"
+        )
+    return [length for count, length in _columns(workload) for _ in range(count)]
+
+
+def _columns(workload: Workload) -> tuple[tuple[int, int], ...]:
+    return workload.columns or ((2 + workload.negatives, workload.seq_len),)
 
 
 def _texts(row: Row) -> list[Ids]:

@@ -63,6 +63,8 @@ class Trace:
     fixed_ram: dict[str, int] = field(default_factory=dict)
     # The ranks whose card may be fuller than this rank's.
     other_ranks: tuple[int, ...] = ()
+    # The spans of further steps, on shorter batches. They are only timed, so their events are left out.
+    shorter: list[Span] = field(default_factory=list)
 
     def begin(self, phase: str, step: int = 0, micro_step: int = 0) -> Span:
         self.spans.append(Span(phase, step, micro_step, len(self.events)))
@@ -92,6 +94,12 @@ class Trace:
         """The indexes of a span's events."""
         end = self.spans[index + 1].start if index + 1 < len(self.spans) else len(self.events)
         return range(self.spans[index].start, end)
+
+    def set_aside(self, step: int) -> None:
+        """Make this training step and all later ones `shorter`."""
+        first = next(at for at, span in enumerate(self.spans) if (span.phase, span.step) == ("forward", step))
+        del self.events[self.spans[first].start :]
+        self.spans, self.shorter = self.spans[:first], self.spans[first:]
 
     def last_step(self) -> list[int]:
         """Indexes of the spans of the last training step, which stands for all later ones."""

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from autofit.trace.base import TRAINING_PHASES, Trace, Work
+from autofit.trace.epoch import SHARES, Epoch, MicroSteps
 from autofit.trace.replay import ALWAYS_SHOWN
-from autofit.trace.timing import Floats, Hardware, span_seconds
+from autofit.trace.timing import Floats, Hardware, span_costs
 
 
 class Step:
@@ -56,16 +57,24 @@ class Step:
 
     def seconds(self, hardware: Hardware, batch_factors: Floats, grad_accums: Floats) -> Floats:
         """One optimizer step at each of these batches."""
-        first, last, optimizer = (np.zeros_like(batch_factors) for _ in range(3))
+        earlier, last = self._micro_steps(hardware, batch_factors, 1)
+        return earlier * (grad_accums - 1) + last
+
+    def speedup(self, hardware: Hardware, batch_factor: float, epoch: Epoch) -> float:
+        """At the data's lengths, were all work but the optimizer's to shrink with the tokens."""
+        return epoch.speedup(self._micro_steps(hardware, batch_factor * SHARES, epoch.key_shares))
+
+    def _micro_steps(self, hardware: Hardware, factors: Floats, keys: Floats | float) -> MicroSteps:
+        first, last, optimizer = (np.zeros_like(factors) for _ in range(3))
         for span, is_later in zip(self.trace.spans, self._later, strict=True):
             if span.phase == "optimizer":
-                optimizer += span_seconds(span.work, hardware, None, batch_factors)
+                optimizer += span_costs(span.work, hardware, None, factors).seconds
             else:
                 part = last if is_later else first
-                part += span_seconds(span.work, hardware, 1, batch_factors)
+                part += span_costs(span.work, hardware, 1, factors, keys).seconds
         # Only the last micro-step exchanges gradients.
-        return optimizer + first * (grad_accums - 1) + (last if self._later.any() else first)
+        return MicroSteps(first, optimizer + (last if self._later.any() else first))
 
 
 def work_seconds(work: Counter[Work], hardware: Hardware) -> float:
-    return float(span_seconds(work, hardware, None, np.ones(1))[0])
+    return float(span_costs(work, hardware, None, np.ones(1)).seconds[0])

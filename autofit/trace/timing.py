@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -109,8 +110,27 @@ class Hardware:
         return half * self.tf32_flops / self.half_flops
 
 
-def span_seconds(works: Counter[Work], hardware: Hardware, unit: int | None, factors: Floats) -> Floats:
-    """The span's time at several batch sizes. Amounts that are multiples of `unit` scale by `factors`."""
+class Costs(NamedTuple):
+    """The seconds for which the device computes, the host issues kernels, and both wait for transfers."""
+
+    busy: Floats
+    issuing: Floats
+    waiting: Floats
+
+    @property
+    def seconds(self) -> Floats:
+        """The host issues kernels while the device runs earlier ones, so the slower of the two sets the pace."""
+        seconds: Floats = np.maximum(self.busy, self.issuing) + self.waiting
+        return seconds
+
+
+def span_costs(
+    works: Counter[Work], hardware: Hardware, unit: int | None, factors: Floats, keys: Floats | float = 1
+) -> Costs:
+    """At several batch sizes. Amounts that are multiples of `unit` scale by `factors`.
+
+    Where it is the samples that get shorter, `keys` is the share of the tokens that each still attends to.
+    """
 
     def scaled(work: Work, *amounts: int) -> Floats:
         scaling = sum(amount for amount in amounts if amount % unit == 0) if unit and not work.is_fixed else 0
@@ -127,12 +147,25 @@ def span_seconds(works: Counter[Work], hardware: Hardware, unit: int | None, fac
             continue
         seconds = scaled(work, *work.moved_bytes) / (hardware.memory_bytes_per_s * efficiency.memory)
         if work.flops:
-            seconds = np.maximum(seconds, scaled(work, work.flops) / hardware.flops(work))
+            flops = scaled(work, work.flops) * (1 if work.kernel == "matmul" else keys)
+            seconds = np.maximum(seconds, flops / hardware.flops(work))
         busy += count * (seconds + efficiency.kernel_s)
         launches += count
-    # The host issues kernels while the device runs earlier ones, so the slower of the two sets the pace.
-    pace: Floats = np.maximum(busy, launches * efficiency.launch_s)
-    return pace + waiting
+    return Costs(busy, np.full_like(busy, launches * efficiency.launch_s), waiting)
+
+
+def micro_step_seconds(
+    trace: Trace, hardware: Hardware, unit: int | None, factors: Floats, keys: Floats | float = 1
+) -> tuple[Floats, Floats]:
+    """The first traced micro-step, which stands for all but the last, and the last with the optimizer's step."""
+    spans = [trace.spans[index] for index in trace.last_step()]
+    earlier, last = np.zeros_like(factors), np.zeros_like(factors)
+    for span in spans:
+        part = earlier if span.micro_step < spans[-1].micro_step else last
+        part += span_costs(
+            span.work, hardware, None if span.phase == "optimizer" else unit, factors, keys
+        ).seconds
+    return earlier, last
 
 
 def step_seconds(
@@ -142,11 +175,6 @@ def step_seconds(
     unit: int | None = None,
     factors: Floats | None = None,
 ) -> Floats:
-    """One optimizer step. The first traced micro-step stands for all but the last."""
-    factors = np.ones(1) if factors is None else factors
-    spans = [trace.spans[index] for index in trace.last_step()]
-    total = np.zeros_like(factors)
-    for span in spans:
-        seconds = span_seconds(span.work, hardware, None if span.phase == "optimizer" else unit, factors)
-        total += seconds * (grad_accum - 1 if span.micro_step < spans[-1].micro_step else 1)
-    return total
+    """One optimizer step."""
+    earlier, last = micro_step_seconds(trace, hardware, unit, np.ones(1) if factors is None else factors)
+    return earlier * (grad_accum - 1) + last

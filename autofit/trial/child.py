@@ -53,6 +53,7 @@ def _run(plan: Plan) -> None:
     if export is not None and plan.mode == "train" and trial.workload.builder is None:
         assembly = AsScript(trainable, setup, device, export, plan.folder / f"recipe-{plan.rank}")
     _ = assembly.entered  # It sets variables that the libraries read as they are imported.
+    from autofit.builtin.shorter import shorten_steps
     from autofit.builtin.worst_case import trainer_of
     from autofit.inject.observe.driver import Driver
     from autofit.inject.observe.observer import EVALUATION_BATCHES, Observer
@@ -79,6 +80,9 @@ def _run(plan: Plan) -> None:
             evaluation_batches=EVALUATION_BATCHES if device.computes else 1,
             samples=samples,
         )
+        if plan.mode == "time" and device.computes and (epoch := trial.epoch):
+            observer.shorter = epoch.usual_shapes()
+            shorten_steps(driver.trainer, assembly, observer.next_shape)
         driver.train(driver.trainer.train)
     finally:
         observer.read_after_error()

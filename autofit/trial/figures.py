@@ -9,6 +9,7 @@ from autofit.inject.events import Timed
 from autofit.inject.plan import TRACED
 from autofit.ranks import Ranks
 from autofit.result import Candidate, Figures, Usage, highest
+from autofit.trace.epoch import Epoch, MicroSteps, through
 from autofit.trace.scaling import Step, work_seconds
 from autofit.trace.timing import RETRY_S, Hardware
 from autofit.trial.run import Trial
@@ -94,22 +95,41 @@ def _ram_bytes(trial: Trial, record: Record, phase: str) -> int:
 
 
 def _with_speed(candidate: Candidate, trial: Trial, record: Record, step: Step | None) -> Candidate:
-    seen, noise, timed = record.observations, 0.0, record.of(Timed, min(record.events))
-    if timed:
+    seen, noise, epoch, steps = record.observations, 0.0, trial.epoch, record.of(Timed, min(record.events))
+    if timed := [one for one in steps if one.shape is None]:
         seconds, generation_s = statistics.median(one.seconds for one in timed), seen.generation_s
         noise = statistics.median(abs(one.seconds - seconds) for one in timed) / seconds
+        speedup = epoch and _measured_speedup(epoch, steps, trial.setup.grad_accum)
     elif trial.target.virtual and step is not None:
         hardware = Hardware.of(trial.target.budget, seen.setup)
         seconds = float(step.seconds(hardware, np.ones(1), np.array([seen.setup.grad_accum]))[0])
         # A card that grows releases its cache at each new peak, so only one retry counts.
         seconds += min(candidate.allocator_retries, 1) * RETRY_S
         generation_s = work_seconds(record.generation, hardware)
+        speedup = epoch and step.speedup(hardware, 1, epoch)
     else:
         return candidate
     samples = Ranks(seen.world_size).effective_batch(seen.setup.batch_size, seen.setup.grad_accum)
     speed = samples / (seconds + generation_s * seen.generations_per_step)
     epoch_s = seen.samples / speed if seen.samples and not seen.generations_per_step else None
-    return candidate.replace(samples_per_s=speed, timing_noise=noise, epoch_s=epoch_s)
+    return candidate.replace(
+        samples_per_s=speed,
+        data_samples_per_s=speedup and speed * speedup,
+        timing_noise=noise,
+        epoch_s=epoch_s,
+    )
+
+
+def _measured_speedup(epoch: Epoch, steps: list[Timed], grad_accum: int) -> float | None:
+    """None where the run did not come to the data's usual shapes."""
+    shapes = epoch.usual_shapes()
+    groups = [[one for one in steps if one.shape == shape] for shape in (None, *shapes)]
+    if not all(groups):
+        return None
+    shares, earlier = [1, *map(epoch.share, shapes)], max(grad_accum - 1, 1)
+    earlier_s = [statistics.median(one.seconds - one.last_s for one in group) / earlier for group in groups]
+    last_s = [statistics.median(one.last_s for one in group) for group in groups]
+    return epoch.speedup(MicroSteps(through(shares, earlier_s), through(shares, last_s)))
 
 
 def _with_prediction(candidate: Candidate, predicted: Figures) -> Candidate:
@@ -124,7 +144,12 @@ def _with_prediction(candidate: Candidate, predicted: Figures) -> Candidate:
         name: usage.replace(ram_bytes=figures.phases.get(name, Usage()).ram_bytes)
         for name, usage in candidate.phases.items()
     }
-    return candidate.replace(phases=phases, ram_bytes=figures.ram_bytes, samples_per_s=figures.samples_per_s)
+    return candidate.replace(
+        phases=phases,
+        ram_bytes=figures.ram_bytes,
+        samples_per_s=figures.samples_per_s,
+        data_samples_per_s=figures.data_samples_per_s,
+    )
 
 
 def _with_breakdown(candidate: Candidate, trial: Trial, record: Record, step: Step) -> Candidate:

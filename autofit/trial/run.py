@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from autofit.description import SampleLengths
 from autofit.errors import AutofitError
 from autofit.hardware.resolve import Target
 from autofit.inject.events import Observations as Observations
 from autofit.result import Candidate, Figures
 from autofit.setup import COMMAND_TASK, Setup, Workload
 from autofit.trace.base import Trace
+from autofit.trace.epoch import Epoch
 from autofit.trial.inputs import Inputs
 
 
@@ -28,6 +30,11 @@ class Trial:
     records: bool = False
     # The user's data, for the whole run of a model's name.
     data: Any = None
+    lengths: SampleLengths | None = None
+
+    @property
+    def epoch(self) -> Epoch | None:
+        return Epoch(self.lengths, self.setup, self.target.budget.ranks) if self.lengths else None
 
     @property
     def is_command(self) -> bool:

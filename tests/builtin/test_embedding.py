@@ -30,17 +30,18 @@ def test_the_cached_gradient_is_that_of_one_large_batch_under_dropout_too(tmp_pa
     from transformers import TrainerCallback
 
     rows = [
-        {"query": a, "pos": [f"the {a}", "the"], "neg": [f"the {c} dog"]}
-        for a, c in zip(tiny_models.ANIMALS, tiny_models.COLOURS, strict=True)
+        {"query": a, "pos": [f"the {a} " * 9, "the"], "neg": [f"the {c} dog", f"bad {c}"][: 2 - at // 2]}
+        for at, (a, c) in enumerate(zip(tiny_models.ANIMALS, tiny_models.COLOURS, strict=True))
     ]
     model, data = (
         sentence_model(tmp_path / "model", pooling_mode_mean_tokens=True),
         write(tmp_path / "a.jsonl", rows),
     )
-    job = settle(model, data=data, effective_batch=4, batch_size=1)
-    assert (job.plan.workload.task, job.plan.workload.negatives) == ("embedding", 1)
+    job = settle(model, data=data, effective_batch=4, batch_size=1, seq_len=None)
+    assert (job.plan.workload.task, job.plan.workload.negatives) == ("embedding", 2)
     assert "all but the first are left out" in job.notes
-    assert job.plan.run().trainable.worst_batch(2)["input_ids"].shape == (2, 3, 16)
+    worst = job.plan.run().trainable.worst_batch(2)
+    assert [worst[name].shape for name in worst if "ids" in name] == [(2, 1, 16), (2, 1, 20), (2, 2, 16)]
     found = {}
 
     class Keep(TrainerCallback):
@@ -51,7 +52,9 @@ def test_the_cached_gradient_is_that_of_one_large_batch_under_dropout_too(tmp_pa
                     for at, batch in enumerate(trainer._batches)
                 ]
             )
-            scores = 20 * texts[:, 0] @ torch.cat([texts[:, 1], texts[:, 2]]).T
+            negatives = texts[:, 2:][texts[:, 2:].any(dim=-1)]
+            assert len(negatives) == 6
+            scores = 20 * texts[:, 0] @ torch.cat([texts[:, 1], negatives]).T
             found["loss"] = torch.nn.functional.cross_entropy(scores, torch.arange(4))
             found["wanted"] = torch.autograd.grad(found["loss"], weights)
 
@@ -65,6 +68,37 @@ def test_the_cached_gradient_is_that_of_one_large_batch_under_dropout_too(tmp_pa
     assert trainer.train().training_loss == pytest.approx(found["loss"].item(), abs=1e-4)
     torch.testing.assert_close(found["got"], found["wanted"], rtol=1e-3, atol=1e-5)
     assert (tmp_path / "out/checkpoint-1/1_Pooling/config.json").is_file()
+
+
+def texts(**lengths):
+    """With the two special tokens, each has this many."""
+    return {name: "cat " * (length - 2) for name, length in lengths.items()}
+
+
+@apart
+def test_each_column_is_sized_for_its_own_longest_and_training_keeps_to_that(tmp_path, monkeypatch):
+    from autofit.export.lengths import check_lengths
+    from autofit.result import SearchResult
+    from autofit.samples import profile
+
+    model = tiny_models.save("embedding", tmp_path / "model")
+    rows = [texts(anchor=9, positive=40, negative=100)] * 50 + [texts(anchor=20, positive=40, negative=89)]
+    monkeypatch.setattr(profile, "_MOST_ROWS", 8)  # The one long anchor is in no large sample.
+    job = settle(model, task="embedding", data=rows, seq_len=None)
+    assert job.plan.workload.columns == ((1, 32), (1, 48), (1, 100))
+    assert "Anchors are sized for 32 tokens, positives for 48, and one negative for 100" in job.notes
+    assert settle(model, task="embedding", data=rows, seq_len=40).plan.workload.columns == ((1, 32), (2, 40))
+    assert settle(model, task="embedding", data=rows, seq_len=125).plan.workload.columns[1] == (1, 64)
+
+    trainable, longer = job.plan.run().trainable, [texts(anchor=90, positive=40)]
+    samples = trainable.dataset(longer)
+    assert trainable.collate([samples[0]], None)["input_ids"].shape == (1, 1, 32)
+    assert "cut to the 32 tokens" in " ".join(samples.notes)
+    result = SearchResult(budget=lab.CPU, workload=job.plan.workload, data=job.data, best=None, candidates=[])
+    with pytest.raises(BadInput, match=r"texts of 32, 48, 100 tokens.* longest have 90, 40\."):
+        check_lengths(result, trainable, longer, cut_share=samples.cut_share)
+    with pytest.raises(BadInput, match="row 2: a sample has 2 negatives, and memory was fitted for 1"):
+        trainable.dataset([{**rows[0], "negative": ["cat"] * count} for count in (1, 2)])
 
 
 @apart

@@ -197,7 +197,7 @@ def test_long_text_is_split_and_none_is_lost(tiny_gpt2, bert, monkeypatch, task,
 
 def test_only_the_terminal_shows_a_sample(bert, tmp_path):
     (tmp_path / "a.csv").write_text("green fish\ntext,label\nblack bird,0\nblack bird,1\n")
-    workload, data, notes = sized_for(tmp_path / "a.csv", Job(model=""), workload_of(bert, CLASSES))
+    workload, data, _, notes = sized_for(tmp_path / "a.csv", Job(model=""), workload_of(bert, CLASSES))
     sent = Description(workload=workload, facts=ModelFacts(), data=data).model_dump(mode="json")
     data = Description.model_validate(sent).data
     result = SearchResult(
@@ -283,7 +283,7 @@ def test_the_stamp_of_a_model_changes_with_any_file_of_its_tokenizer(tmp_path):
 def test_a_file_name_that_is_not_utf8_is_read_and_reported(tiny_gpt2, tmp_path):
     path = tmp_path / os.fsdecode(b"r\xe9sum\xe9.csv.gz")
     path.write_bytes(gzip.compress(b"A title\ntext,page\nred cat,1\n"))
-    workload, data, notes = sized_for(path, Job(model=""), workload_of(tiny_gpt2, "causal-lm"))
+    workload, data, _, notes = sized_for(path, Job(model=""), workload_of(tiny_gpt2, "causal-lm"))
     result = SearchResult(
         budget=Budget(), workload=workload, data=data, notes=notes, best=None, candidates=[]
     )

@@ -34,7 +34,8 @@ def sized(model, rows, task="causal-lm", overrides=None, **options):
     workload = Workload(
         model=str(model), task=task, seq_len=8, loss_on="assistant", overrides=overrides or {}
     )
-    return sized_for(rows, Job(model=str(model), **options), workload)
+    workload, found, _, notes = sized_for(rows, Job(model=str(model), **options), workload)
+    return workload, found, notes
 
 
 def texts(lengths):
@@ -68,12 +69,14 @@ def test_large_data_is_estimated_closely_and_its_late_long_sample_is_found(tiny_
     draw = random.Random(0)
     lengths = [int(draw.lognormvariate(3, 0.5)) + 3 for _ in range(3000)] + [900]
     monkeypatch.setattr(profile, "_MOST_ROWS", 400)
-    found = sized(tiny_gpt2, answers(lengths), seq_len=32)[1]
+    workload = Workload(model=str(tiny_gpt2), task="causal-lm", seq_len=32)
+    _, found, spread, _ = sized_for(answers(lengths), Job(model="", seq_len=32), workload)
     assert (found.estimated, found.samples, found.longest) == (True, 3001, 900)
     assert found.cut == pytest.approx(sum(length > 32 for length in lengths), rel=0.03)
     assert found.percentiles[50] == pytest.approx(np.median(lengths), abs=1)
-    batches = np.minimum(lengths[:3000], 32).reshape(-1, 4).max(axis=1)
-    assert found.padded_tokens(4, 32) == pytest.approx(batches.mean(), rel=0.03)
+    assert np.percentile(spread.rows, range(101)) == pytest.approx(
+        np.percentile(np.minimum(lengths, 32), range(101)), abs=1
+    )
 
 
 def test_the_example_marks_what_is_scored(tiny_gpt2):
@@ -170,5 +173,6 @@ def test_the_whole_run_starts_on_the_largest_real_samples(tiny_gpt2, tmp_path):
 def test_an_epoch_is_priced_at_the_real_lengths(tiny_gpt2):
     result = autofit.estimate(tiny_gpt2, gpu="t4", data=texts([10] * 199 + [100]), batch_size=1)
     assert result.tokens_per_s * result.epoch_s == pytest.approx(2090)
-    assert result.epoch_s == pytest.approx(200 / result.samples_per_s * 2090 / 20_000, rel=0.01)
+    # So small a model takes the time of launching its kernels, however few the tokens.
+    assert result.epoch_s == pytest.approx(200 / result.samples_per_s, rel=0.05)
     assert "median 10, p90 10, p99 10, longest 100" in " ".join(repr(result).split())

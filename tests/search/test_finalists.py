@@ -26,7 +26,7 @@ def deep(tmp_path_factory):
 @pytest.mark.slow
 def test_a_choice_of_compiling_and_packing_is_left_to_the_winner(deep):
     def runs(**pins):
-        result = autofit.find(deep, **PLAIN, **pins, predict=True)
+        result = autofit.find(deep, **PLAIN, **pins, pin={"lora_cast": "needed"}, predict=True)
         return sorted((one.recipe["compile"], one.recipe["packing"]) for one in result.candidates)
 
     assert runs(compile="off,on", packing="off,on") == [
@@ -71,16 +71,23 @@ def test_the_time_to_compile_counts_against_a_short_job(deep, rows, winner):
 
 
 @pytest.mark.slow
-def test_packing_is_named_for_short_samples_and_then_wins(tmp_path):
+def test_packing_is_searched_unasked_where_a_few_samples_are_long(tmp_path):
     import tiny_models
 
     model, data = tiny_models.save("causal-lm", tmp_path / "model"), tmp_path / "rows.jsonl"
     texts = ["the cat is good " * (30 if row % 8 == 0 else 1) for row in range(64)]
     data.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    options = PLAIN | {"data": data, "seq_len": 128}
-    plain, packed = autofit.find(model, **options), autofit.find(model, **options, packing="off,on")
-    assert any("--packing off,on" in note for note in plain.notes)
+    options = PLAIN | {"data": data, "batch_size": 1}
+    plain, packed = autofit.find(model, **options, packing="off"), autofit.find(model, **options)
     assert packed.best.recipe["packing"] == "on" and packed.best.epoch_s < plain.best.epoch_s / 2
+
+    def is_searched(**more):
+        grid = resolved_job(model, **options | more).space.grid("lora")
+        return any(recipe["packing"] == "on" for recipe, _ in grid)
+
+    assert is_searched() and not is_searched(seq_len=8) and not is_searched(stock=True)
+    (tmp_path / "own.json").write_text('{"zero_optimization": {"stage": 0}}')
+    assert not is_searched(config=tmp_path / "own.json")
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import strategy_lab as lab
-from autofit.strategies.packing import first_fit
+from autofit.strategies.packing import Packing, first_fit
 from strategy_lab import apart
 
 from autofit.errors import BadInput
@@ -40,6 +40,7 @@ def test_it_gives_the_same_steps_from_fewer_batches(attention, tmp_path):
     assert packed == pytest.approx(plain, rel=1e-4)
     assert (len(padded), len(filled)) == (8, 4)
     assert all(rows <= 2 and length <= 32 for rows, length in filled)
+    assert Packing().shapes(32, [LENGTHS], 2) == [list(map(tuple, filled[:2]))]
 
 
 @apart

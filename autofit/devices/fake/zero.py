@@ -165,7 +165,8 @@ def finish(recorder: FakeRecorder, engine: deepspeed.DeepSpeedEngine, setup: Set
         for block in blocks:
             trace.sizes[block] = buffers_bytes if block == blocks[0] else 1
         moved = sum(tensor.nbytes for tensor in swapped)
-        trace.spans[trace.last_step()[-1]].work[Work("nvme", 4, 0, (moved, moved))] += 1
+        for span in {span.step: span for span in trace.spans if span.phase == "optimizer"}.values():
+            span.work[Work("nvme", 4, 0, (moved, moved))] += 1
     # The engine's hooks make cycles through autograd, which would keep every dry run's model alive.
     end = len(trace.events)
     engine.destroy()

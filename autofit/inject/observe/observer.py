@@ -2,7 +2,7 @@
 
 import pickle
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
@@ -17,6 +17,8 @@ from autofit.trace.base import TRAINING_PHASES
 
 # After its warm-up step a trial times the fewest, and goes on to the most while they are short, and so noisy.
 FEWEST_TIMED, MOST_TIMED, ENOUGH_S = 2, 12, 1.5
+# Then it times each of the data's usual shapes: as often as the fewest, or up to this where steps are short.
+MOST_TIMED_SHORTER = 4
 # The first step makes the optimizer's state, and the second stands for all later ones.
 STEADY_STEP = 2
 # The second is joined to the first's predictions, and the third to a pile of them.
@@ -38,6 +40,10 @@ class Observer:
         self.has_trace = False
         # Time inside a step that is counted apart.
         self.paused_s = 0.0
+        # The shapes of micro-batches that are timed after the worst, and that of the step that is running.
+        self.shorter: Sequence[tuple[int, ...]] = ()
+        self._shape: tuple[int, ...] | None = None
+        self._shorter_steps = 0
         self._mode = ExitStack()
         self._starts: list[float] = []
         self._micro_steps = 0
@@ -88,11 +94,23 @@ class Observer:
             # The last micro-step includes the optimizer's step. The others stand for any number of them.
             last_s = end - starts[-1]
             micro_s = (starts[-1] - starts[0]) / (len(starts) - 1) if len(starts) > 1 else last_s
-            self.plan.report(Timed(last_s + ((grad_accum or len(starts)) - 1) * micro_s))
+            self.plan.report(Timed(last_s + ((grad_accum or len(starts)) - 1) * micro_s, last_s, self._shape))
             self._timed_s += end - starts[0]
+        if self._shape is not None:
+            self._shorter_steps += 1
         return None
 
+    def next_shape(self) -> tuple[int, ...] | None:
+        """Called before each step, where there are `shorter` shapes. They take turns."""
+        rounds = min(self.applied - self._shorter_steps - 1, MOST_TIMED_SHORTER)
+        is_due = self._has_enough_worst_steps() and self._shorter_steps < rounds * len(self.shorter)
+        self._shape = self.shorter[self._shorter_steps % len(self.shorter)] if is_due else None
+        return self._shape
+
     def has_enough_steps(self) -> bool:
+        return self._has_enough_worst_steps() and self._shape is None
+
+    def _has_enough_worst_steps(self) -> bool:
         if self.plan.mode == "resume":
             return self.applied > 0
         if self.plan.mode == "train" or not self.computes:
