@@ -74,7 +74,7 @@ class _Chunker:
 
     def __init__(self, model: Any) -> None:
         self.head = model.get_output_embeddings()
-        self.armed = False
+        self.armed = self.is_held_back = False
         self.hidden: Any = None
         # PEFT calls the model's forward directly, past its hooks.
         self.forward = model.forward
@@ -83,7 +83,7 @@ class _Chunker:
         model.forward = functools.update_wrapper(functools.partial(self.run), self.forward)
         self.head.register_forward_pre_hook(self.hold_back)
         # DDP keeps the graph of every output through the backward pass, and with it this layer's cast weight.
-        self.head.register_forward_hook(lambda _, args, logits: None if logits.numel() else logits.detach())
+        self.head.register_forward_hook(self.drop_graph)
         self.own_loss, model.loss_function = model.loss_function, self.loss
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -97,8 +97,13 @@ class _Chunker:
     def hold_back(self, head: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if not self.armed:
             return None
-        self.armed, self.hidden = False, args[0]
+        self.armed, self.is_held_back, self.hidden = False, True, args[0]
         return (args[0][:, :0],)
+
+    def drop_graph(self, head: Any, args: tuple[Any, ...], logits: Any) -> Any:
+        """A short batch has empty chunks too. They keep their graph, or ZeRO-3's ranks would fall out of step."""
+        was_held_back, self.is_held_back = self.is_held_back, False
+        return logits.detach() if was_held_back else None
 
     def loss(
         self,

@@ -8,18 +8,23 @@ from autofit.export.folder import RESULT
 from autofit.report.stock_script import needs_launcher, stock_script
 from autofit.result import SearchResult
 from autofit.search.space import code_of
-from autofit.setup import Setup
+from autofit.setup import Setup, Workload
 from autofit.tasks import get_task
 
 
 def heading(result: SearchResult) -> str:
-    workload = result.workload
-    has_length = get_task(workload.task).has_length
-    cuts = [f"samples cut to {workload.seq_len} tokens"] if has_length else []
+    text = "For TRL's DPOTrainer" if result.workload.task == "dpo" else "For a script of your own"
+    if _is_stock(result):
+        return text
+    *others, last = _lacking(result, result.setup or Setup())
+    return f"{text} (the JSON alone lacks {', '.join(others)}{' and ' if others else ''}{last})"
+
+
+def _cuts(workload: Workload) -> str:
+    cuts = [f"samples to {workload.seq_len}"] if get_task(workload.task).has_length else []
     if workload.target_len:
-        cuts.append(f"targets {'' if cuts else 'cut '}to {workload.target_len}")
-    whose = "TRL's DPOTrainer in " if workload.task == "dpo" else ""
-    return f"For {whose}a script of your own" + (f", with {' and '.join(cuts)}" if cuts else "")
+        cuts.append(f"targets to {workload.target_len}")
+    return f"Cut {' and '.join(cuts)} tokens." if cuts else ""
 
 
 def _is_stock(result: SearchResult) -> bool:
@@ -42,22 +47,22 @@ def own_script(result: SearchResult, folder: str) -> list[str]:
     # An export of an earlier release has no recipe.py. The page's folder is ".", wherever it is written.
     if folder != "." and Path(folder, RESULT).exists() and not Path(folder, "recipe.py").exists():
         first = f"import autofit; recipe = autofit.load({folder!r}).best"
+    if cuts := _cuts(result.workload):
+        first += f"  # {cuts}"
     return [first, f"model, args = recipe.load_model({given}), recipe.training_arguments()"]
 
 
 def remarks(result: SearchResult) -> Iterator[str]:
     """The sentences that follow those lines."""
-    setup, budget = result.setup or Setup(), result.budget
+    budget = result.budget
     machines = "--standalone" if budget.nodes == 1 else f"--nnodes {budget.nodes}"
     start = f"Start it with `torchrun {machines} --nproc-per-node {budget.gpus}`."
     if not _is_stock(result):
-        *others, last = _lacking(result, setup)
-        yield f"The JSON files alone lack {', '.join(others)}{' and ' if others else ''}{last}."
         if budget.nodes > 1:  # On one machine recipe.py starts the processes itself.
             yield start
         return
-    if get_task(result.workload.task).has_length:
-        yield "Pad each batch to its longest sample, as a stock collator does."
+    if cuts := _cuts(result.workload):
+        yield f"{cuts} Pad each batch only to its longest sample."
     yield from (f"{hint[:1].upper()}{hint[1:]}." for hint in result.by_hand)
     if needs_launcher(result):
         yield start

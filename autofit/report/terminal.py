@@ -98,7 +98,7 @@ def _next_steps(result: SearchResult, folder: str, verbose: bool, data: Any) -> 
     if result.workload.task != COMMAND_TASK and (script := words.own_script(result, folder)):
         yield line(f"{script.heading}:")
         yield from (unwrapped(f"  {text}") for text in script.code)
-        yield from map(indented, script.remarks)
+        yield from map(line, script.remarks)
     for purpose, command in words.commands(result, folder, data, every=verbose):
         yield unwrapped(f"{purpose}:\n  {command}")
 
