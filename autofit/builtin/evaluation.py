@@ -207,11 +207,14 @@ class _Evaluation:
         def is_stopped(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             return ids.new_full((len(ids),), self._stop(), dtype=torch.bool)
 
-        # Whisper may go over a clip again, and sharded ranks have to make the same passes.
-        once = {"force_unique_generate_call": True} if hasattr(model, "detect_language") else {}
+        whisper = {}
+        if hasattr(model, "detect_language"):
+            # It may go over a clip again, which sharded ranks cannot do alone, and it fails on an answer of only padding.
+            end = int(np.ravel(model.generation_config.eos_token_id)[0])
+            whisper = {"force_unique_generate_call": True, "pad_token_id": end, "eos_token_id": end}
         answers = model.generate(
             **inputs,
-            **once,
+            **whisper,
             do_sample=False,
             num_beams=1,
             use_cache=True,

@@ -13,6 +13,7 @@ from autofit.errors import BadInput
 from autofit.export.weights import finish_configs, rounded, stays_in_fp32, stored_dtype
 from autofit.export.writing import nearest_existing
 from autofit.hardware.machine import free_ram_bytes
+from autofit.hub import restore_hub_id, snapshot
 from autofit.library_types import Model, Trainer
 from autofit.models import loading, quantization
 from autofit.models.config import load_config
@@ -126,7 +127,7 @@ def _loaded_again(model: Model, workload: Workload, adapter: Path, dtype: torch.
     if quantization.stored(stored):
         config.quantization_config = quantization.for_loading(stored, Setup())
     base, report = loading.auto_class(workload, config).from_pretrained(
-        workload.model,
+        snapshot(workload.model, workload.revision, weights=True),
         config=config,
         dtype=dtype,
         revision=workload.revision,
@@ -134,6 +135,7 @@ def _loaded_again(model: Model, workload: Workload, adapter: Path, dtype: torch.
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
+    restore_hub_id(base, workload.model, workload.revision)
     if quantization.method(stored) == "bitsandbytes":
         base = base.dequantize()
     if base.can_generate():

@@ -30,7 +30,9 @@ class Shipment:
         assert result.setup is not None
         self._trainer, self._result, self._setup, workload = trainer, result, result.setup, result.workload
         self._folder: OutputFolder = trainer.output_folder
-        self._model, self._task = trainer.accelerator.unwrap_model(trainer.model), TASKS.get(workload.task)
+        self._model = trainer.accelerator.unwrap_model(trainer.model)
+        # A model that was given as an object has no files to go by, and is saved as it trained.
+        self._task = None if workload.in_memory else TASKS.get(workload.task)
         self._classes = self._model.config.num_labels if self._task and self._task.new_head else None
         for config in self._model.peft_config.values() if self._task and self._setup.peft else ():
             source = Path(workload.model)
@@ -42,7 +44,10 @@ class Shipment:
         )
         # transformers loads an adapter with its base model's configs, which lack these. So the whole model is saved.
         has_own_config = self._classes or self._has_language or workload.overrides.keys() - {"dequantize"}
-        self._is_whole, self._wants_merged = bool(is_lora and has_own_config), merge and is_lora
+        self._is_whole, self._wants_merged = (
+            bool(self._task and is_lora and has_own_config),
+            merge and is_lora,
+        )
         self._merge, self._why_not_whole = None, ""
         if (self._is_whole or self._wants_merged) and trainer.args.should_save:
             self._merge = Merge(trainer, result)

@@ -1,7 +1,6 @@
 """What a vision-language model gets for an image of a given size, also where there is only its config."""
 
 import inspect
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from autofit.data.table import as_bad_input
+from autofit.hub import snapshot
 from autofit.library_types import ModelConfig
 from autofit.setup import Workload
 from autofit.source import optional_file
@@ -43,16 +43,25 @@ def argument_names(config: ModelConfig) -> set[str] | None:
     return set(inspect.signature(classes[type(config)].forward).parameters)
 
 
+def _processor_source(workload: Workload) -> tuple[str, str | None]:
+    if workload.tokenizer:
+        return workload.tokenizer, workload.tokenizer_revision
+    return workload.model, workload.revision
+
+
 def has_processor(workload: Workload) -> bool:
-    names = ("preprocessor_config.json", "processor_config.json")
-    return any(optional_file(workload.model, name, workload.revision) for name in names)
+    source, revision = _processor_source(workload)
+    return any(
+        optional_file(source, name, revision)
+        for name in ("preprocessor_config.json", "processor_config.json")
+    )
 
 
 def inputs_for(config: ModelConfig, workload: Workload, size: tuple[int, int], count: int = 1) -> Inputs:
     """The inputs of one sample with `count` images of this width and height. Large ones take no memory."""
     from torch.utils._python_dispatch import _disable_current_modes
 
-    model = workload.model, workload.revision, repr(workload.overrides)
+    model = workload.model, workload.revision, workload.tokenizer, repr(workload.overrides)
     if (*model, size, count) not in _KNOWN:
         with _disable_current_modes():  # A dry run would make a processor's tensors fake.
             if model not in _KNOWN:
@@ -80,12 +89,11 @@ def _image_processor(config: ModelConfig, workload: Workload) -> Any:
     from transformers.models.auto import image_processing_auto as auto
 
     if has_processor(workload):
-        path = Path(workload.model)
-        source = path.parent if path.is_file() else workload.model
+        source, revision = _processor_source(workload)
         step = "install what it needs, or pass --task causal-lm for text alone"
-        with as_bad_input(f"the image processor of {workload.model} does not load", step):
+        with as_bad_input(f"the image processor of {source} does not load", step):
             return auto.AutoImageProcessor.from_pretrained(
-                source, revision=workload.revision, trust_remote_code=workload.trust_remote_code
+                snapshot(source, revision), revision=revision, trust_remote_code=workload.trust_remote_code
             )
     names = auto.IMAGE_PROCESSOR_MAPPING_NAMES.get(config.model_type) or {}
     kinds = (auto.get_image_processor_class_from_name(names[key]) for key in sorted(names) if names[key])

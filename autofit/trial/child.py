@@ -3,15 +3,18 @@
 import faulthandler
 import pkgutil
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from autofit.builtin.assembly import Assembly
 from autofit.builtin.base import Trainable, trainable_of
 from autofit.export.folder import read_export
 from autofit.inject.events import Finished, ReadsData
+from autofit.inject.phases import Callback
 from autofit.inject.plan import Plan
 from autofit.process.payload import unpack
-from autofit.setup import Setup
+from autofit.setup import OWN_TASK, Setup, Workload
 from autofit.trial.as_script import AsScript
 
 # Reading takes the same memory for any number, and the run before has read them all.
@@ -20,6 +23,20 @@ _RESUME_SAMPLES = 2048
 
 class DoesNotLoad(RuntimeError):
     pass
+
+
+class _ScoreOnce(Callback):
+    """train.py's evaluation by the task's measure, once a step has left all that training keeps."""
+
+    def __init__(self, driver: Any, workload: Workload, mark: Callable[[str, int, int], None]) -> None:
+        self._driver, self._workload, self._mark = driver, workload, mark
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        from autofit.builtin.evaluation import evaluate
+
+        if self._driver.observer.applied:
+            self._mark("evaluation", 0, 0)
+            evaluate(self._driver.trainer, self._workload, worst_case=True)
 
 
 def main(_: str = "") -> None:
@@ -83,6 +100,8 @@ def _run(plan: Plan) -> None:
         if plan.mode == "time" and device.computes and (epoch := trial.epoch):
             observer.shorter = epoch.usual_shapes()
             shorten_steps(driver.trainer, assembly, observer.next_shape)
+        if plan.mode == "resume" and trial.workload.task != OWN_TASK:
+            driver.trainer.add_callback(_ScoreOnce(driver, trial.workload, mark))
         driver.train(driver.trainer.train)
     finally:
         observer.read_after_error()
