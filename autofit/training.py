@@ -217,7 +217,7 @@ class Training:
         """A signal waits for this, since little is left to do."""
         with handling(STOP_SIGNALS[1:], lambda _: None):
             scores = self._folder.scores(self._scored_on)
-            for line in self._shipment.save(self._settings(), scores, is_saved=self._is_saved):
+            for line in self._shipment.save(self._settings(), scores, self._is_saved):
                 self.say(line)
 
     def _settings(self) -> dict[str, object]:

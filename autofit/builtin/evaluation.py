@@ -6,6 +6,7 @@ Each batch is reduced at once to a few numbers or tokens for each sample, so no 
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -92,9 +93,8 @@ class _Evaluation:
         texts = self._generated(size) if task and task.has_target else []
         if self._worst_case:
             return {}
-        loss = sum(one * count for one, count in zip(losses, counts, strict=True) if count) / (
-            sum(counts) or 1
-        )
+        total = sum(loss * count for loss, count in zip(losses, counts, strict=True) if count)
+        loss = total / (sum(counts) or 1)
         scores, answered = {"eval_loss": loss}, [answer for batch in answers for answer in batch]
         if task is None:
             return scores
@@ -105,11 +105,8 @@ class _Evaluation:
             if tokenizer is None:  # The data came encoded, and nothing turns it back into words.
                 return scores
             measure = measures.translation_scores if task.has_length else measures.transcript_scores
-            sides = (
-                tokenizer.batch_decode(list(ids), skip_special_tokens=True)
-                for ids in zip(*texts, strict=True)
-            )
-            return scores | measure(*sides)
+            decode = partial(tokenizer.batch_decode, skip_special_tokens=True)
+            return scores | measure(*(decode(list(ids)) for ids in zip(*texts, strict=True)))
         if name == "embedding":
             rows = ([row["input_ids"], *row["other_ids"]] for row in map(self._data.__getitem__, indexes))
             keys = [[tokens.as_ids(ids).tobytes() for ids in row] for row in rows]

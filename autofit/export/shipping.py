@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -38,16 +38,13 @@ class Shipment:
             source = Path(workload.model)
             config.base_model_name_or_path = str(source.parent) if source.is_file() else workload.model
             config.revision = workload.revision
-        is_lora = (self._setup.peft or {}).get("peft_type") == "LORA"
-        self._has_language = workload.language or getattr(
-            getattr(self._model, "generation_config", None), "language", None
-        )
+        self._is_lora = (self._setup.peft or {}).get("peft_type") == "LORA"
+        generation = getattr(self._model, "generation_config", None)
+        self._has_language = workload.language or getattr(generation, "language", None)
         # transformers loads an adapter with its base model's configs, which lack these. So the whole model is saved.
         has_own_config = self._classes or self._has_language or workload.overrides.keys() - {"dequantize"}
-        self._is_whole, self._wants_merged = (
-            bool(self._task and is_lora and has_own_config),
-            merge and is_lora,
-        )
+        self._is_whole = bool(self._task and self._is_lora and has_own_config)
+        self._wants_merged = merge and self._is_lora
         self._merge, self._why_not_whole = None, ""
         if (self._is_whole or self._wants_merged) and trainer.args.should_save:
             self._merge = Merge(trainer, result)
@@ -58,20 +55,19 @@ class Shipment:
                     raise
                 self._merge, self._is_whole, self._why_not_whole = None, False, str(error).partition(";")[0]
 
-    def merge_words(self) -> str:
+    def merge_words(self) -> str | None:
+        if self._why_not_whole:
+            return f"none, so `pipeline` will not load the adapter as it trained; {self._why_not_whole}"
         if self._merge is None:
-            return (
-                self._why_not_whole
-                and f"none, so `pipeline` will not load the adapter as it trained; {self._why_not_whole}"
-            )
+            return None
         how = "in place" if self._merge.in_place else "into the model loaded again"
         return f"{how}, which takes {format_size(self._merge.ram_bytes)} more RAM"
 
     def save(
-        self, settings: Mapping[str, object], scores: Mapping[str, Scores], *, is_saved: bool
-    ) -> list[str]:
-        """Every rank calls it. Returns what to tell the user. With `is_saved`, an earlier run has saved the model."""
-        trainer, output, lines = self._trainer, self._folder.path, []
+        self, settings: Mapping[str, object], scores: Mapping[str, Scores], is_saved: bool
+    ) -> Iterator[str]:
+        """Every rank runs it. Yields what to tell the user. With `is_saved`, an earlier run has saved the model."""
+        trainer, output = self._trainer, self._folder.path
         name, staging = Path(output.absolute().name), output / ".unfinished"
 
         def notes(folder: Path, is_adapter: bool) -> dict[str, str]:
@@ -83,44 +79,43 @@ class Shipment:
         if trainer.args.should_save:
             shutil.rmtree(staging, ignore_errors=True)
         trainer.accelerator.wait_for_everyone()
+        trained, merged = staging / "trained", staging / MERGED
         if not is_saved:
-            trainer.save_model(str(staging / "trained"), _internal_call=True)
+            trainer.save_model(str(trained), _internal_call=True)
         if not trainer.args.should_save:
-            return []
-        trained, whole, step = staging / "trained", staging / MERGED, trainer.state.global_step
+            return
         try:
             if not is_saved:
                 self._finish(trained)
                 try:
-                    if self._is_whole:
-                        self._save_merged(trained, whole)
-                        trained = (
-                            Path(shutil.copytree(whole, staging / "copy")) if self._wants_merged else whole
-                        )
-                        (staging / "trained").rename(trained / ADAPTER)
-                finally:  # Where the merge failed, this is the adapter.
-                    written = self._folder.place(
-                        trained, step, notes(name, (trained / ADAPTER_CONFIG).exists())
-                    )
-                lines += [f"Wrote {' and '.join(map(str, written))}."] if written else []
+                    trained = self._whole_model(trained, merged) if self._is_whole else trained
+                finally:  # Where the merge failed, this is still the adapter.
+                    texts = notes(name, (trained / ADAPTER_CONFIG).exists())
+                    written = self._folder.place(trained, trainer.state.global_step, texts)
+                yield from (f"Wrote {file}" for file in written)
                 self._upload()
-            lines.append(f"The trained model is in {output}")
+            yield f"The trained model is in {output}"
             is_adapter = (output / ADAPTER_CONFIG).exists()
             if self._wants_merged:
-                if not whole.exists():
-                    self._save_merged(output if is_adapter else output / ADAPTER, whole)
+                if not merged.exists():
+                    self._save_merged(output if is_adapter else output / ADAPTER, merged)
                 for file, text in notes(name / MERGED, False).items():
-                    (whole / file).write_bytes(text.encode())
+                    (merged / file).write_bytes(text.encode())
                 shutil.rmtree(output / MERGED, ignore_errors=True)
-                whole.rename(output / MERGED)
-                lines.append(f"The merged model is in {output / MERGED}")
-            elif is_adapter and (self._setup.peft or {}).get("peft_type") == "LORA":
-                lines.append(
-                    "It is a LoRA adapter. For a whole model that needs no PEFT, add --resume --merge."
-                )
+                yield f"The merged model is in {merged.rename(output / MERGED)}"
+            elif is_adapter and self._is_lora:
+                yield "It is a LoRA adapter. For a whole model that needs no PEFT, add --resume --merge."
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-        return lines
+
+    def _whole_model(self, adapter: Path, merged: Path) -> Path:
+        """A folder with the merged model, and the adapter in a subfolder. `merged` stays where it is wanted too."""
+        whole = merged.with_name("whole")
+        self._save_merged(adapter, whole)
+        if self._wants_merged:
+            shutil.copytree(whole, merged)
+        adapter.rename(whole / ADAPTER)
+        return whole
 
     def _finish(self, folder: Path) -> None:
         """Trainer has saved the model as it trained. The checkpoints stay so, for a run that goes on."""
