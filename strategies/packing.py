@@ -60,7 +60,7 @@ class Packing(Strategy):
 
         if not hasattr(model, "generate") or model.config.is_encoder_decoder:
             return _ONLY_CAUSAL
-        if reason := _why_not_packed(inputs):
+        if reason := _why_not_packed(inputs) or _why_other_outputs(model):
             return reason
         ids, find = inputs["input_ids"], masking_utils.find_packed_sequence_indices
         with (
@@ -112,6 +112,22 @@ def _is_worth_searching(context: Context) -> bool:
     if data is None or context.has_settings or "micro_batch" in context.model.refusals:
         return False
     return context.seq_len * data.samples >= WORTH_SEARCHING * data.tokens
+
+
+def _why_other_outputs(model: Any) -> str | None:
+    """The BERT family has heads for causal-lm, and keeps samples apart, but still sees a packed one otherwise."""
+    import torch
+
+    modules, name = dict(model.named_modules()), model.config.model_type
+    are_causal = [module.is_causal for module in modules.values() if hasattr(module, "is_causal")]
+    if are_causal and not any(are_causal):
+        return f"this {name} attends to later tokens too"
+    tables = [
+        one for path, one in modules.items() if "position" in path and isinstance(one, torch.nn.Embedding)
+    ]
+    if any(table.padding_idx is not None for table in tables):
+        return f"{name} does not count a sample's positions from zero"
+    return None
 
 
 def _why_not_packed(batch: Mapping[str, Any]) -> str | None:

@@ -50,6 +50,16 @@ def test_a_model_that_would_attend_across_samples_is_refused():
         lab.plan(bloom, packing="on")
 
 
+@pytest.mark.parametrize(
+    ("model_type", "is_decoder", "reason"), [("bert", False, "later tokens"), ("roberta", True, "from zero")]
+)
+@apart
+def test_a_model_that_would_see_a_packed_sample_otherwise_is_refused(model_type, is_decoder, reason):
+    sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    with pytest.raises(BadInput, match=reason):
+        lab.plan({"model_type": model_type, "is_decoder": is_decoder, **sizes}, packing="on")
+
+
 def test_rows_hold_every_sample_once_and_no_two_could_be_one():
     chance = random.Random(1)
     for _ in range(50):
