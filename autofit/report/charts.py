@@ -116,7 +116,7 @@ def scatter(
         memory = Axis(min(sizes) / 1.5, max(sizes) * 1.5, logarithmic=True)
     else:
         memory = Axis(0, max(sizes) * 1.12)
-    speeds = [candidate.samples_per_s or 0 for _, candidate, _ in sized]
+    speeds = [candidate.speed for _, candidate, _ in sized]
     speed = Axis(0, max(speeds) * 1.15 or 1)
     floor = 100 if all(speeds) else 100 - UNTIMED_PERCENT if any(speeds) else 0
 

@@ -118,7 +118,7 @@ def comparisons(trial: Candidate, sides: Sequence[_Side]) -> list[tuple[str, str
         found.append((side.name, words.size_words(sizes[0]), words.size_words(sizes[1]), _difference(*sizes)))
     if trial.ran_on == "virtual-gpu":
         return found[:1]
-    difference = _difference(predicted.samples_per_s, trial.samples_per_s)
+    difference = _difference(predicted.speed, trial.speed)
     return [*found, ("samples/s", words.speed_words(predicted), words.speed_words(trial), difference)]
 
 

@@ -20,9 +20,10 @@ def _cell(value: object) -> object:
 
 def as_csv(table: SweepTable) -> str:
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(map(_cell, [*table.points[0].values, *_COLUMNS]))
+    columns = (*_COLUMNS, "data_samples_per_s", "epoch_s") if table.data else _COLUMNS
+    writer.writerow(map(_cell, [*table.points[0].values, *columns]))
     for point in table.points:
-        writer.writerow(map(_cell, [*point.values.values(), *(getattr(point, name) for name in _COLUMNS)]))
+        writer.writerow(map(_cell, [*point.values.values(), *(getattr(point, name) for name in columns)]))
     return text.getvalue()
 
 
@@ -47,7 +48,7 @@ def as_png(table: SweepTable) -> bytes:
         xs = [point.values[along] if numeric[along] else _plain(point.values[along]) for point in line]
         sizes = [((point.vram_bytes if on_card else point.ram_bytes) or 0) / GIB for point in line]
         memory.plot(xs, sizes, marker="o", label=_plain(label))
-        speed.plot(xs, [point.samples_per_s for point in line], marker="o")
+        speed.plot(xs, [point.speed for point in line], marker="o")
     name = "VRAM" if on_card else "RAM"
     limit = table.budget.vram_limit_bytes if on_card else table.budget.ram_limit_bytes
     if limit is not None:

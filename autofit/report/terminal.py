@@ -126,24 +126,25 @@ def _sizes(usage: Usage, on_card: bool) -> list[str]:
     ]
 
 
-def _candidates(candidates: Mapping[int, Candidate], budget: Budget) -> Table:
+def _candidates(candidates: Mapping[int, Candidate], budget: Budget, *, by_epoch: bool = False) -> Table:
     on_card = budget.on_gpu or any(candidate.vram_bytes for candidate in candidates.values())
     rows = []
     for rank, candidate in candidates.items():
         figures = ["–" if candidate.was_stopped else size for size in _sizes(candidate, on_card)]
-        speed = words.speed_words(candidate) if candidate.fits else words.outcome_words(candidate)
+        speed = words.epoch_words(candidate) if by_epoch else words.speed_words(candidate)
         rows.append(
             [
                 str(rank) if candidate.fits else "",
                 candidate.label,
                 words.batch_words(candidate),
                 *figures,
-                speed,
+                speed if candidate.fits else words.outcome_words(candidate),
                 words.evidence_words(candidate),
             ]
         )
+    ranked_by = "epoch" if by_epoch else "samples/s"
     return table_of(
-        ["#", "recipe", "batch", *_size_headings(on_card), "samples/s", "evidence"], rows, left=(1,)
+        ["#", "recipe", "batch", *_size_headings(on_card), ranked_by, "evidence"], rows, left=(1,)
     )
 
 
@@ -174,7 +175,7 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
     ranked = enumerate(sorted(result.candidates, key=lambda candidate: not candidate.fits), 1)
     numbered = {number: one for number, one in ranked if one in shown or number == result.row}
     if numbered:
-        yield _candidates(numbered, result.budget)
+        yield _candidates(numbered, result.budget, by_epoch=result.ranked_by == "epoch_s")
     for number, candidate in numbered.items():
         if not candidate.fits and (verbose or not candidate.ran_out):
             log = f" (log: {candidate.log})" if candidate.log else ""
@@ -188,7 +189,7 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
                 or verbose
             )
         ):
-            share = (candidate.samples_per_s or 0) / (result.candidates[0].samples_per_s or 1)
+            share = candidate.speed / (result.candidates[0].speed or 1)
             what = "; ".join(candidate.gives_up) or "nothing"
             if candidate.needs_code and share > 1:
                 what += ". It needs code of autofit's, and is not enough faster to win"

@@ -28,8 +28,21 @@ def size_words(size_bytes: int | None) -> str:
 
 
 def speed_words(candidate: Figures) -> str:
-    speed = candidate.samples_per_s
+    speed = candidate.speed
     return "–" if not speed else f"{speed:.3g}" if speed < 1000 else f"{speed:.0f}"
+
+
+def epoch_words(candidate: Candidate) -> str:
+    """With enough digits to tell two rows apart."""
+    seconds = candidate.epoch_s or 0
+    value, unit = (
+        (seconds, "s")
+        if seconds < 120
+        else (seconds / 60, "min")
+        if seconds < 7200
+        else (seconds / 3600, "h")
+    )
+    return "–" if not seconds else f"{value:.3g} {unit}" if value < 100 else f"{value:.0f} {unit}"
 
 
 def batch_words(candidate: Candidate) -> str:
@@ -109,9 +122,9 @@ def data_summary(document: Document, candidate: Candidate | None) -> str | None:
     if data.skipped:
         text += f"; {data.skipped} {'row is' if data.skipped == 1 else 'rows are'} left out"
     if candidate is not None and candidate.epoch_s:
-        text += f". An epoch takes {duration_words(candidate.epoch_s)} at the {candidate.evidence} speed"
-        if data.tokens:
-            text += " and these lengths"
+        text += f". An epoch takes {epoch_words(candidate)} at the {candidate.evidence} speed"
+        if candidate.data_samples_per_s:
+            text += ". Times and speeds are for these lengths, and memory is for the longest batch"
     return text + "."
 
 

@@ -103,6 +103,7 @@ def test_the_batch_that_is_fastest_at_full_length_loses_to_its_padding(tmp_path)
     assert (full.ranked_by, found.ranked_by) == ("samples_per_s", "epoch_s")
     assert found.best.recipe["batch_size"] < full.best.recipe["batch_size"]
     assert found.best.samples_per_s < full.best.samples_per_s < found.best.data_samples_per_s
+    assert " epoch " in repr(found).split("evidence")[0] and "samples/s" in repr(full)
     assert found.best.epoch_s * found.best.data_samples_per_s == pytest.approx(64)
 
 
