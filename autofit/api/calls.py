@@ -111,7 +111,7 @@ def find(call: Call, progress: Progress) -> SearchResult:
 def _found(call: Call, progress: Progress, *, frees_all: bool) -> tuple[SearchResult, bool]:
     """One search for the program as it is given, and one for each framework to emit. The first is the result.
 
-    With it comes whether the caller holds memory on a card that did not count as free.
+    With it comes whether the caller's own tensors have lowered the budget.
     """
     results: list[SearchResult] = []
     with opened(call, progress, searches=True, frees_all=frees_all) as given:
@@ -133,7 +133,8 @@ def _found(call: Call, progress: Progress, *, frees_all: bool) -> tuple[SearchRe
                 break
     fitted = [config for result in results for config in result.configs]
     result = results[0].replace(configs=fitted, stopped=results[-1].stopped)
-    return result, any(gpu.callers_bytes for gpu in target.gpus)
+    is_as_asked = target.budget.vram_bytes == call.job.vram_bytes
+    return result, not is_as_asked and any(gpu.callers_bytes for gpu in target.gpus)
 
 
 def _search(resolved: ResolvedJob, runner: Runner | None, progress: Progress) -> SearchResult:

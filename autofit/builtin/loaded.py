@@ -61,7 +61,9 @@ class TrainableLoaded(TrainableTask):
             bool(frozen) and any(trains.values()) and not (adapter or facts.quantization_config)
         )
         if is_partly_frozen:
-            notes.append(f"{len(frozen)} of the model's {len(trains)} tensors are frozen, and stay so.")
+            notes.append(
+                f"{len(frozen)} of the model's {len(trains)} tensors are frozen. Only the others train, unless method= asks for adapters."
+            )
         own, lists = describe_weights(model), _layer_lists(model, facts.layers)
         patterns = [
             {tuple(one.requires_grad for one in layer.parameters()) for layer in layers} for layers in lists
@@ -104,7 +106,7 @@ class TrainableLoaded(TrainableTask):
 
     def for_trainer(self, model: Any, device: Device) -> Any:
         base = base_of(model)
-        self._before.record(base, but=["peft_config", "prepare_inputs_for_generation"])
+        self._before.record_on_model(model)
         if base is not model:
             vars(base)[ADAPTED] = model
         return model

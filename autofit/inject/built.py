@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import Trainer, TrainingArguments
+from transformers import ProgressCallback, Trainer, TrainingArguments
 
 from autofit.errors import BadInput
 from autofit.inject import in_place
@@ -30,8 +30,6 @@ _REMADE = """args model model_wrapped accelerator gather_function deepspeed is_d
 place_model_on_device is_model_parallel _train_batch_size _memory_tracker""".split()  # noqa: SIM905
 # Where TrainingArguments keeps its device, from transformers 5 and before.
 _DEVICE_CACHES = ("_setup_devices", "__cached__setup_devices")
-# The callbacks that show or report progress hold connections and displays.
-_REPORTING = ("transformers.integrations", "transformers.utils.notebook")
 
 
 class BuiltTrainer(InMemory):
@@ -60,11 +58,15 @@ class BuiltTrainer(InMemory):
         _end_micro_batches(trainer)
         with in_place.for_a_moment(trainer.model, trainer, trainer.args, handler):
             _as_it_was_built(trainer)
-            handler.callbacks = [
-                one for one in handler.callbacks if not type(one).__module__.startswith(_REPORTING)
-            ]
+            handler.callbacks = [one for one in handler.callbacks if not _only_reports(one)]
             parcel.write(trainer, file)
         self.for_child = partial(_in_a_trial, Snapshot(file))
+
+
+def _only_reports(callback: Any) -> bool:
+    """transformers' own callbacks for progress hold connections and displays, and no trial has them."""
+    modules = "transformers.integrations", "transformers.utils.notebook"
+    return type(callback) is ProgressCallback or type(callback).__module__.startswith(modules)
 
 
 def _in_a_trial(snapshot: Snapshot) -> Any:
@@ -95,7 +97,8 @@ def _as_it_was_built(trainer: Any) -> None:
     handler.optimizer = handler.lr_scheduler = handler.train_dataloader = handler.eval_dataloader = None
     vars(trainer).pop("_eval_dataloaders", None)
     trainer.model_wrapped = trainer.model
-    in_place.take_back(trainer, trainer.model)
+    in_place.take_back(trainer)
+    in_place.take_back_from_model(trainer.model)
 
 
 def _is_trainers_own(trainer: Any, optimizer: Any) -> bool:
@@ -128,16 +131,28 @@ class _Keeping(Callback):
 def _built_again(trainer: Any) -> Any:
     _end_micro_batches(trainer)
     _as_it_was_built(trainer)
-    arguments = trainer.args = copy.copy(trainer.args)  # Another Trainer may have the same ones.
-    device, accelerator, model, handler = (
-        arguments.device,
-        trainer.accelerator,
+    trainer.args = copy.copy(trainer.args)  # Another Trainer may have the same ones.
+    model, handler, callbacks = (
         trainer.model,
         trainer.callback_handler,
+        list(trainer.callback_handler.callbacks),
     )
-    before, callbacks = in_place.Before(model, trainer, arguments), list(handler.callbacks)
-    # On several cards in one process, a batch is that of all of them.
-    arguments.per_device_train_batch_size = arguments.train_batch_size
+    before, model_before = in_place.Before(trainer, trainer.args), in_place.Before(model)
+    with _keeping_random_state():
+        _construct(trainer)
+    handler.model = trainer.model
+    # New adapters stay, and so does their learning rate.
+    kept = ["learning_rate"] if trainer.model is not model else []
+    before.record(trainer, but=[*_REMADE, *_DEVICE_CACHES, *kept])
+    model_before.record_on_model(model)
+    trainer.autofit_callbacks = [one for one in handler.callbacks if one not in callbacks]
+    return trainer
+
+
+def _construct(trainer: Any) -> None:
+    arguments, device, accelerator = trainer.args, trainer.args.device, trainer.accelerator
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:  # It would have put a batch on every card in sight.
+        arguments.per_device_train_batch_size = arguments.train_batch_size
     if hasattr(arguments, "steps_per_generation"):  # GRPO has derived it, and will not again.
         arguments.autofit_names_steps = True
     for name in _DEVICE_CACHES:
@@ -147,31 +162,13 @@ def _built_again(trainer: Any) -> Any:
     parts |= {"callbacks": [_Keeping(trainer)], "optimizers": (trainer.optimizer, trainer.lr_scheduler)}
     if trainer.model_init is not None:
         parts |= {"model": None, "optimizers": (None, None)}
-    with _keeping_random_state():
-        TrainingArguments.__post_init__(arguments)
-        Trainer.__init__(trainer, **parts)
+    TrainingArguments.__post_init__(arguments)
+    Trainer.__init__(trainer, **parts)
     vars(accelerator).update(vars(trainer.accelerator))  # A callback may hold the old one.
-    for other in vars(
-        trainer
-    ).values():  # Such as a teacher, where a machine with no card searches a virtual one.
-        if (
-            isinstance(other, torch.nn.Module)
-            and other is not trainer.model
-            and device.type != arguments.device.type
-        ):
+    # Where a machine with no card searches a virtual one, a teacher or a reference model goes there too.
+    for other in vars(trainer).values() if device.type != arguments.device.type else ():
+        if isinstance(other, torch.nn.Module) and other is not trainer.model:
             other.to(arguments.device)
-    handler.model = trainer.model
-    # New adapters stay, and so does their learning rate.
-    before.record(
-        trainer,
-        but=[
-            *_REMADE,
-            *_DEVICE_CACHES,
-            *(["learning_rate", "peft_config"] if trainer.model is not model else []),
-        ],
-    )
-    trainer.autofit_callbacks = [one for one in handler.callbacks if one not in callbacks]
-    return trainer
 
 
 @contextmanager

@@ -12,9 +12,12 @@ import torch
 
 from autofit.errors import Unsupported
 from autofit.inject.facts import pretrained_in
+from autofit.inject.loss_only import base_of
 from autofit.setup import CHECKPOINTING
 
 _RECORD = "autofit_changes"
+# What PEFT sets on the model that it adapts.
+_OF_ADAPTERS = ("peft_config", "prepare_inputs_for_generation")
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -29,20 +32,16 @@ class _Change(NamedTuple):
     new: Any
 
 
-def _places(model: Any, others: Sequence[Any]) -> list[dict[Any, Any]]:
-    """The attributes of these objects and of every module, and the modules' hooks."""
-    modules = [vars(module) for module in model.modules()]
-    hooks = [
-        value for one in modules for name, value in one.items() if "_forward" in name and "hooks" in name
-    ]
-    return [*map(vars, others), *modules, *hooks]
-
-
 class Before:
-    """A model, and other objects, as they are now."""
+    """The attributes of these objects as they are now. For a model, those of every module, and their hooks."""
 
-    def __init__(self, model: Any, *others: Any) -> None:
-        self._copies = [(place, dict(place)) for place in _places(model, others)]
+    def __init__(self, *objects: Any) -> None:
+        parts = [
+            part for one in objects for part in (one.modules() if isinstance(one, torch.nn.Module) else [one])
+        ]
+        places = [vars(part) for part in parts]
+        places += [value for one in places for name, value in one.items() if name.startswith("_forward_")]
+        self._copies = [(place, dict(place)) for place in places if isinstance(place, dict)]
 
     def restore(self) -> None:
         for place, copy in self._copies:
@@ -51,25 +50,25 @@ class Before:
 
     def record(self, owner: Any, but: Sequence[str] = ()) -> None:
         """Leave with `owner` what has changed since, for `take_back`."""
-        vars(owner)[_RECORD] = [
-            _Change(place, key, copy.get(key, _Absent), new)
-            for place, copy in self._copies
-            for key in {**copy, **place}
-            if (new := place.get(key, _Absent)) is not copy.get(key, _Absent) and key not in but
-        ]
+        changes = []
+        for place, copy in self._copies:
+            # Trainer turns checkpointing on only as it trains.
+            now = {**place, **{name: True for name in CHECKPOINTING if copy.get(name) is False}}
+            for key in {**copy, **now}.keys() - set(but):
+                if now.get(key, _Absent) is not copy.get(key, _Absent):
+                    changes.append(_Change(place, key, copy.get(key, _Absent), now.get(key, _Absent)))
+        vars(owner)[_RECORD] = changes
+
+    def record_on_model(self, model: Any) -> None:
+        self.record(base_of(model), but=_OF_ADAPTERS)
 
 
 def is_changed(owner: Any) -> bool:
     return _RECORD in vars(owner)
 
 
-def take_back(owner: Any, model: Any) -> None:
-    """Undo what was recorded, unless the user has set it again, and what a Trainer leaves on its model."""
-    vars(model).pop("_is_accelerate_prepared", None)
-    if forward := vars(model).pop("_original_forward", None):  # It has no autocast around it.
-        model.forward = forward
-    for module in model.modules() if is_changed(owner) else ():
-        vars(module).update({name: False for name in CHECKPOINTING if vars(module).get(name) is True})
+def take_back(owner: Any) -> None:
+    """Undo what was recorded, unless the user has set it again."""
     for place, key, old, new in vars(owner).pop(_RECORD, ()):
         if place.get(key, _Absent) is new:
             place[key] = old
@@ -77,9 +76,17 @@ def take_back(owner: Any, model: Any) -> None:
                 del place[key]
 
 
+def take_back_from_model(model: Any) -> None:
+    """Also the autocast that accelerate has put around it, since the next Trainer may have another."""
+    vars(model).pop("_is_accelerate_prepared", None)
+    if forward := vars(model).pop("_original_forward", None):
+        model.forward = forward
+    take_back(base_of(model))
+
+
 @contextmanager
-def for_a_moment(model: Any, *others: Any) -> Iterator[None]:
-    before = Before(model, *others)
+def for_a_moment(*objects: Any) -> Iterator[None]:
+    before = Before(*objects)
     try:
         yield
     finally:

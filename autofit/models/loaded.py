@@ -19,7 +19,7 @@ class LoadedModel(InMemory):
     def __call__(self, *_: object) -> Any:
         """Without an earlier winner's hooks."""
         model = vars(self.value).get(ADAPTED, self.value)
-        in_place.take_back(base_of(model), model)
+        in_place.take_back_from_model(model)
         return model
 
     def pack(self, parcel: Parcel, file: Path) -> None:

@@ -159,8 +159,14 @@ class ModelProgram(Program):
     def remarks(self, resolved: ResolvedJob, run: Run | None) -> Remarks:
         recipe = run.candidate.recipe if run else None
         options, context = resolved.space.options(recipe) if recipe else [], resolved.space.context
+        notes = list(run.notes if run else ())
+        if self.workload.in_memory and run and run.setup.peft:
+            notes.append(
+                "Its Trainer saves the adapter alone. If you have changed the model's own weights, "
+                "save trainer.model.merge_and_unload() too."
+            )
         return Remarks(
-            notes=[*(run.notes if run else ()), *user_settings.explained(self.settings, resolved, recipe)],
+            notes=[*notes, *user_settings.explained(self.settings, resolved, recipe)],
             own_setup=user_settings.own_setup(self.settings, context),
             unaccounted=user_settings.unaccounted(self.settings, context),
             by_hand=[option.by_hand for option in options if option.by_hand],

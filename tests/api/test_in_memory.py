@@ -16,7 +16,7 @@ import autofit
 from autofit.inject import intercept
 from autofit.inject.built import BuiltTrainer
 from autofit.process.snapshot import InMemory, Parcel, Snapshot
-from autofit.setup import Setup
+from autofit.setup import CHECKPOINTING, Setup
 
 pytestmark = pytest.mark.filterwarnings("ignore:This recipe may not fit here")
 OWN = Setup(training={"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1})
@@ -92,11 +92,18 @@ def test_a_trainer_that_has_trained_is_copied_with_its_own_settings_and_stays_as
     with copied.log_file:
         assert copied.log_file.name != log.name
     assert copied.args.num_train_epochs == 7 and copied.optimizer is None
-    assert not (copied.args.gradient_checkpointing or copied.model.is_gradient_checkpointing)
+    assert not copied.args.gradient_checkpointing
+    assert not any(vars(one).get(name) for one in copied.model.modules() for name in CHECKPOINTING)
     ids = torch.tensor([[3, 4]])
     assert torch.equal(
         copied.model(ids, labels=ids).logits, trainer.model.model(ids)[0] @ trainer.model.lm_head.weight.T
     )
+
+
+def test_a_new_trainer_of_the_same_model_starts_without_the_earlier_winner(program):
+    model = with_winner(program.build()).model
+    again = transformers.Trainer(model, four_programs.arguments(False), train_dataset=four_programs.rows(16))
+    assert model.lm_head._forward_pre_hooks and not BuiltTrainer(again)().model.lm_head._forward_pre_hooks
 
 
 def test_weights_are_written_only_where_their_values_count(tmp_path):
