@@ -72,6 +72,8 @@ def _only_reports(callback: Any) -> bool:
 def _in_a_trial(snapshot: Snapshot) -> Any:
     device = Plan.read().device
     card = "cpu" if device == "cpu" else f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    if device != "cpu":
+        torch.cuda.set_device(card)
     return _built_again(snapshot(card, device != "virtual"))
 
 

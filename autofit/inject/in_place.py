@@ -6,6 +6,8 @@ What training has learned stays: weights, their type and new adapters are never 
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from inspect import getattr_static
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +44,12 @@ class Before:
         places = [vars(part) for part in parts]
         places += [value for one in places for name, value in one.items() if name.startswith("_forward_")]
         self._copies = [(place, dict(place)) for place in places if isinstance(place, dict)]
+        # Trainer turns checkpointing on only as it trains, which is after `record`.
+        self._later = [
+            _Change(vars(part), name, False, True)
+            for part, name in product(parts, CHECKPOINTING)
+            if isinstance(part, torch.nn.Module) and getattr_static(part, name, None) is False
+        ]
 
     def restore(self) -> None:
         for place, copy in self._copies:
@@ -50,14 +58,12 @@ class Before:
 
     def record(self, owner: Any, but: Sequence[str] = ()) -> None:
         """Leave with `owner` what has changed since, for `take_back`."""
-        changes = []
-        for place, copy in self._copies:
-            # Trainer turns checkpointing on only as it trains.
-            now = {**place, **{name: True for name in CHECKPOINTING if copy.get(name) is False}}
-            for key in {**copy, **now}.keys() - set(but):
-                if now.get(key, _Absent) is not copy.get(key, _Absent):
-                    changes.append(_Change(place, key, copy.get(key, _Absent), now.get(key, _Absent)))
-        vars(owner)[_RECORD] = changes
+        vars(owner)[_RECORD] = self._later + [
+            _Change(place, key, old, new)
+            for place, copy in self._copies
+            for key in {**copy, **place}.keys() - set(but)
+            if (old := copy.get(key, _Absent)) is not (new := place.get(key, _Absent))
+        ]
 
     def record_on_model(self, model: Any) -> None:
         self.record(base_of(model), but=_OF_ADAPTERS)

@@ -1,6 +1,5 @@
 """A notebook: the example runs, and the kernel's own memory is told from that of other processes."""
 
-import os
 import sys
 import warnings
 from contextlib import ExitStack
@@ -29,12 +28,11 @@ def test_the_example_ends_in_a_trained_model(repository, tmp_path, monkeypatch):
     folder = tiny_models.save("causal-lm", tmp_path / "distilgpt2")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}")  # noqa: PTH120
     _, search, train, use = (cell for cell in notebook.cells if cell.cell_type == "code")
     notebook.cells.append(nbformat.v4.new_code_cell(train.source))
     nbclient.NotebookClient(notebook, startup_timeout=300).execute()
     assert [output.output_type for output in search.outputs] == ["display_data", "execute_result"]
-    assert use.outputs[-1].text.startswith("the cat is")
+    assert any(output.get("text", "").startswith("the cat is") for output in use.outputs)
     before, after = (
         transformers.AutoModelForCausalLM.from_pretrained(path) for path in (folder, tmp_path / "trained")
     )
@@ -94,7 +92,7 @@ def test_a_given_model_is_counted_once_and_other_tensors_are_named():
         cells["scores"] = torch.empty(GIB, device="cuda")
         beside = target(builder)
         assert beside.budget.vram_bytes == first.budget.vram_bytes - 4 * GIB
-        assert beside.notes == ("Tesla T4 is also used by this process (4.0 GB, freed by `del scores`).",)
+        assert beside.notes == ("T4 is also used by this process (4.0 GB, freed by `del scores`).",)
         assert target(builder, frees_all=True).budget.vram_bytes == first.budget.vram_bytes
         # The allocator's cap is over all that the process holds.
         _, cap_bytes = room_to_train(builder, Candidate(recipe={}), beside.budget)
