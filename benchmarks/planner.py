@@ -11,6 +11,7 @@ from checks import Check, at_least, at_most, conclude, parser_for
 from autofit.api import calls
 from autofit.api.call import Call
 from autofit.plugin import When
+from autofit.search import ranking
 from autofit.search.planner import Planner
 from autofit.search.program import Progress
 
@@ -23,7 +24,9 @@ JOBS = {
 
 
 def fastest(planner: Planner) -> float:
-    return max((one.samples_per_s for one in planner.estimates() if one.fits), default=0)
+    """The winner's speed. A recipe that needs code has to be clearly faster to be that."""
+    fits = [one for one in planner.estimates() if one.fits]
+    return ranking.best(fits, planner.budget).speed if fits else 0
 
 
 def main() -> Iterator[Check]:

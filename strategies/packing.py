@@ -39,7 +39,13 @@ class Packing(Strategy):
         when = When.ALWAYS if _is_worth_searching(context) else When.ON_REQUEST
         # Without data, no estimate tells what it gains.
         on = Option(
-            "on", when, cost=1, unavailable=reason, label="packed", finalists_only=context.data is None
+            "on",
+            when,
+            "a step's samples share rows",
+            cost=1,
+            unavailable=reason,
+            label="packed",
+            finalists_only=context.data is None,
         )
         return [Option("off"), on]
 

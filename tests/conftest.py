@@ -51,7 +51,7 @@ def shared_servers():
     def lasting(env, preload, deadline):
         if not preload:  # That of a command imports nothing.
             return ForkServer(env, preload, deadline)
-        key = repr((env, preload))
+        key = repr((env, preload, os.environ.get("PYTHONPATH")))
         if key not in servers or not servers[key].folder.exists():
             servers[key] = Lasting(env, preload, deadline)
         servers[key].busy, servers[key].deadline = False, deadline

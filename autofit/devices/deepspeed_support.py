@@ -4,7 +4,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -48,7 +48,7 @@ def _save_memory(available_bytes: Callable[[], int | None]) -> None:
     _map_checkpoints()
     # Stages 1 and 2 flatten the weights on the card if this says there is room. It knows nothing of a cap.
     accelerator = import_module("deepspeed.accelerator").get_accelerator()
-    free_bytes = accelerator.available_memory
+    free_bytes = partial(type(accelerator).available_memory, accelerator)
     accelerator.available_memory = lambda *args: (
         free_bytes(*args) if (room := available_bytes()) is None else room
     )

@@ -4,11 +4,13 @@ A notebook's cell may run again, and a second search or a second winner must sta
 What training has learned stays: weights, their type and new adapters are never taken back.
 """
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from inspect import getattr_static
 from itertools import product
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -104,6 +106,11 @@ def as_if_loaded_with(model: Any, keywords: Mapping[str, Any]) -> None:
     base = pretrained_in(model)
     if base is None:
         return
+    if getattr(
+        base, "use_kernels", False
+    ):  # autofit loads with no kernels from the Hub, which no dry run has seen.
+        with mock.patch.dict(os.environ, USE_HUB_KERNELS="1"):
+            base.reset_kernels()
     if (kernel := keywords.get("attn_implementation")) not in (None, base.config._attn_implementation):
         base.set_attn_implementation(kernel)
         if base.config._attn_implementation != kernel:

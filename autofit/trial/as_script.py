@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -61,12 +61,19 @@ class AsScript(Assembly):
         ):
             parts |= {"preprocess_logits_for_metrics": _likeliest, "compute_metrics": _count}
         trainer = Trainer(**parts)
+        trainer.prediction_step = partial(_first_output, trainer.prediction_step)
         trainer.cached_bytes = lambda batch: 0
         return trainer
 
 
-def _likeliest(outputs: Any, labels: Any) -> Any:
-    return (outputs[0] if isinstance(outputs, tuple) else outputs).argmax(-1)
+def _first_output(step: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+    """Trainer fails on a model's further outputs where they hold a None, so a script has to leave them out too."""
+    loss, outputs, labels = step(*args, **kwargs)
+    return loss, outputs[0] if isinstance(outputs, tuple) else outputs, labels
+
+
+def _likeliest(logits: Any, labels: Any) -> Any:
+    return logits.argmax(-1)
 
 
 def _count(evaluation: Any, compute_result: bool = True) -> dict[str, int]:

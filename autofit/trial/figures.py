@@ -129,7 +129,8 @@ def _measured_speedup(epoch: Epoch, steps: list[Timed], grad_accum: int) -> floa
     shares, earlier = [1, *map(epoch.share, shapes)], max(grad_accum - 1, 1)
     earlier_s = [statistics.median(one.seconds - one.last_s for one in group) / earlier for group in groups]
     last_s = [statistics.median(one.last_s for one in group) for group in groups]
-    return epoch.speedup(MicroSteps(through(shares, earlier_s), through(shares, last_s)))
+    # Only noise can make shorter batches seem slower than the worst.
+    return max(epoch.speedup(MicroSteps(through(shares, earlier_s), through(shares, last_s))), 1)
 
 
 def _with_prediction(candidate: Candidate, predicted: Figures) -> Candidate:

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import strategy_lab as lab
@@ -59,7 +61,9 @@ def test_a_bitsandbytes_checkpoint_trains_and_merges(bits, tmp_path):
     import torch
     import transformers
 
-    from autofit.export.merging import save_merged
+    from autofit.export.merging import Merge
+    from autofit.hardware.budget import Budget
+    from autofit.result import Candidate
 
     settings = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
     plain = tiny_models.save("dpo", tmp_path / "plain", hidden_size=64)
@@ -69,7 +73,10 @@ def test_a_bitsandbytes_checkpoint_trains_and_merges(bits, tmp_path):
     trainer = plan.trained(steps=4, learning_rate=0.01)
     assert lab.losses(trainer)[-1] < lab.losses(trainer)[0]
     trainer.save_model()
-    save_merged(trainer, plan.workload, tmp_path / "merged", in_place=False)
+    result = SimpleNamespace(
+        setup=plan.setup, best=Candidate(recipe={}), workload=plan.workload, budget=Budget(), parameters=0
+    )
+    Merge(trainer, result).save(Path(trainer.args.output_dir), tmp_path / "merged")
     ids = torch.tensor([[5, 6, 7]])
     merged = load(tmp_path / "merged")
     assert not hasattr(merged.config, "quantization_config")

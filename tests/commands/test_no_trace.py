@@ -154,7 +154,8 @@ def test_the_end_of_a_log_is_the_ranks_error_and_not_the_launchers():
 
 def test_what_is_injected_needs_only_python_3_10_and_torch(repository):
     start = [*(repository / "autofit/inject").rglob("*.py"), repository / "autofit/hooks/variables.py"]
-    waiting, seen = [path for path in start if path.name != "function.py"], set()
+    # These two serve a caller in Python, whose environment has autofit.
+    waiting, seen = [path for path in start if path.name not in ("function.py", "built.py")], set()
     while waiting:
         seen.add(path := waiting.pop())
         for node in ast.parse(path.read_text(), feature_version=(3, 10)).body:

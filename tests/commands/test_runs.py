@@ -88,7 +88,7 @@ def test_a_trainer_that_runs_out_of_memory_is_searched(tmp_path):
         return transformers.Trainer(transformers.LlamaForCausalLM(config), arguments, collate, rows, rows)
 
     result = autofit.find(build, gpu="t4", vram="4GB", max_trials=2)
-    assert [trial.outcome for trial in result.trials] == ["gpu_oom", "fits"]
+    assert [trial.outcome for trial in result.trials if not trial.whole_run] == ["gpu_oom", "fits"]
     assert max(result.trials[0].breakdown, key=result.trials[0].breakdown.get) == "evaluation"
     assert result.best.recipe["batch_size"] * result.best.recipe["grad_accum"] == 16
     assert result.setup.training["per_device_eval_batch_size"] < 64

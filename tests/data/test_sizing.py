@@ -166,7 +166,7 @@ def test_the_whole_run_starts_on_the_largest_real_samples(tiny_gpt2, tmp_path):
     )
     real, worst = islice(trainer.get_train_dataloader(), 2)
     assert (real["labels"] != -100).sum(dim=1).tolist() == [30, 20]
-    assert (worst["labels"] != -100).sum(dim=1).tolist() == [32, 32]
+    assert (worst["labels"] != -100).sum(dim=1).tolist() == [32, 31]  # A stock collator's, with padding.
     assert [batch["labels"].shape[1] for batch in trainer.get_eval_dataloader()] == [30, 32]
 
 

@@ -34,7 +34,7 @@ def test_every_per_layer_list_is_cut_and_no_other(neo):
 
 
 def test_a_shallow_config_that_could_not_be_saved_is_refused(monkeypatch):
-    monkeypatch.setattr("autofit.models.config._fit_layer_lists", lambda *_: None)
+    monkeypatch.setattr("autofit.models.config.fit_layer_lists", lambda *_: None)
     with pytest.raises(Exception, match="attention_layers"):
         config_at_depth(transformers.GPTNeoConfig(), 24, 2)
 

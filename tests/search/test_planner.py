@@ -5,6 +5,7 @@ import pytest
 from jobs import resolved_job
 
 from autofit.plugin import When
+from autofit.search import ranking
 from autofit.search.planner import Planner
 
 pytestmark = pytest.mark.slow
@@ -17,7 +18,7 @@ def deep(tmp_path_factory):
 
 def fastest(planner, lossy_cost):
     fits = [one for one in planner.estimates() if one.fits and one.lossy_cost <= lossy_cost]
-    return max((fit.samples_per_s for fit in fits), default=0)
+    return ranking.best(fits, planner.budget).speed if fits else 0
 
 
 @pytest.mark.parametrize("vram", ["2.6GB", "3.2GB", "5GB"])

@@ -38,9 +38,9 @@ def model(tmp_path_factory):
     return folder
 
 
-def with_and_without(model, change, training=None, gpus=1, **pins):
+def with_and_without(model, change, training=None, gpus=1, batch=BATCH, **pins):
     """The strategy on the virtual GPU, and the dry run of the recipe without it."""
-    job = resolved_job(model, **JOB, gpus=gpus, batch_size=BATCH, effective_batch=BATCH * gpus, pin=pins)
+    job = resolved_job(model, **JOB, gpus=gpus, batch_size=batch, effective_batch=batch * gpus, pin=pins)
     plain = job.space.plain()
     recipe = plain | change
     without, predicted = job.estimator.predict([plain, recipe])
@@ -78,10 +78,11 @@ def test_a_paged_optimizer_keeps_its_state_outside_the_allocator(model):
     assert plain.allocated_bytes - paged.allocated_bytes > 0.98 * plain.breakdown["optimizer"]
 
 
-@pytest.mark.parametrize(("key", "mask_bytes"), [("repeat_kv", 0), ("packing", 2 * BATCH * LENGTH**2)])
+@pytest.mark.parametrize(("key", "mask_bytes"), [("repeat_kv", 0), ("packing", 2 * LENGTH**2)])
 def test_repeated_keys_and_a_packed_batchs_mask_are_counted(model, key, mask_bytes):
-    tried, plain, _ = with_and_without(model, {key: "on"}, method="lora")
-    repeated_bytes = 2 * 2 * BATCH * LENGTH * (16 - 2) * 64
+    """At a micro-batch of 1. A padded batch has both already."""
+    tried, plain, _ = with_and_without(model, {key: "on"}, batch=1, method="lora")
+    repeated_bytes = 2 * 2 * LENGTH * (16 - 2) * 64
     expected = CONFIG["num_hidden_layers"] * (repeated_bytes + mask_bytes)
     assert tried.allocated_bytes - plain.allocated_bytes == pytest.approx(expected, rel=0.25)
 
