@@ -78,6 +78,8 @@ class Context:
     data: DataProfile | None = None
     # Whether the search starts from the user's own config or TrainingArguments.
     has_settings: bool = False
+    # Those settings. They are empty for a new file of a framework's.
+    own: Setup = field(default_factory=Setup)
 
     @property
     def card(self) -> Card | None:
@@ -141,12 +143,20 @@ class Strategy(ABC):
         """When to try the option, where that depends on the choices made so far."""
         return option.when
 
+    def beside(self, option: Option, recipe: Recipe) -> Option:
+        """The option as it is in this recipe, where its `leaves` or its `slowdown` depend on the other choices."""
+        return option
+
     def remedy(self, value: Value, candidate: Candidate) -> Value | None:
         """Another value that is worth a try, given how a candidate with this one fared."""
         return None
 
     def suggest(self, candidate: Candidate, context: Context) -> str | None:
         """A sentence that names an option which was not searched, and would help this winner or nearest miss."""
+        return None
+
+    def diagnose(self, setup: Setup, candidate: Candidate, context: Context) -> str | None:
+        """Where a library makes these settings take more memory than they need: the cause, and the way round."""
         return None
 
     def stand_in(self, setup: Setup) -> Setup:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field
 
@@ -16,9 +16,17 @@ SCHEMA = 1
 FOLDER = "$DIR"
 
 Outcome = Literal["fits", "gpu_oom", "host_oom", "diverged", "unsupported", "timeout", "crashed"]
-# A method, and how much of what is learned its other choices give up. The table has a row for each.
-Kind = tuple[Value, int]
+Offloader = Literal["torch", "deepspeed"]
 RanOn = Literal["dry-run", "virtual-gpu", "gpu", "cpu"]
+
+
+class Kind(NamedTuple):
+    """The table has a row for each."""
+
+    method: Value
+    # How much of what is learned its other choices give up.
+    lossy_cost: int
+    offloads_with_deepspeed: bool
 
 
 class Usage(Frozen):
@@ -99,6 +107,8 @@ class Candidate(Figures):
     lossy_cost: int = 0
     # Whether the config files and the arguments of from_pretrained cannot say all of it.
     needs_code: bool = False
+    # What keeps a part of it in RAM, if anything does.
+    offloads_with: Offloader | None = None
     # Whether it is the user's own command as it stands.
     unchanged: bool = False
     # Spread of the timed steps, as a share of their median.
@@ -145,7 +155,7 @@ class Candidate(Figures):
 
     @property
     def kind(self) -> Kind:
-        return self.recipe.get("method", ""), self.lossy_cost
+        return Kind(self.recipe.get("method", ""), self.lossy_cost, self.offloads_with == "deepspeed")
 
     @property
     def name(self) -> str:

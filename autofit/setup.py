@@ -108,6 +108,15 @@ class Setup(Plain):
         return dict((self.deepspeed or {}).get("zero_optimization", {}))
 
     @property
+    def telling_micro_steps(self) -> int:
+        """How many of a step's micro-steps show all that more would.
+
+        The second runs with gradients already there. Under ZeRO's offload only those between the first and the
+        last fetch the running sum from RAM and send it back.
+        """
+        return 2 if self.zero.get("offload_optimizer", {}).get("device", "none") == "none" else 3
+
+    @property
     def fsdp(self) -> dict[str, Any] | None:
         """Trainer's `fsdp_config`. None where FSDP is off."""
         config = self.training.get("fsdp_config")

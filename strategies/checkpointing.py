@@ -2,9 +2,15 @@
 
 from typing import Any
 
-from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
+from autofit.plugin import Candidate, Context, Option, Recipe, Setup, Strategy, Value, When
 
-_KEYWORDS: dict[Value, Any] = {"full": {}, "partial": {"every_n_layers": 2}, "offload": {"offload": True}}
+_KEYWORDS: dict[Value, Any] = {
+    "full": {},
+    "partial": {"every_n_layers": 2},
+    "offload": {"offload": True},
+    "non-reentrant": {"use_reentrant": False},
+}
+_TEXT_TASKS = ("causal-lm", "masked-lm", "seq2seq", "sequence-classification", "token-classification", "dpo")
 
 
 class Checkpointing(Strategy):
@@ -19,6 +25,8 @@ class Checkpointing(Strategy):
                 return "the installed transformers is too old for it"
             if value == "offload" and context.card is None:
                 return "on a CPU the activations are in RAM already"
+            if value == "non-reentrant" and not _is_reentrant(context):
+                return "it differs from full only on an 8-bit base"
             return None
 
         # A layer's input is 2 of the 34 bytes that it keeps for each hidden unit (Korthikanti et al. 2022), and
@@ -35,6 +43,8 @@ class Checkpointing(Strategy):
             option("full", When.MEMORY_BINDS, "checkpointing", kept, 4 / 3, is_expected=True),
             option("partial", When.MEMORY_BINDS, "half checkpointing", (1 + kept) / 2, 7 / 6),
             option("offload", When.LAST_RESORT, "checkpoints in RAM", one_layer, 1.5, moves_to_ram=True),
+            # An 8-bit layer's inputs are 14 of those 34 bytes.
+            option("non-reentrant", When.ON_REQUEST, "non-reentrant checkpointing", kept + 14 / 34, 4 / 3),
         ]
 
     def conflict(self, value: Value, recipe: Recipe) -> str | None:
@@ -47,12 +57,36 @@ class Checkpointing(Strategy):
             return None
         if keywords.get("offload"):
             return "offload"
-        return "partial" if keywords.get("every_n_layers", 1) > 1 else "full"
+        if keywords.get("every_n_layers", 1) > 1:
+            return "partial"
+        return "non-reentrant" if _is_reentrant(context) and not keywords.get("use_reentrant") else "full"
+
+    def diagnose(self, setup: Setup, candidate: Candidate, context: Context) -> str | None:
+        if (
+            not _is_reentrant(context)
+            or setup.checkpointing is None
+            or setup.checkpointing.get("use_reentrant")
+        ):
+            return None
+        return (
+            "bitsandbytes keeps the input of each 8-bit layer where checkpointing cannot drop it. With "
+            "use_reentrant: true in gradient_checkpointing_kwargs it is dropped, at the same speed."
+        )
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         argument = context.model.checkpointing_argument
         if value == "off":
             return setup.merge(training={argument: False})
-        # The reentrant kind gives adapters no gradient when the layer's input needs none.
-        keywords = {"use_reentrant": False, **_KEYWORDS[value]}
+        keywords = {"use_reentrant": _is_reentrant(context), **_KEYWORDS[value]}
+        if keywords["use_reentrant"] and context.budget.world_size > 1:  # DDP would see each gradient twice.
+            setup = setup.merge(training={"ddp_find_unused_parameters": False})
         return setup.merge(training={argument: True, f"{argument}_kwargs": keywords})
+
+
+def _is_reentrant(context: Context) -> bool:
+    """bitsandbytes keeps an 8-bit layer's input on its node of the graph, and only the reentrant kind builds no graph.
+
+    That kind gives adapters no gradient where a layer's input needs none. transformers sees to that for text alone.
+    """
+    quantization = context.own.model.get("quantization_config") or context.model.quantization_config
+    return bool(quantization.get("load_in_8bit")) and context.model.task in _TEXT_TASKS

@@ -40,10 +40,11 @@ class PagedOptimizer(Strategy):
 
 def _resume(resume: Callable[[Any], None], checkpoint: Any) -> None:
     """Trainer and bitsandbytes would put the saved state on the card, where it is no longer paged."""
-    import torch
     from bitsandbytes.optim.optimizer import Optimizer8bit
 
-    load, restore = torch.load, Optimizer8bit.load_state_dict
+    from autofit.inject.state_in_ram import loading_to_ram
+
+    restore = Optimizer8bit.load_state_dict
 
     def paged(optimizer: Any, saved: Any) -> None:
         restore(optimizer, saved, move_to_device=False)
@@ -54,9 +55,5 @@ def _resume(resume: Callable[[Any], None], checkpoint: Any) -> None:
                 else:
                     state[name] = state[name].to(weight.device)
 
-    in_ram: dict[str, Any] = {"map_location": "cpu", "mmap": True}
-    with (
-        mock.patch.object(torch, "load", lambda path, **given: load(path, **given | in_ram)),
-        mock.patch.object(Optimizer8bit, "load_state_dict", paged),
-    ):
+    with loading_to_ram(mmap=True), mock.patch.object(Optimizer8bit, "load_state_dict", paged):
         resume(checkpoint)

@@ -2,6 +2,8 @@
 
 from autofit.plugin import Candidate, Context, Option, Recipe, Setup, Strategy, Value, When
 
+from .offload import PINNED
+
 
 class PinMemory(Strategy):
     key = "pin_memory"
@@ -26,6 +28,8 @@ class PinMemory(Strategy):
     def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
         if setup.fsdp and setup.fsdp.get("cpu_offload") and context.budget.on_gpu:
             return "on" if setup.fsdp.get("cpu_offload_pin_memory", True) else None
+        if setup.hooks.get("offload") == PINNED:
+            return "on"
         sections = [setup.zero.get(name, {}) for name in ("offload_optimizer", "offload_param")]
         is_pinned = any(
             part.get("device", "none") != "none" and part.get("pin_memory", True) for part in sections

@@ -198,6 +198,7 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
                 resolved.budget,
                 candidate,
                 changes,
+                resolved.space.diagnoses(candidate),
                 trains_few=resolved.space.whole_setup(recipe).peft is not None,
             ),
             effects=changes,

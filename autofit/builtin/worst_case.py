@@ -70,10 +70,7 @@ def trainer_of(
     samples: Any = None,
     **keywords: Any,
 ) -> Any:
-    """Two micro-steps show all that more would, since the second runs with gradients already there.
-
-    With the user's `samples`, the first step trains on them and evaluation starts with them, the largest first.
-    """
+    """With the user's `samples`, the first step trains on them and evaluation starts with them, the largest first."""
     setup, ranks = assembly.setup, assembly.device.budget.ranks.data_parallel
     accumulation = min(setup.grad_accum, most_micro_steps or setup.grad_accum)
     evaluated = setup.eval_batch_size * ranks * evaluation_batches

@@ -36,6 +36,7 @@ def advise(resolved: ResolvedJob, result: SearchResult, misses: Sequence[Candida
     lines = [f"The nearest miss ({nearest.name}) {reason}."]
     if held := _held_by_others(resolved, nearest):
         lines[0] += f" It fits once {held} is free."
+    lines[0] = " ".join([lines[0], *resolved.space.diagnoses(nearest)])
     adviser = _Adviser(resolved, nearest)
     if resolved.job.stock and (fit := adviser.search(resolved.job.replace(stock=False))):
         lines[0] += f" Without --stock, {fit.label} fits (predicted)."

@@ -33,7 +33,11 @@ def _with_reasons(resolved: ResolvedJob, result: SearchResult, shown: Candidate)
     trains_few = resolved.space.whole_setup(shown.recipe).peft is not None
     return result.replace(
         why=why(
-            resolved.budget, base if resolved.estimator.is_exact else shown, changes, trains_few=trains_few
+            resolved.budget,
+            base if resolved.estimator.is_exact else shown,
+            changes,
+            resolved.space.diagnoses(shown),
+            trains_few=trains_few,
         ),
         effects=changes,
         timeline=resolved.estimator.timeline(shown.recipe),

@@ -1,5 +1,7 @@
 """Why a recipe takes the memory that it does, and what would change that, in sentences."""
 
+from collections.abc import Sequence
+
 from autofit.hardware.budget import Budget
 from autofit.phrases import KIND_NAMES, pace, signed
 from autofit.result import Candidate, Effect, load_ratio
@@ -12,18 +14,24 @@ _STATE = ("weights", "gradients", "optimizer")
 
 
 def why(
-    budget: Budget, candidate: Candidate, changes: list[Effect], *, trains_few: bool = False
+    budget: Budget,
+    candidate: Candidate,
+    changes: list[Effect],
+    causes: Sequence[str] = (),
+    *,
+    trains_few: bool = False,
 ) -> list[str]:
-    """What would make it fit, if it does not. Then what takes the memory, and what would take less."""
+    """What would make it fit, if it does not. Then what takes the memory, any `causes` of waste, and what would take less."""
     total = sum(candidate.breakdown.values())
     if not total:
         return []
-    sentences = [_dominant(budget, candidate, total, trains_few)]
+    sentences = [_dominant(budget, candidate, total, trains_few and not causes)]
     is_short_of_ram = budget.on_gpu and candidate.outcome == "host_oom"
     if is_short_of_ram:
         sentences = [_about_ram(candidate)]
     elif budget.on_gpu and candidate.ram_breakdown.get("optimizer", 0) > total / 4:
         sentences.append(_about_ram(candidate))
+    sentences += causes
     if candidate.ran_out and any(effect.after for effect in changes):
         return [_remedy(budget, candidate, changes), *sentences]
     helping = [

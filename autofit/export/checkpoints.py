@@ -130,9 +130,12 @@ class Saver(Callback):
     def stop_if_asked(self, *_: object, **__: object) -> None:
         if not (number := self._highest(self._signal)[0]):
             return
+        from autofit.inject.lean_zero import drop_unfinished_step
+
         trainer = self._trainer
         if trainer.state.global_step != self._saved_step:
             trainer.model.zero_grad()  # The fit has counted a save with no gradients beside it.
+            drop_unfinished_step(trainer)
             self._restore_random_state()
             for buffer, value in self._statistics:
                 buffer.copy_(value)

@@ -101,6 +101,8 @@ def recipe_source(result: SearchResult) -> str:
         "setup.framework": setup.framework,
         "setup.shards_while_loading": setup.shards_while_loading,
         "setup.deepspeed is not None": setup.deepspeed,
+        "value == LEAN_ZERO": setup.deepspeed,
+        "value != LEAN_ZERO": not setup.deepspeed,
         "not setup.returns_logits": not setup.returns_logits,
         "is_partitioned": setup.deepspeed,
         "fit.own_batch is not None": fit.own_batch,

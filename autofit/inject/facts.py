@@ -127,7 +127,9 @@ def setup_of(trainer: Any, batch_size: int, grad_accum: int) -> Setup:
         getattr(module, flag, None) is True for module in trainer.model.modules() for flag in CHECKPOINTING
     )
     if training[name]:
-        keywords = getattr(arguments, f"{name}_kwargs", None) or {}
+        # Before transformers 5, checkpointing with no keywords is reentrant.
+        default = {"use_reentrant": True} if sys.modules["transformers"].__version__.startswith("4.") else {}
+        keywords = getattr(arguments, f"{name}_kwargs", None) or default
         training[f"{name}_kwargs"] = {key: value for key, value in keywords.items() if isinstance(value, int)}
     if trainer.is_fsdp_enabled:
         training |= {"fsdp": True, "fsdp_config": {"version": getattr(state.fsdp_plugin, "fsdp_version", 1)}}

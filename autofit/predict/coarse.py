@@ -76,7 +76,7 @@ def estimate(
     sizes, accums = (np.array(column, dtype=float) for column in zip(*batches, strict=True))
     prime = 1 if one_sample else _prime(facts, trainable.workload, setup)
     batch = {"per_device_train_batch_size": prime, "per_device_eval_batch_size": prime}
-    setup = setup.merge(training={**batch, "gradient_accumulation_steps": 2})
+    setup = setup.merge(training={**batch, "gradient_accumulation_steps": setup.telling_micro_steps})
     hardware, factors = Hardware.of(budget, setup), sizes / prime
     at_batches = (setup.merge(training=dict(zip(BATCH_ARGUMENTS, one, strict=True))) for one in batches)
     epochs = [Epoch(lengths, one, budget.ranks) for one in at_batches] if lengths else []
@@ -191,9 +191,10 @@ def _peaks(trace: Trace, on_card: bool, prime: int, factors: Floats, ranks: int)
     peaks: Peaks = {}
     for index, span in enumerate(trace.spans):
         extent = trace.extent(index)
-        if (span.phase, span.micro_step) not in WINDOWS or (span.step < step and span.phase != "load"):
+        place = span.phase, min(span.micro_step, 1)
+        if place not in WINDOWS or (span.step < step and span.phase != "load"):
             continue
-        window = WINDOWS.index((span.phase, span.micro_step))
+        window = WINDOWS.index(place)
         # From the event before, so that a window in which nothing happens has a peak too.
         at = np.arange(max(extent.start - 1, 0), max(extent.stop, 1))
         live = constant[at, None] + scaling[at, None] * factors + (state_bytes if index in last[:-1] else 0)

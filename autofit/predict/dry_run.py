@@ -59,7 +59,11 @@ def dry_run(
     """After all that counts for memory, it takes one step at each `shorter` shape."""
 
     def train(device: Fake) -> None:
-        keywords = {"most_micro_steps": 2, "evaluation_batches": 1, **for_steps(steps, saves=True)}
+        keywords = {
+            "most_micro_steps": setup.telling_micro_steps,
+            "evaluation_batches": 1,
+            **for_steps(steps, saves=True),
+        }
         assembly, keywords["max_steps"] = Assembly(trainable, setup, device), steps + len(shorter)
 
         def next_shape() -> Shape | None:

@@ -111,6 +111,7 @@ class OwnSettings:
         if config is None:
             return FileSpace(context, UserSettings(None), self._through_file(context, config), name)
         assert self.files is not None
+        context = replace(context, own=config.setup)
         kept = {key: value for key, value in config.setup.training.items() if key in trainer.HYPERPARAMETERS}
         # Flags may ask of a script's settings what its file has no key for. A framework has only its file.
         through = (

@@ -85,8 +85,8 @@ class Planner:
         ]
 
     def _candidate(self, recipe: Recipe, coarse: Coarse, column: int) -> Candidate:
-        lossy_cost, (size, grad_accum) = self.space.lossy_cost(recipe), self.batches[column]
-        vram, ram = coarse.peaks()[:, column] * self.factors.get((recipe[METHOD], lossy_cost), 1)
+        kind, (size, grad_accum) = self.space.kind(recipe), self.batches[column]
+        vram, ram = coarse.peaks()[:, column] * self.factors.get(kind, 1)
         speed, has_lengths = self.speeds(coarse)[column], self.resolved.description.lengths is not None
         candidate = Candidate(
             recipe={**recipe, BATCH: size, ACCUM: grad_accum},
@@ -95,7 +95,8 @@ class Planner:
             samples_per_s=None if has_lengths else speed,
             data_samples_per_s=speed if has_lengths else None,
             cost=self.space.cost(recipe),
-            lossy_cost=lossy_cost,
+            lossy_cost=kind.lossy_cost,
+            offloads_with=self.space.offloads_with(recipe),
             needs_code=bool(self.space.code(recipe)),
         )
         outcome, reason = judge(candidate, self.budget)
@@ -185,18 +186,18 @@ class Planner:
 
     def _leaders(self, recipes: Sequence[Recipe], guesses: Sequence[Coarse]) -> list[Candidate]:
         """Of each kind, the fastest guesses that fit and the leanest. Making thousands of candidates would be slow."""
-        kinds = np.array([self.space.lossy_cost(recipe) for recipe in recipes])
+        kinds = list(map(self.space.kind, recipes))
         peaks = np.array([guess.peaks() for guess in guesses])
         speeds = np.array([self.speeds(guess) for guess in guesses])
         leaders = []
-        for lossy_cost in np.unique(kinds):
-            factors = np.reshape(self.factors.get((recipes[0][METHOD], lossy_cost), (1, 1)), (2, 1))
+        for kind in dict.fromkeys(kinds):
+            factors = np.reshape(self.factors.get(kind, (1, 1)), (2, 1))
             vram, ram = np.moveaxis(peaks * factors, 1, 0)
             if self.budget.unified_memory:
                 ram += vram
             shares = vram / self.limits[0], ram / self.limits[1]
             loads = np.maximum(*shares) + np.maximum(np.minimum(*shares) - 1, 0)  # As ranking.load.
-            loads[kinds != lossy_cost] = np.inf
+            loads[[other != kind for other in kinds]] = np.inf
             fitting = np.where(loads <= 1, speeds, 0)
             is_leader = loads.round(2) == loads.round(2).min()
             if fitting.any():

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from autofit.hardware.budget import Budget
-from autofit.result import Candidate, budget_shares
+from autofit.result import Candidate, Kind, budget_shares
 
 # Speeds this close count as equal. Two trials of one recipe differ by as much.
 TIE = 0.03
-# A recipe that fills more of a budget than this has no room. A script of the user's own may take 8% more for its
-# attention masks, and the allocator's cache may be 8% larger than predicted (docs/accuracy.md).
+# A recipe that fills more of a budget than this has no room. The allocator's cache may be 8% larger than predicted
+# (docs/accuracy.md), and as much again is left for what a script of the user's own adds.
 TIGHT = 0.85
 # A recipe that the config files cannot say has to be this many times as fast as one that they can. It is a choice:
 # those files work in any script and under any launcher.
@@ -102,9 +102,9 @@ def best_of_each_kind(
     Where nothing of a kind fits, it is the leanest, if that is within `reach` and clearly leaner than the known.
     """
     chosen: list[Candidate] = []
-    for method, lossy_cost in sorted({hope.kind for hope in hopes}, key=lambda kind: (kind[1], str(kind[0]))):
-        own = [hope for hope in hopes if hope.kind == (method, lossy_cost)]
-        rivals = [one for one in [*known, *chosen] if one.kind[0] == method and one.lossy_cost <= lossy_cost]
+    for kind in sorted({hope.kind for hope in hopes}, key=lambda kind: (*kind[1:], str(kind.method))):
+        own = [hope for hope in hopes if hope.kind == kind]
+        rivals = [one for one in [*known, *chosen] if _is_rival(one, kind)]
         fits = [rival for rival in rivals if rival.fits]
         if winners := [hope for hope in own if hope.fits and may_win(hope, fits, budget)]:
             chosen.append(best(winners, budget))
@@ -114,3 +114,9 @@ def best_of_each_kind(
             if load(leanest, budget) <= min([reach, *bars]):
                 chosen.append(leanest)
     return chosen
+
+
+def _is_rival(other: Candidate, kind: Kind) -> bool:
+    """People come for a DeepSpeed config too, so its offload keeps a row beside a faster one that does without it."""
+    is_spared = kind.offloads_with_deepspeed and other.offloads_with == "torch" and other.fits
+    return other.kind.method == kind.method and other.lossy_cost <= kind.lossy_cost and not is_spared

@@ -160,11 +160,8 @@ class Recordings(Estimator):
         return min(usable or self.recordings, key=remoteness, default=None)
 
     def _changed_options(self, old: Recipe, new: Recipe) -> list[tuple[Option, Option]]:
-        return [
-            (offered[old[key]].option, offered[new[key]].option)
-            for key, offered in self.space.offered.items()
-            if key != BATCH and old[key] != new[key]
-        ]
+        pairs = zip(self.space.options(old), self.space.options(new), strict=True)
+        return [(before, after) for before, after in pairs if before != after]
 
     def _scaled(self, base: Recording, blank: Candidate) -> Candidate:
         """The recording's figures at the blank's batch, with what each changed option leaves of each kind of memory."""

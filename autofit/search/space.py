@@ -10,7 +10,7 @@ from autofit.errors import AutofitError, BadInput
 from autofit.job import Job, as_flag
 from autofit.plugin import Context, Option, Recipe, Strategy, When
 from autofit.registry import registry
-from autofit.result import Candidate
+from autofit.result import Candidate, Kind, Offloader
 from autofit.setup import LOADING_ENV, Setup, Value
 from autofit.trial.run import Run
 
@@ -419,7 +419,19 @@ class Space:
         return setup if strategy is None else strategy.apply(recipe[key], recipe, setup, context)
 
     def options(self, recipe: Recipe) -> list[Option]:
-        return [offered[recipe[key]].option for key, offered in self.offered.items() if key != BATCH]
+        choices = [offered[recipe[key]] for key, offered in self.offered.items() if key != BATCH]
+        return [one.strategy.beside(one.option, recipe) if one.strategy else one.option for one in choices]
+
+    def offloads_with(self, recipe: Recipe) -> Offloader | None:
+        options = self.options(recipe)
+        if not any(option.moves_to_ram for option in options):
+            return None
+        return "deepspeed" if any("deepspeed" in option.needs for option in options) else "torch"
+
+    def kind(self, recipe: Recipe) -> Kind:
+        return Kind(
+            recipe.get(METHOD, ""), self.lossy_cost(recipe), self.offloads_with(recipe) == "deepspeed"
+        )
 
     def blank(self, recipe: Recipe) -> Candidate:
         """A recipe's Candidate, with no figures yet."""
@@ -437,6 +449,7 @@ class Space:
             cost=self.cost(recipe),
             lossy_cost=self.lossy_cost(recipe),
             needs_code=bool(self.code(recipe)),
+            offloads_with=self.offloads_with(recipe),
         )
 
     def savings(self, recipe: Recipe) -> float:
@@ -459,6 +472,11 @@ class Space:
             if strategy.key not in self.context.job.pins
         ]
         return list(filter(None, (strategy.suggest(candidate, self.context) for strategy in free)))
+
+    def diagnoses(self, candidate: Candidate) -> list[str]:
+        """Why it takes more memory than it needs, where a strategy knows."""
+        setup, strategies = self.whole_setup(candidate.recipe), registry().strategies.values()
+        return list(filter(None, (one.diagnose(setup, candidate, self.context) for one in strategies)))
 
     def remedies(self, candidate: Candidate, *, pinned_too: bool = False) -> list[Recipe]:
         """The variants that strategies suggest, given how this candidate fared."""

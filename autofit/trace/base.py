@@ -1,9 +1,13 @@
 """What a dry run records: when each block of memory is made and freed, and the work in between."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+# A number, or an array of them.
+T = TypeVar("T", bound=Any)
 
 
 class Place(IntEnum):
@@ -123,3 +127,16 @@ WINDOWS = (
     ("forward", 1),
     ("backward", 1),
 )
+
+
+def steady_and_rest(micro_steps: Sequence[T]) -> tuple[T, T]:
+    """From the times of a step's micro-steps: the one that each further micro-step would take, and the rest.
+
+    A step of n then takes n − 1 of the first and one of the second. The first micro-step and the last, which has the
+    optimizer's step, are unlike the others, so the first stands for those only where there are none.
+    """
+    if len(micro_steps) < 3:
+        return micro_steps[0], micro_steps[-1]
+    first, *between, last = micro_steps
+    steady = sum(between[1:], between[0]) / len(between)
+    return steady, first + last - steady

@@ -16,7 +16,7 @@ from autofit.description import SampleLengths
 from autofit.ranks import Ranks
 from autofit.registry import installed
 from autofit.setup import Setup, Value
-from autofit.trace.base import Trace, Work
+from autofit.trace.base import Trace, Work, steady_and_rest
 from autofit.trace.timing import Costs, Floats, Hardware, span_costs
 
 # A micro-batch's rows, and then its tokens in each column.
@@ -129,12 +129,11 @@ def traced_seconds(trace: Trace, hardware: Hardware, shares: Sequence[float]) ->
     spans = [*(trace.spans[index] for index in trace.last_step()), *trace.shorter]
     for span in spans:
         works[span.micro_step, span.phase][span.step].update(span.work)
-    seconds = MicroSteps(np.zeros_like(SHARES), np.zeros_like(SHARES))
+    seconds: dict[int, Floats] = defaultdict(lambda: np.zeros_like(SHARES))
     for (micro_step, _), steps in works.items():
         known = np.hstack([span_costs(work, hardware, None, np.ones(1)) for work in steps.values()])
-        part = seconds.earlier if micro_step < spans[-1].micro_step else seconds.last
-        part += Costs(*(through([1, *shares], cost) for cost in known)).seconds
-    return seconds
+        seconds[micro_step] += Costs(*(through([1, *shares], cost) for cost in known)).seconds
+    return MicroSteps(*steady_and_rest(list(seconds.values())))
 
 
 def _mean_shape(shapes: Integers) -> Shape:

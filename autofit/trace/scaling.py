@@ -3,12 +3,12 @@
 These figures choose what to run next and give advice. Whatever is said to fit has had a run of its own.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 import numpy as np
 
-from autofit.trace.base import TRAINING_PHASES, Trace, Work
+from autofit.trace.base import TRAINING_PHASES, Trace, Work, steady_and_rest
 from autofit.trace.epoch import SHARES, Epoch, MicroSteps
 from autofit.trace.replay import ALWAYS_SHOWN
 from autofit.trace.timing import Floats, Hardware, span_costs
@@ -65,15 +65,15 @@ class Step:
         return epoch.speedup(self._micro_steps(hardware, batch_factor * SHARES, epoch.key_shares))
 
     def _micro_steps(self, hardware: Hardware, factors: Floats, keys: Floats | float) -> MicroSteps:
-        first, last, optimizer = (np.zeros_like(factors) for _ in range(3))
-        for span, is_later in zip(self.trace.spans, self._later, strict=True):
+        optimizer = np.zeros_like(factors)
+        passes: dict[int, Floats] = defaultdict(lambda: np.zeros_like(factors))
+        for span in self.trace.spans:
             if span.phase == "optimizer":
                 optimizer += span_costs(span.work, hardware, None, factors).seconds
             else:
-                part = last if is_later else first
-                part += span_costs(span.work, hardware, 1, factors, keys).seconds
-        # Only the last micro-step exchanges gradients.
-        return MicroSteps(first, optimizer + (last if self._later.any() else first))
+                passes[span.micro_step] += span_costs(span.work, hardware, 1, factors, keys).seconds
+        steady, rest = steady_and_rest(list(passes.values()))
+        return MicroSteps(steady, rest + optimizer)
 
 
 def work_seconds(work: Counter[Work], hardware: Hardware) -> float:

@@ -1,7 +1,7 @@
 """Step time from a trace's operations and the hardware's peak rates."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from autofit.hardware.budget import Budget
 from autofit.setup import Setup
-from autofit.trace.base import Trace, Work
+from autofit.trace.base import Trace, Work, steady_and_rest
 
 Floats = NDArray[np.float64]
 
@@ -157,15 +157,12 @@ def span_costs(
 def micro_step_seconds(
     trace: Trace, hardware: Hardware, unit: int | None, factors: Floats, keys: Floats | float = 1
 ) -> tuple[Floats, Floats]:
-    """The first traced micro-step, which stands for all but the last, and the last with the optimizer's step."""
-    spans = [trace.spans[index] for index in trace.last_step()]
-    earlier, last = np.zeros_like(factors), np.zeros_like(factors)
-    for span in spans:
-        part = earlier if span.micro_step < spans[-1].micro_step else last
-        part += span_costs(
-            span.work, hardware, None if span.phase == "optimizer" else unit, factors, keys
-        ).seconds
-    return earlier, last
+    """A steady micro-step, and the rest of a step, which has the optimizer's."""
+    seconds: dict[int, Floats] = defaultdict(lambda: np.zeros_like(factors))
+    for span in (trace.spans[index] for index in trace.last_step()):
+        growing = None if span.phase == "optimizer" else unit
+        seconds[span.micro_step] += span_costs(span.work, hardware, growing, factors, keys).seconds
+    return steady_and_rest(list(seconds.values()))
 
 
 def step_seconds(

@@ -93,7 +93,7 @@ def _run(plan: Plan) -> None:
             str(plan.output),
             [driver],
             mark,
-            most_micro_steps=None if device.computes and plan.mode != "time" else 2,
+            most_micro_steps=None if device.computes and plan.mode != "time" else observer.micro_steps(setup),
             evaluation_batches=EVALUATION_BATCHES if device.computes else 1,
             samples=samples,
         )

@@ -108,6 +108,8 @@ def _pinned(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 @cache
 def _kind_by_caller(code: CodeType) -> str | None:
     path = code.co_filename.replace(os.sep, "/")
+    if path.endswith("/deepspeed/checkpoint/utils.py"):  # Every rank makes these copies, though one saves.
+        return "zero_buffers"
     if "/deepspeed/runtime/" not in path or path.endswith(("linear.py", "parameter_offload.py")):
         return None
     if "consolidated" in code.co_name or code.co_name == "get_layer_state_dict":

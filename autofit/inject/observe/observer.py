@@ -4,6 +4,7 @@ import pickle
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import torch
@@ -13,7 +14,8 @@ from autofit.inject.events import Entered, Finished, Observations, Timed
 from autofit.inject.observe.recorder import Recorder
 from autofit.inject.plan import TRACED, Plan
 from autofit.nested import plain_tensors
-from autofit.trace.base import TRAINING_PHASES
+from autofit.setup import Setup
+from autofit.trace.base import TRAINING_PHASES, steady_and_rest
 
 # After its warm-up step a trial times the fewest, and goes on to the most while they are short, and so noisy.
 FEWEST_TIMED, MOST_TIMED, ENOUGH_S = 2, 12, 1.5
@@ -49,6 +51,10 @@ class Observer:
         self._micro_steps = 0
         self._timed_s = 0.0
         self._before: list[tuple[int, bool]] = []
+
+    def micro_steps(self, setup: Setup) -> int:
+        """The most of a step's that are run. On a card the first is also quicker for having no gradients to add to."""
+        return 3 if self.plan.device == "cuda" else setup.telling_micro_steps
 
     def clock(self) -> float:
         self.meter.synchronize()
@@ -91,9 +97,7 @@ class Observer:
         self.applied += 1
         self.plan.report(Observations(steps=self.applied))
         if self.applied > 1 and starts and self.computes:
-            # The last micro-step includes the optimizer's step. The others stand for any number of them.
-            last_s = end - starts[-1]
-            micro_s = (starts[-1] - starts[0]) / (len(starts) - 1) if len(starts) > 1 else last_s
+            micro_s, last_s = steady_and_rest([after - before for before, after in pairwise([*starts, end])])
             self.plan.report(Timed(last_s + ((grad_accum or len(starts)) - 1) * micro_s, last_s, self._shape))
             self._timed_s += end - starts[0]
         if self._shape is not None:
@@ -154,14 +158,14 @@ class Observer:
         return Recorder("cuda" if self.on_card else "cpu", getattr(next(heads, None), "out_features", None))
 
     def _trace(self, recorder: Recorder, phase: str, micro_step: int) -> None:
-        """Only the first and the last micro-step are recorded."""
-        is_recorded = micro_step == 0 or micro_step >= self._micro_steps - 1
+        """Only the first, the second and the last micro-step are recorded."""
+        is_recorded = micro_step < 2 or micro_step >= self._micro_steps - 1
         if phase == "forward":
             self._mode.close()
             if is_recorded:
                 self._mode.enter_context(recorder)
         if is_recorded:
-            recorder.begin(phase, min(micro_step, 1))
+            recorder.begin(phase, min(micro_step, 2))
 
     def _write_trace(self, recorder: Recorder) -> None:
         self._mode.close()

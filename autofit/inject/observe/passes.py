@@ -15,9 +15,7 @@ from autofit.inject.loss_only import loss_only
 from autofit.inject.observe.observer import Observer
 from autofit.inject.phases import Phases
 from autofit.nested import plain_tensors
-
-# They show all that more would.
-PASSES_A_STEP = 2
+from autofit.setup import Setup
 
 
 class Passes(Phases):
@@ -36,14 +34,15 @@ class Passes(Phases):
         self._held: torch.Tensor | None = None
         # DeepSpeed counts its passes by itself, and a generation serves a fixed number of them.
         shortens = self.plan.mode == "time" and not trainer.is_deepspeed_enabled
+        most_passes = observer.micro_steps(Setup())
         if shortens and not generates:
-            arguments.gradient_accumulation_steps = min(own_steps, -(-PASSES_A_STEP * self.size // own_size))
+            arguments.gradient_accumulation_steps = min(own_steps, -(-most_passes * self.size // own_size))
         self._skipped = own_steps - arguments.gradient_accumulation_steps
         if self.changed:
             self.changed.own = own_size, arguments.gradient_accumulation_steps
             self.changed.refuses = self._stop
             if shortens:
-                self.changed.most_passes = PASSES_A_STEP
+                self.changed.most_passes = most_passes
 
     def _stop(self, reason: str) -> None:
         self.plan.report(Observations(keeps_batch=reason, compares_samples=reason == COMPARES))
