@@ -59,6 +59,7 @@ class SampleLengths(Frozen):
     texts: tuple[int, ...]
     # The positions that every sample has beside these, for its images or its audio.
     other_tokens: int = 0
+    pad_to: int = 1
 
 
 class Description(Frozen):
@@ -70,6 +71,10 @@ class Description(Frozen):
     # None without data, and where all samples have one size.
     lengths: SampleLengths | None = None
     notes: list[str] = []
+
+    def padded_to(self, multiple: int) -> "Description":
+        lengths = self.lengths and self.lengths.replace(pad_to=multiple)
+        return self.replace(workload=self.workload.replace(pad_to=multiple), lengths=lengths)
 
     @field_serializer("data")
     def _with_example(self, data: DataProfile | None) -> dict[str, Any] | None:

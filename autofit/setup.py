@@ -219,6 +219,8 @@ class Workload(Plain):
     # The most tokens in a sample's input, and in its target for sequence-to-sequence tasks.
     seq_len: int
     target_len: int | None = None
+    # A batch's length is rounded up to a multiple of this.
+    pad_to: int = 1
     overrides: dict[str, Any] = field(default_factory=dict)
     # For a script that calls from_pretrained itself: the class, and what differs from the model's own config.
     auto_class: str = ""

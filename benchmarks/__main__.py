@@ -24,11 +24,14 @@ FOLDERS = {
     "environments": "the frameworks' virtual environments, which benchmarks/frameworks.py makes",
     "sources": "the unpacked source distributions of Axolotl and LLaMA-Factory",
 }
-_RUNS, _SHARDED = (f"{{data}}/measurements/{name}.jsonl --models {{data}}" for name in ("runs", "sharded"))
+_RUNS, _SHARDED, _PROGRAMS = (
+    f"{{data}}/measurements/{name}.jsonl --models {{data}}" for name in ("runs", "sharded", "programs")
+)
 _EXAMPLES = "examples.py {sources}/axolotl-0.19.0 {sources}/llamafactory-0.9.5"
 # Each script with its arguments, in which {data} stands for the folder given as --data, and so on.
 BENCHMARKS = {
     "accuracy": f"accuracy.py {_RUNS}",
+    "accuracy-programs": f"accuracy.py {_PROGRAMS}",
     "accuracy-sharded": f"accuracy.py {_SHARDED}",
     "accuracy-virtual": f"accuracy.py {_SHARDED} --virtual --only 'a6000.*(ddp|zero)'",
     "against-trl": "against_trl.py",

@@ -1,6 +1,8 @@
 """The dry run against training runs that other people measured on GPUs.
 
 python benchmarks/accuracy.py DATA/measurements/runs.jsonl --models DATA [--predict] [--virtual]
+
+The file may also be sharded.jsonl or programs.jsonl, or any with rows like theirs.
 """
 
 import argparse
@@ -27,6 +29,7 @@ from scores import (
     own_stdout,
     percentiles,
     rankings,
+    read_row,
     row_parser,
     spread,
 )
@@ -81,6 +84,10 @@ VIRTUAL = Limits(
 
 def predict_row(row: Row, models: Path, cache: Path | None = None, virtual: bool = False) -> Row:
     """Memory is the virtual GPU's with `virtual`, and where a dry run cannot see the row. Speed is a dry run's."""
+    if "settings" in row:
+        from published_programs import PublishedProgram
+
+        return PublishedProgram(row).predicted(cache, virtual)
     from published import PublishedRun, as_a_dry_run_sees_it
 
     from autofit.trace.replay import predict
@@ -106,14 +113,14 @@ def predictions(options: argparse.Namespace) -> Iterator[Pair]:
     for line in lines_of(options.runs):
         row: Row = {}
         try:
-            row = dict(json.loads(line))
+            row = read_row(line)
             if not options.only.search(str(row.get("run"))):
                 continue
             predicted = predict_row(row, options.models, options.cache, options.virtual)
         except Exception as error:
             predicted = {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
         gc.collect()
-        yield row, {"run": row.get("run"), **predicted}
+        yield row, {"run": row.get("run"), **({"id": row["id"]} if "id" in row else {}), **predicted}
 
 
 def grouped(pairs: list[Pair], label: Callable[[Row], str]) -> list[tuple[str, list[Pair]]]:
@@ -179,6 +186,10 @@ def scored(options: argparse.Namespace) -> Iterator[Check]:
     is_sharded = options.runs.stem == "sharded"
     if options.virtual or is_sharded:
         needs.virtual_gpu()
+    if are_programs := any('"settings"' in line for line in lines_of(options.runs)):
+        import published_programs
+
+        published_programs.need_libraries()
     with own_stdout():
         pairs = list(predictions(options))
     unscored = Counter(
@@ -187,6 +198,9 @@ def scored(options: argparse.Namespace) -> Iterator[Check]:
     for reason, count in unscored.items():
         print(f"{count} rows are {reason.partition(' ')[2]}")
     pairs = [pair for pair in pairs if pair[1].get("error") not in unscored]
+    if are_programs:
+        yield from published_programs.checks(pairs)
+        return
     print(*report(pairs), "", sep="\n")
     yield from checks(pairs, VIRTUAL if options.virtual else SHARDED if is_sharded else ONE_GPU)
 

@@ -37,8 +37,19 @@ def lines_of(file: Path) -> list[str]:
     return list(filter(str.strip, file.read_text(encoding="utf-8").splitlines()))
 
 
+def read_row(line: str) -> Row:
+    """A row of programs.jsonl gets the names that the other files have for its fields."""
+    row = dict(json.loads(line))
+    if "settings" not in row:
+        return row
+    values = dict(row.get("values") or {})
+    if "tokens_per_s" in values and "seq_len" in row["settings"]:
+        values["samples_per_s"] = values["tokens_per_s"] / row["settings"]["seq_len"]
+    return row | {"run": row["id"], "measured": values, "source_name": row["id"].partition("-")[0]}
+
+
 def chosen_rows(options: argparse.Namespace) -> list[Row]:
-    return [row for row in map(json.loads, lines_of(options.runs)) if options.only.search(row["run"])]
+    return [row for row in map(read_row, lines_of(options.runs)) if options.only.search(row["run"])]
 
 
 @contextmanager

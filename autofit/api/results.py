@@ -22,6 +22,7 @@ from autofit.export import relocate
 from autofit.export.lengths import check_lengths
 from autofit.export.output import OutputFolder
 from autofit.hardware.machine import Machine, probe
+from autofit.hardware.nvml import visible
 from autofit.hardware.resolve import freest
 from autofit.process import launch
 from autofit.result import Candidate, Document, SearchResult, SweepTable
@@ -211,7 +212,7 @@ class Best(_View):
             return
         if not launch.is_script():
             raise AutofitError("several devices train from a script: export the result, and run its train.py")
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
+        os.environ.update(visible(gpus))
         launch.start_again(ranks, machine.cores, launch.launcher_source())
 
     @cached_property

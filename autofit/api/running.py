@@ -14,6 +14,7 @@ from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export.folder import SCRIPT, read_export
 from autofit.hardware.budget import Budget
 from autofit.hardware.machine import probe
+from autofit.hardware.nvml import visible
 from autofit.hardware.resolve import freest
 from autofit.hooks import lookout, loopback, startup, variables
 from autofit.inject import intercept
@@ -110,12 +111,4 @@ def _cards(budget: Budget) -> dict[str, str]:
             f"this export is for {budget.gpus} cards, and on the {len(gpus)} here the effective batch would be smaller; "
             f"search again with --gpus {len(gpus)}"
         )
-    # DeepSpeed's launcher takes only indexes. Those of the driver's list hold where no card of it was dropped.
-    visible = os.environ.get(variables.VISIBLE)
-    names = visible.replace(" ", "").split(",") if visible else list(map(str, range(len(machine.gpus))))
-    chosen = ",".join(
-        gpu.uuid if machine.dropped_gpus or gpu.uuid.startswith("MIG-") else names[index]
-        for index, gpu in enumerate(machine.gpus)
-        if gpu in gpus
-    )
-    return {variables.VISIBLE: chosen, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return visible([gpu for gpu in machine.gpus if gpu in gpus])

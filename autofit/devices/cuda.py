@@ -7,7 +7,7 @@ import torch
 
 from autofit.devices.base import Device
 from autofit.devices.meter import CardMeter, uuid_of
-from autofit.errors import first_line
+from autofit.errors import AutofitError, first_line
 from autofit.hardware import torch_builds
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import freest
@@ -23,9 +23,14 @@ class Cuda(Device):
         if "LOCAL_RANK" not in os.environ and len(machine.gpus) > 1:
             meant = freest(machine, 1, self.budget.gpu)[0].uuid
         if not torch.cuda.is_initialized():
-            used_bytes = {gpu.uuid: gpu.total_bytes - gpu.free_bytes for gpu in machine.gpus}
+            used_bytes = {
+                gpu.uuid: gpu.total_bytes - gpu.free_bytes for gpu in machine.gpus if not gpu.unified_memory
+            }
             if meant is not None:
                 os.environ["CUDA_VISIBLE_DEVICES"] = meant
+        # A virtual card runs no kernel, so torch needs none for it.
+        if "AUTOFIT_VIRTUAL_CACHE" not in os.environ and (reason := why_unusable()):
+            raise AutofitError(reason)
         index = use_card(setup)
         self.name = f"cuda:{index}"
         if meant is not None and meant.startswith("GPU-") and meant != uuid_of(index):

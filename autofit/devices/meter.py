@@ -5,6 +5,7 @@ It also runs in a user's command. torch is imported late, since the caller reads
 
 import ctypes
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ class Peak(Plain):
     resident_bytes: int = 0
     # On a virtual card, the large host tensors, which take no RAM there.
     untouched_bytes: int = 0
+    # A paged optimizer's state, which neither the allocator nor the driver counts.
+    paged_bytes: int = 0
 
 
 class Meter:
@@ -74,6 +77,7 @@ class CardMeter(Meter):
             reserved_bytes=stats.get("reserved_bytes.all.peak", 0),
             retries=stats.get("num_alloc_retries", 0),
             context_bytes=self.hold(fullest),
+            paged_bytes=_paged_bytes(),
         )
 
     def hold(self, index: int) -> int | None:
@@ -102,6 +106,12 @@ class VirtualMeter(CardMeter):
         return super().read().replace(untouched_bytes=host_peak())
 
 
+def _paged_bytes() -> int:
+    if (functional := sys.modules.get("bitsandbytes.functional")) is None:
+        return 0
+    return sum(tensor.nbytes for tensor in functional.GlobalPageManager.get_instance().paged_tensors)
+
+
 def cap(limit_bytes: int | None, context_bytes: int) -> None:
     """Hold the allocator of this process's card to the limit less the context."""
     from torch import cuda
@@ -123,7 +133,7 @@ def bytes_under_cap() -> int | None:
 
 
 def uuid_of(index: int) -> str:
-    """As NVML spells it. torch 2.4 does not tell it, but a trial is given its cards by UUID."""
+    """As NVML spells it. torch 2.4 does not tell it, and there it is the card's entry in CUDA_VISIBLE_DEVICES."""
     from torch import cuda
 
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
@@ -145,7 +155,9 @@ def _held_by_this_process(uuid: str) -> int | None:
     with suppress(OSError, AttributeError):
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
         if nvml.nvmlInit_v2() == 0:
-            if nvml.nvmlDeviceGetHandleByUUID(uuid.encode(), ctypes.byref(card)) == 0:
+            is_index = uuid.isdecimal()
+            find = nvml.nvmlDeviceGetHandleByIndex_v2 if is_index else nvml.nvmlDeviceGetHandleByUUID
+            if find(int(uuid) if is_index else uuid.encode(), ctypes.byref(card)) == 0:
                 nvml.nvmlDeviceGetComputeRunningProcesses_v3(card, ctypes.byref(count), processes)
             nvml.nvmlShutdown()
     return next((one.used_bytes for one in processes if one.pid == os.getpid() and one.used_bytes > 0), None)

@@ -75,6 +75,11 @@ class Card(Frozen):
         return self.capability >= (8, 0)
 
     @property
+    def has_cudnn_attention(self) -> bool:
+        """Whether torch prefers it to its own kernels, as on an H100 and a B200 (sdp_utils.cpp)."""
+        return self.capability[0] in (9, 10)
+
+    @property
     def has_fp8(self) -> bool:
         """On an older card, transformers dequantises fp8 weights unasked (quantizer_finegrained_fp8.py)."""
         return self.capability >= (8, 9)

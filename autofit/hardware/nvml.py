@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import psutil
@@ -31,6 +31,8 @@ class Gpu(Frozen):
     """A card, or a MIG slice of one, that CUDA would show to this process."""
 
     uuid: str
+    # Its place on the PCI bus. None where CUDA may count otherwise, as with MIG or beside a card that has failed.
+    index: int | None = None
     name: str
     capability: tuple[int, int]
     # What CUDA can use: the card's memory less what the driver reserves, or with unified memory the RAM.
@@ -82,6 +84,15 @@ class Use:
     bytes_by_pid: dict[int, int]
 
 
+def visible(gpus: Sequence[Gpu]) -> dict[str, str]:
+    """The variables that show a process these cards alone.
+
+    DeepSpeed's launcher and vLLM take only indexes. Windows drops an empty variable, so no card is -1.
+    """
+    names = [gpu.uuid if gpu.index is None else str(gpu.index) for gpu in gpus]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names) or "-1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
 def read_use(uuids: Sequence[str]) -> list[Use]:
     """Nothing where NVML has no answer."""
     if uuids:
@@ -113,6 +124,8 @@ def read_driver(ram_total_bytes: int, ram_free_bytes: int) -> NvidiaDriver:
             return NvidiaDriver()
         problem = f"No GPU is used, since the NVIDIA driver does not answer ({error}); check nvidia-smi."
         return NvidiaDriver(dropped=(problem,))
+    if all(slot.card is not None for slot in slots):
+        slots = [replace(slot, gpus=(slot.gpus[0].replace(index=at),)) for at, slot in enumerate(slots)]
     slots, dropped = _visible(slots, selection)
     dropped += [slot.problem for slot in slots if slot.problem]
     gpus = [gpu for slot in slots for gpu in slot.gpus]

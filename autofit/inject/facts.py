@@ -122,6 +122,7 @@ def setup_of(trainer: Any, batch_size: int, grad_accum: int) -> Setup:
     given = {name: getattr(arguments, name, None) for name in _REPORTED.split()}
     training: dict[str, Any] = dict(zip(BATCH_ARGUMENTS, (batch_size, grad_accum), strict=True))
     training |= {name: getattr(value, "value", value) for name, value in given.items() if value is not None}
+    training |= tf32_as_it_is()
     name, _ = _checkpointing()
     training[name] = any(
         getattr(module, flag, None) is True for module in trainer.model.modules() for flag in CHECKPOINTING
@@ -145,6 +146,16 @@ def setup_of(trainer: Any, batch_size: int, grad_accum: int) -> Setup:
         deepspeed=deepspeed and deepspeed.deepspeed_config,
         env={"PYTORCH_CUDA_ALLOC_CONF": allocator} if allocator else {},
     )
+
+
+def tf32_as_it_is() -> dict[str, bool]:
+    """Trainer's `tf32` for torch's own switches. It is left out for their default, which is convolutions alone."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if hasattr(cudnn, "conv"):  # From torch 2.9, reading the old switch raises once the new one has been set.
+        is_on = [one.fp32_precision == "tf32" for one in (matmul, cudnn.conv)]
+    else:
+        is_on = [matmul.allow_tf32, cudnn.allow_tf32]
+    return {} if is_on == [False, True] else {"tf32": is_on[0]}
 
 
 def _loaded_with(model: Any) -> dict[str, Any]:

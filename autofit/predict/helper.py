@@ -10,7 +10,7 @@ from autofit.setup import LOADING_ENV
 
 _ENV = {
     **LOADING_ENV,
-    "CUDA_VISIBLE_DEVICES": "",
+    "CUDA_VISIBLE_DEVICES": "-1",
     "DS_ACCELERATOR": "cpu",
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",

@@ -24,12 +24,25 @@ AT_END: list[Callable[[], None]] = []
 
 @cache
 def context() -> Any:
-    """Fork where that is sound: on Linux, and unless an import has started CUDA. Else each child imports again."""
+    """Fork where that is sound. Else each child imports again.
+
+    It is on Linux, unless an import has started CUDA, or NVML does not start again in a fork, as under WSL2.
+    """
     if sys.platform != "linux":
         return multiprocessing.get_context("spawn")
+    needs_nvml = os.environ.get("CUDA_VISIBLE_DEVICES") != "-1" and _nvml_starts()
     if (pid := os.fork()) == 0:
-        os._exit("torch" in sys.modules and sys.modules["torch"].cuda._is_in_bad_fork())
+        has_cuda = "torch" in sys.modules and sys.modules["torch"].cuda._is_in_bad_fork()
+        os._exit(has_cuda or (needs_nvml and not _nvml_starts()))
     return multiprocessing.get_context("spawn" if os.waitpid(pid, 0)[1] else "fork")
+
+
+def _nvml_starts() -> bool:
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return False
+    return bool(nvml.nvmlInit_v2() == 0 and nvml.nvmlShutdown() == 0)
 
 
 def die_with_parent() -> None:

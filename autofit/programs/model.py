@@ -35,6 +35,9 @@ from autofit.trial.runner import Runner
 # Assumed, where --ram is not given: a machine has twice its cards' memory, and at least this.
 USUAL_RAM_BYTES = 32 * GIB
 
+# cuDNN's attention keeps a graph in RAM for every shape, without bound. TRL pads to this for the same reason.
+_CUDNN_LENGTH_STEP = 128
+
 
 @dataclass
 class ModelProgram(Program):
@@ -86,6 +89,8 @@ class ModelProgram(Program):
     def resolve(self, job: Job, target: Target | None = None) -> ResolvedJob:
         target = target or resolve(job, self.machine, runs_trials=False)
         description = self.predictor.describe(job, self.workload.replace(overrides=job.overrides), self.data)
+        if target.budget.card and target.budget.card.has_cudnn_attention and self.settings.files is None:
+            description = description.padded_to(_CUDNN_LENGTH_STEP)
         context = Context(
             job, target.budget, description.facts, description.workload.seq_len, description.data
         )

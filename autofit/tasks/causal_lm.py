@@ -53,8 +53,8 @@ class CausalLm(Task):
         ids = [tokens.unpadded(row, "input_ids") for row in rows]
         labels = [tokens.unpadded(row, "labels", "input_ids") for row in rows]
         return {
-            "input_ids": tokens.padded(ids, workload.seq_len, tokens.pad_id(config)),
-            "labels": tokens.padded(labels, workload.seq_len, tokens.IGNORED),
+            "input_ids": tokens.padded(ids, workload.seq_len, tokens.pad_id(config), workload.pad_to),
+            "labels": tokens.padded(labels, workload.seq_len, tokens.IGNORED, workload.pad_to),
         }
 
     def roles(self, finder: ColumnFinder) -> Roles:

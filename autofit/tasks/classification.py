@@ -31,7 +31,7 @@ class SequenceClassification(Task):
         return {"input_ids": ids, "labels": _sample_label(config, index)}
 
     def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
-        batch = tokens.encoder_inputs(rows, config, workload.seq_len)
+        batch = tokens.encoder_inputs(rows, config, workload.seq_len, workload.pad_to)
         if config.is_encoder_decoder:
             # BART and T5 classify from the closing token, which a cut must not remove.
             last = batch["attention_mask"].sum(dim=1, keepdim=True) - 1
@@ -77,9 +77,9 @@ class TokenClassification(Task):
         return {"input_ids": ids, "labels": ids % config.num_labels}
 
     def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
-        labels = tokens.token_labels(rows, workload.seq_len)
+        labels = tokens.token_labels(rows, workload.seq_len, workload.pad_to)
         check_class_count(int(labels.numpy().max()) + 1, config)
-        return {**tokens.encoder_inputs(rows, config, workload.seq_len), "labels": labels}
+        return {**tokens.encoder_inputs(rows, config, workload.seq_len, workload.pad_to), "labels": labels}
 
     def roles(self, finder: ColumnFinder) -> Roles:
         return finder.input_and_answer(columns.WORDS, columns.TAGS)

@@ -53,12 +53,12 @@ class Dpo(CausalLm):
         ids = [pair[side] for side in (0, 1) for pair in pairs]
         starts = [tokens.shared_start(*pair) for pair in pairs] * 2
         masks = [np.arange(len(row)) >= start for row, start in zip(ids, starts, strict=True)]
-        batch = tokens.padded(ids, workload.seq_len, tokens.pad_id(config))
+        batch = tokens.padded(ids, workload.seq_len, tokens.pad_id(config), workload.pad_to)
         return {
             "input_ids": batch,
             # TRL asks for a mask. Padding on the right need not be in it, and would cost memory there.
             "attention_mask": torch.ones_like(batch),
-            "completion_mask": tokens.padded(masks, workload.seq_len, 0),
+            "completion_mask": tokens.padded(masks, workload.seq_len, 0, workload.pad_to),
         }
 
     def count_scored(self, batch: Batch) -> Tensor:

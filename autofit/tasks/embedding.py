@@ -68,7 +68,7 @@ class Embedding(Task):
             samples = [sample + [sample[0][:1]] * (fitted - len(sample)) for sample in samples]
         for number, (count, length) in enumerate(_columns(workload)):
             texts = [{"input_ids": ids} for sample in samples for ids in sample[start : start + count]]
-            for name, values in tokens.encoder_inputs(texts, config, length).items():
+            for name, values in tokens.encoder_inputs(texts, config, length, workload.pad_to).items():
                 batch[f"{name}_{number}" if number else name] = values.unflatten(0, (len(rows), count))
             start += count
         return batch

@@ -28,8 +28,8 @@ class MaskedLm(Task):
         return {"input_ids": ids, "labels": ids}
 
     def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
-        batch = tokens.encoder_inputs(rows, config, workload.seq_len)
-        return {**batch, "labels": tokens.token_labels(rows, workload.seq_len)}
+        batch = tokens.encoder_inputs(rows, config, workload.seq_len, workload.pad_to)
+        return {**batch, "labels": tokens.token_labels(rows, workload.seq_len, workload.pad_to)}
 
     def is_encoded(self, names: Collection[str]) -> bool:
         # Ids without labels still have to be masked.

@@ -37,9 +37,12 @@ class Seq2Seq(Task):
         }
 
     def collate(self, rows: Sequence[Row], config: ModelConfig, workload: Workload) -> Batch:
-        batch = tokens.encoder_inputs(rows, config, workload.seq_len)
+        batch = tokens.encoder_inputs(rows, config, workload.seq_len, workload.pad_to)
         labels = [tokens.as_ids(tokens.labels_of(row)) for row in rows]
-        return {**batch, "labels": tokens.padded(labels, tokens.target_len(workload), tokens.IGNORED)}
+        return {
+            **batch,
+            "labels": tokens.padded(labels, tokens.target_len(workload), tokens.IGNORED, workload.pad_to),
+        }
 
     def roles(self, finder: ColumnFinder) -> Roles:
         names = finder.chosen or finder.together([("source", "target"), *columns.PROMPT_AND_REPLY])
@@ -93,7 +96,7 @@ class SpeechSeq2Seq(Task):
         labels = [_without_start(row, config) for row in rows]
         return {
             "input_features": torch.from_numpy(features),
-            "labels": tokens.padded(labels, _target_len(config, workload), tokens.IGNORED),
+            "labels": tokens.padded(labels, _target_len(config, workload), tokens.IGNORED, workload.pad_to),
         }
 
     def target_length(self, row: Row, config: ModelConfig) -> int:

@@ -10,6 +10,7 @@ from autofit.data.labels import IGNORED as IGNORED
 from autofit.errors import BadInput
 from autofit.library_types import ModelConfig, Tensor
 from autofit.setup import Workload
+from autofit.sizes import round_up
 
 Row = Mapping[str, Any]
 Batch = dict[str, Tensor]
@@ -80,27 +81,29 @@ def unpadded(row: Row, *names: str) -> Ids:
     return values if mask is None else values[as_ids(mask) != 0]
 
 
-def padded(rows: Sequence[NDArray[Any]], limit: int, fill: int) -> Tensor:
-    """Rows cut to the limit and filled on the right to the longest."""
+def padded(rows: Sequence[NDArray[Any]], limit: int, fill: int, multiple: int) -> Tensor:
+    """Rows cut to the limit and filled on the right to the longest, whose length is rounded up to the multiple."""
     import torch
 
-    block = np.full((len(rows), min(limit, max(map(len, rows)))), fill, dtype=np.int64)
+    block = np.full((len(rows), min(limit, round_up(max(map(len, rows)), multiple))), fill, dtype=np.int64)
     for line, row in zip(block, rows, strict=True):
         line[: len(row)] = row[:limit]
     return torch.from_numpy(block)
 
 
-def encoder_inputs(rows: Sequence[Row], config: ModelConfig, limit: int) -> Batch:
+def encoder_inputs(rows: Sequence[Row], config: ModelConfig, limit: int, multiple: int) -> Batch:
     ids = [unpadded(row, "input_ids") for row in rows]
     batch = {
-        "input_ids": padded(ids, limit, pad_id(config)),
-        "attention_mask": padded([np.ones_like(row) for row in ids], limit, 0),
+        "input_ids": padded(ids, limit, pad_id(config), multiple),
+        "attention_mask": padded([np.ones_like(row) for row in ids], limit, 0, multiple),
     }
     has_segments = (getattr(config, "type_vocab_size", None) or 0) > 1
     if has_segments and all(row.get("token_type_ids") is not None for row in rows):
-        batch["token_type_ids"] = padded([unpadded(row, "token_type_ids") for row in rows], limit, 0)
+        batch["token_type_ids"] = padded(
+            [unpadded(row, "token_type_ids") for row in rows], limit, 0, multiple
+        )
     return batch
 
 
-def token_labels(rows: Sequence[Row], limit: int) -> Tensor:
-    return padded([unpadded(row, "labels", "label") for row in rows], limit, IGNORED)
+def token_labels(rows: Sequence[Row], limit: int, multiple: int) -> Tensor:
+    return padded([unpadded(row, "labels", "label") for row in rows], limit, IGNORED, multiple)

@@ -19,7 +19,8 @@ class Place(IntEnum):
 class Work(NamedTuple):
     """One operation's cost, before any hardware is named."""
 
-    # matmul, flash, attention, foreach, pointwise, host, copy, pinned-copy, or a collective's name.
+    # matmul, flash, attention, foreach, pointwise, host, copy, pinned-copy, a collective's name, or one of
+    # those in convolutions.py.
     kernel: str
     # Bytes per element of the arithmetic.
     width: int

@@ -80,7 +80,9 @@ class Epoch:
             self._samples_a_row = float(sum(lengths.fitted) / np.sum(lengths.rows, axis=1).mean())
         else:
             is_grouped = setup.training.get("train_sampling_strategy") == "group_by_length"
-            self._shapes = _padded(lengths, batch, setup.framework.get("pad_to") or 1, is_grouped)
+            self._shapes = _padded(
+                lengths, batch, setup.framework.get("pad_to") or lengths.pad_to, is_grouped
+            )
         self._shares = self._tokens(self._shapes) / self._tokens(np.array(self.worst))
 
     def _tokens(self, shapes: Integers) -> Integers:

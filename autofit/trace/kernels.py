@@ -12,6 +12,7 @@ from torch.utils.flop_counter import flop_registry
 from autofit.nested import Args, Keywords, Operator
 from autofit.sizes import KIB, MIB, round_up
 from autofit.trace.base import Work
+from autofit.trace.convolutions import Convolution, batch_norm_work
 
 Tensors = list[torch.Tensor]
 
@@ -156,10 +157,9 @@ _CUDA = _ANY_DEVICE | {
     "_scaled_dot_product_flash_attention_backward": _flash_backward,
     "_scaled_dot_product_efficient_attention": _efficient_forward,
     "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
-    # Assumed: cuDNN's workspace is about the size of the input and the output's gradient.
-    "convolution_backward": lambda args: Scratch(after=(args[0].nbytes + args[1].nbytes,)),
 }
 _BY_CARD = {"_scaled_dot_product_flash_attention": _flash_forward, "sum": _sum_of_rows, "mean": _sum_of_rows}
+_CONVOLUTIONS = ("convolution", "convolution_backward")
 # These read only what they pick.
 _PICKING = ("embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward")
 
@@ -171,6 +171,9 @@ def _name(op: Operator) -> str:
 def scratch(
     op: Operator, args: Args, inputs: Tensors, outputs: Tensors, card: CardFeatures | None
 ) -> Scratch:
+    if card and outputs and _name(op) in _CONVOLUTIONS:
+        call = Convolution.of(args)
+        return Scratch(call.copies(), (call.workspace_bytes(outputs[0], card.capability),))
     if card and _name(op) in _BY_CARD:
         return _BY_CARD[_name(op)](args, card)
     rule = (_CUDA if card else _ANY_DEVICE).get(_name(op))
@@ -200,6 +203,10 @@ def work(
     if name.startswith("_scaled_dot_product"):
         kernel = "flash" if "flash" in name else "attention"
         return (Work(kernel, width, _attention_flops(op, args, kwargs), moved),)
+    if name in _CONVOLUTIONS:
+        return Convolution.of(args).work(outputs[0])
+    if "batch_norm" in name and inputs[0].dim() > 1:
+        return (batch_norm_work(inputs[0], 5 if name.endswith("backward") else 3),)
     if name == "gemm_4bit":
         weight = _dequantised_weight(args).before
         product = Work("matmul", width, 2 * args[0].numel() * args[2][0], (moved[0], *weight, moved[-1]))

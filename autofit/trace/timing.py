@@ -13,6 +13,7 @@ from autofit.setup import Setup
 from autofit.trace.base import Trace, Work, steady_and_rest
 
 Floats = NDArray[np.float64]
+_ATTENTION = ("flash", "attention")
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,33 @@ class Efficiency:
     launch_s: float
 
 
+@dataclass(frozen=True)
+class Cudnn:
+    """What the kernels of convolutional nets reach, on any card. Planar is torch's default layout, NCHW."""
+
+    # As a share of what a matrix product reaches.
+    convolution: float
+    # As shares of what other kernels get of the memory's rate.
+    reorder: float
+    depthwise: float
+    planar_depthwise: float
+    norm: float
+    planar_norm: float
+    # A planar batch norm gives each channel to one block of threads, so a larger card does not get through more.
+    planar_norm_numbers_per_s: float
+    # As a share of the fp32 peak. No tensor core can take them.
+    depthwise_flops: float
+
+
+# benchmarks/fit_timing.py fits these too.
+CUDNN = Cudnn(0.8, 0.7, 0.6, 0.5, 1.0, 1.0, 5e11, 0.2)
 # By GPU generation. benchmarks/fit_timing.py fits them to published runs; docs/accuracy.md has the fit.
 EFFICIENCY = {
     "volta": Efficiency(0.665, 0.8, 120, 0.5, 0.3, 0.4, 0.692, 6.85e-6, 16.4e-6),
     "turing": Efficiency(0.949, 0.635, 76.3, 0.5, 0.325, 0.261, 0.66, 10.1e-6, 15e-6),
     "ampere": Efficiency(0.81, 0.734, 200, 0.7, 0.35, 0.4, 0.68, 7.82e-6, 12.8e-6),
+    "ada": Efficiency(0.81, 0.734, 200, 0.7, 0.35, 0.4, 0.68, 7.82e-6, 12.8e-6),
+    "hopper": Efficiency(0.81, 0.734, 200, 0.7, 0.35, 0.4, 0.68, 7.82e-6, 12.8e-6),
 }
 # A CPU's figures only have to order the first trials, which then correct them.
 CPU_EFFICIENCY = Efficiency(1, 1, math.inf, 0.6, 0.6, 0.6, 1, 15e-6, 0)
@@ -54,7 +77,11 @@ RETRY_S = 0.05
 
 
 def generation(capability: tuple[int, int]) -> str:
-    return "ampere" if capability >= (8, 0) else "turing" if capability >= (7, 5) else "volta"
+    """Blackwell is timed as its nearest kin: the data centres' as Hopper, and the others as Ada."""
+    if capability == (8, 9) or capability >= (11, 0):
+        return "ada"
+    firsts = {"hopper": (9, 0), "ampere": (8, 0), "turing": (7, 5)}
+    return next((name for name, first in firsts.items() if capability >= first), "volta")
 
 
 @dataclass(frozen=True)
@@ -62,10 +89,14 @@ class Hardware:
     efficiency: Efficiency
     half_flops: float
     fp32_flops: float
-    tf32_flops: float | None
+    # By the kernels that use it.
+    tf32_flops: dict[str, float]
     memory_bytes_per_s: float
     # For work that the device waits for, by kernel.
     transfer_bytes_per_s: dict[str, float]
+    # None on a CPU.
+    cudnn: Cudnn | None = None
+    has_tensor_cores: bool = False
 
     @classmethod
     def of(cls, budget: Budget, setup: Setup) -> "Hardware":
@@ -82,7 +113,7 @@ class Hardware:
             cores = max(budget.cores / budget.gpus, 1)
             flops = cores * CPU_CORE_FLOPS
             half = flops * (2 if budget.cpu_bf16 else 0.1)
-            return cls(CPU_EFFICIENCY, half, flops, None, cores * CPU_CORE_BYTES_PER_S, transfers)
+            return cls(CPU_EFFICIENCY, half, flops, {}, cores * CPU_CORE_BYTES_PER_S, transfers)
         transfers |= {
             "host": HOST_BYTES_PER_S / budget.gpus,
             "copy": card.pcie_gbs * 1e9 * PAGEABLE_SHARE,
@@ -91,23 +122,41 @@ class Hardware:
         efficiency = EFFICIENCY[generation(card.capability)]
         # Without tensor cores, 16-bit products run on the fp32 units.
         scale = 1 if card.has_tensor_cores else efficiency.fp32_matmul / efficiency.half_matmul
-        tf32 = card.tf32_tflops * 1e12 if setup.training.get("tf32") and card.has_tf32 else None
-        half = card.half_tflops * 1e12 * scale
-        return cls(efficiency, half, card.fp32_tflops * 1e12, tf32, card.bandwidth_gbs * 1e9, transfers)
+        # Left to itself, torch takes TF32 for convolutions and not for matrix products.
+        asked = setup.training.get("tf32")
+        in_use = {"matmul": asked, "convolution": asked is not False} if card.has_tf32 else {}
+        tf32 = {kernel: card.tf32_tflops * 1e12 for kernel, is_used in in_use.items() if is_used}
+        rates = card.half_tflops * 1e12 * scale, card.fp32_tflops * 1e12, tf32, card.bandwidth_gbs * 1e9
+        return cls(efficiency, *rates, transfers, CUDNN, card.has_tensor_cores)
+
+    def memory_seconds(self, work: Work, moved_bytes: Floats) -> Floats:
+        seconds: Floats = moved_bytes / (self.memory_bytes_per_s * self.efficiency.memory)
+        if work.kernel == "reorder":
+            is_needed = self.has_tensor_cores if work.width <= 2 else "convolution" in self.tf32_flops
+            return seconds / self.cudnn.reorder if self.cudnn and is_needed else np.zeros_like(seconds)
+        if self.cudnn is None or not work.kernel.endswith(("norm", "depthwise")):
+            return seconds
+        seconds /= getattr(self.cudnn, work.kernel.replace("-", "_"))
+        if work.kernel == "planar-norm":
+            seconds += moved_bytes / work.width / self.cudnn.planar_norm_numbers_per_s
+        return seconds
 
     def flops(self, work: Work) -> float:
         efficiency = self.efficiency
         fed = self.memory_bytes_per_s * efficiency.flops_per_byte
         half: float = np.minimum(self.half_flops * efficiency.half_matmul, fed)
-        if work.kernel != "matmul":
+        if work.kernel in _ATTENTION:
             if work.width > 2:
                 return self.fp32_flops * efficiency.fp32_attention
             return half * (efficiency.flash if work.kernel == "flash" else efficiency.attention)
+        if self.cudnn and work.kernel.endswith("depthwise"):
+            return self.fp32_flops * self.cudnn.depthwise_flops
+        share = self.cudnn.convolution if self.cudnn and work.kernel == "convolution" else 1
         if work.width <= 2:
-            return half
-        if self.tf32_flops is None:
-            return self.fp32_flops * efficiency.fp32_matmul
-        return half * self.tf32_flops / self.half_flops
+            return half * share
+        if work.kernel not in self.tf32_flops:
+            return self.fp32_flops * efficiency.fp32_matmul * share
+        return half * share * self.tf32_flops[work.kernel] / self.half_flops
 
 
 class Costs(NamedTuple):
@@ -145,9 +194,9 @@ def span_costs(
             else:
                 waiting += count * (scaled(work, *work.moved_bytes) / rate)
             continue
-        seconds = scaled(work, *work.moved_bytes) / (hardware.memory_bytes_per_s * efficiency.memory)
+        seconds = hardware.memory_seconds(work, scaled(work, *work.moved_bytes))
         if work.flops:
-            flops = scaled(work, work.flops) * (1 if work.kernel == "matmul" else keys)
+            flops = scaled(work, work.flops) * (keys if work.kernel in _ATTENTION else 1)
             seconds = np.maximum(seconds, flops / hardware.flops(work))
         busy += count * (seconds + efficiency.kernel_s)
         launches += count

@@ -65,7 +65,11 @@ class Contention:
         with self._sampling(uuids) as samples:
             record, budget = run(), target.budget
         if not _has_failed(record, budget):
-            return record
+            # What another process took may have passed for the trial's context. A second trial starts from there.
+            is_inflated = uuids and _counted_as_its_own(
+                record, [samples[0], self._settled(uuids, samples[0])], budget
+            )
+            return self.undisturbed(target, run, repeats - 1) if is_inflated and repeats else record
         samples.append(self._settled(uuids, samples[0]))
         if target.virtual or budget.ram_bytes is None:  # Then a trial is held to what is free.
             budget = budget.replace(ram_bytes=self._free_bytes)
@@ -183,8 +187,15 @@ def _short_of_vram(record: Record, samples: Sequence[Sample], budget: Budget) ->
         return (
             f"{names} left only {format_size(room)} of the {format_size(limit)} of VRAM that a trial may take"
         )
-    # Without NVML's figure for it, a trial takes what others add to the card for its own context.
-    taken = (known[0].vram_bytes or 0) - room
+    return _counted_as_its_own(record, known, budget)
+
+
+def _counted_as_its_own(record: Record, samples: Sequence[Sample], budget: Budget) -> str | None:
+    """Without NVML's figure for it, a trial takes what others add to the card for its own context."""
+    if (limit := budget.vram_limit_bytes) is None or budget.card is None:
+        return None
+    least = min(samples, key=lambda sample: sample.vram_bytes or 0)
+    taken, names = (samples[0].vram_bytes or 0) - (least.vram_bytes or 0), _names(least.on_cards)
     context = max((peak.context_bytes or 0 for peak in record.peaks()), default=0)
     if limit * TOLERANCE < taken < 2 * (context - budget.card.context_bytes):
         return f"{names} took {format_size(taken)} of VRAM during a trial, which was counted as the trial's"

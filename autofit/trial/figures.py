@@ -91,6 +91,8 @@ def _ram_bytes(trial: Trial, record: Record, phase: str) -> int:
             + copies * untouched_bytes
             + (budget.gpus - copies) * min(max(in_training, default=0), untouched_bytes)
         )
+    else:  # At worst, all that is paged is in RAM.
+        ram_bytes += sum(max((peak.paged_bytes for peak in peaks), default=0) for peaks in by_rank)
     return ram_bytes + seen.piled_ram_bytes * budget.gpus if phase == "evaluation" else ram_bytes
 
 

@@ -17,6 +17,7 @@ from autofit.devices.libraries import DEEPSPEED
 from autofit.devices.virtual import card
 from autofit.errors import AutofitError, BadInput, Unsupported
 from autofit.hardware.nccl import nccl_bytes
+from autofit.hardware.nvml import visible
 from autofit.hardware.resolve import Target
 from autofit.hooks import lookout, startup, variables
 from autofit.inject.intercept import Changes
@@ -36,7 +37,7 @@ from autofit.source import fetch_weights
 from autofit.trial.failures import Ending
 from autofit.trial.inputs import Inputs
 from autofit.trial.run import Trial
-from autofit.trial.sandbox import Sandbox
+from autofit.trial.sandbox import Sandbox, refuse_to_escape
 from autofit.trial.watch import HOOKED_FILE, Record, Watch
 
 # bitsandbytes is not among them: its import initialises CUDA, which does not survive a fork.
@@ -83,7 +84,7 @@ class ForkLauncher(Launcher):
     fresh_modes: tuple[Mode, ...] = ("train",)
 
     def __init__(self, target: Target, deadline: Deadline) -> None:
-        self.target, env = target, {variables.VISIBLE: ",".join(gpu.uuid for gpu in target.gpus)}
+        self.target, env = target, visible(target.gpus)
         if target.virtual:
             if reason := card.why_unavailable():
                 raise AutofitError(f"{reason}; leave out --device virtual to predict without it")
@@ -178,6 +179,7 @@ class CommandLauncher(Launcher):
 
     def follow(self, trial: Trial, plan: Plan, time_limit_s: float) -> Record:
         start_ns, (command, env) = time.time_ns(), self._command(plan)
+        refuse_to_escape(command[0])
         with closing(Sandbox(trial.target, self.server.folder, plan.folder)) as sandbox:
             if not sandbox.is_confined and (reason := why_unsafe(command)):
                 raise Unsupported(f"the command was not run: {reason}")
@@ -212,7 +214,7 @@ class CommandLauncher(Launcher):
 
     def _environment(self, trial: Trial, plan: Plan, sandbox: Sandbox) -> dict[str, str]:
         target, budget = trial.target, trial.target.budget
-        env = {**plan.write(), variables.VISIBLE: ",".join(gpu.uuid for gpu in target.gpus)}
+        env = plan.write() | visible(target.gpus)
         if target.virtual:
             if sys.platform != "linux":
                 raise AutofitError(f"the virtual GPU needs Linux; run this on a machine with a {budget.gpu}")
@@ -224,5 +226,5 @@ class CommandLauncher(Launcher):
             env |= {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
         env |= lookout.environment(plan.folder / HOOKED_FILE, cache_folder("hooks"), os.environ | env)
         env |= startup.environment("autofit.inject.install:install", base=os.environ | env)
-        held = {**sandbox.variables, **trial.setup.env, variables.VISIBLE: env[variables.VISIBLE]}
+        held = {**sandbox.variables, **trial.setup.env, **{name: env[name] for name in visible(())}}
         return env | variables.environment(held, os.environ | env)

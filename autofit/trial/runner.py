@@ -9,6 +9,7 @@ from autofit.errors import AutofitError
 from autofit.hardware.nvml import read_use
 from autofit.inject.events import Note, Observations
 from autofit.inject.plan import Mode, Plan
+from autofit.sizes import format_size
 from autofit.trial.contention import Contention
 from autofit.trial.figures import candidate_of
 from autofit.trial.launchers import Launcher
@@ -47,6 +48,7 @@ class Runner:
 
     def whole_run(self, trial: Trial, export: Path | None = None) -> Run:
         """Train, evaluate and save; then resume in a new process; then load what was saved."""
+        self._require_disk(trial)
         records = [self._trial_to_resume(trial) or self._first_start(trial, "train", export)]
         self._last, seen, note = None, records[0].observations, None
         modes: list[Mode] = ["resume"]
@@ -65,6 +67,22 @@ class Runner:
         verified = has_ended and run.candidate.fits and run.candidate.evidence == "measured"
         notes = (*run.notes, note) if note and run.candidate.fits else run.notes
         return replace(run, candidate=run.candidate.replace(whole_run=True, verified=verified), notes=notes)
+
+    def _require_disk(self, trial: Trial) -> None:
+        """A checkpoint holds the optimizer's state and the weights that train, which are half as large as Adam's."""
+        if trial.predicted is None or trial.target.virtual:
+            return
+        parts = [
+            trial.predicted.breakdown,
+            *([trial.predicted.ram_breakdown] if trial.target.budget.on_gpu else []),
+        ]
+        needed_bytes = sum(part.get("optimizer", 0) for part in parts) * 3 // 2
+        shutil.rmtree(self._output, ignore_errors=True)
+        if needed_bytes > (free_bytes := shutil.disk_usage(self._output.parent).free):
+            raise AutofitError(
+                f"the whole run saves a checkpoint of at least {format_size(needed_bytes)}, and the disk that holds "
+                f"{self._output.parent.parent} has {format_size(free_bytes)} free; make room, or point TMPDIR to another"
+            )
 
     def _trial_to_resume(self, trial: Trial) -> Record | None:
         """A command's trial has evaluated and saved, so resuming from it leaves only a full step to take."""
@@ -105,7 +123,8 @@ class Runner:
 
     def _plan(self, trial: Trial, mode: Mode, folder: Path, export: Path | None) -> Plan:
         target, budget = trial.target, trial.target.budget
-        cards = () if target.virtual else target.gpus
+        # What is free of unified memory also moves with the page cache, so it says nothing of a context.
+        cards = [] if target.virtual else [gpu for gpu in target.gpus if not gpu.unified_memory]
         used_bytes = {gpu.uuid: gpu.total_bytes - gpu.free_bytes for gpu in cards}
         for gpu, use in zip(cards, read_use(list(used_bytes)), strict=False):
             used_bytes[gpu.uuid] = gpu.total_bytes - use.free_bytes

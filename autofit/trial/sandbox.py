@@ -1,13 +1,16 @@
 """Where a trial of a command may write: its scratch folder, autofit's kernel caches and the download caches."""
 
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from autofit.cache import cache_folder
+from autofit.errors import BadInput
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import Target
 from autofit.inject.sandbox.confine import confine, landlock_version
@@ -31,6 +34,35 @@ _COMPILED_CACHES = {
 }
 # NVIDIA's MPS and HAMi keep these in /tmp, whatever TMPDIR says.
 _GPU_SHARING = ("/tmp/nvidia-mps", "/tmp/vgpulock")
+# These have a daemon or another machine start the program, or need privileges that the sandbox withholds.
+_ESCAPING = (
+    "srun",
+    "sbatch",
+    "salloc",
+    "apptainer",
+    "singularity",
+    "enroot",
+    "docker",
+    "podman",
+    "ssh",
+    "pdsh",
+)
+
+
+def refuse_to_escape(program: str) -> None:
+    if (name := Path(program).name) in _ESCAPING:
+        raise BadInput(
+            f"a trial cannot watch what {name} starts, or keep it from your files; "
+            f"start autofit inside, as in `{name} … autofit -- python train.py`"
+        )
+
+
+@lru_cache
+def _start_cuda_once() -> None:
+    """The first use of CUDA since a boot may run nvidia-modprobe, which is setuid, and the sandbox forbids that."""
+    code = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
+    with suppress(subprocess.TimeoutExpired):
+        subprocess.run([sys.executable, "-IS", "-c", code], capture_output=True, timeout=60, check=False)
 
 
 class Sandbox:
@@ -63,6 +95,8 @@ class Sandbox:
         children.AT_END[:] = [self.close]
         if not self.is_confined:
             return children.execute(list(command), env, log)
+        if self._on_card:
+            _start_cuda_once()
         writable = [*self.scratch, *_files_of_the_driver()] if self._on_card else self.scratch
         growing = [str(cache.root) for cache in self._caches if not Path.cwd().is_relative_to(cache.root)]
         return children.execute(list(command), env, log, partial(confine, writable, growing))

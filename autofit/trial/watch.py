@@ -29,6 +29,7 @@ from autofit.trial import failures, log
 from autofit.trial.failures import Ending
 from autofit.trial.inputs import Inputs
 from autofit.trial.run import Trial
+from autofit.trial.sandbox import refuse_to_escape
 
 E = TypeVar("E", bound=Event)
 
@@ -97,7 +98,8 @@ class Watch:
         self._oom_kills = cgroup_oom_kills()
         self._active = (0.0, 0.0, -1)
         # A trial never gets more than is free. A virtual card's RAM is only counted, and reloading is no training.
-        self._limit_bytes, budget_bytes = free_ram_bytes(), trial.target.budget.ram_limit_bytes
+        self._free_bytes = self._limit_bytes = free_ram_bytes()
+        budget_bytes = trial.target.budget.ram_limit_bytes
         if budget_bytes and plan.device != "virtual" and plan.mode != "reload":
             self._limit_bytes = min(budget_bytes, self._limit_bytes + status_bytes(server.pid, "RssAnon"))
 
@@ -134,14 +136,27 @@ class Watch:
                     limit = format_size(self._limit_bytes)
                     return Ending("host_oom", f"the watchdog stopped it at {limit} of RAM, in {record.phase}")
                 time.sleep(POLL_S)
+            if self._pool_bytes() > self._limit_bytes:
+                limit = format_size(self._limit_bytes)
+                return Ending(
+                    "host_oom", f"the watchdog stopped it at {limit} of unified memory, in {record.phase}"
+                )
             if sum(-1 if one.has_ended else 1 for one in record.of(ReadsData)):
                 start = time.monotonic()
             if stuck := self._why_stuck(family, time.monotonic() - start):
                 return Ending("timeout", stuck)
 
+    def _pool_bytes(self) -> int:
+        """With unified memory the card's tensors are in RAM too, though in no process's resident size."""
+        is_one_pool = self.plan.device == "cuda" and self.trial.target.budget.unified_memory
+        return self._free_bytes - free_ram_bytes() if is_one_pool else 0
+
     def _why_stuck(self, family: list[psutil.Process], elapsed_s: float) -> str | None:
         if self.trial.is_command and (reason := self._lookout.why_unhooked(family)):
             raise AutofitError(f"the command was stopped, since it would train unwatched: {reason}")
+        for process in family if self.trial.is_command else ():
+            with suppress(psutil.Error):
+                refuse_to_escape(process.name())
         if elapsed_s > self.time_limit_s:
             return f"still in {self.record.phase} after {self.time_limit_s:g} s: it hangs, or needs a longer --trial-timeout"
         busy_s, written_bytes = sum(tree.cpu_seconds(family).values()), 0
@@ -165,7 +180,10 @@ class Watch:
             time.sleep(GRACE_S)
             self._read_events()
         finished, scratch = self.record.of(Finished), str(self.server.folder.parent)
-        endings = [failures.from_error(error, scratch) for error in self.record.of(Raised)]
+        endings = [
+            failures.from_error(error, scratch, log.text_of(self.plan.log))
+            for error in self.record.of(Raised)
+        ]
         endings += [Ending(one.outcome, one.reason) for one in finished if one.outcome != "fits"]
         if status is not None:
             endings.insert(0, self._from_exit(status))

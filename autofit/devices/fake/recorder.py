@@ -205,7 +205,7 @@ class FakeRecorder(TorchDispatchMode):
         else:
             result = map_arguments(Output, make, plan.result)
         if on_card and plan.work and plan.work[-1].kernel == "matmul":
-            self._take_workspace(op)
+            self._take_workspace()
         is_causal = plan.work and plan.work[0].mask_bytes and "backward" not in op.__name__
         if is_causal and (block := block_of(result[1])) is not None:  # Only the backward pass reads this one.
             self.trace.masks[block] = plan.work[0].mask_bytes
@@ -236,10 +236,10 @@ class FakeRecorder(TorchDispatchMode):
             work = work._replace(kernel="host")
         self.span.work[work] += 1
 
-    def _take_workspace(self, op: Operator) -> None:
+    def _take_workspace(self) -> None:
         """cuBLAS keeps one for each thread, and autograd has a thread of its own."""
         thread = self.span.phase == "backward"
-        if self.card and thread not in self._workspaces and "convolution" not in op.__name__:
+        if self.card and thread not in self._workspaces:
             self._workspaces.add(thread)
             self.reserve(kernels.blas_workspace_bytes(self.card), Place.DEVICE, "workspace")
 

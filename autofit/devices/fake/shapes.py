@@ -11,6 +11,7 @@ from autofit.hardware.cards import Card
 from autofit.nested import Args, Keywords, Operator, map_nested, tensors_in
 from autofit.trace import kernels
 from autofit.trace.base import Work
+from autofit.trace.convolutions import Convolution
 
 aten = torch.ops.aten
 META = torch.device("meta")
@@ -161,6 +162,9 @@ _OWN_SHAPES: dict[object, Callable[..., object]] = {
     "bitsandbytes::int8_vectorwise_quant": _int8_rows,
     "bitsandbytes::int8_mixed_scaled_mm": _int8_product,
     aten._scaled_dot_product_efficient_attention_backward.default: _efficient_backward,
+    # The meta kernel forgets that channels come last.
+    aten.convolution.default: lambda *args: Convolution.of(args).results(),
+    aten.convolution_backward.default: lambda *args: Convolution.of(args).results(),
     aten._grouped_mm.default: _grouped_mm,
     aten.histc.default: lambda values, bins=100, *_, **__: values.new_empty(bins),
 }

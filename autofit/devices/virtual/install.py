@@ -19,7 +19,7 @@ from autofit.hooks.upstream import attribute, lookup, replace, wrap
 
 def install() -> None:
     # A launcher's helper may have no torch, and a dry run hides the cards.
-    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or find_spec("torch") is None:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or find_spec("torch") is None:
         return
     os.environ["AUTOFIT_VIRTUAL_FOLDER"] = os.environ.get("AUTOFIT_VIRTUAL_FOLDER") or tempfile.gettempdir()
     os.environ["TRITON_LIBCUDA_PATH"] = str(library.load(Path(os.environ["AUTOFIT_VIRTUAL_CACHE"])))
@@ -39,12 +39,10 @@ def _module(name: str) -> ModuleType:
     return import_module(f"autofit.devices.virtual.{name}")
 
 
-def _on_torch(torch: ModuleType) -> None:
-    # There is no cuDNN here, so convolutions and attention take torch's other kernels.
-    torch.backends.cudnn.enabled = False
-    torch.backends.cuda.enable_cudnn_sdp(False)
+def _on_torch(_: ModuleType) -> None:
     lookup("torch.cuda:_lazy_call")(_note_architectures)  # Asking now would spoil this process for forks.
     _module("values").register()
+    _module("cudnn").register()
     _module("weights").skip_pickled_data()
     wrap("torch.distributed.distributed_c10d:_new_process_group_helper", _without_gloo)
     wrap("torch.nn.parallel.distributed:DistributedDataParallel.forward", _after_the_watchdog)

@@ -177,6 +177,11 @@ def _fill(tensor: Tensor, value: complex) -> None:
         torch.ops.aten.fill_.Scalar.redispatch(_CPU, _on_cpu(tensor), value)
 
 
+def blank(tensor: Tensor) -> None:
+    """For the result of a kernel that did not run."""
+    _fill(tensor, 0)
+
+
 # What each kind of operator does.
 
 

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from autofit.hooks.startup import when_imported, wrap_when_imported
 from autofit.hooks.upstream import wrap
 from autofit.inject.events import Note, Observations
-from autofit.inject.facts import describe_weights
+from autofit.inject.facts import describe_weights, tf32_as_it_is
 from autofit.inject.observe.batches import WorstBatches
 from autofit.inject.observe.observer import EVALUATION_BATCHES, FEWEST_TIMED, STEADY_STEP, Observer
 from autofit.inject.plan import Plan
@@ -159,7 +159,7 @@ class Loop:
         if id(optimizer) != self._first_optimizer or not self.passes:
             return
         self.observer.check_devices(self._devices)
-        arguments = dict(zip(BATCH_ARGUMENTS, (self._rows, self.passes), strict=True))
+        arguments = dict(zip(BATCH_ARGUMENTS, (self._rows, self.passes), strict=True)) | tf32_as_it_is()
         self.plan.report(Observations(setup=Setup(training=arguments), world_size=self.plan.processes))
         if self.observer.model is not None and not self.observer.applied:
             self.plan.report(Observations(model=describe_weights(self.observer.model)))
