@@ -7,7 +7,9 @@ import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
+import torch
 from checks import Check, Skipped, at_most
 from on_card import SCRIPTS
 from scores import Pair, Row, errors, percentiles, spread
@@ -58,7 +60,8 @@ class PublishedProgram:
         file = cache and cache / hashlib.sha256(json.dumps(self.row, sort_keys=True).encode()).hexdigest()
         if file and file.exists():
             return pickle.loads(file.read_bytes())
-        with Fake(self.budget) as device:
+        # LoKr skips a layer unless a random number is above 0, and a dry run has no random numbers.
+        with Fake(self.budget) as device, mock.patch.object(torch, "rand", torch.ones):
             device.enter(self.setup)
             published_loop.train(self.row, device.name, 2, device.mark)
         if file:

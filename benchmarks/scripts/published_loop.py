@@ -20,8 +20,6 @@ Mark = Callable[[str, int, int], None]
 TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 # The names of GPUMemNet's and NVIDIA's nets in timm and torchvision.
 RENAMED = {"Xception": "legacy_xception", "mobilenetV2": "mobilenet_v2", "ResNet-50": "resnet50"}
-# AdaLoRA insists on a schedule. LoKr skips a layer unless a random number, which a dry run reads as 0, is above this.
-NEEDED_BY_METHOD = {"ADALORA": {"total_step": 1000}, "LOKR": {"module_dropout": -1.0}}
 
 
 class Loop(NamedTuple):
@@ -86,7 +84,7 @@ def flux(settings: Settings, device: str) -> Loop:
     if settings["use_gc"]:
         model.enable_gradient_checkpointing()
     if settings["method"] != "full":
-        more = NEEDED_BY_METHOD.get(settings["method"], {})
+        more = {"total_step": 1000} if settings["method"] == "ADALORA" else {}
         config = peft.get_peft_config({"peft_type": settings["method"], **settings["adapter"], **more})
         model = peft.get_peft_model(model, config, autocast_adapter_dtype=settings["autocast_adapter_dtype"])
     rows, patches, words = (
