@@ -183,7 +183,7 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 class Builder:
     """The user's functions that make a model, its batches and its loss. It is never stored."""
 
-    build: Callable[[], Any]
+    build: Callable[..., Any]
     # None where `build` returns a Trainer.
     batch: Callable[[int, int], Any] | None
     loss_fn: Callable[[Any, Any], Any] | None = None

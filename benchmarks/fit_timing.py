@@ -55,16 +55,16 @@ PRIORS = {
     # Its cache is twelve times Ampere's, so more of its work never reaches the memory.
     "ada": Efficiency(0.7, 0.7, 400, 0.7, 0.35, 0.4, 0.85, 4e-6, 15e-6),
     "hopper": Efficiency(0.7, 0.7, 300, 0.55, 0.3, 0.4, 0.75, 4e-6, 15e-6),
-    "cudnn": Cudnn(0.8, 1, 0.6, 0.5, 1, 1, 5e11, 0.2),
+    "cudnn": Cudnn(0.8, 1, 0.6, 0.5, 0.1, 0.1, 1, 1, 5e11, 0.2),
 }
 # How far each constant may plausibly be from its prior, as a standard deviation of its logarithm.
 SPREADS = {
     Efficiency: Efficiency(0.2, 0.2, 0.3, 0.3, 0.5, 0.5, 0.15, 0.5, 0.5),
-    Cudnn: Cudnn(0.3, 0.5, 0.7, 0.7, 0.4, 0.4, 1, 0.7),
+    Cudnn: Cudnn(0.3, 0.5, 0.7, 0.7, 1, 1, 0.4, 0.4, 1, 0.7),
 }
 CEILINGS = {
     Efficiency: Efficiency(0.95, 0.95, 1000, 1, 1, 0.95, 1.5, 1, 1),
-    Cudnn: Cudnn(1.2, 3, 1.4, 1.4, 2, 2, 1e13, 1),
+    Cudnn: Cudnn(1.2, 3, 1.4, 1.4, 1, 1, 2, 2, 1e13, 1),
 }
 # The scatter of one run's log time. Beyond it a residual counts linearly.
 NOISE = 0.1

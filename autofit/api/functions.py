@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, TypeAlias, Unpack
 
 from autofit.api import calls, checking
 from autofit.api.call import Call, given_builder, tokenizer_name, with_builder
@@ -25,7 +25,7 @@ from autofit.source import exists, locate_tokenizer
 from autofit.trial.caller import Caller
 
 # A model by its name or loaded, a Trainer, or a function that builds either.
-Model = str | os.PathLike[str] | Callable[..., Any] | Trainer
+Model: TypeAlias = str | os.PathLike[str] | Callable[..., Any] | Trainer
 Folder = str | os.PathLike[str]
 
 

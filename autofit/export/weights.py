@@ -36,7 +36,7 @@ def stored_dtype(workload: Workload) -> torch.dtype:
     file = next(
         filter(None, (optional_file(workload.model, name, workload.revision) for name in names)), None
     )
-    return get_state_dict_dtype(load_state_dict(str(file), "meta")) if file else torch.float32  # type: ignore[no-any-return]
+    return get_state_dict_dtype(load_state_dict(str(file), "meta")) if file else torch.float32
 
 
 def rounded(values: torch.Tensor, dtype: torch.dtype, generator: torch.Generator | None) -> torch.Tensor:

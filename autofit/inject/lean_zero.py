@@ -18,7 +18,7 @@ import torch
 from autofit.hooks.upstream import attribute, lookup, wrap
 
 # The releases whose use of those buffers was read, and is tested. Others keep their own.
-_KNOWN_FROM, _KNOWN_BELOW = (0, 20, 3), (0, 21)
+_KNOWN_FROM, _KNOWN_BELOW = (0, 20, 4), (0, 21)
 # Flattening in RAM takes two copies of the weights for each rank, which up to here is less than training takes.
 _MOST_RANKS_IN_RAM = 2
 

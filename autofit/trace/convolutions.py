@@ -18,6 +18,8 @@ from autofit.trace.base import Work
 
 # Tensor cores take a group's channels in tiles of this many, however few there are.
 _CHANNEL_TILE = 16
+# cuDNN has kernels for groups of these widths, and other narrow groups are many times slower.
+_GROUP_WIDTHS = (4, 8, 16, 32)
 
 
 class Convolution(NamedTuple):
@@ -105,6 +107,8 @@ class Convolution(NamedTuple):
         flops = 2 * places * math.prod(self.weight.shape[1:])
         if self.is_depthwise:
             each = [Work("planar-depthwise" if self.is_planar else "depthwise", width, flops, moved)]
+        elif self.groups > 1 and self.weight.shape[1] not in _GROUP_WIDTHS and self.weight.shape[1] % 64:
+            each = [Work("planar-grouped" if self.is_planar else "grouped", width, 0, moved)]
         else:
             channels = self.weight.shape[1]
             product = Work("convolution", width, flops * round_up(channels, _CHANNEL_TILE) // channels, moved)

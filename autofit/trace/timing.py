@@ -44,6 +44,8 @@ class Cudnn:
     reorder: float
     depthwise: float
     planar_depthwise: float
+    grouped: float
+    planar_grouped: float
     norm: float
     planar_norm: float
     # A planar batch norm gives each channel to one block of threads, so a larger card does not get through more.
@@ -53,14 +55,14 @@ class Cudnn:
 
 
 # benchmarks/fit_timing.py fits these too.
-CUDNN = Cudnn(0.8, 0.7, 0.6, 0.5, 1.0, 1.0, 5e11, 0.2)
+CUDNN = Cudnn(1.2, 1.39, 0.612, 0.562, 0.0685, 0.169, 1.31, 1.42, 6.3e11, 0.209)
 # By GPU generation. benchmarks/fit_timing.py fits them to published runs; docs/accuracy.md has the fit.
 EFFICIENCY = {
     "volta": Efficiency(0.665, 0.8, 120, 0.5, 0.3, 0.4, 0.692, 6.85e-6, 16.4e-6),
     "turing": Efficiency(0.949, 0.635, 76.3, 0.5, 0.325, 0.261, 0.66, 10.1e-6, 15e-6),
-    "ampere": Efficiency(0.81, 0.734, 200, 0.7, 0.35, 0.4, 0.68, 7.82e-6, 12.8e-6),
-    "ada": Efficiency(0.81, 0.734, 200, 0.7, 0.35, 0.4, 0.68, 7.82e-6, 12.8e-6),
-    "hopper": Efficiency(0.81, 0.734, 200, 0.7, 0.35, 0.4, 0.68, 7.82e-6, 12.8e-6),
+    "ampere": Efficiency(0.803, 0.737, 200, 0.724, 0.35, 0.4, 0.665, 6.79e-6, 12.5e-6),
+    "ada": Efficiency(0.779, 0.56, 400, 0.747, 0.35, 0.4, 0.795, 7.78e-6, 15.8e-6),
+    "hopper": Efficiency(0.695, 0.7, 300, 0.52, 0.3, 0.4, 0.73, 5.7e-6, 15e-6),
 }
 # A CPU's figures only have to order the first trials, which then correct them.
 CPU_EFFICIENCY = Efficiency(1, 1, math.inf, 0.6, 0.6, 0.6, 1, 15e-6, 0)
@@ -134,7 +136,7 @@ class Hardware:
         if work.kernel == "reorder":
             is_needed = self.has_tensor_cores if work.width <= 2 else "convolution" in self.tf32_flops
             return seconds / self.cudnn.reorder if self.cudnn and is_needed else np.zeros_like(seconds)
-        if self.cudnn is None or not work.kernel.endswith(("norm", "depthwise")):
+        if self.cudnn is None or not work.kernel.endswith(("norm", "depthwise", "grouped")):
             return seconds
         seconds /= getattr(self.cudnn, work.kernel.replace("-", "_"))
         if work.kernel == "planar-norm":

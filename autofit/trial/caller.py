@@ -25,6 +25,7 @@ from autofit.hardware.cards import card_for
 from autofit.hardware.machine import Gpu, Machine, probe
 from autofit.hardware.nvml import name_process, read_use
 from autofit.hardware.resolve import Target
+from autofit.hooks.upstream import lookup
 from autofit.process.deadline import Deadline
 from autofit.process.fork_server import ForkServer, on_disk
 from autofit.process.snapshot import SMALL_BYTES, InMemory, Parcel, Storage, Storages, bytes_of, store
@@ -194,7 +195,9 @@ class Caller:
             ram_kept_bytes=own_bytes - _size(self._movable("cpu")),
         )
         used = range(torch.cuda.device_count()) if _has_started_cuda() else ()
-        indexes = {uuid_of(index): index for index in used if torch._C._cuda_hasPrimaryContext(index)}
+        indexes = {
+            uuid_of(index): index for index in used if lookup("torch._C:_cuda_hasPrimaryContext")(index)
+        }
         gpus = [self._card(gpu, indexes[gpu.uuid]) if gpu.uuid in indexes else gpu for gpu in machine.gpus]
         return machine.replace(gpus=tuple(gpus))
 
