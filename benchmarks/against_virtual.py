@@ -14,17 +14,15 @@ from typing import NamedTuple
 
 import fixed_cases
 import needs
-from cases import Case, draw
+from cases import Case, draw, draw_offloaded
 from checks import Check, at_least, at_most, conclude, parser_for
 from processes import shared_helpers
 
 import autofit
 
-# For these the dry run assumes cuDNN, while the virtual GPU runs torch's own convolutions.
-CONVOLUTIONAL_TASKS = ("image-classification", "speech-seq2seq")
-# By kind of case: the most that allocated bytes may be too high, and that reserved bytes may be too low.
-# 5% is the headroom that a search leaves. The other kinds have known gaps, which docs/accuracy.md describes.
-LIMITS = {"most cases": (0.02, 0.05), "convolutions": (0.02, 0.1), "ZeRO-3": (0.1, 0.1)}
+OFFLOAD_CASES = 42
+# What a search leaves free.
+HEADROOM = 0.05
 
 
 class Errors(NamedTuple):
@@ -62,12 +60,6 @@ def compare(case: Case, folder: Path) -> Errors | str:
     return outcome
 
 
-def kind_of(case: Case) -> str:
-    if case.options.get("pin", case.options).get("zero") == 3:
-        return "ZeRO-3"
-    return "convolutions" if case.options.get("task") in CONVOLUTIONAL_TASKS else "most cases"
-
-
 def checks(compared: list[Errors]) -> Iterator[Check]:
     cases, allocated, reserved = zip(*compared, strict=True)
     print(f"{len(cases)} cases of {len({case.config['model_type'] for case in cases})} architectures")
@@ -80,11 +72,8 @@ def checks(compared: list[Errors]) -> Iterator[Check]:
     close = statistics.mean(error >= -0.03 for error in reserved)
     yield at_least("reserved bytes, cases at most 3% too low", close, 0.95, ".1%")
     yield at_most("reserved bytes, the most too high", max(reserved), 0.2, ".1%")
-    for kind, (too_high, too_low) in LIMITS.items():
-        if some := [one for one in compared if kind_of(one.case) == kind]:
-            highest, lowest = max(one.allocated for one in some), min(one.reserved for one in some)
-            yield at_most(f"{kind}: allocated bytes, the most too high", highest, too_high, ".1%")
-            yield at_least(f"{kind}: reserved bytes, the most too low", lowest, -too_low, ".1%")
+    yield at_most("allocated bytes, the most too high", max(allocated), 0.02, ".1%")
+    yield at_least("reserved bytes, the most too low", min(reserved), -HEADROOM, ".1%")
 
 
 def main() -> Iterator[Check]:
@@ -95,7 +84,11 @@ def main() -> Iterator[Check]:
     needs.virtual_gpu()
     cases = [
         case
-        for case in (*fixed_cases.CASES, *draw(options.count, options.seed))
+        for case in (
+            *fixed_cases.CASES,
+            *draw(options.count, options.seed),
+            *draw_offloaded(OFFLOAD_CASES, options.seed),
+        )
         if options.only.search(case.name)
     ]
     with tempfile.TemporaryDirectory() as folder, shared_helpers():

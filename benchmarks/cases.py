@@ -59,6 +59,47 @@ def draw(count: int, seed: int = 0) -> list[Case]:
     return cases
 
 
+def draw_offloaded(count: int, seed: int = 0) -> list[Case]:
+    """Each keeps its optimizer in RAM. Lengths are short too, and a part has DeepSpeed's own defaults."""
+    chance, cases = random.Random(seed), []
+    models = [(task, kind) for task in ("causal-lm", "masked-lm", "seq2seq") for kind in ARCHITECTURES[task]]
+    for number in range(count):
+        (task, kind), card = chance.choice(models), chance.choice(CARDS)
+        zero, ranks, size = (
+            (0, 2, 3, 3, 1, 2, 3)[number % 7],
+            chance.choice((1, 1, 1, 2, 4)),
+            chance.choice((1, 2, 4)),
+        )
+        has_defaults = chance.random() < 0.5
+        pin = {
+            "method": chance.choice(("full", "full", "full", "lora")),
+            "precision": chance.choice(("fp32", *["fp16" if card in ("t4", "v100") else "bf16"] * 3)),
+            "batch_size": size,
+            "checkpointing": chance.choice(("off", "full")),
+            "zero": zero,
+            "offload": chance.choice(("optimizer", "optimizer", "all")) if zero == 3 else "optimizer",
+            "pin_memory": "on" if has_defaults else "off",
+            "sub_group": "large" if has_defaults and zero == 3 else "fitted",
+        }
+        options = {
+            "task": task,
+            "gpu": card,
+            "gpus": ranks,
+            "seq_len": chance.choice((16, 32, 128, 512)),
+            "pin": pin,
+        }
+        options |= {"effective_batch": size * ranks * chance.choice((1, 2, 4))}
+        options |= (
+            {"stock": True}
+            if zero and has_defaults and pin["method"] == "full" and chance.random() < 0.5
+            else {}
+        )
+        cases.append(
+            Case(f"offload-{number}-{kind}", {"model_type": kind, **ARCHITECTURES[task][kind]}, options)
+        )
+    return cases
+
+
 def _options(task: str, chance: random.Random) -> dict[str, Any]:
     def pick(**weights: int) -> str:
         return chance.choices(list(weights), list(weights.values()))[0].replace("_", "-")

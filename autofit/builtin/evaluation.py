@@ -138,7 +138,7 @@ class _Evaluation:
     def _predict(self, batch: Batch) -> tuple[float, int, list[Any]]:
         """The batch's mean loss, how many terms that has, and the answers."""
         trainer, task, name = self._trainer, self._task, self._workload.task
-        count = task.count_scored(dict(batch)) if task else None
+        count: Any = task.count_scored(dict(batch)) if task else None
         has_answers = bool(task and task.new_head) or name == "embedding"
         # TRL would take the mean over all ranks, and so count repeated batches.
         with mock.patch.object(trainer.accelerator, "gather", lambda values: values):

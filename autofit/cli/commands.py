@@ -172,5 +172,4 @@ def sweep(options: Options, invocation: Invocation) -> int:
 def doctor(options: Options, invocation: Invocation) -> int:
     from autofit.cli.doctor import examine
 
-    examine(invocation)
-    return 0
+    return examine(invocation, bool(options.get("test")))

@@ -1,7 +1,11 @@
 """`autofit doctor`: this machine, its libraries, and each strategy's options on it."""
 
+from collections.abc import Iterator
 from contextlib import closing
 
+from rich.console import RenderableType
+
+from autofit.api.card_test import CardTest, Peaks, run_card_test
 from autofit.cache import LIBRARIES, cache_folder, library_versions
 from autofit.cli.invocation import Invocation
 from autofit.devices.virtual import card
@@ -26,9 +30,20 @@ _WILLING = ModelFacts(
     attention_kernels=("eager", "sdpa", "flash"),
     peft_task="CAUSAL_LM",
 )
+_CONSTANTS = {
+    "context_bytes": "CUDA context",
+    "half_tflops": "16-bit products, TFLOPS",
+    "fp32_tflops": "fp32 products, TFLOPS",
+    "tf32_tflops": "TF32 products, TFLOPS",
+    "memory_gbs": "memory, GB/s",
+    "pinned_gbs": "bus to pinned RAM, GB/s",
+    "pageable_gbs": "bus to other RAM, GB/s",
+    "workspace_share": "cuDNN's workspace, share",
+}
 
 
-def examine(invocation: Invocation) -> None:
+def examine(invocation: Invocation, tests: bool = False) -> int:
+    """Returns the exit status, which is 1 if a test has failed."""
     machine, job = probe(), Job(model="")
     target = resolve(job, machine, runs_trials=True)
     context = Context(job, target.budget, _WILLING)
@@ -45,11 +60,21 @@ def examine(invocation: Invocation) -> None:
         reason = option.unavailable or next((broken[name] for name in option.needs if name in broken), None)
         strategies.setdefault(key, {})[str(option.value)] = reason
     versions, no_virtual_gpu = dict.fromkeys(LIBRARIES) | library_versions(), card.why_unavailable()
+    with showing_progress() as progress:
+        test = run_card_test(machine, progress) if tests else None
+    status = int(test is not None and any(case.outcome == "failed" for case in test.cases))
     if invocation.as_json:
-        report = {"schema": SCHEMA, "machine": machine.model_dump(mode="json"), "libraries": versions}
+        # A test's report is sent to others, so it names no card by its id and nobody's processes.
+        private = {"gpus": {"__all__": {"uuid", "other_users", "nvlinks", "no_p2p_with"}}} if test else None
+        report = {
+            "schema": SCHEMA,
+            "machine": machine.model_dump(mode="json", exclude=private),
+            "libraries": versions,
+        }
+        report |= {"test": test.model_dump(mode="json")} if test else {}
         report["virtual_gpu"] = {"available": no_virtual_gpu is None, "reason": no_virtual_gpu}
         invocation.document = {**report, "strategies": strategies, "problems": problems}
-        return
+        return status
     gpus = [
         f"{gpu.name}, {format_size(gpu.free_bytes)} free of {format_size(gpu.total_bytes)}, "
         f"compute capability {gpu.capability[0]}.{gpu.capability[1]}"
@@ -74,3 +99,46 @@ def examine(invocation: Invocation) -> None:
     emit(stdout(), table_of(["strategy", "can run here"], rows, left=(0, 1)))
     emit(stdout(), line("\nCannot run here:"), *refused)
     emit(stdout(), *(line(f"Problem: {problem}", "bold red") for problem in problems))
+    emit(stdout(), *(_test_lines(test) if test else ()))
+    return status
+
+
+def _test_lines(test: CardTest) -> Iterator[RenderableType]:
+    if test.skipped:
+        yield line(f"\nNothing was tested, since {test.skipped}.")
+        return
+
+    def figure(name: str, value: float | None) -> str:
+        return (
+            "–" if value is None else format_size(int(value)) if name.endswith("bytes") else f"{value:,.3g}"
+        )
+
+    def tensors(peaks: Peaks | None) -> str:
+        return figure("bytes", peaks and peaks.allocated_bytes)
+
+    rows = [
+        [
+            _CONSTANTS[one.name],
+            figure(one.name, one.predicted),
+            figure(one.name, one.measured),
+            "yes" if one.kept else "no",
+        ]
+        for one in test.constants
+    ]
+    yield from ("", table_of([test.card or "", "predicted", "measured", "kept"], rows), "")
+    rows = [
+        [case.name, *map(tensors, (case.predicted, case.virtual, case.measured)), case.outcome]
+        for case in test.cases
+    ]
+    yield table_of(["peak of tensors in", "dry run", "virtual GPU", "measured", ""], rows)
+    yield ""
+    for case in (case for case in test.cases if case.reason):
+        yield line(
+            f"{case.outcome.capitalize()}, {case.name}: {case.reason}.",
+            "bold red" if case.outcome == "failed" else "",
+        )
+    yield from map(line, test.notes)
+    if any(one.measured is not None and not one.kept for one in test.constants):
+        yield line("A rate that is far from its card's is not kept, since the card may be busy or emulated.")
+    yield line("Predictions on this machine now use the constants that were kept.")
+    yield line("For a report to send in: autofit doctor --test --json > report.json")

@@ -93,6 +93,10 @@ VERIFY: list[Flag] = [
     ("vram", "SIZE", "Another budget for the virtual card."),
     JSON,
 ]
+DOCTOR: list[Flag] = [
+    ("test", None, "Check autofit against the card, and keep its measured constants."),
+    JSON,
+]
 SHOW = [VERBOSE, JSON]
 EXPORT: list[Flag] = [
     ("row", "N", "Its number in the table that `show` prints. Required."),

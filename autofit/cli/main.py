@@ -91,7 +91,7 @@ _add("run", _RUN, FOLDER, [])
 _add("show", "Print a stored search or sweep again.", FOLDER, flags.SHOW)
 _add("export", "Export another row of a search's table.", FOLDER, flags.EXPORT)
 _add("sweep", "Memory and speed across values.", MODEL, flags.SWEEP)
-_add("doctor", "What this machine has, and which strategies it can run.", None, [flags.JSON])
+_add("doctor", "What this machine has, and which strategies it can run.", None, flags.DOCTOR)
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str] | None]:

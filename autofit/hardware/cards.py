@@ -14,6 +14,22 @@ from autofit.hardware.machine import Gpu
 from autofit.sizes import GIB, MIB
 
 
+class Measured(Frozen):
+    """What `autofit doctor --test` found of a card. None where it could not tell."""
+
+    # What a training process holds outside torch's allocator.
+    context_bytes: int | None = None
+    # Of large matrix products, and of large copies on the card and over the bus.
+    half_tflops: float | None = None
+    fp32_tflops: float | None = None
+    tf32_tflops: float | None = None
+    memory_gbs: float | None = None
+    pinned_gbs: float | None = None
+    pageable_gbs: float | None = None
+    # cuDNN's workspace, as a share of the one that trace/convolutions.py expects.
+    workspace_share: float | None = None
+
+
 class Card(Frozen):
     """One model of GPU. Rates are nominal, dense peaks; cards.toml says where each figure comes from."""
 
@@ -38,6 +54,11 @@ class Card(Frozen):
     nvlink_gbs: float | None = None
     # Whether it has no memory of its own, and takes the machine's RAM.
     unified_memory: bool = False
+    measured: Measured = Measured()
+
+    @property
+    def workspace_share(self) -> float:
+        return 1.0 if self.measured.workspace_share is None else self.measured.workspace_share
 
     @property
     def multiprocessor_count(self) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from autofit.errors import AutofitError, BadInput
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import Card, card_for, find_card, is_model, typical_card
+from autofit.hardware.constants import as_measured
 from autofit.hardware.link import Link, assumed_link, parse_link, read_link
 from autofit.hardware.machine import Gpu, Machine
 from autofit.job import Job
@@ -63,7 +64,10 @@ def resolve(job: Job, machine: Machine, *, runs_trials: bool) -> Target:
         gpus = suitable[: job.gpus]
         budget = _this_machine(job, machine, gpus, runs_trials, notes)
     else:
-        card = named or (card_for(suitable[0])[0] if suitable else None)
+        card = named
+        if suitable:
+            own = as_measured(card_for(suitable[0])[0], machine)
+            card = (named or own).replace(measured=own.measured, context_bytes=own.context_bytes)
         budget = _other_machine(job, machine, card, notes)
     budget = budget.replace(gpus=job.gpus, nodes=job.nodes, headroom=job.headroom)
     if budget.unified_memory:
@@ -164,7 +168,8 @@ def _this_machine(job: Job, machine: Machine, gpus: Sequence[Gpu], trials: bool,
     if not gpus:
         return budget
     card, known = card_for(min(gpus, key=lambda gpu: gpu.capability))
-    if not known:
+    card = as_measured(card, machine)
+    if not (known or card.measured.half_tflops):
         notes.append(f"{card.name} is not in the table of cards, so predicted speeds are rough.")
     notes += [f"{gpu.name} is also used by {', '.join(gpu.other_users)}." for gpu in gpus if gpu.other_users]
     total, free = min(gpu.total_bytes for gpu in gpus), min(gpu.free_bytes for gpu in gpus)

@@ -6,6 +6,7 @@ The dry run and the virtual GPU have no cuDNN, and both go by this.
 from __future__ import annotations
 
 import math
+import os
 from typing import NamedTuple
 
 import torch
@@ -122,3 +123,8 @@ def batch_norm_work(values: Tensor, passes: int) -> Work:
     """It reads its inputs once for the statistics, and again to apply them."""
     is_planar = values.dim() > 2 and values.is_contiguous()
     return Work("planar-norm" if is_planar else "norm", values.element_size(), 0, (values.nbytes,) * passes)
+
+
+def workspace_share() -> float:
+    """In a process on the virtual GPU, what was measured of the card that it stands for."""
+    return float(os.environ.get("AUTOFIT_VIRTUAL_WORKSPACE_SHARE", 1))

@@ -26,6 +26,9 @@ class CardFeatures(Protocol):
     @property
     def multiprocessor_count(self) -> int: ...
 
+    @property
+    def workspace_share(self) -> float: ...
+
 
 class Scratch(NamedTuple):
     """The sizes of the blocks that a kernel takes before and after its outputs, and frees on returning."""
@@ -173,7 +176,9 @@ def scratch(
 ) -> Scratch:
     if card and outputs and _name(op) in _CONVOLUTIONS:
         call = Convolution.of(args)
-        return Scratch(call.copies(), (call.workspace_bytes(outputs[0], card.capability),))
+        return Scratch(
+            call.copies(), (int(call.workspace_bytes(outputs[0], card.capability) * card.workspace_share),)
+        )
     if card and _name(op) in _BY_CARD:
         return _BY_CARD[_name(op)](args, card)
     rule = (_CUDA if card else _ANY_DEVICE).get(_name(op))

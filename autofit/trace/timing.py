@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from autofit.hardware.budget import Budget
+from autofit.hardware.cards import Card, Measured
 from autofit.setup import Setup
 from autofit.trace.base import Trace, Work, steady_and_rest
 
@@ -73,6 +74,8 @@ HOST_BYTES_PER_S = 25e9
 NVME_BYTES_PER_S = 2e9
 NETWORK_BYTES_PER_S = 12.5e9
 PINNED_SHARE, PAGEABLE_SHARE, COLLECTIVE_SHARE = 0.75, 0.35, 0.7
+# Assumed: what one large copy on the card gets of its memory's nominal rate.
+COPY_SHARE = 0.85
 COLLECTIVE_LATENCY_S = 30e-6
 # Assumed: releasing the allocator's cache waits for the card, and the memory has to be mapped again.
 RETRY_S = 0.05
@@ -84,6 +87,40 @@ def generation(capability: tuple[int, int]) -> str:
         return "ada"
     firsts = {"hopper": (9, 0), "ampere": (8, 0), "turing": (7, 5)}
     return next((name for name, first in firsts.items() if capability >= first), "volta")
+
+
+def expected_rates(card: Card) -> Measured:
+    """What `autofit doctor --test` should find, going by the table of cards."""
+    card, efficiency = _as_rates(card.replace(measured=Measured()), EFFICIENCY[generation(card.capability)])
+    half_tflops = min(
+        card.half_tflops * efficiency.half_matmul, card.bandwidth_gbs * efficiency.flops_per_byte / 1e3
+    )
+    return Measured(
+        half_tflops=half_tflops,
+        fp32_tflops=card.fp32_tflops * efficiency.fp32_matmul,
+        tf32_tflops=half_tflops * card.tf32_tflops / card.half_tflops if card.has_tf32 else None,
+        memory_gbs=card.bandwidth_gbs * COPY_SHARE,
+        pinned_gbs=card.pcie_gbs * PINNED_SHARE,
+        pageable_gbs=card.pcie_gbs * PAGEABLE_SHARE,
+    )
+
+
+def _as_rates(card: Card, efficiency: Efficiency) -> tuple[Card, Efficiency]:
+    """The card with the peak rates that, at this efficiency, give what was measured of it."""
+    # Without tensor cores, 16-bit products run on the fp32 units.
+    scale = 1 if card.has_tensor_cores else efficiency.fp32_matmul / efficiency.half_matmul
+    card, measured = card.replace(half_tflops=card.half_tflops * scale), card.measured
+    shares = {
+        "half_tflops": efficiency.half_matmul,
+        "tf32_tflops": efficiency.half_matmul,
+        "fp32_tflops": efficiency.fp32_matmul,
+    }
+    peaks = {name: rate / share for name, share in shares.items() if (rate := getattr(measured, name))}
+    if measured.memory_gbs:
+        peaks["bandwidth_gbs"] = measured.memory_gbs / COPY_SHARE
+    return card.replace(**peaks), replace(
+        efficiency, flops_per_byte=math.inf
+    ) if measured.half_tflops else efficiency
 
 
 @dataclass(frozen=True)
@@ -116,19 +153,17 @@ class Hardware:
             flops = cores * CPU_CORE_FLOPS
             half = flops * (2 if budget.cpu_bf16 else 0.1)
             return cls(CPU_EFFICIENCY, half, flops, {}, cores * CPU_CORE_BYTES_PER_S, transfers)
+        card, efficiency = _as_rates(card, EFFICIENCY[generation(card.capability)])
         transfers |= {
             "host": HOST_BYTES_PER_S / budget.gpus,
-            "copy": card.pcie_gbs * 1e9 * PAGEABLE_SHARE,
-            "pinned-copy": card.pcie_gbs * 1e9 * PINNED_SHARE,
+            "copy": (card.measured.pageable_gbs or card.pcie_gbs * PAGEABLE_SHARE) * 1e9,
+            "pinned-copy": (card.measured.pinned_gbs or card.pcie_gbs * PINNED_SHARE) * 1e9,
         }
-        efficiency = EFFICIENCY[generation(card.capability)]
-        # Without tensor cores, 16-bit products run on the fp32 units.
-        scale = 1 if card.has_tensor_cores else efficiency.fp32_matmul / efficiency.half_matmul
         # Left to itself, torch takes TF32 for convolutions and not for matrix products.
         asked = setup.training.get("tf32")
         in_use = {"matmul": asked, "convolution": asked is not False} if card.has_tf32 else {}
         tf32 = {kernel: card.tf32_tflops * 1e12 for kernel, is_used in in_use.items() if is_used}
-        rates = card.half_tflops * 1e12 * scale, card.fp32_tflops * 1e12, tf32, card.bandwidth_gbs * 1e9
+        rates = card.half_tflops * 1e12, card.fp32_tflops * 1e12, tf32, card.bandwidth_gbs * 1e9
         return cls(efficiency, *rates, transfers, CUDNN, card.has_tensor_cores)
 
     def memory_seconds(self, work: Work, moved_bytes: Floats) -> Floats:

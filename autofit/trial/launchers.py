@@ -16,6 +16,7 @@ from autofit.devices.deepspeed_support import needed_ops
 from autofit.devices.libraries import DEEPSPEED
 from autofit.devices.virtual import card
 from autofit.errors import AutofitError, BadInput, Unsupported
+from autofit.hardware.cards import Measured
 from autofit.hardware.nccl import nccl_bytes
 from autofit.hardware.nvml import visible
 from autofit.hardware.resolve import Target
@@ -104,6 +105,10 @@ class ForkLauncher(Launcher):
         """A library can import for a dry run, with the GPU hidden, and fail with it in sight."""
         answer = self._call("autofit.devices.libraries:broken", list(modules), self.target.budget.device)
         return {} if isinstance(answer, Failure) else dict(answer)
+
+    def measure(self) -> Measured:
+        answer = self._call("autofit.devices.rates:measure")
+        return answer if isinstance(answer, Measured) else Measured()
 
     def with_weights(self, workload: Workload, random_weights: bool, say: Callable[[str], None]) -> Workload:
         """The workload as trials load it. Its weights are downloaded now, outside any trial's time limit."""

@@ -69,7 +69,7 @@ class FakeRecorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace()
         self.card, self.on_cuda = card, bool(card)
-        self._card_name = card and card.name
+        self._card_name = card and (card.name, card.workspace_share)
         self.device = CARD if card else HOST
         self.stream, self._streams = Stream(0), 0
         # Tensors whose last dimension is this are counted as logits.

@@ -62,6 +62,7 @@ def card_environment(
         "COUNT": budget.gpus,
         "NODE": node,
         "CONTEXT_BYTES": card.context_bytes,
+        "WORKSPACE_SHARE": card.workspace_share,
         "NCCL_BYTES": nccl_bytes,
         "WORLD_SIZE": budget.world_size,
         "RANKS": ",".join(map(str, ranks)) if len(ranks) < budget.world_size else "",

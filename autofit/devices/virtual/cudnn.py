@@ -10,7 +10,7 @@ import torch
 
 from autofit.devices.virtual.values import blank
 from autofit.nested import Operator, tensors_in
-from autofit.trace.convolutions import Convolution
+from autofit.trace.convolutions import Convolution, workspace_share
 
 _KEYS = torch._C.DispatchKey
 _library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call, unused-ignore]
@@ -35,6 +35,7 @@ def _convolution(op: Operator, keys: torch._C.DispatchKeySet, *args: Any) -> obj
     for result in (outputs := list(tensors_in(results))):
         blank(result)
     with suppress(torch.cuda.OutOfMemoryError):  # torch then goes on to a plan that needs none.
-        scratch(call.workspace_bytes(outputs[0], torch.cuda.get_device_capability()) if outputs else 0)
+        size_bytes = call.workspace_bytes(outputs[0], torch.cuda.get_device_capability()) if outputs else 0
+        scratch(int(size_bytes * workspace_share()))
     del copies
     return results

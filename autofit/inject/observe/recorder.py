@@ -18,6 +18,7 @@ from autofit.hooks.upstream import wrap
 from autofit.nested import plain_tensors
 from autofit.trace import kernels
 from autofit.trace.base import BATCH_KINDS, Place, Trace, Work
+from autofit.trace.convolutions import workspace_share
 
 _FROM_WEIGHTS = ("weights", "weight_copies", "gathered_weights")
 _PRODUCTS = ("mm", "addmm", "embedding_dense_backward")
@@ -186,5 +187,7 @@ class Recorder(TorchDispatchMode):
 def _current_card() -> kernels.CardFeatures:
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
     return SimpleNamespace(
-        capability=(card.major, card.minor), multiprocessor_count=card.multi_processor_count
+        capability=(card.major, card.minor),
+        multiprocessor_count=card.multi_processor_count,
+        workspace_share=workspace_share(),
     )
