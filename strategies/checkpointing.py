@@ -8,7 +8,7 @@ _KEYWORDS: dict[Value, Any] = {
     "full": {},
     "partial": {"every_n_layers": 2},
     "offload": {"offload": True},
-    "non-reentrant": {"use_reentrant": False},
+    "non-reentrant": {},
 }
 _TEXT_TASKS = ("causal-lm", "masked-lm", "seq2seq", "sequence-classification", "token-classification", "dpo")
 
@@ -77,7 +77,7 @@ class Checkpointing(Strategy):
         argument = context.model.checkpointing_argument
         if value == "off":
             return setup.merge(training={argument: False})
-        keywords = {"use_reentrant": _is_reentrant(context), **_KEYWORDS[value]}
+        keywords = {"use_reentrant": _is_reentrant(context) and value != "non-reentrant", **_KEYWORDS[value]}
         if keywords["use_reentrant"] and context.budget.world_size > 1:  # DDP would see each gradient twice.
             setup = setup.merge(training={"ddp_find_unused_parameters": False})
         return setup.merge(training={argument: True, f"{argument}_kwargs": keywords})

@@ -27,9 +27,9 @@ from autofit.trial.launchers import ForkLauncher
 from autofit.trial.runner import Runner
 
 # No case starts after this, so that all ends within five minutes.
-_LAST_START_S, _TRIAL_S = 240, 60
-# A measured rate beyond these multiples of the expected one is no card's: the card is emulated, or was busy.
-_PLAUSIBLE = 0.1, 4.0
+_LAST_START_S, _TRIAL_S = 220, 60
+# A measured rate beyond these multiples of the expected one is no card's. A bus of one lane is within them.
+_PLAUSIBLE = 0.05, 4.0
 # As in benchmarks/against_virtual.py: allocated bytes may differ by this much.
 _TOLERANCE = 0.02
 _MODELS = {
@@ -141,14 +141,20 @@ def run_card_test(machine: Machine, progress: Progress) -> CardTest:
 
 
 def _constants(card: Card, measured: Measured) -> list[Constant]:
-    expected, found = expected_rates(card).replace(context_bytes=card.context_bytes, workspace_share=1), []
-    for name, value in vars(measured).items():
-        is_rate, predicted = name.endswith(("tflops", "gbs")), getattr(expected, name)
-        kept = value is not None and (
-            not is_rate or _PLAUSIBLE[0] <= value / (predicted or value) <= _PLAUSIBLE[1]
+    expected = vars(expected_rates(card).replace(context_bytes=card.context_bytes, workspace_share=1))
+    found = {name: value for name, value in vars(measured).items() if value is not None}
+    rates = {
+        name: found[name] / expected[name]
+        for name in found
+        if name.endswith(("tflops", "gbs")) and expected[name]
+    }
+    doubted = () if all(_PLAUSIBLE[0] <= ratio <= _PLAUSIBLE[1] for ratio in rates.values()) else rates
+    return [
+        Constant(
+            name=name, predicted=value, measured=found.get(name), kept=name in found and name not in doubted
         )
-        found.append(Constant(name=name, predicted=predicted, measured=value, kept=kept))
-    return found
+        for name, value in expected.items()
+    ]
 
 
 def _skipped(case: _Case, reason: str) -> Comparison:

@@ -28,7 +28,11 @@ _WILLING = ModelFacts(
     supports_checkpointing=True,
     checkpointing_keywords=("every_n_layers", "offload"),
     attention_kernels=("eager", "sdpa", "flash"),
+    task="causal-lm",
     peft_task="CAUSAL_LM",
+    has_layers=True,
+    grouped_heads=True,
+    only_attends=True,
 )
 _CONSTANTS = {
     "context_bytes": "CUDA context",
@@ -110,7 +114,11 @@ def _test_lines(test: CardTest) -> Iterator[RenderableType]:
 
     def figure(name: str, value: float | None) -> str:
         return (
-            "–" if value is None else format_size(int(value)) if name.endswith("bytes") else f"{value:,.3g}"
+            "–"
+            if value is None
+            else format_size(int(value))
+            if name.endswith("bytes")
+            else f"{value:,.{int(value < 100)}f}"
         )
 
     def tensors(peaks: Peaks | None) -> str:
@@ -139,6 +147,6 @@ def _test_lines(test: CardTest) -> Iterator[RenderableType]:
         )
     yield from map(line, test.notes)
     if any(one.measured is not None and not one.kept for one in test.constants):
-        yield line("A rate that is far from its card's is not kept, since the card may be busy or emulated.")
+        yield line("No rate is kept, since some are far from this card's. It may be busy, or emulated.")
     yield line("Predictions on this machine now use the constants that were kept.")
     yield line("For a report to send in: autofit doctor --test --json > report.json")
