@@ -245,9 +245,7 @@ class _Tester:
         virtual = None
         if self.why_no_virtual_gpu is None and case.kind == "trial" and job.gpus == 1:
             virtual = self._trial(program, job, Target(target.budget.replace(here=False), virtual=True))
-        if (
-            job.gpus == 1 and real.fits and real.context_bytes and not case.options.get("zero")
-        ):  # That has NCCL's too.
+        if job.gpus == 1 and real.context_bytes and not case.options.get("zero"):  # That has NCCL's too.
             self.contexts.append(real.context_bytes)
         reason = _fault(real, virtual, target.budget.headroom, is_convolutional=case.model == "resnet")
         figures = {"predicted": _peaks(real.predicted), "virtual": _peaks(virtual), "measured": _peaks(real)}
