@@ -28,7 +28,12 @@ _FIRST_BUCKET_BYTES, _BUCKET_MB, _BROADCAST_BYTES = MIB, 25, 250 * MIB
 
 
 class _Done:
+    def __init__(self, tensors: object = None) -> None:
+        """NCCL holds a collective's tensors until it is waited for."""
+        self._tensors = tensors
+
     def wait(self, *_: object, **__: object) -> bool:
+        self._tensors = None
         return True
 
 
@@ -41,7 +46,7 @@ def join(recorder: FakeRecorder, rank: int, world_size: int, stack: ExitStack) -
         if name in _GATHERS and len(args) > 1 and not args[1].is_floating_point() and is_known(args[1]):
             for gathered in arguments[0]:  # Sizes and counts, which the other ranks would give alike.
                 gathered.view(-1, args[1].numel()).copy_(args[1].reshape(1, -1))
-        return _Done()
+        return _Done(arguments if kwargs.get("async_op") else None)
 
     for name in (*_TWICE, *_ONCE):
         if hasattr(distributed, name):

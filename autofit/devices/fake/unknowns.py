@@ -3,9 +3,10 @@
 import torch
 
 from autofit.devices.fake.shapes import META
-from autofit.devices.fake.tensors import HOST, is_known, values_of
+from autofit.devices.fake.tensors import HOST, is_known, place_of, values_of
 from autofit.nested import Args, Keywords, Operator, map_nested
 from autofit.sizes import MIB
+from autofit.trace.base import Place
 
 aten = torch.ops.aten
 
@@ -43,7 +44,7 @@ def on_host(kwargs: Keywords) -> Keywords:
 def answer(op: Operator, args: Args, kwargs: Keywords) -> object:
     """The operator's result, with the worst case for memory where values are unknown."""
     if op is aten.is_pinned.default:
-        return False
+        return place_of(args[0]) == Place.PINNED
     if op is aten._local_scalar_dense.default and not is_known(args[0]):
         # A healthy run: norms and losses are finite, and no overflow flag is set.
         return 1.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0

@@ -47,6 +47,7 @@ def patch(recorder: FakeRecorder, stack: ExitStack) -> None:
     replace("torch._tensor_str:_str", lambda *_, **__: "fake", stack)
     replace("cpuinfo:get_cpu_info", dict, stack)  # It starts a subprocess, which takes a second.
     replace(f"{_ACCELERATOR}.is_fp16_supported", lambda _: True, stack)
+    replace("transformers.integrations.deepspeed:initialize_weights_zero3", _gather_as_loading_does, stack)
     if recorder.on_cuda:
         _as_a_card(recorder, stack)
     # Stage 3 puts this in torch.tensor's place, during and after loading.
@@ -61,6 +62,13 @@ def patch(recorder: FakeRecorder, stack: ExitStack) -> None:
     # Stage 3 replaces this for good, with one that keeps the input of a frozen layer too.
     stack.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)
     recorder.kind_by_caller = _kind_by_caller
+
+
+def _gather_as_loading_does(model: torch.nn.Module) -> None:
+    """A dry run builds its model from the config. Initialising that would gather several modules at once."""
+    for module in model.modules():
+        with deepspeed.zero.GatheredParameters(list(module.parameters(recurse=False)), modifier_rank=0):
+            pass
 
 
 def _as_a_card(recorder: FakeRecorder, stack: ExitStack) -> None:
