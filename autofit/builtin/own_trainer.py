@@ -5,6 +5,7 @@ Both carry a `Fit` as plain data, and Trainer's constructor is hooked to read it
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -89,7 +90,21 @@ def _make(initialise: Callable[..., None], trainer: Any, parts: dict[str, Any]) 
         sets = trainer.eval_dataset
         for rows in sets.values() if isinstance(sets, dict) else [sets]:
             _make_room(trainer, fit, rows)
+    if fit.lengths and not setup.packs:
+        trainer._prepare_inputs = functools.partial(_check_length, fit.lengths[1], trainer._prepare_inputs)
     trainer.predict = functools.update_wrapper(functools.partial(_predict, trainer, fit), trainer.predict)
+
+
+def _check_length(fitted: int, prepare: Callable[[Any], Any], inputs: Any) -> Any:
+    """A row with positions of its own holds several samples."""
+    ids = inputs.get("input_ids") if isinstance(inputs, Mapping) and "position_ids" not in inputs else None
+    if getattr(ids, "ndim", 0) == 2 and getattr(ids, "shape", ())[1] > fitted:
+        advice = "cut the samples to that, in TRL with training_arguments(SFTConfig)"
+        warnings.warn(
+            f"A batch is longer than the {fitted} tokens that were fitted, and may not fit; {advice}.",
+            stacklevel=1,
+        )
+    return prepare(inputs)
 
 
 def _predict(trainer: Any, fit: Fit, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:

@@ -94,10 +94,11 @@ class Standalone:
 
     def arguments(self, kind: Any, overrides: Mapping[str, Any]) -> Any:
         setup, kind = self.setup, kind or pkgutil.resolve_name(self.arguments_class)
+        # TRL's configs cut the samples, by default to a length of their own.
+        lengths = {"max_length": self.fit.lengths[1]} if self.fit.lengths else {}
+        keywords = keywords_for(kind, setup, {**lengths, **self.default_arguments})[0]
         # Kept: transformers knows of ZeRO-3 only while the arguments are alive.
-        self._arguments = make_arguments(
-            kind, keywords_for(kind, setup, self.default_arguments)[0], overrides
-        )
+        self._arguments = make_arguments(kind, keywords, overrides)
         return put_fit_on(self._arguments, self.fit, setup, self.strategies)
 
     def model(self, source: Any, overrides: dict[str, Any]) -> Any:

@@ -57,6 +57,9 @@ def remarks(result: SearchResult) -> Iterator[str]:
     budget = result.budget
     machines = "--standalone" if budget.nodes == 1 else f"--nnodes {budget.nodes}"
     start = f"Start it with `torchrun {machines} --nproc-per-node {budget.gpus}`."
+    if ((result.setup and result.setup.peft) or {}).get("modules_to_save"):
+        # transformers would load the adapter with the base model's config, and so with its number of classes.
+        yield "For `pipeline`, save it with model.merge_and_unload().save_pretrained(DIR)."
     if not _is_stock(result):
         if budget.nodes > 1:  # On one machine recipe.py starts the processes itself.
             yield start
@@ -83,5 +86,7 @@ def _lacking(result: SearchResult, setup: Setup) -> Iterator[str]:
         yield "the contrastive loss"
     elif not setup.counts_labels and setup.grad_accum > 1 and result.workload.task != "dpo":
         yield "the averaging of micro-batches"
+    if result.budget.on_gpu and result.budget.world_size == 1:
+        yield "the limit to one card"
     if needs_launcher(result):
         yield "a launcher for DeepSpeed" if setup.deepspeed is not None else "a launcher"

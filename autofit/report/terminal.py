@@ -25,6 +25,7 @@ from autofit.result import (
     SweepTable,
     Usage,
 )
+from autofit.search.ranking import WORTH_CODE
 from autofit.setup import COMMAND_TASK
 from autofit.sizes import MIB
 
@@ -159,6 +160,19 @@ def _shown(result: SearchResult) -> list[Candidate]:
     ][:MOST_ROWS]
 
 
+def _beside_the_winner(result: SearchResult, number: int, row: Candidate, verbose: bool) -> Iterator[str]:
+    assert result.best is not None
+    share = row.speed / (result.candidates[0].speed or 1)
+    pace = f"at {share:.0%} of the winner's speed"
+    is_least = row is words.least_loss(result) and row.gives_up != result.best.gives_up
+    if (is_least or verbose) and row.gives_up:
+        yield f"#{number} gives up{' least' if is_least else ''}, {pace}: {'; '.join(row.gives_up)}."
+    elif is_least or verbose:
+        yield f"#{number} gives up nothing, {pace}."
+    if row.needs_code and not result.best.needs_code and 1 < share <= WORTH_CODE:
+        yield f"#{number} needs code of autofit's, and would have to be {WORTH_CODE - 1:.0%} faster to win."
+
+
 def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
     best, shown = result.best, result.candidates if verbose else _shown(result)
     yield line(words.verdict(result), "bold green" if best else "bold red")
@@ -180,22 +194,8 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
         if not candidate.fits and (verbose or not candidate.ran_out):
             log = f" (log: {candidate.log})" if candidate.log else ""
             yield line(f"{candidate.label}: {candidate.reason}{log}", "yellow")
-        elif (
-            candidate.fits
-            and best
-            and number > 1
-            and (
-                (is_least := candidate is words.least_loss(result) and candidate.gives_up != best.gives_up)
-                or verbose
-            )
-        ):
-            share = candidate.speed / (result.candidates[0].speed or 1)
-            what = "; ".join(candidate.gives_up) or "nothing"
-            if candidate.needs_code and share > 1:
-                what += ". It needs code of autofit's, and is not enough faster to win"
-            yield line(
-                f"#{number} gives up{' least' if is_least else ''}, at {share:.0%} of the winner's speed: {what}."
-            )
+        elif candidate.fits and best and number > 1:
+            yield from map(line, _beside_the_winner(result, number, candidate, verbose))
     if ram := words.ram_words({number: fit for number, fit in numbered.items() if fit.fits}, result.budget):
         yield line(ram, "yellow")
     for flag, reason in result.skipped.items():

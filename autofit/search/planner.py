@@ -147,26 +147,37 @@ class Planner:
     def _with_new_options(self, recipes: Sequence[Recipe], centre: Recipe) -> list[Recipe]:
         """For each option that no estimate has had, the recipe with it that is nearest to the centre."""
         covered = {
-            choice for recipe in recipes if identity(recipe) in self._known for choice in recipe.items()
+            choice
+            for recipe in recipes
+            if identity(recipe) in self._known
+            for choice in self._choices(recipe).items()
         }
         wanted = []
         for recipe in sorted(recipes, key=lambda recipe: distance(recipe, centre)):
-            if not covered.issuperset(recipe.items()):
+            if not covered.issuperset(choices := self._choices(recipe).items()):
                 wanted.append(recipe)
-                covered.update(recipe.items())
+                covered.update(choices)
         return wanted
+
+    def _choices(self, recipe: Recipe) -> Recipe:
+        """DeepSpeed's offload counts as a choice of its own, since it does more than DeepSpeed and offload add up to."""
+        return {**recipe, "offloads with DeepSpeed": self.space.kind(recipe).offloads_with_deepspeed}
 
     def _best_guesses(
         self, recipes: Sequence[Recipe], centre: Recipe, known: Sequence[Candidate]
     ) -> list[Recipe]:
-        estimated = self.known(centre[METHOD])
+        estimated = [(self._choices(recipe), coarse) for recipe, coarse in self.known(centre[METHOD])]
         working = {choice for recipe, _ in estimated for choice in recipe.items()}
         unknown = [
-            one for one in recipes if identity(one) not in self._known and working.issuperset(one.items())
+            one
+            for one in recipes
+            if identity(one) not in self._known and working.issuperset(self._choices(one).items())
         ]
         if not unknown:
             return []
-        hopes = self._leaders(unknown, _guesses(estimated, unknown, centre))
+        hopes = self._leaders(
+            unknown, _guesses(estimated, list(map(self._choices, unknown)), self._choices(centre))
+        )
         # Where nothing fits, the leanest is wanted however far off it is, since the advice starts from it.
         reach = NEAR_MISS if any(one.fits for one in known) else np.inf
         chosen = ranking.best_of_each_kind(hopes, known, self.budget, reach)

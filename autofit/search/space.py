@@ -129,6 +129,7 @@ class Space:
         self._unavailable: dict[str, dict[str, str]] = {}
         self.notes: list[str] = []
         self._code: dict[tuple[Value, ...], list[str]] = {}
+        self._kinds: dict[tuple[Value, ...], Kind] = {}
         self._strategies: dict[tuple[str, Value], Strategy] = {}
         own = recipe_of(given.setup, context) if given and given.setup else {}
         working = (
@@ -429,9 +430,10 @@ class Space:
         return "deepspeed" if any("deepspeed" in option.needs for option in options) else "torch"
 
     def kind(self, recipe: Recipe) -> Kind:
-        return Kind(
-            recipe.get(METHOD, ""), self.lossy_cost(recipe), self.offloads_with(recipe) == "deepspeed"
-        )
+        if (name := identity(recipe)) not in self._kinds:
+            by_deepspeed = self.offloads_with(recipe) == "deepspeed"
+            self._kinds[name] = Kind(recipe.get(METHOD, ""), self.lossy_cost(recipe), by_deepspeed)
+        return self._kinds[name]
 
     def blank(self, recipe: Recipe) -> Candidate:
         """A recipe's Candidate, with no figures yet."""
