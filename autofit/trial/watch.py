@@ -134,7 +134,10 @@ class Watch:
                     return Ending("fits") if status == 0 and finished else self._first_cause(status)
                 if used_bytes > self._limit_bytes:
                     limit = format_size(self._limit_bytes)
-                    return Ending("host_oom", f"the watchdog stopped it at {limit} of RAM, in {record.phase}")
+                    return Ending(
+                        "host_oom",
+                        f"the watchdog stopped it at {limit} of RAM, in {record.phase}, so it needs at least that",
+                    )
                 time.sleep(POLL_S)
             if self._pool_bytes() > self._limit_bytes:
                 limit = format_size(self._limit_bytes)
