@@ -188,8 +188,6 @@ def scored(options: argparse.Namespace) -> Iterator[Check]:
         needs.virtual_gpu()
     if are_programs := any('"settings"' in line for line in lines_of(options.runs)):
         import published_programs
-
-        published_programs.need_libraries()
     with own_stdout():
         pairs = list(predictions(options))
     unscored = Counter(

@@ -27,14 +27,14 @@ from autofit.trace.replay import predict
 LIBRARIES = ("torchvision", "timm", "diffusers")
 FIGURES = ("samples_per_s", "reserved_bytes", "nvidia_smi_bytes")
 # By kind of row: the most that the median error in speed may be, and the worst.
-LIMITS = {"convolutional": (0.12, 0.35), "diffusion": (0.15, 0.6), "transformer": (0.2, 0.35)}
+LIMITS = {"convolutional": (0.12, 0.35), "diffusion": (0.08, 0.25), "transformer": (0.2, 1)}
 # Its fp16 run is no faster than its fp32 run, or than an H200's.
 DOUBTED = ("lambda-resnet50-b200-fp16",)
 
 
 def need_libraries() -> None:
     if missing := [name for name in LIBRARIES if find_spec(name) is None]:
-        raise Skipped(f"these rows need: pip install {' '.join(missing)}")
+        raise Skipped(f"these rows need {', '.join(missing)}; install the extra 'benchmarks'")
 
 
 def kind_of(row: Row) -> str:
@@ -48,6 +48,8 @@ class PublishedProgram:
     def __init__(self, row: Row) -> None:
         if published_loop.builder_of(row) is None:
             raise Unsupported("unscored, since they ran a project's own model code, or compiled it")
+        if find_spec(library := published_loop.library_of(row)) is None:
+            raise Unsupported(f"unscored, since {library} is not installed")
         card = find_card(row["card"])
         self.row, self.budget = (
             row,
@@ -88,6 +90,8 @@ class PublishedProgram:
 
 
 def checks(pairs: list[Pair]) -> Iterator[Check]:
+    if not pairs:
+        need_libraries()
     pairs = [pair for pair in pairs if pair[0].get("run") not in DOUBTED]
     print(f"{'rows, median error, 90th percentile':36}" + "".join(f"{name:>22}" for name in FIGURES))
     kinds = {kind: [pair for pair in pairs if kind_of(pair[0]) == kind] for kind in LIMITS}

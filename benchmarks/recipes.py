@@ -77,6 +77,8 @@ PINS: list[dict[str, Any]] = [
     {"method": "qlora", "stock": True, "checkpointing": "full"},
     {"method": "full", "stock": True, "task": "sequence-classification"},
     {"method": "lora", "stock": True, "task": "seq2seq"},
+    {"method": "full", "offload": "optimizer"},
+    {"method": "full", "offload": "optimizer", "pin_memory": "on", "gpus": 2, "gpu": "t4"},
 ]
 # No stock collator makes a vision-language batch, so tests/export/test_recipe.py has this one.
 NOT_HERE = {"vision_tower"}

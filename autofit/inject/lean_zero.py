@@ -25,7 +25,13 @@ _MOST_RANKS_IN_RAM = 2
 
 def make_lean(trainer: Any) -> None:
     version = tuple(map(int, re.findall(r"\d+", lookup("deepspeed:__version__"))[:3]))
-    if not _KNOWN_FROM <= version < _KNOWN_BELOW:
+    plugin = getattr(
+        trainer.accelerator.state, "deepspeed_plugin", None
+    )  # The export's config may have been edited.
+    is_offloaded = (
+        plugin is not None and plugin.get_value("zero_optimization.offload_optimizer.device") == "cpu"
+    )
+    if not (is_offloaded and _KNOWN_FROM <= version < _KNOWN_BELOW):
         return
     gradients: _Stage3 | None = None
 

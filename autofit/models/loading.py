@@ -92,7 +92,8 @@ def materialise(model: Any, device: torch.device, loaded: Callable[[Any, Any], N
             else:
                 own_dtype = dtype if _bits(getattr(module, "weight", None)) else old.dtype
                 values = torch.zeros(old.shape, dtype=own_dtype, device=device)
-                new = torch.nn.Parameter(values, requires_grad=old.requires_grad)
+                # from_pretrained also lets those train that the model froze, such as Whisper's positions.
+                new = torch.nn.Parameter(values, requires_grad=own_dtype.is_floating_point)
             del values
             if loaded is not None:
                 loaded(module, new)

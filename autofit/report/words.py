@@ -130,7 +130,7 @@ def data_summary(document: Document, candidate: Candidate | None) -> str | None:
 
 def example_words(pieces: Sequence[tuple[str, bool]]) -> str:
     text = "".join(f"«{piece}»" if is_scored else piece for piece, is_scored in pieces)
-    return text.replace("\n", "\\n") + " (the loss counts what is in «»)"
+    return text.replace("\n", "\\n") + (" (the loss counts what is in «»)" if "«" in text else "")
 
 
 def least_loss(result: SearchResult) -> Candidate | None:

@@ -241,7 +241,7 @@ def example(reading: Reading, row: Row, workload: Workload) -> tuple[tuple[str, 
         runs = groupby(zip(ids, labels, strict=False), key=lambda pair: pair[1] != tokens.IGNORED)
         pieces = [(tokenizer.decode([token for token, _ in run]), is_scored) for is_scored, run in runs]
     else:
-        pieces = [(tokenizer.decode(ids), labels is None)] if ids else []
+        pieces = [(tokenizer.decode(ids), labels is None and task.name != "embedding")] if ids else []
         if isinstance(labels, list):
             pieces.append((tokenizer.decode(labels[: tokens.target_len(workload)]), True))
         elif labels is not None:

@@ -23,6 +23,12 @@ _CHANNEL_TILE = 16
 _GROUP_WIDTHS = (4, 8, 16, 32)
 
 
+def layout_of(values: Tensor, weight: Tensor) -> torch.memory_format:
+    """ConvUtils.h, cudnn_conv_suggest_memory_format: channels come last if they do in the input or the weight."""
+    layouts = {suggest_memory_format(values), suggest_memory_format(weight)}
+    return next(iter(layouts - {torch.contiguous_format}), torch.contiguous_format)
+
+
 class Convolution(NamedTuple):
     """A call of aten.convolution or of aten.convolution_backward."""
 
@@ -47,9 +53,7 @@ class Convolution(NamedTuple):
 
     @property
     def layout(self) -> torch.memory_format:
-        """ConvUtils.h, cudnn_conv_suggest_memory_format: channels come last if they do in the input or the weight."""
-        layouts = {suggest_memory_format(self.values), suggest_memory_format(self.weight)}
-        return next(iter(layouts - {torch.contiguous_format}), torch.contiguous_format)
+        return layout_of(self.values, self.weight)
 
     @property
     def is_planar(self) -> bool:

@@ -36,7 +36,7 @@ class Loop(NamedTuple):
 def classifier(settings: Settings, device: str, is_timm: bool) -> Loop:
     words = settings["model"].removeprefix("torchvision ").replace(",", "").split()
     name, classes = RENAMED.get(words[0], words[0]), int(words[-2]) if words[-1] == "classes" else 1000
-    if is_timm or settings.get("library") == "timm":
+    if is_timm:
         import timm
 
         timm.layers.set_fused_attn(settings.get("fused_attention", True))
@@ -169,10 +169,18 @@ def builder_of(row: dict[str, Any]) -> Callable[[Settings, str], Loop] | None:
     """None where the row ran a project's own model code, or compiled it."""
     settings = row["settings"]
     if "image_size" in settings and "text_tokens" not in settings:
-        return partial(classifier, is_timm="timm" in row["versions"])
+        return partial(classifier, is_timm=library_of(row) == "timm")
     if "FLUX.2-klein" in settings.get("model_id", ""):
         return flux
     return decoder if "norm_and_gelu" in settings and not settings["compile"] else None
+
+
+def library_of(row: dict[str, Any]) -> str:
+    """The one that has its model."""
+    settings = row["settings"]
+    if "image_size" not in settings:
+        return "diffusers" if "model_id" in settings else "torch"
+    return "timm" if "timm" in row["versions"] else settings.get("library", "torchvision")
 
 
 def train(row: dict[str, Any], device: str, steps: int, mark: Mark = lambda *_: None) -> None:

@@ -45,6 +45,23 @@ def test_the_virtual_gpu_keeps_the_layout_and_reorders_only_planar_tensors(chann
     assert peak == pytest.approx((2 if channels_last else 4) * VALUES_BYTES, rel=0.1)
 
 
+@pytest.mark.slow
+def test_the_compiler_expects_the_layout_that_the_virtual_gpu_gives():
+    def run():
+        import torch
+        from torch._subclasses import FakeTensorMode
+
+        def strides():
+            values = torch.empty(2, 8, 16, 16, device="cuda", memory_format=torch.channels_last)
+            return torch.nn.functional.conv2d(values, torch.empty(8, 8, 3, 3, device="cuda")).stride()
+
+        with FakeTensorMode():
+            expected = strides()
+        return expected, strides()
+
+    assert on_card(run) == ((1568, 1, 112, 8),) * 2
+
+
 @apart
 def test_channels_last_is_leaner_and_faster_in_a_dry_run():
     from autofit.devices.fake.device import Fake

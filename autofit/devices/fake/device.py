@@ -86,6 +86,9 @@ class Fake(Device):
     def loaded(self, model: Any) -> None:
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         self.recorder.vocabulary = getattr(head, "out_features", None)
+        if self._setup.zero.get("stage") == 3:
+            # A weight that tying has replaced is in a cycle of ZeRO's, which Trainer collects as it starts.
+            gc.collect()
         if not self.recorder.on_cuda:
             return
         fsdp.loaded(self.recorder, model, self._setup)

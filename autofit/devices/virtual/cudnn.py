@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from autofit.devices.virtual.values import blank
+from autofit.hooks.upstream import wrap
 from autofit.nested import Operator, tensors_in
-from autofit.trace.convolutions import Convolution, workspace_share
+from autofit.trace.convolutions import Convolution, layout_of, workspace_share
 
 _KEYS = torch._C.DispatchKey
 _library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call, unused-ignore]
@@ -23,6 +24,12 @@ def register() -> None:
     vars(type(torch.backends.cudnn))["enabled"].setter = lambda _: None
     for op in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default):
         _library.impl(op, partial(_convolution, op), "BackendSelect", with_keyset=True)
+    wrap("torch._C:_conv_determine_backend_memory_format", _layout)
+
+
+def _layout(determine: Any, values: torch.Tensor, weight: torch.Tensor, backend: object) -> object:
+    """torch.compile asks this, and then asserts that the results have that layout."""
+    return layout_of(values, weight) if values.is_cuda else determine(values, weight, backend)
 
 
 def _convolution(op: Operator, keys: torch._C.DispatchKeySet, *args: Any) -> object:
