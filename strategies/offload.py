@@ -97,10 +97,10 @@ class Offload(Strategy):
 
     def attach(self, value: Value, trainer: Any) -> None:
         if value == LEAN_ZERO:
-            from autofit.inject.lean_zero import make_lean
+            from .lean_zero import make_lean
 
             make_lean(trainer)
         if value != LEAN_ZERO:
-            from autofit.inject.state_in_ram import offload_state
+            from .state_in_ram import offload_state
 
             offload_state(trainer, pins=value == PINNED)

@@ -42,7 +42,7 @@ def _resume(resume: Callable[[Any], None], checkpoint: Any) -> None:
     """Trainer and bitsandbytes would put the saved state on the card, where it is no longer paged."""
     from bitsandbytes.optim.optimizer import Optimizer8bit
 
-    from autofit.inject.state_in_ram import loading_to_ram
+    from .state_in_ram import loading_to_ram
 
     restore = Optimizer8bit.load_state_dict
 

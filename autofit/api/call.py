@@ -13,7 +13,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from autofit.api import configs
-from autofit.cache import cache_folder
+from autofit.cache_folder import cache_folder
 from autofit.configs.documents import read_document
 from autofit.configs.files import Files
 from autofit.configs.framework import Framework

@@ -5,7 +5,7 @@ import tempfile
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from autofit.api import calls
 from autofit.api.call import Call
@@ -32,41 +32,17 @@ _LAST_START_S, _TRIAL_S = 220, 60
 _PLAUSIBLE = 0.05, 4.0
 # As in benchmarks/against_virtual.py: allocated bytes may differ by this much.
 _TOLERANCE = 0.02
-_MODELS = {
-    "llama": {
-        "model_type": "llama",
-        "hidden_size": 512,
-        "intermediate_size": 2048,
-        "num_hidden_layers": 4,
-        "num_attention_heads": 8,
-    },
-    "resnet": {"model_type": "resnet", "depths": [1, 1, 1, 1], "hidden_sizes": [128, 256, 512, 1024]},
-}
+_TABLE = tomllib.loads(files("autofit.api").joinpath("card_test.toml").read_text("utf-8"))
 
 
-class _Case(NamedTuple):
+class _Case(Frozen):
     name: str
-    options: dict[str, Any]
+    options: dict[str, Any] = {}
     model: str = "llama"
     kind: Literal["trial", "out of memory", "whole run"] = "trial"
 
 
-# The most telling first, in case time runs out.
-_CASES = (
-    _Case("full fine-tuning", {}),
-    _Case("running out of memory", {}, kind="out of memory"),
-    _Case(
-        "a convolutional net", {"task": "image-classification", "seq_len": None, "batch_size": 16}, "resnet"
-    ),
-    _Case(
-        "LoRA, checkpointing, chunked loss", {"method": "lora", "checkpointing": "full", "loss": "chunked"}
-    ),
-    _Case("an export with the optimizer in RAM", {"offload": "optimizer"}, kind="whole run"),
-    _Case("QLoRA", {"method": "qlora"}),
-    _Case("8-bit AdamW", {"optimizer": "adamw-8bit"}),
-    _Case("ZeRO-2 with offload", {"zero": 2, "offload": "optimizer"}),
-    _Case("two cards", {"gpus": 2}),
-)
+_CASES = tuple(map(_Case.model_validate, _TABLE["cases"]))
 
 
 class Peaks(Frozen):

@@ -9,7 +9,7 @@ from contextlib import ExitStack, chdir
 from pathlib import Path
 from typing import Any
 
-from autofit.cache import cache_folder
+from autofit.cache_folder import cache_folder
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.export.folder import SCRIPT, read_export
 from autofit.hardware.budget import Budget

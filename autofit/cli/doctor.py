@@ -6,7 +6,8 @@ from contextlib import closing
 from rich.console import RenderableType
 
 from autofit.api.card_test import CardTest, Peaks, run_card_test
-from autofit.cache import LIBRARIES, cache_folder, library_versions
+from autofit.cache import LIBRARIES, library_versions
+from autofit.cache_folder import cache_folder
 from autofit.cli.invocation import Invocation
 from autofit.devices.virtual import card
 from autofit.facts import ModelFacts

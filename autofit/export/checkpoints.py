@@ -130,12 +130,10 @@ class Saver(Callback):
     def stop_if_asked(self, *_: object, **__: object) -> None:
         if not (number := self._highest(self._signal)[0]):
             return
-        from autofit.inject.lean_zero import drop_unfinished_step
-
         trainer = self._trainer
         if trainer.state.global_step != self._saved_step:
             trainer.model.zero_grad()  # The fit has counted a save with no gradients beside it.
-            drop_unfinished_step(trainer)
+            getattr(trainer, "drop_unfinished_step", lambda: None)()  # A strategy may hold them elsewhere.
             self._restore_random_state()
             for buffer, value in self._statistics:
                 buffer.copy_(value)

@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from autofit.cache import cache_folder
+from autofit.cache_folder import cache_folder
 from autofit.errors import AutofitError, BadInput
 
 # The checksums of the files that autofit wrote here.

@@ -3,9 +3,10 @@
 import hashlib
 import json
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
-from autofit.cache import cache_folder, library_versions, write_whole
+from autofit.cache_folder import cache_folder, write_whole
 from autofit.hardware.cards import Card, Measured
 from autofit.hardware.machine import Machine
 
@@ -17,7 +18,7 @@ def _file(card: Card, machine: Machine) -> Path:
         card.memory_bytes,
         machine.cpu_name,
         machine.driver_version,
-        library_versions().get("torch"),
+        metadata.version("torch"),
     ]
     return cache_folder("cards", room_bytes=0) / hashlib.sha256(json.dumps(what).encode()).hexdigest()[:32]
 

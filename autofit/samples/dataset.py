@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from autofit.cache import cache_folder
+from autofit.cache_folder import cache_folder
 from autofit.data.labels import Classes
 from autofit.data.table import Record
 from autofit.errors import AutofitError, BadInput

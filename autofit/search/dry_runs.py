@@ -18,7 +18,7 @@ from autofit.result import Candidate, Figures, Kind, Moment, Prediction, Usage, 
 from autofit.search.history import History
 from autofit.search.planner import NEAR_MISS, Planner
 from autofit.search.program import Estimator, ResolvedJob
-from autofit.search.space import BATCH, METHOD
+from autofit.search.space import BATCH
 from autofit.setup import Setup, Workload
 from autofit.sizes import MIB
 from autofit.trace.timing import Floats
@@ -157,7 +157,7 @@ class DryRuns(Estimator):
                 )
         leanest: dict[Kind, Floats] = {}
         for recipe, coarse in planner.known():
-            kind = recipe[METHOD], self.space.lossy_cost(recipe)
+            kind = self.space.kind(recipe)
             leanest[kind] = np.minimum(leanest.get(kind, np.inf), coarse.peaks()[:, 0])
         planner.factors = {kind: self._factors(kind, lessons, least) for kind, least in leanest.items()}
 

@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from autofit.cache import cache_folder
+from autofit.cache_folder import cache_folder
 from autofit.devices.base import CPU_ENV, DEVICES
 from autofit.devices.deepspeed_support import needed_ops
 from autofit.devices.libraries import DEEPSPEED

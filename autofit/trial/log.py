@@ -6,7 +6,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from autofit.cache import cache_folder, write_whole
+from autofit.cache_folder import cache_folder, write_whole
 
 # The start shows how the program was set up, and the end why it stopped. Each has room for thousands of lines.
 START_BYTES, END_BYTES = 2**18, 2**18

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 
-from autofit.cache import cache_folder
+from autofit.cache_folder import cache_folder
 from autofit.errors import BadInput
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import Target

@@ -50,8 +50,7 @@ def take_steps(optimizer, weights, seeds):
 @apart
 def test_pieces_give_the_optimizers_own_weights_through_overflows_and_a_resume(name, options):
     import torch
-
-    from autofit.inject import state_in_ram
+    from autofit.strategies import state_in_ram
 
     state_in_ram.PIECE_WEIGHTS = 40
 
@@ -75,8 +74,7 @@ def test_pieces_give_the_optimizers_own_weights_through_overflows_and_a_resume(n
 @apart
 def test_a_closure_runs_once_and_an_optimizer_that_looks_across_weights_is_refused():
     import torch
-
-    from autofit.inject.state_in_ram import StateInRam
+    from autofit.strategies.state_in_ram import StateInRam
 
     weight, calls = torch.nn.Parameter(torch.ones(4)), []
     StateInRam(optimizer := torch.optim.SGD([weight], lr=0.5), pins=False)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import virtual_card
 
-from autofit.cache import cache_folder
+from autofit.cache_folder import cache_folder
 from autofit.devices.virtual import library
 from autofit.trial import log
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from autofit.cache import cache_folder
+from autofit.cache_folder import cache_folder
 from autofit.devices.virtual import library
 from autofit.errors import AutofitError
 from autofit.hardware.budget import Budget

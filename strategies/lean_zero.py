@@ -8,14 +8,14 @@ views of it. Under any stage the gradient makes room for the copy of the weights
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, partialmethod
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import deepspeed
 import torch
-
-from autofit.hooks.upstream import attribute, lookup, wrap
+from deepspeed.accelerator import get_accelerator
 
 # The releases whose use of those buffers was read, and is tested. Others keep their own.
 _KNOWN_FROM, _KNOWN_BELOW = (0, 20, 4), (0, 21)
@@ -24,7 +24,7 @@ _MOST_RANKS_IN_RAM = 2
 
 
 def make_lean(trainer: Any) -> None:
-    version = tuple(map(int, re.findall(r"\d+", lookup("deepspeed:__version__"))[:3]))
+    version = tuple(map(int, re.findall(r"\d+", deepspeed.__version__)[:3]))
     plugin = getattr(
         trainer.accelerator.state, "deepspeed_plugin", None
     )  # The export's config may have been edited.
@@ -44,6 +44,8 @@ def make_lean(trainer: Any) -> None:
         engine = next(part for part in prepared if hasattr(part, "zero_optimization_stage"))
         gradients = (_Stage3 if engine.zero_optimization_stage() == 3 else _Stage2)(engine)
         engine.save_checkpoint = partial(gradients.without, engine.save_checkpoint)
+        # train.py calls this where it stops inside a step.
+        trainer.drop_unfinished_step = gradients.drop_step
         return prepared
 
     def save_model(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -57,15 +59,16 @@ def make_lean(trainer: Any) -> None:
 @contextmanager
 def _starting(ranks: int) -> Iterator[None]:
     with ExitStack() as stack:
-        stage_2 = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
-        wrap(f"{stage_2}.get_data_parallel_partitions", _without_clones, stack)
+        kind = deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer
+        partition = partialmethod(_without_clones, kind.get_data_parallel_partitions)
+        stack.enter_context(mock.patch.object(kind, "get_data_parallel_partitions", partition))
         if ranks <= _MOST_RANKS_IN_RAM:  # Where the card has room, it would flatten beside the weights.
-            accelerator = lookup("deepspeed.accelerator:get_accelerator")()
+            accelerator = get_accelerator()
             stack.enter_context(mock.patch.object(accelerator, "available_memory", lambda *_: 0))
         yield
 
 
-def _without_clones(partition: Callable[..., Any], zero: Any, *args: Any) -> Any:
+def _without_clones(zero: Any, partition: Callable[..., Any], *args: Any) -> Any:
     """DeepSpeed goes on with `part.detach().clone().to("cpu")`, and pins all that it makes in RAM."""
 
     def detach(part: torch.Tensor) -> Any:
@@ -85,8 +88,11 @@ class _Stage3:
 
     def __init__(self, engine: Any) -> None:
         self.zero, host = engine.optimizer, torch.device("cpu")
-        self.masters = [one for one in attribute(self.zero, self.masters_name) if one.device == host]
+        self.masters = [one for one in getattr(self.zero, self.masters_name) if one.device == host]
         self.pins = bool(engine.zero_offload_optimizer().pin_memory) and engine.device != host
+
+    def drop_step(self) -> None:
+        """Stage 3 sums its micro-batches elsewhere."""
 
     def release(self) -> None:
         for master in self.masters:
@@ -115,7 +121,7 @@ class _Stage2(_Stage3):
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         zero = self.zero
-        for parts in attribute(zero, "parallel_partitioned_bit16_groups"):
+        for parts in zero.parallel_partitioned_bit16_groups:
             for part in parts:
                 del part.detach
         zero.temp_grad_buffer_for_cpu_offload = None  # Nothing reads it.
@@ -137,28 +143,31 @@ class _Stage2(_Stage3):
     def _publish(self, publish: Callable[[torch.Tensor], None], weight: torch.Tensor) -> None:
         """The gradient takes the running sum's place, so a further backward pass has to go on from the gradient."""
         publish(weight)
-        attribute(self.zero, "_offload_partition_only_param_ids").add(self.zero.get_param_id(weight))
+        self.zero._offload_partition_only_param_ids.add(self.zero.get_param_id(weight))
 
     def _reset(self, reset: Callable[[], None]) -> None:
         """It zeroes the gradients, from which the new weights may still be on their way to the card."""
-        lookup("deepspeed.accelerator:get_accelerator")().synchronize()
+        get_accelerator().synchronize()
         reset()
+
+    def drop_step(self) -> None:
+        self.zero._offload_accumulated_param_ids.clear()
 
     def release(self) -> None:
         super().release()
-        attribute(self.zero, "offload_gradient_dict").clear()
-        attribute(self.zero, "param_buffer_of_bit16_for_cpu_offload_groups").clear()
+        self.zero.offload_gradient_dict.clear()
+        self.zero.param_buffer_of_bit16_for_cpu_offload_groups.clear()
 
     def restore(self) -> None:
         super().restore()
-        attribute(self.zero, "_get_offload_gradient_dict")()
+        self.zero._get_offload_gradient_dict()
         self.zero.param_buffer_of_bit16_for_cpu_offload_groups += [
             self._in_card_type(group, master.grad) for group, master in enumerate(self.masters)
         ]
 
     def without(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Inside a step the gradients hold the micro-batches so far."""
-        is_inside_a_step = attribute(self.zero, "_offload_accumulated_param_ids")
+        is_inside_a_step = self.zero._offload_accumulated_param_ids
         return save(*args, **kwargs) if is_inside_a_step else super().without(save, *args, **kwargs)
 
     def save_model(self, trainer: Any, save: Callable[[], None]) -> None:
@@ -170,8 +179,3 @@ class _Stage2(_Stage3):
 
         with mock.patch.object(trainer.accelerator, "get_state_dict", weights):
             self.without(save)
-
-
-def drop_unfinished_step(trainer: Any) -> None:
-    """For a run that stops inside a step."""
-    getattr(getattr(trainer.deepspeed, "optimizer", None), "_offload_accumulated_param_ids", set()).clear()

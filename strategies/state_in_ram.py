@@ -13,8 +13,7 @@ from unittest import mock
 
 import torch
 
-from autofit.errors import BadInput
-from autofit.nested import map_nested
+from autofit.plugin import BadInput
 
 # A piece of Adam's state then takes 256 MB of the card, and its copies take far longer than the calls around them.
 PIECE_WEIGHTS = 2**25
@@ -89,7 +88,7 @@ class StateInRam:
         after: dict[str, Any] = dict(moments) if weight in self._placed else {}
         counters = {name: value for name, value in before.items() if name not in moments}
         for at, (piece, gradient) in enumerate(zip(cut(weight.detach()), cut(weight.grad), strict=True)):
-            piece.grad, state = gradient, map_nested(torch.Tensor, torch.clone, counters)
+            piece.grad, state = gradient, {name: _own_copy(value) for name, value in counters.items()}
             for name, moment in moments.items():
                 state[name] = cut(moment)[at].to(weight.device, weight.dtype, copy=True)
             _step_alone(optimizer, {**group, "params": [piece]}, state)
@@ -124,6 +123,10 @@ class StateInRam:
 def _moments(state: dict[str, Any]) -> dict[str, torch.Tensor]:
     """The rest, such as the count of steps, are single numbers, which stay where they are."""
     return {name: value for name, value in state.items() if isinstance(value, torch.Tensor) and value.dim()}
+
+
+def _own_copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value
 
 
 def _pieces(weight: torch.Tensor, like_it: torch.Tensor) -> Sequence[torch.Tensor]:
