@@ -158,7 +158,7 @@ class Command(Program):
 
 
 KINDS = {"name": Name, "module": Module, "function": Function, "command": Command}
-# It takes a function's path, so the tests that share one search are enough for it.
+# It takes a function's path, so one test is enough for it.
 SEARCHED = {**KINDS, "trainer": Built}
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def test_another_library_version_is_another_key(monkeypatch):
 def test_on_a_full_disk_entries_are_still_read_and_work_goes_elsewhere(monkeypatch, tmp_path):
     cache.remember("old", 1)
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=0))
-    monkeypatch.setattr(cache.os, "fdopen", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    monkeypatch.setattr("os.fdopen", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
     cache.remember("new", 2)
     assert (cache.recall("old"), cache.recall("new")) == (1, None)
     assert [path.name for path in (tmp_path / "dry-runs").iterdir()] == ["old"]

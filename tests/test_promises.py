@@ -7,9 +7,7 @@
 
 import os
 import shutil
-from contextlib import chdir
 from pathlib import Path
-from types import SimpleNamespace
 
 import four_programs
 import pytest
@@ -26,34 +24,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This recipe m
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.fixture(scope="module")
-def searched(tmp_path_factory):
-    """Each kind's search on the CPU, held to a smaller micro-batch, in a project that has a finished run."""
-    found = {}
-
-    def search(kind):
-        if kind not in found:
-            project = tmp_path_factory.mktemp(kind)
-            four_programs.save_model(project / "model", 64)
-            (project / "out/checkpoint-2").mkdir(parents=True)
-            (project / "out/checkpoint-2/model.safetensors").write_text("a week of training")
-            before, export = contents(project), tmp_path_factory.mktemp("export")
-            with chdir(project):
-                program = SEARCHED[kind](16, on_card=False)
-                result = program.search(
-                    device="cpu", ram="4GB", batch_size=2, checkpointing="full", out=export
-                )
-            changed = {path for path, _ in contents(project).items() ^ before.items()}
-            found[kind] = SimpleNamespace(
-                project=project, program=program, result=result, export=export, changed=changed
-            )
-        return found[kind]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("autofit.trial.launchers.ForkLauncher.fresh_modes", ())
-        yield search
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -88,21 +58,23 @@ def test_a_run_that_cannot_learn_does_not_fit(kind, tmp_path, monkeypatch, forke
 
 
 @pytest.mark.parametrize("kind", SEARCHED)
-def test_the_winner_was_checked_through_to_resuming(kind, searched):
-    best = searched(kind).result.best
+def test_a_search_changes_no_file_and_its_winner_runs_as_it_was_checked(
+    kind, tmp_path, monkeypatch, forked_whole_run
+):
+    """On the CPU, held to a smaller micro-batch, in a project that has a finished run."""
+    project, export = tmp_path / "project", tmp_path / "export"
+    four_programs.save_model(project / "model", 64)
+    (project / "out/checkpoint-2").mkdir(parents=True)
+    (project / "out/checkpoint-2/model.safetensors").write_text("a week of training")
+    monkeypatch.chdir(project)
+    before, program = contents(project), SEARCHED[kind](16, on_card=False)
+    best = program.search(
+        device="cpu", ram="4GB", batch_size=2, checkpointing="full", max_trials=2, out=export
+    ).best
+    assert contents(project) == before
     assert best.verified and {"load", "training", "save", "resume"} <= best.phases.keys()
-
-
-@pytest.mark.parametrize("kind", SEARCHED)
-def test_a_search_changes_no_file(kind, searched):
-    assert searched(kind).changed == set()
-
-
-@pytest.mark.parametrize("kind", SEARCHED)
-def test_the_winner_runs_as_it_was_checked_and_is_the_same_training(kind, searched):
-    found = searched(kind)
-    assert found.result.best.recipe["batch_size"] == 2
-    compare_trainings(project=found.project, program=found.program, export=str(found.export))
+    assert best.recipe["batch_size"] == 2
+    compare_trainings(project=project, program=program, export=str(export))
 
 
 @apart

@@ -3,7 +3,9 @@
 import json
 import tempfile
 import time
+import tomllib
 from contextlib import ExitStack, closing
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
 
@@ -161,22 +163,10 @@ class _Tester:
 
     def _call(self, case: _Case) -> Call:
         (model := self._folder / case.model).mkdir(exist_ok=True)
-        (model / "config.json").write_text(json.dumps(_MODELS[case.model]))
+        (model / "config.json").write_text(json.dumps(_TABLE["models"][case.model]))
         has_bf16 = all(card_for(gpu)[0].has_bf16 for gpu in self._machine.gpus)
-        options = {
-            "method": "full",
-            "precision": "bf16" if has_bf16 else "fp16",
-            "seq_len": 512,
-            "batch_size": 2,
-        }
-        options |= {
-            "checkpointing": "off",
-            "optimizer": "adamw",
-            "zero": 0,
-            "offload": "none",
-            "loss": "standard",
-        }
-        return Call.of(model, options | {"effective_batch": 16, "max_trials": 1} | case.options, takes=())
+        options = _TABLE["options"] | _TABLE["with_bf16" if has_bf16 else "without_bf16"] | case.options
+        return Call.of(model, options, takes=())
 
     def compare(self, case: _Case) -> Comparison:
         if case.options.get("gpus", 1) > len(self._machine.gpus):
@@ -221,7 +211,7 @@ class _Tester:
         virtual = None
         if self.why_no_virtual_gpu is None and case.kind == "trial" and job.gpus == 1:
             virtual = self._trial(program, job, Target(target.budget.replace(here=False), virtual=True))
-        if job.gpus == 1 and real.context_bytes and not case.options.get("zero"):  # That has NCCL's too.
+        if job.gpus == 1 and real.context_bytes and real.offloads_with != "deepspeed":  # That has NCCL's too.
             self.contexts.append(real.context_bytes)
         reason = _fault(real, virtual, target.budget.headroom, is_convolutional=case.model == "resnet")
         figures = {"predicted": _peaks(real.predicted), "virtual": _peaks(virtual), "measured": _peaks(real)}

@@ -61,7 +61,8 @@ def _product_tflops(dtype: torch.dtype, precision: str) -> float | None:
 def _copy_gbs(device: str, pins: bool) -> float:
     """There and back. On the card itself, each copy both reads and writes."""
     on_card = torch.zeros(_COPY_BYTES, dtype=torch.uint8, device="cuda")
-    other = torch.zeros(_COPY_BYTES, dtype=torch.uint8, device=device, pin_memory=pins)
+    other = torch.zeros(_COPY_BYTES, dtype=torch.uint8, device=device)
+    other = other.pin_memory() if pins else other
     rounds = _calls_per_s(lambda: on_card.copy_(other.copy_(on_card)))
     return (4 if device == "cuda" else 2) * _COPY_BYTES * rounds / 1e9
 

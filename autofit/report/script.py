@@ -17,7 +17,7 @@ def heading(result: SearchResult) -> str:
     if _is_stock(result):
         return text
     *others, last = _lacking(result, result.setup or Setup())
-    return f"{text} (the JSON alone lacks {', '.join(others)}{' and ' if others else ''}{last})"
+    return f"{text} (the JSON lacks {', '.join(others)}{' and ' if others else ''}{last})"
 
 
 def _cuts(workload: Workload) -> str:

@@ -36,14 +36,14 @@ def next_trial(estimates: Sequence[Candidate], history: History) -> Recipe | Non
     hopes = [hope for hope in estimates if history.is_open(hope.recipe)]
     recipes: list[Recipe] = []
     if history.count < most:
-        if (
-            history.trials and resolved.estimator.is_exact
-        ):  # Scaled estimates have the remedies in them already.
+        is_last = history.count == most - 1 > 1
+        # Scaled estimates have the remedies in them already.
+        if history.trials and resolved.estimator.is_exact and (fits or not is_last):
             recipes += filter(history.is_open, resolved.space.remedies(history.trials[-1]))
         if fits:
             recipes += _rivals(estimates, hopes, history)
         else:
-            recipes += _first_fit(hopes, history, is_last=history.count == most - 1 > 1)
+            recipes += _first_fit(hopes, history, is_last)
     if history.count < most or fits:  # The options that the user has asked to compare are always run.
         recipes += _unpredictable(hopes, history, ran=True)
     return next(iter(recipes), None)

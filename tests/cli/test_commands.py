@@ -13,7 +13,7 @@ import pytest
         ("--vram 11", "write --vram 11GB"),
         ("--gpu rtx3091", "3090"),
         ("--seq-len 2048", "128 positions; lower it, or pass --set n_positions=2048"),
-        ("--zero 0 --offload optimizer", "offload needs --zero 1, 2 or 3"),
+        ("--zero 0 --offload all", "--offload all needs --zero 3"),
         ("--gpu t4 --precision bf16", "T4 has no bf16"),
         ("--method dora", "it takes full, lora, qlora"),
         ("--batch-size 5", "pass --effective-batch 30"),

@@ -201,8 +201,15 @@ def test_a_script_that_picks_cards_gets_the_trials(cards, asked, given):
 
 def test_run_shows_as_many_cards_as_the_trial_had(command, capfd, monkeypatch):
     gpus = [
-        Gpu(uuid=f"GPU-{free}", name="Tesla T4", capability=(7, 5), total_bytes=15 * 2**30, free_bytes=free)
-        for free in (1, 3, 2)
+        Gpu(
+            uuid=f"GPU-{free}",
+            index=index,
+            name="Tesla T4",
+            capability=(7, 5),
+            total_bytes=15 * 2**30,
+            free_bytes=free,
+        )
+        for index, free in enumerate((1, 3, 2))
     ]
     monkeypatch.setattr(running, "probe", lambda: probe().replace(gpus=tuple(gpus)))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -180,7 +180,10 @@ def test_a_batch_norm_is_not_checkpointed():
 
 def test_what_changes_the_training_is_advised_and_not_done():
     result = Command(state_gb=32, sample_gb=0.1).find()
-    assert (result.best, len(result.trials)) == (None, 1)
+    assert (result.best, [trial.recipe["offload"] for trial in result.trials]) == (
+        None,
+        ["none", "optimizer"],
+    )
     assert {"--optimizer adamw-8bit", "--method lora"} <= {line.partition(":")[0] for line in result.advice}
     said = " ".join(repr(Result(result)).split())
     assert "Nothing fits" in said and "optimizer state 24.0 GB" in said and "its weights in fp32" in said

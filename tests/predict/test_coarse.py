@@ -43,4 +43,4 @@ def test_memory_and_speed_are_those_of_the_exact_run(gpus, pins):
         vram_bytes, ram_bytes = np.reshape(memory, (2, -1)).max(axis=1)
         assert vram_bytes - exact.context_bytes == pytest.approx(exact.allocated_bytes, rel=tolerance)
         assert ram_bytes == pytest.approx(exact.ram_bytes, rel=0.05)
-        assert EFFECTIVE_BATCH / seconds == pytest.approx(exact.samples_per_s, rel=0.03)
+        assert EFFECTIVE_BATCH / seconds == pytest.approx(exact.samples_per_s, rel=tolerance)

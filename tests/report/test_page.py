@@ -154,7 +154,7 @@ def test_the_verdict_comes_first_and_the_commands_last():
     assert FOUND.why[0] in page["verdict"]
     assert "python train.py --data FILE" in page["train"]
     assert "model, args = recipe.load_model(), recipe.training_arguments()" in page["train"]
-    assert "the JSON alone lacks the dtype" in page["train"]
+    assert "the JSON lacks the dtype" in page["train"]
 
 
 def test_figures_say_where_they_come_from():

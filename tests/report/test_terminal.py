@@ -65,7 +65,7 @@ def test_the_lines_for_a_script_of_ones_own_are_python_whatever_the_folder_is_ca
         (tmp_path / folder).mkdir(parents=True, exist_ok=True)
         (tmp_path / folder / "recipe.py").write_text(f"load_model = training_arguments = lambda: {folder!r}")
         lines = [line.strip() for line in printed([fit("full", "full", 1, 0)], folder).splitlines()]
-        at = lines.index("For a script of your own (the JSON alone lacks the dtype):")
+        at = lines.index("For a script of your own (the JSON lacks the dtype and the limit to one card):")
         del sys.modules["recipe"]
         sys.path[:] = [str(tmp_path)] if folder == "." else []
         exec("\n".join(lines[at + 1 : at + 3]), names := {})
@@ -80,6 +80,6 @@ def test_one_line_says_what_the_json_lacks():
         deepspeed={},
     )
     assert (
-        "(the JSON alone lacks the dtype, 4-bit loading, the chunked loss, the allocator's expandable "
-        "segments and a launcher for DeepSpeed):"
+        "(the JSON lacks the dtype, 4-bit loading, the chunked loss, the allocator's expandable "
+        "segments, the limit to one card and a launcher for DeepSpeed):"
     ) in " ".join(printed([fit("full", "full", 1, 0)], setup=setup).split())

@@ -36,7 +36,7 @@ def test_deepspeeds_copy_on_the_card_is_counted_and_named_for_a_users_file(deep,
     config = {"bf16": {"enabled": True}, "train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
     (file := tmp_path / "ds.json").write_text(json.dumps(config))
     (own, causes), (lean, none) = (
-        sized(deep, seq_len=16, **options)
+        sized(deep, seq_len=16, set={"vocab_size": 1000}, **options)
         for options in ({"config": file}, {"zero": 2, "offload": "optimizer", "precision": "bf16"})
     )
     assert own.phases["load"].allocated_bytes > 1.5 * lean.phases["load"].allocated_bytes
