@@ -61,7 +61,7 @@ class Command:
             "optimizer": self.state_gb * 3 / 4,
             "activations": setup.batch_size * self.sample_gb * (0.15 if checkpoints else 1),
         }
-        if "LEAN" in changes.env or changes.peft:
+        if "LEAN" in changes.env or changes.peft or "offload" in changes.hooks:
             sizes["optimizer"] = 0.1
         blocks = [int(size * GIB) for size in sizes.values()]
         work = Counter({Work("matmul", 2, setup.batch_size * 10**9 * (4 if checkpoints else 3), (1,)): 1000})
@@ -178,12 +178,14 @@ def test_a_batch_norm_is_not_checkpointed():
     assert Command(keeps_batch="of its batch norm", has_batch_norm=True).find().best is None
 
 
-def test_what_changes_the_training_is_advised_and_not_done():
+def test_the_optimizer_goes_to_ram_where_the_environment_has_no_deepspeed():
     result = Command(state_gb=32, sample_gb=0.1).find()
-    assert (result.best, [trial.recipe["offload"] for trial in result.trials]) == (
-        None,
-        ["none", "optimizer"],
-    )
+    assert (result.best.recipe["offload"], result.setup.deepspeed) == ("optimizer", None)
+
+
+def test_what_changes_the_training_is_advised_and_not_done():
+    result = Command(state_gb=32, sample_gb=0.1).find(offload="none")
+    assert (result.best, len(result.trials)) == (None, 1)
     assert {"--optimizer adamw-8bit", "--method lora"} <= {line.partition(":")[0] for line in result.advice}
     said = " ".join(repr(Result(result)).split())
     assert "Nothing fits" in said and "optimizer state 24.0 GB" in said and "its weights in fp32" in said
