@@ -134,7 +134,7 @@ def _pieces(weight: torch.Tensor, like_it: torch.Tensor) -> Sequence[torch.Tenso
     if weight.numel() <= PIECE_WEIGHTS:
         return [like_it]
     axis = max(range(weight.dim()), key=weight.stride)
-    return like_it.split(max(PIECE_WEIGHTS * weight.shape[axis] // weight.numel(), 1), axis)
+    return torch.split(like_it, max(PIECE_WEIGHTS * weight.shape[axis] // weight.numel(), 1), axis)
 
 
 def _step_alone(optimizer: Any, group: dict[str, Any], state: dict[str, Any]) -> None:

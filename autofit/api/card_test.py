@@ -140,7 +140,9 @@ def _skipped(case: _Case, reason: str) -> Comparison:
 
 
 def _peaks(figures: Figures | None) -> Peaks | None:
-    return figures and Peaks.model_validate({name: getattr(figures, name) for name in Peaks.model_fields})
+    if figures is None:
+        return None
+    return Peaks.model_validate({name: getattr(figures, name) for name in Peaks.model_fields})
 
 
 class _Tester:

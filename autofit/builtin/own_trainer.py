@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import psutil
+import torch
 from transformers import Trainer
 
 from autofit.builtin.fit import Fit
@@ -98,7 +99,7 @@ def _make(initialise: Callable[..., None], trainer: Any, parts: dict[str, Any]) 
 def _check_length(fitted: int, prepare: Callable[[Any], Any], inputs: Any) -> Any:
     """A row with positions of its own holds several samples."""
     ids = inputs.get("input_ids") if isinstance(inputs, Mapping) and "position_ids" not in inputs else None
-    if getattr(ids, "ndim", 0) == 2 and getattr(ids, "shape", ())[1] > fitted:
+    if isinstance(ids, torch.Tensor) and ids.dim() == 2 and ids.shape[1] > fitted:
         advice = "cut the samples to that, in TRL with training_arguments(SFTConfig)"
         warnings.warn(
             f"A batch is longer than the {fitted} tokens that were fitted, and may not fit; {advice}.",

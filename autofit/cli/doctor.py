@@ -123,7 +123,7 @@ def _test_lines(test: CardTest) -> Iterator[RenderableType]:
         )
 
     def tensors(peaks: Peaks | None) -> str:
-        return figure("bytes", peaks and peaks.allocated_bytes)
+        return figure("bytes", peaks.allocated_bytes if peaks else None)
 
     rows = [
         [

@@ -69,7 +69,7 @@ def _copy_gbs(device: str, pins: bool) -> float:
 
 def _workspace_share() -> float | None:
     """Of a 3×3 layer in the middle of a ResNet, in fp16 and the default layout."""
-    if not (torch.backends.cudnn.enabled and torch.backends.cudnn.is_available()):  # type: ignore[no-untyped-call]
+    if not (torch.backends.cudnn.enabled and torch.backends.cudnn.is_available()):
         return None
     values, weight = (
         torch.zeros(shape, dtype=torch.float16, device="cuda")

@@ -9,33 +9,26 @@ from autofit.inject.events import Raised
 from autofit.result import Outcome
 
 # As the libraries word it. The first that matches decides.
-_MEMORY_FAILURES: dict[str, tuple[Outcome, str]] = {
-    r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|Cannot allocate memory|^MemoryError": (
-        "host_oom",
-        "the system refused more RAM",
-    ),
-    r"DataLoader worker \(pid \d+\) is killed by signal: Killed": (
-        "host_oom",
-        "a DataLoader's worker got SIGKILL, which is how the kernel ends a process when RAM runs out",
-    ),
-} | {
-    pattern: ("gpu_oom", reason)
-    for pattern, reason in {
-        # The last is cudaMallocAsync's.
-        r"CUDA out of memory|OutOfMemoryError|Allocation on device": "the allocator ran out of VRAM",
-        r"CUBLAS_STATUS_ALLOC_FAILED": "cuBLAS ran out of VRAM",
-        r"CUDNN_STATUS_(INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED|ALLOC_FAILED)": "cuDNN ran out of VRAM",
-        r"(FIND|GET) was unable to find an engine|Unable to find a valid cuDNN algorithm": "cuDNN found no plan that fits in VRAM",
-        r"(?s:NCCL.*(out of memory|Failed to CUDA (c|m)?alloc))": "NCCL ran out of VRAM",
-        r"Triton Error \[CUDA\]: out of memory": "Triton ran out of VRAM",
-        r"CUDA (driver )?error: out of memory|cudaErrorMemoryAllocation": "CUDA ran out of VRAM outside the allocator",
-        # To word its error the allocator asks NVML for the card's processes, which MIG and Jetson refuse
-        # (github.com/pytorch/pytorch/issues/112377 and 185240).
-        r"NVML_SUCCESS == r INTERNAL ASSERT FAILED": "the allocator ran out of VRAM, which MIG and Jetson report as an NVML assertion",
-        # Windows could not make the memory resident (github.com/microsoft/WSL/issues/41176).
-        r"CUDA (driver )?error: device not ready": "the driver ran out of VRAM, which WSL reports as 'device not ready'",
-        r"Error out of memory at line \d+": "bitsandbytes ran out of VRAM",
-    }.items()
+_RAM_IS_FULL = {
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory": "the system refused more RAM",
+    r"std::bad_alloc|Cannot allocate memory|^MemoryError": "the system refused more RAM",
+    r"DataLoader worker \(pid \d+\) is killed by signal: Killed": "the kernel killed a DataLoader's worker, as it does when RAM runs out",
+}
+_CARD_IS_FULL = {
+    # The last is cudaMallocAsync's.
+    r"CUDA out of memory|OutOfMemoryError|Allocation on device": "the allocator ran out of VRAM",
+    r"CUBLAS_STATUS_ALLOC_FAILED": "cuBLAS ran out of VRAM",
+    r"CUDNN_STATUS_(INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED|ALLOC_FAILED)": "cuDNN ran out of VRAM",
+    r"(FIND|GET) was unable to find an engine|Unable to find a valid cuDNN algorithm": "cuDNN found no plan that fits in VRAM",
+    r"(?s:NCCL.*(out of memory|Failed to CUDA (c|m)?alloc))": "NCCL ran out of VRAM",
+    r"Triton Error \[CUDA\]: out of memory": "Triton ran out of VRAM",
+    r"CUDA (driver )?error: out of memory|cudaErrorMemoryAllocation": "CUDA ran out of VRAM outside the allocator",
+    # To word its error the allocator asks NVML for the card's processes, which MIG and Jetson refuse
+    # (github.com/pytorch/pytorch/issues/112377 and 185240).
+    r"NVML_SUCCESS == r INTERNAL ASSERT FAILED": "the allocator ran out of VRAM, which MIG and Jetson report as an NVML assertion",
+    # Windows could not make the memory resident (github.com/microsoft/WSL/issues/41176).
+    r"CUDA (driver )?error: device not ready": "the driver ran out of VRAM, which WSL reports as 'device not ready'",
+    r"Error out of memory at line \d+": "bitsandbytes ran out of VRAM",
 }
 # What in a log or a traceback tells why a process ended, unlike a warning or a line of source code: a library's
 # exception in Python or in C++, and what bitsandbytes prints before it calls exit(1). NCCL names its cause on a later line.
@@ -86,8 +79,12 @@ def from_error(error: Raised, folder: str, log: str = "") -> Ending:
 
 def memory_failure(text: str) -> Ending | None:
     """The one classifier: whether a library's words say that VRAM or RAM ran out."""
-    found = (ending for pattern, ending in _MEMORY_FAILURES.items() if re.search(pattern, text, re.MULTILINE))
-    return next((Ending(*ending) for ending in found), None)
+    tables: dict[Outcome, dict[str, str]] = {"host_oom": _RAM_IS_FULL, "gpu_oom": _CARD_IS_FULL}
+    for outcome, wordings in tables.items():
+        for pattern, reason in wordings.items():
+            if re.search(pattern, text, re.MULTILINE):
+                return Ending(outcome, reason)
+    return None
 
 
 def _fatal_in(log: str) -> str:

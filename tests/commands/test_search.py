@@ -227,7 +227,7 @@ def test_quality_is_preferred_among_the_methods_that_a_flag_allows():
     def method(state_gb, prefer):
         return (
             Command(state_gb=state_gb, sample_gb=4)
-            .find(method="full,lora", prefer=prefer)
+            .find(offload="none", method="full,lora", prefer=prefer)
             .best.recipe["method"]
         )
 
@@ -273,5 +273,5 @@ def test_a_strategy_that_cannot_be_predicted_is_run_when_memory_is_short(monkeyp
             return setup.merge(env={"LEAN": "1"}) if value == "on" else setup
 
     monkeypatch.setitem(registry().strategies, "lean", Lean())
-    assert Command(state_gb=32, sample_gb=0.1).find().best.recipe["lean"] == "on"
-    assert {trial.recipe["lean"] for trial in Command().find().trials} == {"off"}
+    assert Command(state_gb=32, sample_gb=0.1).find(offload="none").best.recipe["lean"] == "on"
+    assert {trial.recipe["lean"] for trial in Command().find(offload="none").trials} == {"off"}
