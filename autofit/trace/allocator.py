@@ -1,5 +1,6 @@
 """A replica of PyTorch's CUDA caching allocator (c10/cuda/CUDACachingAllocator.cpp), which has pools for each stream."""
 
+import itertools
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator
@@ -38,6 +39,11 @@ class Block:
             self.after.before = rest
         self.size, self.after = size, rest
         return rest
+
+
+def by_age() -> Iterator[int]:
+    """Addresses that put the segments in the order in which they were made."""
+    return itertools.count(0, _EXPANSE)
 
 
 class CachingAllocator:

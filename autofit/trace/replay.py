@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 from autofit.hardware.budget import Budget
 from autofit.result import Figures, Moment, Prediction, Usage
 from autofit.setup import Setup
-from autofit.trace.allocator import Block, CachingAllocator, ExpandableAllocator, OutOfMemory
+from autofit.trace.allocator import (
+    SMALL_REQUEST,
+    Block,
+    CachingAllocator,
+    ExpandableAllocator,
+    OutOfMemory,
+    by_age,
+)
 from autofit.trace.base import FIRST_RANK, TRAINING_PHASES, Place, Trace
 from autofit.trace.timing import RETRY_S, Hardware, step_seconds
 
@@ -45,17 +52,20 @@ class Replay:
         for kind, size in trace.fixed_ram.items():
             self.host.add(kind, size, "load")
 
-    def play(self, index: int, only: Container[int] | None = None) -> None:
+    def rename(self, number: int, new_number: int) -> None:
+        self._blocks[new_number] = self._blocks.pop(number)
+
+    def play(self, index: int, skipped: Container[int] = (), start: int = 0) -> None:
         trace, allocator, phase = self.trace, self.allocator, self.trace.spans[index].phase
         for meter in (self.device, self.host):
             meter.add("weights", 0, phase)
         reserved = allocator.reserved_bytes
-        for position in trace.extent(index):
+        for position in range(max(start, trace.spans[index].start), trace.extent(index).stop):
             if position in trace.cache_flushes:
                 allocator.empty_cache()
             event = trace.events[position]
             number = max(event, ~event)
-            if only is not None and number not in only:
+            if event in skipped:
                 continue
             if trace.places[number] != Place.DEVICE:
                 self._on_host(number, event >= 0, phase)
@@ -149,17 +159,50 @@ def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
 
 def _play_all(trace: Trace, setup: Setup, budget: Budget, cap_bytes: int | None) -> tuple[Replay, int]:
     """Play it all, and then the last step again: training goes on in the cache that evaluation left."""
-    allocator = ExpandableAllocator(cap_bytes) if setup.expands_segments else CachingAllocator(cap_bytes)
-    replay = Replay(trace, allocator, budget.gpus)
+    kind = ExpandableAllocator if setup.expands_segments else CachingAllocator
+    replay = Replay(trace, kind(cap_bytes, by_age() if trace.takes_oldest else None), budget.gpus)
+    step = trace.last_step()
+    start = _start_of_fetch(trace, step[0])
+    events = trace.events[start : trace.extent(step[-1]).stop]
+    present = set(events)
+    unpaired = [event for event in events if ~event not in present]
+    successors = _successors(trace, unpaired)
     for index in range(len(trace.spans)):
-        replay.play(index)
-    step, earlier_retries = trace.last_step(), replay.allocator.retries
-    events = {trace.events[position] for index in step for position in trace.extent(index)}
-    # A few small blocks, such as the batches, outlive a step. They stay where they are.
-    repeated = {event for event in events if event >= 0 and ~event in events}
-    for index in step if budget.on_gpu else ():
-        replay.play(index, repeated)
+        replay.play(index, {~block for block in successors.values()})
+    earlier_retries = replay.allocator.retries
+    for earlier, block in successors.items():
+        replay.rename(block, earlier)
+    skipped = set(unpaired) - {~earlier for earlier in successors} - set(successors.values())
+    for index in range(max(step[0] - 1, 0), step[-1] + 1) if budget.on_gpu else ():
+        replay.play(index, skipped, start)
     return replay, replay.allocator.retries - earlier_retries
+
+
+def _start_of_fetch(trace: Trace, index: int) -> int:
+    """A step's batches are fetched before its first span, after the last gradient or large temporary is freed."""
+    start, freed = trace.spans[index].start, set()
+    while index and trace.spans[index - 1].phase in TRAINING_PHASES and start > trace.spans[index - 1].start:
+        event = trace.events[start - 1]
+        block = max(event, ~event)
+        is_temporary = ~event in freed and trace.places[block] == Place.DEVICE
+        if trace.kinds[block] == "gradients" or (is_temporary and trace.sizes[block] > SMALL_REQUEST):
+            break
+        freed.add(event)
+        start -= 1
+    return start
+
+
+def _successors(trace: Trace, unpaired: list[int]) -> dict[int, int]:
+    """Some blocks, such as the batches, outlive a step on the card. Pair each with the next step's like it."""
+    earlier: dict[int, list[int]] = defaultdict(list)
+    on_card = [event for event in unpaired if trace.places[max(event, ~event)] == Place.DEVICE]
+    for block in (~event for event in on_card if event < 0):
+        earlier[trace.sizes[block]].append(block)
+    return {
+        earlier[trace.sizes[block]].pop(0): block
+        for block in on_card
+        if block >= 0 and earlier[trace.sizes[block]]
+    }
 
 
 def timeline(trace: Trace, on_card: bool) -> list[Moment]:

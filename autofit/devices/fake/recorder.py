@@ -209,6 +209,8 @@ class FakeRecorder(TorchDispatchMode):
         is_causal = plan.work and plan.work[0].mask_bytes and "backward" not in op.__name__
         if is_causal and (block := block_of(result[1])) is not None:  # Only the backward pass reads this one.
             self.trace.masks[block] = plan.work[0].mask_bytes
+        if op is aten.copy_.default and _needs_reordering(*args[:2]):
+            self.touch([args[0].nbytes], Place.DEVICE, kind)
         if plan.scratch.after:
             self.touch(plan.scratch.after, place, kind)
         for block in held:
@@ -342,3 +344,8 @@ def _resizes(result: object, tensors: list[torch.Tensor]) -> bool:
     if not isinstance(result, Output) or result.alias is None:
         return False
     return tensors[result.alias].shape != result.shape
+
+
+def _needs_reordering(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Copy.cu, copy_requires_temporaries: what crosses the bus is first laid out on the card as on the host."""
+    return is_on_card(target) != is_on_card(source) and target.is_contiguous() != source.is_contiguous()
