@@ -159,8 +159,8 @@ def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
 
 def _play_all(trace: Trace, setup: Setup, budget: Budget, cap_bytes: int | None) -> tuple[Replay, int]:
     """Play it all, and then the last step again: training goes on in the cache that evaluation left."""
-    kind = ExpandableAllocator if setup.expands_segments else CachingAllocator
-    replay = Replay(trace, kind(cap_bytes, by_age() if trace.takes_oldest else None), budget.gpus)
+    plain = CachingAllocator(cap_bytes, by_age() if trace.takes_oldest else None)
+    replay = Replay(trace, ExpandableAllocator(cap_bytes) if setup.expands_segments else plain, budget.gpus)
     step = trace.last_step()
     start = _start_of_fetch(trace, step[0])
     events = trace.events[start : trace.extent(step[-1]).stop]
