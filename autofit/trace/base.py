@@ -66,8 +66,6 @@ class Trace:
     cache_flushes: set[int] = field(default_factory=set)
     # Host memory outside torch's tensors, such as the libraries, by kind.
     fixed_ram: dict[str, int] = field(default_factory=dict)
-    # Of equal free blocks, torch takes the lowest before 2.13, and from then on that of the oldest segment.
-    takes_oldest: bool = True
     # The ranks whose card may be fuller than this rank's.
     other_ranks: tuple[int, ...] = ()
     # The spans of further steps, on shorter batches. They are only timed, so their events are left out.

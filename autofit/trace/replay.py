@@ -114,10 +114,12 @@ def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
         # A framework or a stock script sets no cap, so its cache grows until the card is full.
         limit = budget.card.memory_bytes
     try:
-        replay, retries = _play_all(trace, setup, budget, None if limit is None else limit - (context or 0))
+        replay, retries = _fullest_replay(
+            trace, setup, budget, None if limit is None else limit - (context or 0)
+        )
     except OutOfMemory:
         # What it takes on a card that is large enough.
-        replay, retries = _play_all(trace, setup, budget, None)
+        replay, retries = _fullest_replay(trace, setup, budget, None)
     seconds = step_seconds(trace, Hardware.of(budget, setup), setup.grad_accum)[0] + retries * RETRY_S
     meter = replay.host if context is None else replay.device
     # On a CPU the tensors are in RAM, beside the libraries and the other ranks' tensors.
@@ -157,10 +159,22 @@ def predict(trace: Trace, setup: Setup, budget: Budget) -> Prediction:
     return Prediction(figures=figures, timeline=moments)
 
 
-def _play_all(trace: Trace, setup: Setup, budget: Budget, cap_bytes: int | None) -> tuple[Replay, int]:
+def _fullest_replay(trace: Trace, setup: Setup, budget: Budget, cap_bytes: int | None) -> tuple[Replay, int]:
+    """Of equal free blocks, torch takes the lowest before 2.13, and from then on that of the oldest segment.
+
+    The choice can cost a whole segment, and so can a small difference between the trace and the run. Each order
+    alone is up to 9% too low for some runs, so the one that reserves more counts.
+    """
+    allocators = [ExpandableAllocator(cap_bytes) if setup.expands_segments else CachingAllocator(cap_bytes)]
+    if budget.on_gpu and not setup.expands_segments:
+        allocators.insert(0, CachingAllocator(cap_bytes, by_age()))
+    replays = (_play_all(trace, budget, allocator) for allocator in allocators)
+    return max(replays, key=lambda played: max(played[0].reserved_peaks.values()))
+
+
+def _play_all(trace: Trace, budget: Budget, allocator: CachingAllocator) -> tuple[Replay, int]:
     """Play it all, and then the last step again: training goes on in the cache that evaluation left."""
-    plain = CachingAllocator(cap_bytes, by_age() if trace.takes_oldest else None)
-    replay = Replay(trace, ExpandableAllocator(cap_bytes) if setup.expands_segments else plain, budget.gpus)
+    replay = Replay(trace, allocator, budget.gpus)
     step = trace.last_step()
     start = _start_of_fetch(trace, step[0])
     events = trace.events[start : trace.extent(step[-1]).stop]

@@ -58,7 +58,6 @@ class Fake(Device):
         self._setup, budget, stack = setup, self.budget, self.stack
         if budget.card:
             stack.enter_context(cuda_rules(budget.card, self.torch_version, budget.system))
-            self.trace.takes_oldest = self.torch_version >= (2, 13)
         trainer.patch(self.recorder, stack)
         if budget.world_size > 1 or setup.deepspeed is not None or setup.fsdp is not None:
             distributed.join(self.recorder, self.rank, budget.world_size, stack)
