@@ -23,6 +23,8 @@ import autofit
 OFFLOAD_CASES = 42
 # What a search leaves free.
 HEADROOM = 0.05
+# With ZeRO-3, two runs of one small model on the virtual GPU differ by up to 9%.
+STAGE_3_LIMIT = 0.1
 
 
 class Errors(NamedTuple):
@@ -31,6 +33,10 @@ class Errors(NamedTuple):
     case: Case
     allocated: float
     reserved: float
+
+    @property
+    def is_stage_3(self) -> bool:
+        return (self.case.options | self.case.options.get("pin", {})).get("zero") == 3
 
 
 def compare(case: Case, folder: Path) -> Errors | str:
@@ -73,7 +79,10 @@ def checks(compared: list[Errors]) -> Iterator[Check]:
     yield at_least("reserved bytes, cases at most 3% too low", close, 0.95, ".1%")
     yield at_most("reserved bytes, the most too high", max(reserved), 0.2, ".1%")
     yield at_most("allocated bytes, the most too high", max(allocated), 0.02, ".1%")
-    yield at_least("reserved bytes, the most too low", min(reserved), -HEADROOM, ".1%")
+    for is_stage_3, limit in ((False, HEADROOM), (True, STAGE_3_LIMIT)):
+        if some := [one.reserved for one in compared if one.is_stage_3 == is_stage_3]:
+            name = f"reserved bytes {'with' if is_stage_3 else 'without'} ZeRO-3, the most too low"
+            yield at_least(name, min(some), -limit, ".1%")
 
 
 def main() -> Iterator[Check]:
