@@ -1,7 +1,11 @@
 """A strategy in one file, with an entry point and no other edit, reaches all four kinds of program."""
 
+import json
 import math
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import four_programs
 import pytest
@@ -61,6 +65,19 @@ def installed(tmp_path_factory, monkeypatch):
     registry.cache_clear()
 
 
+def train_in_a_new_python(kind):
+    """As its user would, with nothing that other tests have left in this process."""
+    script = f"""
+import json, pathlib, sys
+sys.path.insert(0, {str(Path(four_programs.__file__).parent)!r})
+import four_programs
+trained = four_programs.KINDS[{kind!r}](16, on_card=False).train("export")
+pathlib.Path("trained.json").write_text(json.dumps(trained))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    return json.loads(Path("trained.json").read_text())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", four_programs.KINDS)
 def test_it_takes_effect_in_the_trial_and_in_the_users_training(
@@ -72,7 +89,7 @@ def test_it_takes_effect_in_the_trial_and_in_the_users_training(
     pins = {"batch_size": four_programs.BATCH, "checkpointing": "off", "pin": {"embeddings": "frozen"}}
     best = program.search(device="cpu", ram="4GB", max_trials=2, out="export", **pins).best
     assert (best.recipe["embeddings"], best.evidence) == ("frozen", "measured")
-    trained = program.train("export")
+    trained = train_in_a_new_python(kind)
     embeddings = load_file("model/model.safetensors")["model.embed_tokens.weight"].flatten().tolist()
     assert trained["weights"][: len(embeddings)] == embeddings
     assert all(map(math.isfinite, trained["weights"]))
