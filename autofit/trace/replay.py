@@ -181,8 +181,9 @@ def _play_all(trace: Trace, budget: Budget, allocator: CachingAllocator) -> tupl
     present = set(events)
     unpaired = [event for event in events if ~event not in present]
     successors = _successors(trace, unpaired)
+    held_back = {~block for block in successors.values()}
     for index in range(len(trace.spans)):
-        replay.play(index, {~block for block in successors.values()})
+        replay.play(index, held_back)
     earlier_retries = replay.allocator.retries
     for earlier, block in successors.items():
         replay.rename(block, earlier)
