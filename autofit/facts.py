@@ -59,6 +59,9 @@ class ModelFacts(Plain):
     sums_tokens: bool = True
     # Whether one of TRL's Trainers trains it, in a user's command.
     from_trl: bool = False
+    # Whether a loop of the user's own trains it, and the TrainingArguments for which that command has an option.
+    has_own_loop: bool = False
+    own_options: tuple[str, ...] = ()
     # Whether it was given loaded; and whether the user has frozen all of its weights, or some.
     is_loaded: bool = False
     is_frozen: bool = False

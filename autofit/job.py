@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from autofit.errors import BadInput
 from autofit.frozen import Frozen
+from autofit.setup import OPTION, OPTION_ROLES
 from autofit.sizes import parse_share, parse_size
 
 DEFAULT_EFFECTIVE_BATCH = 32
@@ -70,6 +71,8 @@ class Job(Frozen):
     trust_remote_code: bool = False
     # Recipe key to the values allowed for it, as typed.
     pins: dict[str, tuple[str, ...]] = {}
+    # For a command with a loop of its own: the name of its option for each of some roles.
+    option: dict[str, str] = {}
     # Only recipes that the config files and the arguments of from_pretrained can say.
     stock: bool = False
     lora_rank: Annotated[Count, Field(le=4096)] = 16
@@ -216,6 +219,16 @@ def _overrides(value: object, flag: str) -> dict[str, Any]:
     return {name: literal(given) for name, given in assignments(value, flag).items()}
 
 
+def _roles(value: object, flag: str) -> dict[str, str]:
+    named = {key_name(role).replace("_", "-"): str(name) for role, name in assignments(value, flag).items()}
+    for role, name in named.items():
+        if role not in OPTION_ROLES:
+            raise BadInput(f"{flag} {role}: no role has that name; there are {', '.join(OPTION_ROLES)}")
+        if not OPTION.fullmatch(name):
+            raise BadInput(f"{flag} {role}={name} names no option; write it like batch=data.bs or batch=--bs")
+    return named
+
+
 def _lower(value: object, flag: str) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -238,6 +251,7 @@ _PARSERS: dict[str, Callable[[object, str], object]] = {
     "language": _language,
     "max_pixels": _pixels,
     "set": _overrides,
+    "option": _roles,
     "lora_targets": _names,
 }
 # Each option's field of Job, which has its name and then its unit.

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
+from autofit.blocks import live_models, repeated_blocks
 from autofit.errors import BadInput
 from autofit.facts import ModelFacts
 from autofit.setup import Setup, Value
@@ -25,6 +26,7 @@ else:
     Candidate = Any  # Strategies import it for their annotations, and the real one needs pydantic.
 
 __all__ = ["BadInput", "Candidate", "Context", "Option", "Recipe", "Setup", "Strategy", "Value", "When"]
+__all__ += ["live_models", "repeated_blocks"]
 
 Recipe = Mapping[str, Value]
 
@@ -175,3 +177,9 @@ class Strategy(ABC):
 
     def attach(self, value: Value, trainer: Any) -> None:  # noqa: B027
         """Change the Trainer once it is made. Called for `setup.hooks[name]` too."""
+
+    def install(self, value: Value) -> None:  # noqa: B027
+        """Change a loop of the user's own, as soon as it has imported torch. Called for `setup.hooks[name]` there.
+
+        Such a loop gets a strategy's hooks only if the strategy has this method.
+        """

@@ -267,6 +267,8 @@ class SearchResult(Document):
     # For a user's command, `setup` has only the changes, and this has what it ran with.
     own_setup: Setup | None = None
     by_hand: list[str] = []
+    # For a command with a loop of its own, the words to type. FOLDER stands for the export.
+    command: tuple[str, ...] = ()
     configs: list[FittedConfig] = []
     unaccounted: list[str] = []
     timeline: list[Moment] = []

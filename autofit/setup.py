@@ -6,6 +6,7 @@ So does a user's command, whose environment has only the standard library of Pyt
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -21,6 +22,15 @@ COMMAND_TASK = "command"
 BATCH_ARGUMENTS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 # transformers 5 renamed the first to the second. An export from either side of that works on the other.
 CHECKPOINTING = ("gradient_checkpointing", "activation_checkpointing")
+# One of a command's own options, as inject/arguments.py spells them.
+OPTION = re.compile(r"[-+]{0,2}[A-Za-z_][\w.-]*=?")
+# What a command's own options can stand for, and the name that each has among the TrainingArguments.
+OPTION_ROLES = {
+    "batch": BATCH_ARGUMENTS[0],
+    "accumulation": BATCH_ARGUMENTS[1],
+    "eval-batch": "per_device_eval_batch_size",
+    "checkpointing": CHECKPOINTING[0],
+}
 
 # On a card, from_pretrained would swap in kernels from the Hub, which no dry run has seen. And for a model with
 # only .bin weights it would start a thread that asks the Hub to convert them.
@@ -72,6 +82,11 @@ class Setup(Plain):
     stock: bool = False
     # Where TRL, Axolotl or LLaMA-Factory loads, pads or scores otherwise than Trainer: models/frameworks.py.
     framework: dict[str, Any] = field(default_factory=dict)
+    # For a command with a loop of its own: the name of the script or module that trains; its own options with their
+    # new values, as inject/arguments.py spells them; and for each config file that it names, the keys that change.
+    script: str = ""
+    arguments: dict[str, str] = field(default_factory=dict)
+    files: dict[str, dict[str, Value]] = field(default_factory=dict)
 
     def merge(self, **parts: Mapping[str, Any]) -> Setup:
         """A copy with these keys merged, at any depth, into the named parts."""

@@ -10,18 +10,26 @@ _KEYWORDS: dict[Value, Any] = {
     "offload": {"offload": True},
     "non-reentrant": {},
 }
+# The hook's value for a loop that does its own checkpointing, and is to keep the checkpoints in RAM.
+_ONLY_IN_RAM = "in-ram"
+# For a loop whose model has no blocks to count.
+_ASSUMED_LAYERS = 8
 _TEXT_TASKS = ("causal-lm", "masked-lm", "seq2seq", "sequence-classification", "token-classification", "dpo")
 
 
 class Checkpointing(Strategy):
     key = "checkpointing"
     order = 30
+    code = "the checkpointing of its blocks"
 
     def options(self, context: Context) -> list[Option]:
         def reason(value: str) -> str | None:
-            if not context.model.supports_checkpointing:
+            if context.model.has_own_loop:
+                if value != "offload" and not (context.model.layers or _is_own(value, context)):
+                    return "its model has no list of repeated blocks"
+            elif not context.model.supports_checkpointing:
                 return "this model has no checkpointing"
-            if not set(_KEYWORDS[value]) <= set(context.model.checkpointing_keywords):
+            elif not set(_KEYWORDS[value]) <= set(context.model.checkpointing_keywords):
                 return "the installed transformers is too old for it"
             if value == "offload" and context.card is None:
                 return "on a CPU the activations are in RAM already"
@@ -31,7 +39,7 @@ class Checkpointing(Strategy):
 
         # A layer's input is 2 of the 34 bytes that it keeps for each hidden unit (Korthikanti et al. 2022), and
         # one layer is whole at a time. A second forward pass adds a third to a step.
-        one_layer = 1 / (context.model.layers or 1)
+        one_layer = 1 / (context.model.layers or (_ASSUMED_LAYERS if context.model.has_own_loop else 1))
         kept = min(2 / 34 + one_layer, 1)
 
         def option(value: str, when: When, label: str, share: float, slowdown: float, **more: Any) -> Option:
@@ -77,10 +85,30 @@ class Checkpointing(Strategy):
         argument = context.model.checkpointing_argument
         if value == "off":
             return setup.merge(training={argument: False})
+        if context.model.has_own_loop:
+            is_on = context.own.checkpointing is not None
+            setup = setup.merge(training={argument: is_on or _is_own(value, context)})
+            if _is_own(value, context):
+                return setup
+            return setup.merge(hooks={self.name: _ONLY_IN_RAM if is_on and value == "offload" else value})
         keywords = {"use_reentrant": _is_reentrant(context) and value != "non-reentrant", **_KEYWORDS[value]}
         if keywords["use_reentrant"] and context.budget.world_size > 1:  # DDP would see each gradient twice.
             setup = setup.merge(training={"ddp_find_unused_parameters": False})
         return setup.merge(training={argument: True, f"{argument}_kwargs": keywords})
+
+    def install(self, value: Value) -> None:
+        from .recompute import keep_activations_in_ram, recompute_blocks
+
+        if value != _ONLY_IN_RAM:
+            recompute_blocks(every=2 if value == "partial" else 1)
+        if value in ("offload", _ONLY_IN_RAM):
+            keep_activations_in_ram()
+
+
+def _is_own(value: Value, context: Context) -> bool:
+    """Whether a loop of the user's own does it by itself, already or once its option is set."""
+    has_option = context.model.checkpointing_argument in context.model.own_options
+    return value == "full" and (has_option or context.own.checkpointing is not None)
 
 
 def _is_reentrant(context: Context) -> bool:

@@ -18,12 +18,12 @@ class MicroBatch(Strategy):
         pinned = [int(word) for word in context.job.pins.get(self.key, ()) if word.isdecimal()]
         pinned = [size for size in pinned if 0 < size <= LARGEST_PINNED_BATCH]
         total, devices = context.job.effective_batch, context.budget.ranks.data_parallel
+        own = context.own.batch_size if context.model.has_own_loop else 1
+        largest = max(own, LARGEST_FREE_BATCH)
         if not isinstance(total, int):
-            sizes = [2**power for power in range(LARGEST_FREE_BATCH.bit_length())]
-            return [Option(size) for size in sorted({*sizes, *pinned})]
-        sizes = [
-            size for size in range(1, min(total, LARGEST_FREE_BATCH) + 1) if total % (size * devices) == 0
-        ]
+            sizes = [2**power for power in range(largest.bit_length())]
+            return [Option(size) for size in sorted({*sizes, own, *pinned})]
+        sizes = [size for size in range(1, min(total, largest) + 1) if total % (size * devices) == 0]
         return [
             Option(
                 size,

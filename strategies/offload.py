@@ -8,6 +8,8 @@ from autofit.plugin import Candidate, Context, Option, Recipe, Setup, Strategy, 
 
 # The hook's values: without ZeRO the kind of RAM, and with it DeepSpeed less its needless copies.
 PAGEABLE, PINNED, LEAN_ZERO = "pageable", "pinned", "lean-zero"
+# Optimizers of the user's own that state_in_ram.py can step too.
+_ALSO_IN_PIECES = ("adamax", "nadam", "radam", "rmsprop", "sgd")
 
 
 class Offload(Strategy):
@@ -44,7 +46,8 @@ class Offload(Strategy):
     def conflict(self, value: Value, recipe: Recipe) -> str | None:
         if value == "optimizer" and recipe.get("fsdp", "off") != "off":
             return "FSDP has an offload of its own, --fsdp offload"
-        if value == "optimizer" and recipe["optimizer"] != "adamw":
+        has_pieces = recipe["zero"] == 0 and recipe["optimizer"] in _ALSO_IN_PIECES
+        if value == "optimizer" and recipe["optimizer"] != "adamw" and not has_pieces:
             return "only plain AdamW's state is offloaded"
         if value in ("all", "nvme") and recipe["zero"] != 3:
             return f"--offload {value} needs --zero 3"
@@ -104,3 +107,8 @@ class Offload(Strategy):
             from .state_in_ram import offload_state
 
             offload_state(trainer, pins=value == PINNED)
+
+    def install(self, value: Value) -> None:
+        from .state_in_ram import offload_every_optimizer
+
+        offload_every_optimizer(pins=value == PINNED)

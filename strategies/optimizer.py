@@ -1,5 +1,7 @@
 """The optimizer, whose state is two fp32 numbers per weight under AdamW."""
 
+from typing import Any
+
 from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
 
 _TRAINER_NAMES = {"adamw": "adamw_torch_fused", "adamw-8bit": "adamw_bnb_8bit", "adafactor": "adafactor"}
@@ -10,6 +12,7 @@ class Optimizer(Strategy):
     key = "optimizer"
     order = 40
     changes_training = True
+    code = "8-bit AdamW in the place of torch's"
 
     def options(self, context: Context) -> list[Option]:
         return [
@@ -43,4 +46,29 @@ class Optimizer(Strategy):
         return names.get(name, str(name))
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        is_torchs = context.own.training.get("optim") in ("adam", "adamw")
+        if context.model.has_own_loop and value == "adamw-8bit" and is_torchs:
+            return self.apply("adamw", recipe, setup, context).merge(hooks={self.name: value})
         return setup.merge(training={"optim": _TRAINER_NAMES[str(value)]})
+
+    def install(self, value: Value) -> None:
+        """Asked for torch's Adam or AdamW, the program gets that of bitsandbytes with the same settings."""
+        import torch
+
+        def new(kind: Any, *args: Any, **kwargs: Any) -> Any:
+            # A copy and an unpickled one come with no arguments.
+            if kind not in (torch.optim.Adam, torch.optim.AdamW) or not (args or kwargs):
+                return object.__new__(kind)
+            import bitsandbytes
+
+            own = object.__new__(kind)
+            own.__init__(*args, **kwargs)
+            if own.defaults["amsgrad"] or own.defaults["maximize"]:
+                raise RuntimeError("8-bit AdamW has no amsgrad and no maximize")
+            is_decoupled = kind is torch.optim.AdamW or own.defaults.get("decoupled_weight_decay")
+            settings = {name: own.defaults[name] for name in ("lr", "betas", "eps", "weight_decay")}
+            made = bitsandbytes.optim.AdamW8bit if is_decoupled else bitsandbytes.optim.Adam8bit
+            return made(own.param_groups, **settings)
+
+        for kind in (torch.optim.Adam, torch.optim.AdamW):
+            kind.__new__ = staticmethod(new)  # type: ignore[method-assign, assignment]

@@ -1,5 +1,6 @@
 """The arithmetic's type. Under fp16 and bf16, weights that train keep an fp32 copy."""
 
+import threading
 from functools import partial
 from typing import Any
 
@@ -41,6 +42,9 @@ class Precision(Strategy):
         return f"pure-{trained}" if trained and setup.deepspeed is None else mixed
 
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
+        if context.model.has_own_loop and value == "bf16" and context.own.mixed_dtype is None:
+            plain = self.apply("fp32", recipe, setup, context)
+            return plain.merge(hooks={self.name: "autocast"})
         dtype = _DTYPES[str(value)]
         mixed = value in ("fp16", "bf16")
         casts = _needs_cast(value, setup, context)
@@ -67,10 +71,36 @@ class Precision(Strategy):
         if dtype != torch.float32:  # With no autocast, nothing else converts audio, images or features.
             model.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
 
+    def install(self, value: Value) -> None:
+        """Each outermost module with weights runs under autocast. Its results are fp32 again, as under accelerate."""
+        import torch
+        from torch.utils._pytree import tree_map_only
+
+        call, inside = torch.nn.Module.__call__, threading.local()
+
+        def widened(tensor: Any) -> Any:
+            return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+        def under_autocast(module: Any, *args: Any, **kwargs: Any) -> Any:
+            is_inner = torch.compiler.is_compiling() or getattr(inside, "is_on", False)
+            weight = None if is_inner else next(module.parameters(), None)
+            if weight is None or torch.is_autocast_enabled(weight.device.type):
+                return call(module, *args, **kwargs)
+            inside.is_on = True
+            try:
+                with torch.autocast(weight.device.type, torch.bfloat16):
+                    return tree_map_only(torch.Tensor, widened, call(module, *args, **kwargs))
+            finally:
+                inside.is_on = False
+
+        torch.nn.Module.__call__ = under_autocast  # type: ignore[method-assign]
+
 
 def _needs_cast(value: Value, setup: Setup, context: Context) -> bool:
     """Whether loading in 16 bits leaves an input, or a weight that trains, in the wrong type."""
     model, peft = context.model, setup.peft
+    if model.has_own_loop:
+        return False
     if value == "pure-bf16":  # A command may not load its model with from_pretrained.
         takes_only_ids = model.task in ("causal-lm", "masked-lm", "seq2seq", "dpo")
         return not (context.job.stock and takes_only_ids and peft is None)

@@ -7,7 +7,7 @@ clipping and loss scaling need not know. RAM holds the state and nothing else.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 from unittest import mock
 
@@ -37,6 +37,23 @@ def offload_state(trainer: Any, pins: bool) -> None:
     trainer._load_optimizer_and_scheduler = partial(resume, trainer._load_optimizer_and_scheduler)
 
 
+def offload_every_optimizer(pins: bool) -> None:
+    """Those that are made from now on. One that cannot be stepped in pieces keeps its state where it is."""
+    initialise = torch.optim.Optimizer.__init__
+
+    @wraps(initialise)
+    def made(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(optimizer, *args, **kwargs)
+        if _is_elementwise(optimizer):
+            StateInRam(optimizer, pins)
+
+    torch.optim.Optimizer.__init__ = made  # type: ignore[method-assign, assignment]
+
+
+def _is_elementwise(optimizer: Any) -> bool:
+    return type(optimizer) in [getattr(torch.optim, name) for name in _ELEMENTWISE]
+
+
 @contextmanager
 def loading_to_ram(**keywords: Any) -> Iterator[None]:
     """With several ranks, Trainer would read a saved optimizer onto the card."""
@@ -50,7 +67,7 @@ class StateInRam:
     """It works through the optimizer's hooks, since schedulers and accelerate keep their own copies of `step`."""
 
     def __init__(self, optimizer: Any, pins: bool) -> None:
-        if type(optimizer) not in [getattr(torch.optim, name) for name in _ELEMENTWISE]:
+        if not _is_elementwise(optimizer):
             raise BadInput(
                 f"--offload optimizer steps a piece of a weight at a time, which would change what "
                 f"{type(optimizer).__name__} does; use AdamW, or pass --offload none"

@@ -13,8 +13,8 @@ import autofit
 from autofit.registry import registry
 
 # Each may import from those before it, and from none after.
-LAYERS = """library_types errors sizes phrases secrets ranks nested setup frozen job cache_folder hardware facts description result plugin
-registry cache hooks data configs
+LAYERS = """library_types errors sizes phrases secrets ranks nested blocks setup frozen job cache_folder hardware facts description
+result plugin registry cache hooks data configs
 hub source process trace devices inject tasks models samples builtin predict export trial search explain programs report
 api training cli __init__ __main__""".split()  # noqa: SIM905
 

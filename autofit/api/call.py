@@ -1,6 +1,7 @@
 """One call's arguments, from flags, keywords and a job file."""
 
 import hashlib
+import os
 import shlex
 import shutil
 import sys
@@ -19,6 +20,7 @@ from autofit.configs.files import Files
 from autofit.configs.framework import Framework
 from autofit.errors import BadInput
 from autofit.export.folder import EXPORT_FILES
+from autofit.inject.arguments import variables_before
 from autofit.job import Job, assignments, flag_name, key_name, make_job
 from autofit.programs.command import command_workload, export_name, function_workload
 from autofit.programs.user_settings import with_own_options
@@ -62,6 +64,8 @@ class Call:
         if own_code is not None:
             name = export_name(own_code.command) if own_code.command else own_code.model
             return cls(make_job(name, options), None, apart, own_code=own_code)
+        if options.get("option"):
+            raise BadInput("--option names an option of your own command; put that command after --")
         model, files = apart.get("model"), configs.files_of(apart.get("config"), apart.get("args"))
         if files is not None:
             options = with_own_options(files, options)
@@ -236,4 +240,22 @@ def _own_code(options: Mapping[str, Any]) -> Workload | None:
             words = shlex.split(str(words[0]))
     if not words:
         raise BadInput("no command follows --; write it like -- python train.py")
-    return command_workload([str(word) for word in words])
+    return command_workload(_with_interpreter([str(word) for word in words]))
+
+
+def _with_interpreter(command: list[str]) -> list[str]:
+    """IPython runs a notebook's cells in one process, and leaves the file as it is."""
+    at = variables_before(command)
+    if at == len(command):
+        raise BadInput("no program follows the variables; write it like -- NAME=value python train.py")
+    if not command[at].endswith(".ipynb"):
+        return command
+    if not Path(command[at]).is_file():
+        raise BadInput(f"there is no notebook {command[at]}")
+    beside = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    if (ipython := shutil.which("ipython", path=beside)) is None:
+        raise BadInput(
+            f"a notebook is run by IPython, which is not on the PATH; in the notebook's environment, "
+            f"run `pip install ipython nbformat`, and write -- ipython {shlex.quote(command[at])}"
+        )
+    return [*command[:at], "ipython" if shutil.which("ipython") else ipython, *command[at:]]

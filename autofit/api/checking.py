@@ -84,7 +84,8 @@ def verify(
             notes.append("It ran on random weights.")
         known = Observations(setup=result.own_setup or Setup()) if is_command else Observations()
         whole = known.setup.merge(training=setup.training)
-        recipe = {**best.recipe, "batch_size": whole.batch_size, "grad_accum": whole.grad_accum}
+        batch = {} if setup.script else {"batch_size": whole.batch_size, "grad_accum": whole.grad_accum}
+        recipe = {**best.recipe, **batch}
         blank = Candidate(recipe=recipe, label=best.label, gives_up=best.gives_up, cost=best.cost)
         progress.status("Running the export: train, evaluate, save, resume")
         run = runner.whole_run(

@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autofit.api.rows import ROW_CONFIGS, row_configs
+from autofit.configs.redaction import without_secrets
+from autofit.export.command import copy_name, edited_configs
 from autofit.export.folder import ARGUMENTS, EXPORT_FILES, REPORT, RESULT, SWEEP_FILES, as_json, recipe_files
 from autofit.export.writing import check_writable, locked, manifest, unused_name, write_files
 from autofit.result import SearchResult, SweepTable
+from autofit.setup import Setup
 
 
 class Exported(NamedTuple):
@@ -49,6 +52,15 @@ class Destination:
             for config in result.configs:
                 files |= config.texts(folder) if config.texts else {}
             modes = {name: mode for config in result.configs for name, mode in config.modes.items()}
+            workload = result.workload
+            edited = edited_configs(result.setup or Setup(), workload.command, Path(workload.folder))
+            for word, text in edited.items():
+                files[copy_name(word)] = without_secrets(own := Path(workload.folder, word), text)
+                modes[copy_name(word)] = own.stat().st_mode
+                if files[copy_name(word)] != text:
+                    notes.append(
+                        f"{copy_name(word)} lacks the secrets of {word}; `autofit run` trains with them."
+                    )
             if texts := row_configs(result, folder):
                 files[ROW_CONFIGS], modes[ROW_CONFIGS] = texts, reduce(and_, modes.values(), 0o666)
             # The configs that the search wrote for its winner are not the chosen row's.

@@ -90,6 +90,8 @@ class Keywords(TypedDict, total=False):
     """Either "off" or "on"."""
     pin: Mapping[str, Any] | Sequence[str] | str | None
     """Any option that `autofit doctor` lists, by its name."""
+    option: Mapping[str, str] | Sequence[str] | str | None
+    """For a command with a loop of its own: its option for a role, such as {"batch": "data.bs"}."""
     stock: bool | None
     """Only recipes that the config files and the arguments of `from_pretrained` can say."""
     lora_rank: int | None

@@ -12,6 +12,7 @@ from autofit.configs.documents import read_with_text
 from autofit.configs.editing import edited_text
 from autofit.errors import BadInput, NothingFits
 from autofit.explain.why import why
+from autofit.export.command import typed_command
 from autofit.export.folder import EXPORT_FILES
 from autofit.export.trust import check_trusted
 from autofit.export.writing import manifest
@@ -39,6 +40,7 @@ def with_row(result: SearchResult, number: object) -> SearchResult:
         best=candidate,
         setup=row.setup,
         by_hand=row.by_hand,
+        command=typed_command(result.workload, row.setup),
         notes=row.notes,
         configs=[row.config.replace(best=candidate)] if row.config else [],
     )

@@ -11,6 +11,7 @@ from typing import Any
 
 from autofit.cache_folder import cache_folder
 from autofit.errors import AutofitError, BadInput, NothingFits
+from autofit.export.command import write_copies
 from autofit.export.folder import SCRIPT, read_export
 from autofit.hardware.budget import Budget
 from autofit.hardware.machine import probe
@@ -79,6 +80,7 @@ def run(folder: Path, arguments: Sequence[str], command: Sequence[str], say: Cal
         meeting = Path(temporary).resolve()
         hooked, trained = meeting / keeper.HOOKED_FILE, meeting / keeper.TRAINER_FILE
         changes = intercept.Changes.of(setup, result.own_setup, budget)
+        command, changes = changes.for_command(command, write_copies(setup, command, meeting))
         env = {**setup.env, intercept.VARIABLE: changes.to_json(), intercept.MARK_VARIABLE: str(trained)}
         env |= startup.environment("autofit.inject.intercept:install_from_environment")
         env |= lookout.environment(hooked, cache_folder("hooks"), os.environ)
@@ -92,7 +94,8 @@ def run(folder: Path, arguments: Sequence[str], command: Sequence[str], say: Cal
                 f"the changes were not applied, since no Python on this machine loaded autofit's hooks. {lookout.ADVICE}"
             )
         if lines and status == 0 and not trained.exists():
-            say("The changes were not applied, since the command did not reach a transformers Trainer.")
+            missed = "import torch" if setup.script else "reach a transformers Trainer"
+            say(f"The changes were not applied, since the command did not {missed}.")
         return status
 
 

@@ -52,6 +52,7 @@ _SHARED: list[Flag] = [
     ("compile", "LIST", "off, on"),
     ("packing", "LIST", "off, on"),
     ("pin", "NAME=VALUE", "Any option that `doctor` lists. Repeatable."),
+    ("option", "ROLE=NAME", "Your command's option for batch, accumulation, eval-batch or checkpointing."),
     ("stock", None, "Only recipes that config files and from_pretrained can say."),
     ("lora_rank", "N", "Default: 16. Alpha is twice that."),
     ("lora_targets", "LIST", "Default: every linear layer but the head."),
@@ -69,7 +70,7 @@ _SHARED: list[Flag] = [
     VERBOSE,
     JSON,
 ]
-_REPEATABLE = ("set", "pin", "config", "vary")
+_REPEATABLE = ("set", "pin", "option", "config", "vary")
 
 
 def _shared(*left_out: str) -> list[Flag]:

@@ -99,7 +99,9 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str] | None]:
     if "--" not in arguments or arguments[0] == "doctor":
         return arguments, None
     own, command = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
-    is_name = len(command) == 1 and " " not in command[0] and not command[0].endswith((".py", ".sh"))
+    is_name = (
+        len(command) == 1 and " " not in command[0] and not command[0].endswith((".py", ".sh", ".ipynb"))
+    )
     return (arguments, None) if is_name and shutil.which(command[0]) is None else (own, command)
 
 

@@ -110,6 +110,11 @@ def _brings_several(space: Space, changed: Recipe, key: str) -> bool:
     return valid is None or distance(valid, changed) > 1
 
 
+def _is_a_flag(resolved: ResolvedJob, change: Change, new: Candidate) -> bool:
+    has_own_loop = resolved.space.context.model.has_own_loop
+    return not has_own_loop or change.key != BATCH or (1, new.recipe[ACCUM]) in resolved.space.batches()
+
+
 def _effects(
     resolved: ResolvedJob, base: Candidate, cases: list[tuple[Change, ResolvedJob, Recipe]]
 ) -> list[Effect]:
@@ -125,8 +130,10 @@ def _effects(
         seen.append(new.recipe)
         effect = Effect(
             label=change.label,
-            # A loop of the user's own takes no flag.
-            flags=change.flags if METHOD in base.recipe else f"batch {new.recipe[BATCH]}×{new.recipe[ACCUM]}",
+            # Where a command has no option for its batch, the user would have to edit that.
+            flags=change.flags
+            if _is_a_flag(job, change, new)
+            else f"batch {new.recipe[BATCH]}×{new.recipe[ACCUM]}",
             memory_bytes=sum(new.breakdown.values()) - sum(base.breakdown.values()),
             ram_bytes=(new.ram_bytes or 0) - (base.ram_bytes or 0),
             speed_ratio=(new.speed or 1) / (base.speed or 1),

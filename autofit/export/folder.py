@@ -10,7 +10,7 @@ from autofit.export.edits import ARGUMENTS as ARGUMENTS
 from autofit.export.edits import DEEPSPEED as DEEPSPEED
 from autofit.export.edits import PEFT as PEFT
 from autofit.export.edits import with_edits
-from autofit.export.recipe import recipe_source, requirements
+from autofit.export.recipe import loop_recipe_source, recipe_source, requirements
 from autofit.export.stored import read_stored
 from autofit.export.trust import check_trusted
 from autofit.result import SearchResult
@@ -40,6 +40,8 @@ def recipe_files(result: SearchResult) -> dict[str, str]:
     if not is_command:
         texts[SCRIPT] = files("autofit.export").joinpath("train.py.template").read_text("utf-8")
         texts[RECIPE], texts[REQUIREMENTS] = recipe_source(result), requirements(result)
+    if setup.script and setup.hooks:
+        texts[RECIPE] = loop_recipe_source(setup)
     if setup.deepspeed:
         texts[DEEPSPEED] = as_json(setup.deepspeed)
     if setup.peft:

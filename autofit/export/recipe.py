@@ -1,6 +1,7 @@
 """Write recipe.py, with which a script of the user's own trains as the trials did, and its requirements.txt."""
 
 import json
+from collections.abc import Iterable
 from importlib.resources import files
 from pprint import pformat
 from string import Template
@@ -115,10 +116,25 @@ def recipe_source(result: SearchResult) -> str:
     scissors = Scissors(
         [text for text in holds if not holds[text]], ("Plain", "Shape", "Strategy"), _OF_THE_SEARCH
     )
+    return _bundled(script, classes.values(), scissors)
+
+
+def loop_recipe_source(setup: Setup) -> str:
+    """For a loop of the user's own, which imports it in its first line."""
+    classes = {name: type(strategy) for name, strategy in installed(setup.hooks).items()}
+    lines = [
+        '"""Makes a training script take less memory. Import it before the script makes its model."""\n',
+        *(f"from {kind.__module__} import {kind.__name__}" for kind in classes.values()),
+        "",
+        *(f"{kind.__name__}().install({_literal(setup.hooks[name])})" for name, kind in classes.items()),
+    ]
+    unused = {*_OF_THE_SEARCH, "prepare", "attach"} - {"install"}
+    return _bundled("\n".join([*lines, ""]), classes.values(), Scissors((), ("Plain", "Strategy"), unused))
+
+
+def _bundled(script: str, classes: Iterable[type], scissors: Scissors) -> str:
     try:
-        return bundle(
-            script, {"autofit", *(kind.__module__.partition(".")[0] for kind in classes.values())}, scissors
-        )
+        return bundle(script, {"autofit", *(kind.__module__.partition(".")[0] for kind in classes)}, scissors)
     except ImportError:  # Another package's strategy cannot be copied, so recipe.py imports it.
         return bundle(script, {"autofit"}, scissors)
 

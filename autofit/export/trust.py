@@ -12,7 +12,7 @@ from autofit.job import Job
 from autofit.plugin import Context
 from autofit.registry import registry
 from autofit.result import SearchResult
-from autofit.setup import LOADING_ENV, Setup
+from autofit.setup import LOADING_ENV, OPTION, Setup
 
 # Each takes a number, a switch or a list of allocator options, and never a path or a library's name.
 _VARIABLES = re.compile(
@@ -48,6 +48,11 @@ def _refused(result: SearchResult, setup: Setup) -> Iterator[str]:
             yield f"the environment variable {shown(name)}"
     model = {name: value for name, value in setup.model.items() if own.model.get(name, ...) != value}
     yield from (f"the load argument {shown(name)}" for name in model if name not in _LOAD_ARGUMENTS)
+    in_files = [(key, str(value)) for keys in setup.files.values() for key, value in keys.items()]
+    for name, text in [*setup.arguments.items(), *in_files]:
+        is_plain = OPTION.fullmatch(name) and re.fullmatch(r"\d*|True", text)
+        if not is_plain or _LOADS_CODE.search(name.lstrip("-").replace("-", "_")):
+            yield f"the option {shown(name)} to {shown(text)}"
     for name in setup.hooks:
         if name not in registry().strategies:
             yield f"the hook {shown(name)}, which no installed strategy has"

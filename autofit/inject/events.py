@@ -1,11 +1,44 @@
 """What a trial's processes tell the caller. Each rank appends these to a file of its own, one line of JSON each."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
 from autofit.devices.meter import Peak
 from autofit.facts import ModelFacts
 from autofit.setup import Plain, Setup
+
+# What programs call each of the options that autofit can change.
+_BATCH = r"(?!.*(global|total|effective|nominal|sampl|num_|accum))(.*_)?((micro|mini)?batch(_?size)?|[mt]?bsz?)(_.*)?"
+_NAMES = {
+    "batch": _BATCH,
+    "accumulation": r".*(accum|grad_acc|update_freq).*",
+    "eval-batch": _BATCH,
+    "checkpointing": r"(?!no_|disable)(.*(grad|act).*(checkpoint|ckpt).*|.*use_checkpoint.*|.*recompute.*|remat)",
+}
+
+
+@dataclass(frozen=True)
+class Setting(Plain):
+    """A count or a switch that a command may take, with the value that it has."""
+
+    name: str
+    # As inject/arguments.py spells it, or its path of keys in `file`.
+    option: str
+    value: bool | int | None
+    takes_no_value: bool = False
+    # True where nothing shows that the script takes it but a variable of that name.
+    is_guess: bool = False
+    file: str = ""
+
+    def could_be(self, role: str) -> bool:
+        """By its name alone."""
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", self.name).lower()
+        is_for_evaluation = bool(re.search(r"(^|[._])(eval|val|test)", name))
+        fits_role = is_for_evaluation == (role == "eval-batch") and isinstance(self.value, bool) == (
+            role == "checkpointing"
+        )
+        return fits_role and bool(re.fullmatch(_NAMES[role], name.rpartition(".")[2]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +66,14 @@ class Observations(Plain):
     compares_samples: bool = False
     has_batch_norm: bool = False
     optimizer: str | None = None
+    # For a loop of the user's own: the name of its script, what that may take, and the rates of its first steps.
+    script: str = ""
+    settings: tuple[Setting, ...] = ()
+    rates: tuple[float, ...] = ()
+    # What a step's losses add up to where each is a mean of 1. None where the graph does not tell.
+    loss_weight: float | None = None
+    # Whether a forward pass could be followed from the batch to the loss.
+    was_followed: bool = False
     # Only a trial that has come to its end shows that it does not.
     reads_logits: bool = True
     evaluation_multiple: int = 1

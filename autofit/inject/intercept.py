@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
@@ -23,6 +23,7 @@ from autofit.hooks import startup
 from autofit.hooks.startup import when_imported
 from autofit.hooks.upstream import lookup, wrap
 from autofit.inject import apply, loss_only
+from autofit.inject.arguments import change_own_arguments, changed_command, executable, is_wrapped
 from autofit.plugin import Strategy
 from autofit.setup import BATCH_ARGUMENTS, CHECKPOINTING, Plain, Setup, merged
 
@@ -45,6 +46,9 @@ class Changes(Plain):
     own: Setup = field(default_factory=Setup)
     # Where the strategies of `setup.hooks` are.
     sources: dict[str, str] = field(default_factory=dict)
+    # For a loop that a wrapper starts: that its arguments change in its own Python, and its config files' copies.
+    is_wrapped: bool = False
+    copies: dict[str, str] = field(default_factory=dict)
     # Outside a trial: the budget's cards, and what the allocator is held to.
     gpus: int | None = None
     cap_bytes: int | None = None
@@ -60,6 +64,11 @@ class Changes(Plain):
         return changes.replace(
             gpus=budget.gpus, cap_bytes=budget.vram_bytes, context_bytes=budget.context_bytes(setup) or 0
         )
+
+    def for_command(self, command: Sequence[str], copies: dict[str, str]) -> tuple[list[str], Changes]:
+        """What to start, and the changes that are left to make inside."""
+        inside = self.replace(is_wrapped=is_wrapped(command, self.setup.script), copies=copies)
+        return executable(changed_command(command, self.setup, copies)), inside
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict())
@@ -77,12 +86,15 @@ def install_from_environment() -> None:
         with suppress(OSError):  # This is another machine.
             startup.mark(os.environ[MARK_VARIABLE])
 
-    install(Changes.from_json(os.environ[VARIABLE]))
-    when_imported("transformers.trainer", mark)
+    install(changes := Changes.from_json(os.environ[VARIABLE]))
+    when_imported("torch" if changes.setup.script else "transformers.trainer", mark)
 
 
 def install(changes: Changes, stack: ExitStack | None = None) -> None:
     """The changes hold for good, or while `stack` is open."""
+    if changes.setup.script:
+        _change_loop(changes)
+        return
     path = "transformers.training_args:TrainingArguments.__post_init__"
     when_imported("transformers.training_args", lambda _: wrap(path, partial(_arguments, changes), stack))
     when_imported("transformers.trainer", lambda _: apply.wrap_trainer(_Trainers(changes).make, stack))
@@ -93,6 +105,24 @@ def install(changes: Changes, stack: ExitStack | None = None) -> None:
 
     if changes.setup.model or changes.setup.deepspeed:
         when_imported("transformers.modeling_utils", lambda _: apply.wrap_loading(load, stack))
+
+
+def _change_loop(changes: Changes) -> None:
+    def capped(initialise: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """By now the script has chosen its card."""
+        initialise(optimizer, *args, **kwargs)
+        if lookup("torch.cuda:is_initialized")():
+            cap(changes.cap_bytes, changes.context_bytes)
+
+    def from_inside(_: object) -> None:
+        for name, strategy in registry.from_sources(changes.sources, is_trial=changes.gpus is None).items():
+            strategy.install(changes.setup.hooks[name])
+        if changes.cap_bytes:
+            wrap("torch.optim:Optimizer.__init__", capped)
+
+    if changes.is_wrapped:
+        change_own_arguments(changes.setup, changes.copies)
+    when_imported("torch", from_inside)
 
 
 def _as_dict(config: Any) -> dict[str, Any]:

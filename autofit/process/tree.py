@@ -76,6 +76,25 @@ def resident_bytes(processes: list[psutil.Process], *, count_mapped: bool) -> in
     return total
 
 
+def counted_again(processes: list[psutil.Process], *, count_mapped: bool) -> dict[int, int]:
+    """For each, what `resident_bytes` counts of its pages beyond its share. A fork has most of them with its parent.
+
+    The kernel walks each process's page tables for this, which takes milliseconds a gigabyte.
+    """
+    parents = {process.pid: process for process in processes}
+    found = {}
+    for process in processes if len(processes) > 1 else ():
+        with suppress(psutil.Error):
+            pid, parent = process.pid, parents.get(process.ppid())
+            share = sum(status_bytes(pid, name, "smaps_rollup") for name in ("Pss_Anon", "Pss_Shmem"))
+            is_fork = (
+                parent is not None and parent.exe() == process.exe() and parent.cmdline() == process.cmdline()
+            )
+            names = ["RssAnon", "RssShmem", *(["RssFile"] if count_mapped and is_fork else [])]
+            found[pid] = max(sum(status_bytes(pid, name) for name in names) - share, 0) if share else 0
+    return found
+
+
 def cpu_seconds(processes: Iterable[psutil.Process]) -> dict[int, float]:
     """What each has taken so far, by its pid."""
     taken = {}

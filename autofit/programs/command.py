@@ -12,10 +12,12 @@ from autofit.description import Description
 from autofit.errors import BadInput, Unsupported
 from autofit.hardware.machine import Machine
 from autofit.hardware.resolve import Target, resolve
+from autofit.inject.arguments import variables_before
 from autofit.job import Job, short_name
 from autofit.plugin import Context
 from autofit.process.snapshot import InMemory
 from autofit.programs.command_space import CommandSpace
+from autofit.programs.loop_space import LoopSpace
 from autofit.registry import registry
 from autofit.result import Candidate
 from autofit.search.program import Estimator, Program, Progress, Remarks, ResolvedJob
@@ -64,7 +66,7 @@ class CommandProgram(Program):
         earlier = next((run for run in stored_runs(key, target.budget) if run.candidate.unchanged), None)
         first = earlier or _as_it_is(Trial(Candidate(recipe={}), workload, Setup(), target), runner, progress)
         if (launches := first.observations.launches) and target.budget.world_size == 1:
-            job = job.replace(gpus=launches[0], nodes=launches[1])
+            job, runner.uncounted = job.replace(gpus=launches[0], nodes=launches[1]), runner.uncounted + 1
             return cls.start(job, machine, workload, runner, progress, searches)
         if first.error:
             raise first.error
@@ -81,12 +83,13 @@ class CommandProgram(Program):
         seen, candidate, budget = self.first.observations, self.first.candidate, self.hardware.budget
         if self.searches and candidate.outcome == "unsupported":
             raise Unsupported(f"no verdict: {candidate.reason}")
-        if not seen.trainer and (self.searches or job.pins or job.effective_batch):
+        if not (seen.trainer or seen.steps) and (self.searches or job.pins or job.effective_batch):
             raise Unsupported(
-                "only a command that trains with a transformers Trainer can be changed, and this one has a loop of its own; "
-                "`autofit estimate -- COMMAND` with no pins says whether it fits"
-                if seen.steps
-                else f"the command did not come to train ({candidate.reason}), so there is nothing to change"
+                f"the command did not come to train ({candidate.reason}), so there is nothing to change"
+            )
+        if seen.trainer and job.option:
+            raise BadInput(
+                "this command trains with a Trainer, whose arguments autofit sets; leave out --option"
             )
         total = job.effective_batch or _context(job, self.hardware, seen).budget.ranks.effective_batch(
             *seen.setup.batch
@@ -109,12 +112,13 @@ class CommandProgram(Program):
         description = Description(
             workload=self.workload.replace(seq_len=context.seq_len), facts=context.model
         )
-        return ResolvedJob(
-            self, job, target, description, CommandSpace(context, self.first, held), self.first
-        )
+        space = _space(context, self.first, held, self.workload.command)
+        return ResolvedJob(self, job, target, description, space, self.first)
 
     def estimator(self, resolved: ResolvedJob) -> Estimator:
-        return Recordings(resolved, self.recordings)
+        estimator = Recordings(resolved, self.recordings)
+        estimator.most_trials -= self.runner.uncounted
+        return estimator
 
     def earlier_runs(self, resolved: ResolvedJob) -> tuple[str | None, list[Run]]:
         runs = stored_runs(self.key, resolved.budget)
@@ -136,10 +140,15 @@ class CommandProgram(Program):
             notes.append(
                 f"vLLM did not run. Its share of the card counts as {format_size(seen.vllm_bytes)}, and the speed leaves generation out."
             )
-        if space.why_not_smaller:
+        # A loop's estimate changes nothing, and so has no use for its options.
+        if (seen.trainer or self.searches) and (note := space.batch_note()):
+            notes.append(note)
+        is_split = (
+            run.candidate.recipe[BATCH] != own.batch_size and run.candidate.recipe[ACCUM] != own.grad_accum
+        )
+        if is_split and not (seen.trainer or self.first.observations.was_followed):
             notes.append(
-                f"Its micro-batch stays, since {space.why_not_smaller}. "
-                "With --effective-batch any it may change, and the training with it."
+                "Its forward pass could not be followed, so it was not checked that no sample affects another."
             )
         if seen.world_size < resolved.budget.world_size:
             notes.append(
@@ -173,6 +182,7 @@ def _as_it_is(trial: Trial, runner: Runner, progress: Progress) -> Run:
         return run
     # The card has stopped it. A virtual one goes on, and tells how much it needs and for what.
     progress.status("Running it to its peak on a virtual GPU")
+    runner.uncounted += 1
     again = runner.trial(replace(trial, target=replace(trial.target, virtual=True), known=run.observations))
     verdict = run.candidate if again.candidate.fits else again.candidate
     candidate = again.candidate.replace(outcome=verdict.outcome, reason=verdict.reason)
@@ -188,15 +198,22 @@ def _context(job: Job, target: Target, seen: Observations) -> Context:
     return Context(job, budget, facts, seen.longest or seen.tokens)
 
 
+def _space(context: Context, first: Run, held: frozenset[str], command: Sequence[str]) -> CommandSpace:
+    if first.observations.trainer:
+        return CommandSpace(context, first, held)
+    return LoopSpace(context, first, held, command)
+
+
 def _with_recipe(run: Run, target: Target) -> Run:
     """The recipe that the command's own settings stand for is known only once it has run."""
     seen = run.observations
     if seen.lacks_hub_kernels:
         run = replace(run, setup=Setup(env={"USE_HUB_KERNELS": "0"}))
-    space = CommandSpace(_context(Job(model=""), target, seen), run, frozenset())
+    space = _space(_context(Job(model=""), target, seen), run, frozenset(), ())
     blank = space.blank({**space.own, BATCH: 1})
     recipe = {**blank.recipe, BATCH: seen.setup.batch_size, ACCUM: seen.setup.grad_accum}
-    known = {"recipe": recipe, "label": blank.label, "lossy_cost": blank.lossy_cost, "unchanged": True}
+    label = blank.label if seen.trainer else "its own settings"
+    known = {"recipe": recipe, "label": label, "lossy_cost": blank.lossy_cost, "unchanged": True}
     return replace(run, candidate=run.candidate.replace(**known))
 
 
@@ -214,7 +231,7 @@ def stored(workload: Workload) -> Workload:
 
 
 def _title(command: Sequence[str]) -> str:
-    program, *arguments = without_secrets(command)
+    program, *arguments = without_secrets(command)[variables_before(command) :]
     title = shlex.join([Path(program).name, *arguments])
     return title if len(title) <= _LONGEST_TITLE else title[: _LONGEST_TITLE - 1] + "…"
 
@@ -227,5 +244,5 @@ def function_workload(builder: Builder) -> Workload:
 def export_name(command: Sequence[str]) -> str:
     """That of its config or its script."""
     command = without_secrets(command)
-    files = [word for word in command if word.endswith((".py", ".yaml", ".yml", ".sh"))]
-    return short_name(Path(files[-1]).stem if files else Path(command[0]).name)
+    files = [word for word in command if word.endswith((".py", ".yaml", ".yml", ".sh", ".ipynb"))]
+    return short_name(Path(files[-1]).stem if files else Path(command[variables_before(command)]).name)

@@ -6,7 +6,6 @@ from typing import Any
 
 from autofit.errors import BadInput
 from autofit.plugin import Context, Option, Recipe, When
-from autofit.registry import registry
 from autofit.result import Candidate, judge
 from autofit.search.space import ACCUM, BATCH, Space, UserSettings, distance
 from autofit.setup import Setup, Value, differences
@@ -17,12 +16,11 @@ _EVALUATION_BATCH = "per_device_eval_batch_size"
 
 class CommandSpace(Space):
     def __init__(self, context: Context, first: Run, held: frozenset[str]) -> None:
-        """`first` is the run of the command as it is. A loop of the user's own has only its batch."""
+        """`first` is the run of the command as it is."""
         seen = self.seen = first.observations
-        strategies = [one for one in registry().strategies.values() if seen.trainer or one.key == BATCH]
         # Settings whose two batches happen to be equal would be taken to keep them so. `whole_setup` undoes this.
         given = seen.setup.merge(training={_EVALUATION_BATCH: sys.maxsize})
-        super().__init__(context, UserSettings(given, held=held, has_run=True), strategies)
+        super().__init__(context, UserSettings(given, held=held, has_run=True))
         self._own_setup = self.whole_setup(self.own)
         # What every recipe changes, since runs have shown the need.
         self._needed = first.setup
@@ -73,6 +71,12 @@ class CommandSpace(Space):
         if size < given and given % size and BATCH not in self.context.job.pins:
             return f"it does not divide the command's batch of {given}"
         return self.why_not_smaller if size < given else self.why_not_larger
+
+    def batch_note(self) -> str | None:
+        if not self.why_not_smaller:
+            return None
+        freed = "With --effective-batch any it may change, and the training with it."
+        return f"Its micro-batch stays, since {self.why_not_smaller}. {freed}"
 
     def allows(self, recipe: Recipe) -> bool:
         """The first run is the command as it is, whatever the pins say."""

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from autofit.export.folder import ACCELERATE, SCRIPT
 from autofit.hardware.budget import Budget
+from autofit.inject.arguments import variables_before
 from autofit.phrases import KIND_NAMES, shell_word
 from autofit.report import changes, script
-from autofit.result import Candidate, Document, Figures, SearchResult
+from autofit.result import FOLDER, Candidate, Document, Figures, SearchResult
 from autofit.setup import COMMAND_TASK, OWN_TASK
 from autofit.sizes import GIB, MIB, format_size
 
@@ -232,6 +234,28 @@ def _own_code_commands(result: SearchResult, folder: str) -> tuple[tuple[str, st
     return ("Train, in Python", train), f"autofit.verify({folder!r}, {function}{batch}{device})"
 
 
+def _loop_commands(result: SearchResult, folder: str, by_autofit: tuple[str, str]) -> list[tuple[str, str]]:
+    """The command to type, which needs no autofit. Where that takes an edit first, `autofit run` comes before it."""
+    setup = result.setup
+    assert setup is not None
+    words = [word.replace(f"{FOLDER}/fitted-", f"{folder}/fitted-") for word in result.command]
+    at = variables_before(words)
+    variables = [
+        f"{name}={shell_word(value)}" for name, _, value in (word.partition("=") for word in words[:at])
+    ]
+    typed, steps = " ".join([*variables, *map(shell_word, words[at:])]), []
+    if changes.needs_an_edit(result):
+        options = "".join(text[1:] for text in changes.diff(result)[: len(setup.arguments)]).strip()
+        steps.append((f"give {setup.script} these options where it is started", options))
+    if setup.hooks:
+        line = f"import sys; sys.path.insert(0, {str(Path(folder).absolute())!r}); import recipe"
+        steps.append((f"paste this at the top of {setup.script}", line if folder != "." else "import recipe"))
+    if not steps:
+        return [("Train", typed)]
+    edits = [(f"{'And' if at else 'Or'} {what}", text) for at, (what, text) in enumerate(steps)]
+    return [by_autofit, *edits, ("And then type", typed)]
+
+
 def commands(
     result: SearchResult, folder: str, data: object = None, *, every: bool = True
 ) -> list[tuple[str, str]]:
@@ -239,7 +263,8 @@ def commands(
     budget, folder = result.budget, f"./{folder}" if folder.startswith("-") else folder
     if result.workload.task in (OWN_TASK, COMMAND_TASK) or result.workload.in_memory:
         train, check = _own_code_commands(result, folder)
-        return [train] if result.best is None or result.best.whole_run else [train, ("Check it", check)]
+        ways = _loop_commands(result, folder, train) if result.command else [train]
+        return ways if result.best is None or result.best.whole_run else [*ways, ("Check it", check)]
     source = data if isinstance(data, str) else result.data and result.data.path
     script = shell_word(f"{folder}/{SCRIPT}".removeprefix("./") if folder == "." else f"{folder}/{SCRIPT}")
     script += (

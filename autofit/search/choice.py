@@ -32,7 +32,8 @@ def next_dry_runs(estimates: Sequence[Candidate], history: History) -> list[Reci
 
 def next_trial(estimates: Sequence[Candidate], history: History) -> Recipe | None:
     resolved, fits = history.resolved, history.fits(ran=True)
-    most = resolved.job.max_trials or (USUAL_TRIALS if fits else resolved.estimator.most_trials)
+    most_ever = resolved.estimator.most_trials
+    most = resolved.job.max_trials or min(USUAL_TRIALS if fits else most_ever, most_ever)
     hopes = [hope for hope in estimates if history.is_open(hope.recipe)]
     recipes: list[Recipe] = []
     if history.count < most:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+from autofit.export.command import typed_command
 from autofit.plugin import Recipe
 from autofit.result import Candidate, Row, SearchResult
 from autofit.search import ranking
@@ -119,6 +120,7 @@ class History:
             trials=self.trials,
             skipped=self.space.skipped,
             setup=rows[0].setup if best else None,
+            command=typed_command(resolved.workload, rows[0].setup if best else None),
             rows=rows,
             own_setup=remarks.own_setup,
             by_hand=remarks.by_hand,

@@ -61,7 +61,12 @@ class Recordings(Estimator):
     def learn(self, runs: Sequence[Run]) -> None:
         self.space.learn(runs)
         for run in runs:
-            if run.trace and not any(run.trace is one.run.trace for one in self.recordings):
+            is_refuted = run.candidate.outcome == "unsupported" and not run.candidate.unchanged
+            if (
+                run.trace
+                and not is_refuted
+                and not any(run.trace is one.run.trace for one in self.recordings)
+            ):
                 self.recordings.append(Recording(run, Hardware.of(self.budget, run.observations.setup)))
 
     def estimates(self, runs: Sequence[Run]) -> list[Candidate]:

@@ -118,10 +118,7 @@ class Space:
     # Why the micro-batch cannot be smaller than the program's own.
     why_not_smaller: str | None = None
 
-    def __init__(
-        self, context: Context, given: UserSettings | None = None, strategies: Sequence[Strategy] = ()
-    ) -> None:
-        """With no `strategies`, the program takes all that are installed."""
+    def __init__(self, context: Context, given: UserSettings | None = None) -> None:
         self.context, self.given = context, given
         self.skipped = {f"strategy {name}": reason for name, reason in registry().broken.items()}
         # Every option that can work, and of those the ones that the pins allow.
@@ -135,7 +132,7 @@ class Space:
         working = (
             {choice for choice in own.items() if choice[0] != BATCH} if given and given.has_run else set()
         )
-        for strategy in strategies or registry().strategies.values():
+        for strategy in registry().strategies.values():
             key, offered = strategy.key, self.offered.setdefault(strategy.key, {})
             for option in strategy.options(context):
                 self._strategies[key, option.value] = strategy
@@ -221,6 +218,10 @@ class Space:
     def allows(self, recipe: Recipe) -> bool:
         """Whether a recipe that has been run may win."""
         return True
+
+    def batch_note(self) -> str | None:
+        """Why the program's own micro-batch stays, as a note."""
+        return None
 
     def learn(self, runs: Sequence[Run]) -> None:
         """Take in what runs have shown of the program."""

@@ -12,6 +12,7 @@ from autofit.result import Candidate, Figures, Usage, highest
 from autofit.trace.epoch import Epoch, MicroSteps, through
 from autofit.trace.scaling import Step, work_seconds
 from autofit.trace.timing import RETRY_S, Hardware
+from autofit.trial.confirmation import refutation
 from autofit.trial.run import Trial
 from autofit.trial.verdict import verdict
 from autofit.trial.watch import Record
@@ -49,7 +50,9 @@ def candidate_of(trial: Trial, records: list[Record]) -> Candidate:
     elif step is not None:
         candidate = _with_breakdown(candidate, trial, first, step)
     outcome, reason = verdict(trial, records, candidate)
-    return candidate.replace(outcome=outcome, reason=reason)
+    candidate = candidate.replace(outcome=outcome, reason=reason)
+    wrong = refutation(candidate, trial.setup, trial.known, first.observations)
+    return candidate.replace(outcome="unsupported", reason=wrong.reason) if wrong else candidate
 
 
 def _expected_context(trial: Trial, record: Record) -> int | None:

@@ -29,7 +29,7 @@ class Inputs:
     @classmethod
     def of(cls, noted: Path, command: Sequence[str], scratch: Iterable[str], start_ns: int) -> "Inputs":
         """`scratch` are the folders that hold only what the trial wrote."""
-        if not noted.exists() or not _is_python(command[0]):
+        if not noted.exists() or not is_python(command[0]):
             return cls()
         named = [Path(part).absolute() for word in command for part in (word, word.partition("=")[2])]
         found = {*names_in(noted.read_bytes()), *(f"{FILE}{path}" for path in named if os.path.isfile(path))}  # noqa: PTH113
@@ -48,7 +48,7 @@ class Inputs:
         return _digest(os.fsdecode(zlib.decompress(self.entries)).split("\0")) == self.digest
 
 
-def _is_python(program: str) -> bool:
+def is_python(program: str) -> bool:
     """What a shell or another wrapper reads cannot be seen."""
     with suppress(OSError), (path := Path(shutil.which(program) or program)).open("rb") as file:
         first_line = file.readline(500)

@@ -16,11 +16,13 @@ from autofit.devices.deepspeed_support import needed_ops
 from autofit.devices.libraries import DEEPSPEED
 from autofit.devices.virtual import card
 from autofit.errors import AutofitError, BadInput, Unsupported
+from autofit.export.command import write_copies
 from autofit.hardware.cards import Measured
 from autofit.hardware.nccl import nccl_bytes
 from autofit.hardware.nvml import visible
 from autofit.hardware.resolve import Target
 from autofit.hooks import lookout, startup, variables
+from autofit.inject.arguments import variables_before
 from autofit.inject.intercept import Changes
 from autofit.inject.plan import Mode, Plan
 from autofit.inject.sandbox.reads import INPUTS_FILE
@@ -36,7 +38,7 @@ from autofit.secrets import without_secrets
 from autofit.setup import LOADING_ENV, Workload
 from autofit.source import fetch_weights
 from autofit.trial.failures import Ending
-from autofit.trial.inputs import Inputs
+from autofit.trial.inputs import Inputs, is_python
 from autofit.trial.run import Trial
 from autofit.trial.sandbox import Sandbox, refuse_to_escape
 from autofit.trial.watch import HOOKED_FILE, Record, Watch
@@ -177,15 +179,19 @@ def _nccl_bytes(trial: Trial) -> int:
 class CommandLauncher(Launcher):
     def __init__(self, workload: Workload, deadline: Deadline) -> None:
         """Only this workload needs the command's secrets. A Trial's may be the stored one."""
-        if workload.command and shutil.which(workload.command[0]) is None:
-            program = without_secrets(workload.command)[0]
+        at = variables_before(workload.command)
+        paths = [word[len("PATH=") :] for word in workload.command[:at] if word.startswith("PATH=")]
+        if workload.command and shutil.which(workload.command[at], path=paths[-1] if paths else None) is None:
+            program = without_secrets(workload.command)[at]
             raise BadInput(f"{program} is not a program here; write it like -- python train.py")
         self._workload, self.server = workload, ForkServer({}, [], deadline)
 
     def follow(self, trial: Trial, plan: Plan, time_limit_s: float) -> Record:
         start_ns, (command, env) = time.time_ns(), self._command(plan)
-        refuse_to_escape(command[0])
-        with closing(Sandbox(trial.target, self.server.folder, plan.folder)) as sandbox:
+        refuse_to_escape(program := command[variables_before(command)])
+        changes = Changes.of(trial.setup, trial.known.setup)
+        command, changes = changes.for_command(command, write_copies(trial.setup, command, plan.folder))
+        with closing(Sandbox(trial.target, self.server.folder, plan.folder, is_python(program))) as sandbox:
             if not sandbox.is_confined and (reason := why_unsafe(command)):
                 raise Unsupported(f"the command was not run: {reason}")
             plan = replace(
@@ -193,7 +199,7 @@ class CommandLauncher(Launcher):
                 redirects=sandbox.redirects,
                 downloads=sandbox.downloads,
                 is_confined=sandbox.is_confined,
-                changes=Changes.of(trial.setup, trial.known.setup),
+                changes=changes,
                 probes={} if trial.known.trainer else sources_of(probing()),
             )
             if trial.target.virtual:  # The card grows, so that one run tells how much the command needs.
@@ -201,7 +207,7 @@ class CommandLauncher(Launcher):
             watch = Watch(self.server, trial, plan, time_limit_s, self._workload.command)
             start = sandbox, command, env | self._environment(trial, plan, sandbox), str(plan.log)
             record = watch.follow([self.server.call("autofit.trial.sandbox:Sandbox.execute", *start)])
-        words = self._workload.command or [sys.executable]
+        words = self._workload.command[variables_before(self._workload.command) :] or [sys.executable]
         return replace(record, inputs=Inputs.of(plan.folder / INPUTS_FILE, words, sandbox.scratch, start_ns))
 
     def _command(self, plan: Plan) -> tuple[list[str], dict[str, str | None]]:

@@ -32,6 +32,10 @@ class Runner:
         # The last run's checkpoints, and the trial of a command that wrote them.
         self._output = self.scratch()
         self._last: tuple[Trial, Record] | None = None
+        # A loop's trial is its whole run too.
+        self._of_loops: list[tuple[Trial, Record]] = []
+        # Starts that no search has among its trials.
+        self.uncounted = 0
 
     def close(self) -> None:
         shutil.rmtree(self._output, ignore_errors=True)
@@ -44,6 +48,7 @@ class Runner:
     def trial(self, trial: Trial) -> Run:
         record = self._first_start(trial, "time")
         self._last = trial, record
+        self._of_loops += [self._last] if record.observations.script else []
         return self._run_of(trial, [record])
 
     def whole_run(self, trial: Trial, export: Path | None = None) -> Run:
@@ -86,12 +91,12 @@ class Runner:
 
     def _trial_to_resume(self, trial: Trial) -> Record | None:
         """A command's trial has evaluated and saved, so resuming from it leaves only a full step to take."""
-        if self._last is None or not trial.is_command:
-            return None
-        last, record = self._last
-        took_full_steps = not record.observations.trainer or record.observations.setup.grad_accum == 1
-        is_same = (last.workload, last.setup, last.target) == (trial.workload, trial.setup, trial.target)
-        return record if is_same and (record.observations.resumes or took_full_steps) else None
+        for last, record in [*self._of_loops, *filter(None, [self._last])] if trial.is_command else ():
+            took_full_steps = not record.observations.trainer or record.observations.setup.grad_accum == 1
+            is_same = (last.workload, last.setup, last.target) == (trial.workload, trial.setup, trial.target)
+            if is_same and (record.observations.resumes or took_full_steps):
+                return record
+        return None
 
     def _first_start(self, trial: Trial, mode: Mode, export: Path | None = None) -> Record:
         self._last = None
@@ -146,7 +151,7 @@ class Runner:
         first = records[0]
         notes = dict.fromkeys(note.text for record in records for note in record.of(Note))
         candidate = self.launcher.over_all_machines(candidate_of(trial, records))
-        error = why_no_training(first) if trial.is_command else None
+        error = why_no_training(first, trial.target.virtual) if trial.is_command else None
         return Run(candidate, trial.setup, first.observations, first.trace, tuple(notes), error, first.inputs)
 
 

@@ -14,6 +14,7 @@ from autofit.errors import BadInput
 from autofit.hardware.machine import probe
 from autofit.hardware.resolve import Target
 from autofit.inject.sandbox.confine import confine, landlock_version
+from autofit.inject.sandbox.mounted import can_mount, mount_over, unlock
 from autofit.process import children
 from autofit.trial import downloads
 
@@ -66,8 +67,8 @@ def _start_cuda_once() -> None:
 
 
 class Sandbox:
-    def __init__(self, target: Target, search_folder: Path, folder: Path) -> None:
-        """`folder` is this trial's, inside the search's."""
+    def __init__(self, target: Target, search_folder: Path, folder: Path, is_python: bool = True) -> None:
+        """`folder` is this trial's, inside the search's. Python's own writes need no overlay of the kernel's."""
         self._on_card = bool(target.gpus)
         self.is_confined = bool(landlock_version())
         # The virtual GPU's library is built in its cache. The kernels that are tuned on it are worth nothing later.
@@ -89,6 +90,13 @@ class Sandbox:
             str(downloads.datasets_cache()): str(search_folder / "datasets"),
             **{str(cache.root): cache.copies for cache in self._caches},
         }
+        self._mounts, here = folder / "mounts", Path.cwd()
+        shared = [*self.scratch, *(str(cache.root) for cache in self._caches)]
+        self._overlaid = (
+            here if self.is_confined and not is_python and can_mount(here, self._mounts, shared) else None
+        )
+        if self._overlaid:
+            self.redirects[str(here)] = ""
 
     def execute(self, command: Sequence[str], env: dict[str, str | None], log: str) -> int:
         """Inside the ForkServer, which also closes the sandbox if the caller is killed."""
@@ -99,9 +107,17 @@ class Sandbox:
             _start_cuda_once()
         writable = [*self.scratch, *_files_of_the_driver()] if self._on_card else self.scratch
         growing = [str(cache.root) for cache in self._caches if not Path.cwd().is_relative_to(cache.root)]
-        return children.execute(list(command), env, log, partial(confine, writable, growing))
+        return children.execute(list(command), env, log, partial(self._enter, writable, growing))
+
+    def _enter(self, writable: Sequence[str], growing: Sequence[str]) -> None:
+        if self._overlaid:
+            mount_over(self._overlaid, self._mounts / "used")
+            writable = [*writable, str(self._overlaid)]
+        confine(writable, growing)
 
     def close(self) -> None:
+        with suppress(OSError):
+            unlock(self._mounts)
         for cache in self._caches:
             cache.close()
         # A trial that is ended while torch compiles leaves a lock, which the next would wait on for ever.

@@ -1,10 +1,17 @@
 """Say how a trial fared, and why a user's command did not come to train."""
 
+import re
+
 from autofit.errors import AutofitError, BadInput
 from autofit.hooks.lookout import ADVICE
 from autofit.result import Outcome, Usage, judge
 from autofit.trial.run import Trial
 from autofit.trial.watch import Record
+
+VIRTUAL_CAUSE = (
+    "The virtual GPU may be the cause, since it runs no kernels and its large float tensors read as zeros; "
+    "to tell, run this on a card or with --device cpu"
+)
 
 
 def verdict(trial: Trial, records: list[Record], usage: Usage) -> tuple[Outcome, str | None]:
@@ -30,13 +37,14 @@ def verdict(trial: Trial, records: list[Record], usage: Usage) -> tuple[Outcome,
             reason = "it put nothing on the card, so no VRAM was measured"
         return "unsupported" if reason else "fits", reason
     if outcome in ("crashed", "timeout") and trial.is_command and record.trace is not None:
-        return "unsupported", f"the script failed after a trial had cut its epoch short ({record.last_line})"
+        reason = f"the script failed after a trial had cut its epoch short ({record.last_line})"
+        return "unsupported", f"{reason}. {VIRTUAL_CAUSE}" if trial.target.virtual else reason
     if outcome == "crashed" and trial.is_command:
         return outcome, record.last_line if len(records) == 1 else f"resuming failed: {record.last_line}"
     return outcome, reason
 
 
-def why_no_training(record: Record) -> AutofitError | None:
+def why_no_training(record: Record, is_virtual: bool = False) -> AutofitError | None:
     """Where memory was not the cause."""
     seen, ending = record.observations, record.ending
     if seen.returned is not None:
@@ -57,16 +65,26 @@ def why_no_training(record: Record) -> AutofitError | None:
         kind, text = AutofitError, f"ended unwatched, since no Python of it loaded autofit's hooks. {ADVICE}"
     elif seen.never_steps or "status 0" in str(ending.reason):
         steps = "only one optimizer step" if seen.steps else "no optimizer step"
-        text = f"took {steps}, so its training cannot be sized; it needs a torch.optim optimizer, and at least two steps"
+        text = f"took {steps}, so its training cannot be sized; it needs at least two steps"
     elif ending.outcome == "timeout":
         kind, text = AutofitError, f"was stopped: {ending.reason}"
     else:
         kind, text = AutofitError, f"failed in {record.phase}: {ending.reason}"
-        if "Permission denied" in record.log_end:
-            text += (
-                ". A trial redirects what Python writes, and refuses the writes of a shell or of compiled code; "
-                "give the Python command itself, and have that line write to an open file"
-            )
+        if is_virtual and (
+            record.phase != "load" or seen.script or re.search("CUDA|cu[A-Z]", str(ending.reason))
+        ):
+            text += f". {VIRTUAL_CAUSE}"
+    if (
+        "Permission denied" in record.log_end and seen.asks is None
+    ):  # A wrapper may have gone on, and ended well.
+        kind, text = (
+            AutofitError,
+            (
+                f"failed in {record.phase}, since a write was refused. A trial redirects what Python writes, and here "
+                "it cannot do so for a shell or for compiled code; give the Python command itself, without its "
+                "redirections, as in -- python train.py"
+            ),
+        )
     log = f"Its log, {record.log}," if record.log else "Its log"
     ending_text = f"\n{log} ends:\n" + "\n".join(f"  {line}" for line in record.log_end.splitlines())
     return kind(f"the command {text}." + (ending_text if record.log_end else " It printed nothing."))

@@ -37,6 +37,8 @@ E = TypeVar("E", bound=Event)
 POLL_S = 0.02
 # Listing a process's children reads all of /proc, which is slow beside reading their memory.
 POLLS_PER_LISTING = 10
+# The share of its time that the watchdog gives to finding out what forked workers share.
+_SHARING_SHARE = 0.05
 # When one rank fails the others soon do too, and the first to report may not be the cause.
 GRACE_S = 0.5
 # A trial hangs if for this long it prints and writes nothing, and uses less than this share of one core.
@@ -97,6 +99,9 @@ class Watch:
         self._offsets = dict.fromkeys(plan.ranks, 0)
         self._oom_kills = cgroup_oom_kills()
         self._active = (0.0, 0.0, -1)
+        # What each of a command's processes shares with the others, and until when that is taken to hold.
+        self._shared: dict[int, int] = {}
+        self._shared_until = 0.0
         # A trial never gets more than is free. A virtual card's RAM is only counted, and reloading is no training.
         self._free_bytes = self._limit_bytes = free_ram_bytes()
         budget_bytes = trial.target.budget.ram_limit_bytes
@@ -120,8 +125,7 @@ class Watch:
             before, listed = set(listed), tree.below(self.server.pid)
             family = [process for process in listed if process in before or process.pid in pids]
             for _ in range(POLLS_PER_LISTING):
-                # On a CPU the mapped weights are the model itself, read at every step.
-                used_bytes = tree.resident_bytes(family, count_mapped=self.plan.device == "cpu")
+                used_bytes = self._used_bytes(family)
                 self._read_events()
                 log.shorten(self.plan.log)
                 record.ram_bytes[record.phase] = max(record.ram_bytes[record.phase], used_bytes)
@@ -148,6 +152,17 @@ class Watch:
                 start = time.monotonic()
             if stuck := self._why_stuck(family, time.monotonic() - start):
                 return Ending("timeout", stuck)
+
+    def _used_bytes(self, family: list[psutil.Process]) -> int:
+        # On a CPU the mapped weights are the model itself, read at every step.
+        maps, pids = self.plan.device == "cpu", {process.pid for process in family}
+        is_stale = pids != self._shared.keys() or time.monotonic() > self._shared_until
+        if self.trial.is_command and is_stale:
+            start = time.monotonic()
+            self._shared = dict.fromkeys(pids, 0) | tree.counted_again(family, count_mapped=maps)
+            self._shared_until = start + (time.monotonic() - start) / _SHARING_SHARE
+        each = {one.pid: tree.resident_bytes([one], count_mapped=maps) for one in family}
+        return sum(max(size - self._shared.get(pid, 0), 0) for pid, size in each.items())
 
     def _pool_bytes(self) -> int:
         """With unified memory the card's tensors are in RAM too, though in no process's resident size."""

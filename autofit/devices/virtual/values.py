@@ -2,7 +2,8 @@
 
 A listed operator on the card first runs its CUDA implementation, for its allocations. If all its tensors hold
 values, the CPU kernel then computes the result on the same memory. Ids, positions and masks hold values, and
-so do small float tensors. Every other tensor reads as zeros, on the card and on the host.
+so do small float tensors, and those of up to 1 MB that come from the host or from others with values.
+Every other tensor reads as zeros, on the card and on the host.
 """
 
 from __future__ import annotations
@@ -51,6 +52,8 @@ _HOST_ONLY = """
     zero_ normal_ uniform_ erfinv_ sqrt_ lerp_ addcmul_ addcdiv_ _fused_adam_ _fused_adamw_ _foreach_add_
     _foreach_mul_ _foreach_zero_ _foreach_copy_ isposinf isneginf
 """
+# They take a batch out of a large table, and read no more than they give.
+_READING = "copy_ cat index index_select gather"
 _PICKING = ("argmax", "argmin", "multinomial", "max", "min")
 
 _KEYS = torch._C.DispatchKey
@@ -79,6 +82,8 @@ def register() -> None:
 def _kernel(op: Operator, on_card: Kernel | None) -> Kernel:
     wanted = [index for index, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"]
 
+    picks = op.overloadpacket.__name__ in _READING.split()
+
     def kernel(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> object:
         tensors = _tensors((*args, *kwargs.values()))
         for index in wanted:
@@ -90,7 +95,8 @@ def _kernel(op: Operator, on_card: Kernel | None) -> Kernel:
         run, device = partial(op.redispatch, keys), keys.highestPriorityTypeId()
         if device == _KEYS.CUDA:
             return on_card(op, run, args, kwargs, tensors) if on_card else run(*args, **kwargs)
-        if device == _KEYS.CPU and any(map(_is_bulk_on_host, tensors)) and on_card is not _shaped_by_values:
+        is_bulk = device == _KEYS.CPU and any(map(_is_bulk_on_host, tensors))
+        if is_bulk and on_card is not _shaped_by_values and not (picks and _is_small(op, args, kwargs)):
             with suppress(NotImplementedError):  # No meta kernel tells its shapes.
                 return _skipped(op, args, kwargs)
         return run(*args, **kwargs)
@@ -130,9 +136,26 @@ def _is_bulk_on_host(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() > COPIED_BYTES
 
 
+def _is_input(tensor: Tensor) -> bool:
+    """Boxes and targets are floats too, and scripts check them."""
+    return tensor.nbytes <= COPIED_BYTES and (tensor.is_cpu or hasattr(tensor.untyped_storage(), "is_input"))
+
+
+def _pass_on_values(inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    """To results that are too large to hold values otherwise. A weight is left out, since nothing reads its values."""
+    for output in outputs:
+        if output.is_floating_point() and output.numel() > MOST_FLOATS and output.nbytes <= COPIED_BYTES:
+            is_read = not any(isinstance(one, torch.nn.Parameter) or one.requires_grad for one in inputs)
+            if inputs and is_read and all(map(_holds_values, inputs)):
+                output.untyped_storage().is_input = True  # type: ignore[attr-defined]
+            else:
+                vars(output.untyped_storage()).pop("is_input", None)
+
+
 def _has_room(tensor: Tensor) -> bool:
     if tensor.is_floating_point() or tensor.is_complex():
-        return tensor.numel() <= MOST_FLOATS and tensor.itemsize > 1
+        is_kept = tensor.numel() <= MOST_FLOATS or _is_input(tensor)
+        return is_kept and tensor.itemsize > 1
     return tensor.nbytes <= (MOST_INDEX_BYTES if _is_index(tensor) else COPIED_BYTES)
 
 
@@ -189,9 +212,10 @@ def _computed(op: Operator, run: Kernel, args: Args, kwargs: Keywords, tensors: 
     # torch compiles prod's kernel as it runs, which the virtual driver does not survive. sum has the same shapes.
     result = (torch.sum if op.overloadpacket is torch.ops.aten.prod else run)(*args, **kwargs)
     outputs = _tensors([result])
+    name, inputs = op.overloadpacket.__name__, tensors[1:] if op._schema.is_mutable else tensors
+    _pass_on_values(inputs, outputs)
     if not any(_has_room(output) or _is_index(output) for output in outputs):
         return result
-    name, inputs = op.overloadpacket.__name__, tensors[1:] if op._schema.is_mutable else tensors
     if name in ("topk", "sort") and args[0].is_floating_point():
         dim: int = args[2] if name == "topk" and len(args) > 2 else -1
         _spread(outputs, args[0], kwargs.get("dim", dim))
@@ -228,12 +252,19 @@ def _answer_without_values(op: Operator, args: Args, kwargs: Keywords, outputs: 
         value: complex = 0
         if name in _PICKING and args[0].is_floating_point() and output.dtype == torch.int64:
             value = min(USUAL_CHOICE, args[0].shape[-1] - 1)
-        elif _is_index(output):
+        elif _is_index(output) and not (name == "eq" and _are_unlike(*args[:2])):
             with suppress(RuntimeError, IndexError):
                 small_args, small_kwargs = _map_tensors(_one_element, (args, kwargs))
                 small_outputs = _tensors([op.redispatch(_CPU, *small_args, **small_kwargs)])
                 value = small_outputs[position].flatten()[0].item()
         _fill(output, value)
+
+
+def _are_unlike(first: Tensor, second: object) -> bool:
+    """Two results of kernels are almost nowhere equal, though here both read as zeros."""
+    if not (isinstance(second, Tensor) and second.dim() and second.is_floating_point()):
+        return False
+    return first.data_ptr() != second.data_ptr()
 
 
 def _one_element(tensor: Tensor) -> Tensor:
@@ -272,6 +303,19 @@ def _zeroed(op: Operator, run: Kernel, args: Args, kwargs: Keywords, tensors: li
     for output in _tensors([result]):
         _fill(output, 0)
     return result
+
+
+def _is_small(op: Operator, args: Args, kwargs: Keywords) -> bool:
+    """Whether its result is in memory that may be touched."""
+    with suppress(NotImplementedError, RuntimeError):
+        on_meta = partial(_map_tensors, _on_meta)
+        result = (
+            args[0]
+            if op._schema.is_mutable and "out" not in kwargs
+            else op(*on_meta(args), **on_meta(kwargs))
+        )
+        return not any(one.untyped_storage().nbytes() > COPIED_BYTES for one in _tensors([result]))
+    return False
 
 
 def _skipped(op: Operator, args: Args, kwargs: Keywords) -> object:

@@ -152,6 +152,19 @@ class LossWatch(TorchDispatchMode):
             with self:
                 yield
 
+    def add_samples(self, inputs: Any) -> None:
+        """For a loop, whose batch is known only by what its modules are given."""
+        for tensor in tensors_in(inputs):
+            if tensor not in self._states and self._rows in tensor.shape[:2] and not tensor.requires_grad:
+                self._states[tensor] = _PerSample(SampleAxis(tensor.shape.index(self._rows)))
+
+    def mixing(self, tensor: torch.Tensor) -> tuple[bool, str | None]:
+        """Ends the watch. Whether the loss could be followed, and how its samples affect each other if they do."""
+        self._is_on, state = False, self._states.get(tensor)
+        if isinstance(state, _Mixed) and state.reason != _LOOPS:
+            return True, state.reason
+        return isinstance(state, _Pooled), None
+
     def loss(self, tensor: torch.Tensor) -> Loss:
         """Ends the watch."""
         self._is_on, state = False, self._states.get(tensor)

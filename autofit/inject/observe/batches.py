@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from functools import partial
 from itertools import cycle, islice, repeat
 from typing import Any
 
@@ -23,6 +23,8 @@ SCAN_S, UNIFORM_SCAN_S, ENOUGH_SAMPLES = 60.0, 5.0, 256
 FINALISTS = 32
 # A largest size that this many samples share is taken for the length at which the command cuts them.
 PLATEAU = 3
+# Sizes within this factor count as one, as those of images that differ only in their number of boxes.
+_ALIKE = 1.01
 # The length of a loader that has none.
 ENDLESS = 2**62
 
@@ -71,11 +73,11 @@ def _arrow_sizes(array: Any) -> Any:
 
 
 def _scanned(items: Iterator[Any], measure: Callable[[Any], int]) -> Iterator[Any]:
-    start, sizes = time.monotonic(), set()
+    start, least, most = time.monotonic(), ENDLESS, 0
     for count, item in enumerate(items):
-        sizes.add(measure(item))
+        least, most = min(least, size := measure(item)), max(most, size)
         yield item
-        is_uniform = len(sizes) == 1 and count >= ENOUGH_SAMPLES
+        is_uniform = least * _ALIKE >= most and count >= ENOUGH_SAMPLES
         if time.monotonic() - start > (UNIFORM_SCAN_S if is_uniform else SCAN_S):
             return
 
@@ -97,39 +99,80 @@ def scan(dataset: Any) -> tuple[list[int], Sizes]:
     return list(rows), {name: [fields.get(name, 0) for fields in rows.values()] for name in names}
 
 
+class Batches:
+    """One pass through a DataLoader, which the trial may end early."""
+
+    def __init__(self, owner: "WorstBatches", loader: DataLoader[Any], batches: Iterator[Any]) -> None:
+        self._owner, self.loader, self._batches = owner, loader, batches
+        # How many it has given, and how many in a row were evaluated, with the last of those.
+        self.given = self.evaluated = self.last_evaluated = 0
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    def __next__(self) -> Any:
+        if self._owner.applies() and not self._owner.goes_on(self):
+            raise StopIteration
+        batch = next(self._batches)
+        self.given += 1
+        self._owner.gave(self)
+        return batch
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_batches"), name)
+
+
 class WorstBatches:
-    """While `applies()`, every DataLoader gives its worst batch, for as long as `goes_on(batches given)`."""
+    """While `applies()`, every DataLoader gives its worst batch, for as long as `goes_on(its Batches)`."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.applies: Callable[[], bool] = lambda: False
-        self.goes_on: Callable[[int], bool] = lambda _: True
-        # The size of the last batch that was given, if any, and how many batches its loader has.
-        self.rows: int | None = None
-        self.length = self._longest = 0
+        self.goes_on: Callable[[Batches], bool] = lambda _: True
+        # How many batches were given, and where the last came from. Its rows are 0 where they are not known.
+        self.count = self.rows = self.length = self._longest = 0
+        self.last: Batches | None = None
+        # False for one that a loader had begun to read before training did.
+        self.is_worst = True
         self._found: dict[int, tuple[Any, Any]] = {}
+        self._rows: dict[int, int] = {}
+        self._read_early: dict[int, int] = {}
+        self._followed: set[type] = set()
         self._indexes = lookup("torch.utils.data:DataLoader._index_sampler").fget
         replace("torch.utils.data:DataLoader._index_sampler", property(self._index_sampler))
-        wrap("torch.utils.data:DataLoader.__iter__", self._iterate)
+        wrap("torch.utils.data:DataLoader.__init__", self._made)
+        self._follow(DataLoader)
+
+    def _made(self, initialise: Any, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
+        self._follow(_iterating_class(loader))
+        initialise(loader, *args, **kwargs)
+
+    def _follow(self, kind: Any) -> None:
+        """A subclass may iterate in its own way, with or without its base's method."""
+        if kind not in self._followed:
+            self._followed.add(kind)
+            own = kind.__iter__
+            kind.__iter__ = lambda one: self._iterate(own, one) if _iterating_class(one) is kind else own(one)
 
     def _iterate(self, iterate: Any, loader: DataLoader[Any]) -> Any:
-        if not self.applies() or torch.utils.data.get_worker_info() is not None:
+        if torch.utils.data.get_worker_info() is not None:
             return iterate(loader)
-        length = ENDLESS
-        with suppress(TypeError):
-            length = len(loader)
-        if isinstance(loader.dataset, IterableDataset):
+        if self.applies() and isinstance(loader.dataset, IterableDataset):
             batch = self._once(loader, lambda: self._largest_batch(iterate(loader)))
-            copies = map(copy.deepcopy, repeat(batch, 0 if batch is None else length))
-            return self._limited(copies, loader, length)
-        return self._limited(iterate(loader), loader, length)
+            return Batches(
+                self, loader, map(copy.deepcopy, repeat(batch, 0 if batch is None else _length(loader)))
+            )
+        return Batches(self, loader, iterate(loader))
 
-    def _limited(self, batches: Iterator[Any], loader: DataLoader[Any], length: int) -> Iterator[Any]:
-        for count, batch in enumerate(batches):
-            if not self.goes_on(count):
-                return
-            self.rows, self.length = loader.batch_size or 0, length
-            yield batch
+    def gave(self, batches: Batches) -> None:
+        key = id(loader := batches.loader)
+        self.count, self.last, self.length = self.count + 1, batches, _length(loader)
+        self.rows = self._rows.get(key) or loader.batch_size or 0
+        self.is_worst = not self._read_early.get(key)
+        self._read_early[key] = max(self._read_early.get(key, 0) - 1, 0)
 
     def _once(self, loader: DataLoader[Any], find: Callable[[], Any]) -> Any:
         if id(loader) not in self._found:
@@ -138,9 +181,20 @@ class WorstBatches:
 
     def _index_sampler(self, loader: DataLoader[Any]) -> Any:
         sampler = self._indexes(loader)
-        if not self.applies() or isinstance(loader.dataset, IterableDataset):
+        if isinstance(loader.dataset, IterableDataset) or torch.utils.data.get_worker_info() is not None:
             return sampler
-        return _Repeated(sampler, lambda: self._once(loader, lambda: self._worst_indexes(loader, sampler)))
+        return _Sampler(sampler, lambda: self._each_indexes(loader, sampler))
+
+    def _each_indexes(self, loader: DataLoader[Any], sampler: Any) -> Iterator[Any]:
+        key = id(loader)
+        self._read_early[key] = 0
+        for indexes in sampler:
+            if self.applies():
+                indexes = self._once(loader, lambda: self._worst_indexes(loader, sampler))
+            else:
+                self._read_early[key] += 1
+            self._rows[key] = len(indexes) if isinstance(indexes, list | tuple) else 0
+            yield indexes
 
     def _largest_batch(self, batches: Iterator[Any]) -> Any:
         largest, sizes, start = None, Counter[int](), time.monotonic()
@@ -156,7 +210,7 @@ class WorstBatches:
 
     def _read_in_part(self, sizes: Counter[int], what: str) -> None:
         read = f"{sum(sizes.values())} {what} of its data"
-        if sizes[max(sizes)] >= PLATEAU:
+        if sum(count for size, count in sizes.items() if size * _ALIKE >= max(sizes)) >= PLATEAU:
             text = f"Only {read} were read. Several share the largest size, which is taken as the limit."
             self.plan.report(Note(text))
         else:
@@ -184,9 +238,22 @@ class WorstBatches:
             inner = inner.batch_sampler
         if type(inner) is not BatchSampler:
             # It packs samples or keeps to a budget of tokens, so only its own batches can occur.
-            return max(_scanned(iter(sampler), id), key=lambda batch: _cost(batch, totals))
+            epoch = islice(sampler, _length(loader))  # It may have no end.
+            cost = partial(_cost, totals=totals)
+            return max(_scanned(epoch, cost), key=cost)
         fields = [dict(zip(indexes, field, strict=True)) for field in sizes.values()]
         return _worst_of_any(loader, len(first), totals, fields)
+
+
+def _iterating_class(loader: DataLoader[Any]) -> type:
+    return next(kind for kind in type(loader).__mro__ if "__iter__" in vars(kind))
+
+
+def _length(loader: DataLoader[Any]) -> int:
+    try:
+        return len(loader)
+    except TypeError:
+        return ENDLESS
 
 
 def _leaves(batch: Any) -> Iterator[Any]:
@@ -226,15 +293,14 @@ def _worst_of_any(
     return batch
 
 
-class _Repeated:
-    """A sampler that gives one batch in place of each of its own."""
+class _Sampler:
+    """It has a sampler's length, and other indexes."""
 
-    def __init__(self, sampler: Any, find: Callable[[], Any]) -> None:
-        self._sampler, self._find = sampler, find
+    def __init__(self, sampler: Any, each: Callable[[], Iterator[Any]]) -> None:
+        self._sampler, self._each = sampler, each
 
     def __len__(self) -> int:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        batch = self._find()
-        return (batch for _ in self._sampler)
+        return self._each()

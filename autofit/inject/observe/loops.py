@@ -1,13 +1,16 @@
-"""Follow a training loop that is no Trainer's, by torch's own hooks.
+"""Follow a training loop that is no Trainer's, by what every loop does: backward passes, and weights that change.
 
-After a few steps its DataLoader ends the epoch, so that the script goes on to its evaluation and its save.
+A micro-step begins with the forward pass of a new batch. A step has ended once the weights have changed and anything
+else begins. After a few steps the DataLoader ends the epoch, so that the script goes on to its evaluation and its save.
 """
 
 import atexit
 import os
 import sys
+import weakref
 from contextlib import ExitStack
 from importlib import import_module
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,21 +19,27 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from autofit.hooks.startup import when_imported, wrap_when_imported
 from autofit.hooks.upstream import wrap
+from autofit.inject.batching.own_code import OURS, callers
 from autofit.inject.events import Note, Observations
-from autofit.inject.facts import describe_weights, tf32_as_it_is
-from autofit.inject.observe.batches import WorstBatches
+from autofit.inject.observe.batches import Batches, WorstBatches
+from autofit.inject.observe.graphs import factor_of, weights_of
+from autofit.inject.observe.loop_facts import LoopFacts, Shapes, shapes_of
 from autofit.inject.observe.observer import EVALUATION_BATCHES, FEWEST_TIMED, STEADY_STEP, Observer
+from autofit.inject.observe.settings import Settings
 from autofit.inject.plan import Plan
 from autofit.nested import plain_tensors
-from autofit.setup import BATCH_ARGUMENTS, Setup
 
 # More than any accumulation that people use.
 MOST_BACKWARD_PASSES = 4096
+# The steps for which a trial waits for an optimizer that has not stepped, as a WGAN's generator does every fifth time.
+MOST_WAITED = 12
+# The micro-steps that may follow once it has seen enough: batches that were read ahead, or a CUDA graph's warm-up.
+MOST_FURTHER = 32
 
 
-def install(plan: Plan) -> None:
+def install(plan: Plan, settings: Settings) -> None:
     observer, batches = Observer(plan), WorstBatches(plan)
-    loop = Loop(observer, batches)
+    loop = Loop(observer, batches, LoopFacts(observer, settings))
     atexit.register(loop.at_exit)
 
     def follow_trainers(_: object) -> None:
@@ -39,25 +48,72 @@ def install(plan: Plan) -> None:
     when_imported("transformers.trainer", follow_trainers)
 
 
+def _line(frame: FrameType) -> object:
+    """The line outside torch that has led here."""
+    for caller in callers(frame, set()):
+        if caller.f_globals.get("__name__", "").partition(".")[0] not in ("torch", OURS):
+            return caller.f_code, caller.f_lasti
+    return None
+
+
+class _Step:
+    """What has happened since the last one ended."""
+
+    def __init__(self, batches_before: int) -> None:
+        self.micro_steps = self.passes = 0
+        self.batches_before = batches_before
+        self.shapes: Shapes = ()
+        self.loader_rows = 0
+        self.loss_weight: float | None = 0
+        # Whether its weights have changed, or a GradScaler has skipped that.
+        self.is_applied = self.is_skipped = False
+
+    @property
+    def has_ended(self) -> bool:
+        return self.is_applied or self.is_skipped
+
+
 class Loop:
-    def __init__(self, observer: Observer, batches: WorstBatches) -> None:
-        self.observer, self.batches, self.plan = observer, batches, observer.plan
-        self.phase, self.passes = "load", 0
-        self.hooks = ExitStack()
+    def __init__(self, observer: Observer, batches: WorstBatches, facts: LoopFacts) -> None:
+        self.observer, self.batches, self.facts, self.plan = observer, batches, facts, observer.plan
+        self.phase, self.step, self.hooks = "load", _Step(0), ExitStack()
         self._seen: set[str] = set()
-        self._shapes: set[tuple[Any, ...]] = set()
-        self._rows = 1
+        self._shapes: set[Shapes] = set()
+        # The lines at which a micro-step begins, and the count of batches as the last began.
+        self._lines: set[object] = set()
+        self._batches_at_start = 0
+        self._called: Any = None
+        self._in_train_mode: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Where training's last batch came from, and the data whose epoch was cut short.
+        self._training: Batches | None = None
+        self._cut: object = None
         self._first_optimizer: int | None = None
-        self._weights: list[Any] = []
+        self._idle: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._stepped_weights: set[int] = set()
+        self._state: object = None
         # With offload the optimizer's weights are on the CPU, and some scripts move their loss there. One must do.
         self._devices: set[str] = set()
-        self._has_stepped = self._is_on = False
+        # The step from which no new weights, optimizer or batch have come; and the micro-steps since it had enough.
+        self._settled_at = self._further = 0
+        self._is_on = self._has_optimizer = self._is_scaled = self._has_passed = self._steps_each_pass = False
         self._in_backward = self._in_step = self._in_engine = False
+        # While a CUDA graph is captured, what it holds. Each graph keeps that for its replays.
+        self._captured: set[str] | None = None
+        self._graphs: dict[int, set[str]] = {}
         self._forward_hook: Any = None
         self._pid = os.getpid()
         batches.applies, batches.goes_on = lambda: self._is_on, self._goes_on
-        wrap("torch.optim:Optimizer.__init__", self._made_optimizer, self.hooks)
-        wrap("torch.autograd:backward", self._backward, self.hooks)
+        wrappers: dict[str, Any] = {
+            "torch.optim:Optimizer.__init__": self._made_optimizer,
+            "torch.autograd:backward": self._backward,
+            "torch.amp:GradScaler.scale": self._scale,
+            "torch.amp:GradScaler.update": self._update_scale,
+            "torch.cuda:CUDAGraph.capture_begin": self._begin_capture,
+            "torch.cuda:CUDAGraph.capture_end": self._end_capture,
+            "torch.cuda:CUDAGraph.replay": self._replay,
+        }
+        for path, wrapper in wrappers.items():
+            wrap(path, wrapper, self.hooks)
         self.hooks.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         self.hooks.callback(register_optimizer_step_post_hook(self._after_step).remove)
         self.hooks.callback(self._switch_off)
@@ -65,109 +121,268 @@ class Loop:
         wrap_when_imported("safetensors.torch:save_file", self._save)
         wrap_when_imported("deepspeed.runtime.engine:DeepSpeedEngine.step", self._engine_step)
 
-    def _made_optimizer(self, initialise: Any, *args: Any, **kwargs: Any) -> None:
-        """Until there is one, a DataLoader or a model is only preparing data."""
-        initialise(*args, **kwargs)
+    # What begins training.
+
+    def _made_optimizer(self, initialise: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """Until there is one, or a backward pass, a DataLoader or a model is only preparing data."""
+        initialise(optimizer, *args, **kwargs)
+        self._has_optimizer = True
+        self._idle.add(optimizer)
+        self._switch_on()
+
+    def _switch_on(self) -> None:
         if not self._is_on:
             self._is_on, self._pid = True, os.getpid()
             self._await_forward()
 
     def _switch_off(self) -> None:
         self._is_on = False
+        self._stop_waiting()
+
+    def _await_forward(self) -> None:
+        """The hook is on every module, so it stays only until one that trains is called."""
+        if self._forward_hook is None and self._is_on:
+            self._forward_hook = register_module_forward_pre_hook(self._forward)
+
+    def _stop_waiting(self) -> None:
         if self._forward_hook is not None:
             self._forward_hook.remove()
             self._forward_hook = None
 
-    def _mark(self, phase: str) -> None:
-        self.phase = phase
-        self.observer.mark(phase, 0, self.passes if phase == "forward" else max(self.passes - 1, 0))
-
-    def _await_forward(self) -> None:
-        """The hook is on every module, so it stays only until the outermost one is called."""
-        if self._forward_hook is None and self._is_on:
-            self._forward_hook = register_module_forward_pre_hook(self._forward)
+    # Forward passes.
 
     def _forward(self, module: Any, args: Any) -> None:
-        if torch.compiler.is_compiling() or self._in_backward or os.getpid() != self._pid:
+        if torch.compiler.is_compiling() or self._in_backward or self._captured is not None:
             return
-        if not torch.is_grad_enabled():
-            is_between_steps = self.phase != "evaluation" and not self.passes
-            if is_between_steps and any(weight.requires_grad for weight in module.parameters()):
-                self._mark("evaluation")
+        if os.getpid() != self._pid or next(module.parameters(), None) is None:
+            return
+        inputs = args, sys._getframe(1).f_locals.get("kwargs")
+        if self.facts.is_watching:
+            self.facts.also_watch(inputs)
+        elif self._evaluates(module):
+            self._evaluate(inputs)
+        elif torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters()):
+            if self._called is None:
+                self._called, self._lines = module, set()
+                self._in_train_mode.update(module.modules() if module.training else ())
+            self._begin(_line(sys._getframe(1)), inputs)
+            if not self.facts.is_watching:
+                self._stop_waiting()
+
+    def _evaluates(self, module: Any) -> bool:
+        """A frozen model that encodes the training's batch does not, and an average of the weights may."""
+        self._look_at_weights()
+        if self.step.passes and not self.step.has_ended:
+            return False
+        if torch.is_grad_enabled():
+            return module in self._in_train_mode and not self._called.training
+        last, training = self.batches.last, self._training
+        if last is not None and training is not None and last.loader.dataset is not training.loader.dataset:
+            return True
+        return any(weight.requires_grad for weight in module.parameters())
+
+    def _evaluate(self, inputs: Any) -> None:
+        is_first = self.phase != "evaluation"
+        if is_first:
+            self._leave_training("evaluation")
+        last = self.batches.last if self.batches.count > self._batches_at_start else None
+        if is_first and not self._called_is_training() and last is None:
+            self.facts.saw_evaluation(self.facts.rows(shapes_of(inputs), 0))
+            self._saw("evaluation")
+        if last is not None and last.given != last.last_evaluated:
+            last.evaluated, last.last_evaluated = last.evaluated + 1, last.given
+            if last is not self._training:
+                self.facts.saw_evaluation(self.facts.rows(shapes_of(inputs), self.batches.rows))
                 self._saw("evaluation")
+
+    def _called_is_training(self) -> bool:
+        return self._called is not None and bool(self._called.training)
+
+    def _leave_training(self, phase: str) -> None:
+        if self.step.has_ended:
+            self._end_step()
+        if not self.step.passes:
+            self.observer.drop_recording()
+            self.step = _Step(self.batches.count)
+        self.phase = phase
+        self.observer.mark(phase)
+
+    def _begin(self, line: object, inputs: Any) -> None:
+        """A further pass over the same batch, as a GAN has, comes from another line."""
+        step, observer = self.step, self.observer
+        is_new = self.batches.count > self._batches_at_start or line in self._lines or not self._lines
+        self.phase = "forward"
+        if step.micro_steps and not (self._has_passed and is_new):
+            observer.go_on("forward", step.micro_steps - 1)
             return
-        if self._has_stepped or self.phase == "save":
-            self._has_stepped = False
-            if self._is_over():
-                self._end()
-        self._switch_off()
-        self._is_on = True
-        self._note_inputs(module, args or sys._getframe(1).f_locals.get("kwargs"))
-        observer = self.observer
-        # A script may end after a few steps, so the recording does not wait for all that could be timed.
-        plain_steps = 1 + FEWEST_TIMED if observer.computes else STEADY_STEP
-        if observer.applied >= plain_steps and observer.recorder is None and not observer.has_trace:
-            observer.check_weights(self._weights, must_change=False)
+        if step.has_ended:
+            self._end_step()
+        step, self._has_passed, self._batches_at_start = self.step, False, self.batches.count
+        self._lines.add(line)
+        self._training = self.batches.last
+        if self._is_over():
+            self._go_further()
+        records = not step.micro_steps and self._is_due()
+        if records:
+            observer.check_weights(self.facts.weights, must_change=False)
             observer.trace_next_step()
-        self._mark("forward")
+        if not step.micro_steps:
+            step.shapes, step.loader_rows = shapes_of(inputs), self.batches.rows
+        if not self.batches.is_worst:
+            self._settled_at = observer.applied + 1
+        if shapes := shapes_of(inputs):
+            self._shapes.add(shapes)
+        observer.mark("forward", 0, step.micro_steps)
+        step.micro_steps += 1
+        if records and inputs is not None:
+            self.facts.begin_watch(inputs)
+
+    def _is_due(self) -> bool:
+        """A script may end after a few steps, so the recording does not wait for all that could be timed."""
+        observer = self.observer
+        idle = [group["params"] for optimizer in self._idle for group in optimizer.param_groups]
+        waits = any(id(weight) not in self._stepped_weights for weights in idle for weight in weights[:1])
+        if observer.recorder or observer.has_trace or (waits and observer.applied < MOST_WAITED):
+            return False
+        plain_steps = 1 + FEWEST_TIMED if observer.computes else STEADY_STEP
+        return observer.applied >= max(plain_steps, self._settled_at + STEADY_STEP)
 
     def _is_over(self) -> bool:
-        return self.observer.has_trace and self.observer.has_enough_steps()
+        is_recorded = self.observer.has_trace or (self.observer.recorder is not None and self.step.has_ended)
+        return is_recorded and self.observer.has_enough_steps()
 
-    def _note_inputs(self, module: Any, inputs: Any) -> None:
-        shapes = tuple(tuple(tensor.shape) for tensor in plain_tensors(inputs))
-        if self.observer.model is None or self.observer.model is module:
-            self.observer.model = module
-            self._shapes.add(shapes)
-            self._rows = self.batches.rows or next((shape[0] for shape in shapes if shape), 1)
+    def _go_further(self) -> None:
+        """Training goes on only to the end of an epoch that is being cut short, or to the capture of a graph."""
+        self._further += 1
+        is_cut = self._training is not None and "next epoch" not in self._seen
+        warms_up = torch.cuda.is_initialized() and torch.cuda.current_stream() != torch.cuda.default_stream()
+        if self._further > MOST_FURTHER or not (is_cut or warms_up):
+            self._end()
+
+    def _goes_on(self, batches: Batches) -> bool:
+        if batches.evaluated >= EVALUATION_BATCHES:
+            return False
+        if batches.loader.dataset is self._cut and not batches.given:
+            self._seen.add("next epoch")
+        is_between_steps = self.step.has_ended or not self.step.passes
+        if batches is self._training and not batches.evaluated and is_between_steps and self._is_over():
+            self._cut = batches.loader.dataset
+            return False
+        return True
+
+    # Backward passes and steps.
 
     def _backward(self, backward: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._in_backward:  # Reentrant checkpointing calls it again.
+        if self._captured is not None:
+            self._captured.add("backward")
+        if self._in_backward or self._captured is not None:  # Reentrant checkpointing calls it again.
             return backward(*args, **kwargs)
-        self.passes += 1
-        self._devices.update(loss.device.type for loss in plain_tensors(args[:1]))
-        if self.passes > MOST_BACKWARD_PASSES:
-            self.plan.stop(Observations(never_steps=True))
-        self._mark("backward")
+        losses = args[0] if args else kwargs["tensors"]
+        self._switch_on()
+        self._begin_pass(losses, _line(sys._getframe(1)))
         self._in_backward = True
         try:
             return backward(*args, **kwargs)
         finally:
             self._in_backward = False
-            if self._in_step:  # The step was given a closure, as Lightning does.
-                self._mark("optimizer")
-            self._await_forward()
+            self._end_pass()
+
+    def _begin_pass(self, losses: Any, line: object) -> None:
+        if not self._has_optimizer and self._state not in (None, self._weights_state()):
+            # It clears its gradients after the forward pass, and changes its weights past their version counters.
+            self._steps_each_pass = self.step.is_applied = True
+        if self._called is None or self.phase in ("evaluation", "save") or self._is_unseen():
+            self._begin(line, None)
+        step = self.step
+        self.facts.judge(losses)
+        if not self.observer.has_trace and (step.micro_steps == 1 or self.observer.applied < STEADY_STEP):
+            if self.facts.saw_weights(weights_of(losses), self._called):
+                self._settled_at = self.observer.applied
+            self.observer.remember_weights(self.facts.weights)
+        factor = factor_of(losses, self._is_scaled)
+        step.loss_weight = None if factor is None or step.loss_weight is None else step.loss_weight + factor
+        step.passes += 1
+        self._devices.update(loss.device.type for loss in plain_tensors(losses))
+        if step.passes > MOST_BACKWARD_PASSES:
+            self.plan.stop(Observations(never_steps=True))
+        if self.batches.last is not None:
+            self.batches.last.evaluated = 0
+        self._mark("backward")
+
+    def _is_unseen(self) -> bool:
+        """Whether a micro-step has begun with no module called where a hook could see it."""
+        return not self.step.micro_steps or (self.step.has_ended and self._steps_each_pass)
+
+    def _end_pass(self) -> None:
+        self._has_passed = True
+        self.facts.end_watch()
+        if self._in_step:  # The step was given a closure, as Lightning does.
+            self._mark("optimizer")
+        self.step.is_applied |= self._steps_each_pass
+        self._state = None if self._steps_each_pass else self._weights_state()
+        if self.step.has_ended and not self._in_step:
+            self._rest()
+        self._await_forward()
+
+    def _mark(self, phase: str) -> None:
+        self.phase = phase
+        self.observer.go_on(phase, max(self.step.micro_steps - 1, 0))
+
+    def _weights_state(self) -> object:
+        """Without an optimizer, a step shows in the weights' version counters, or in gradients that were cleared."""
+        weights = [] if self._has_optimizer else self.facts.weights
+        return [(one._version, None if one.grad is None else one.grad._version) for one in weights]
+
+    def _look_at_weights(self) -> None:
+        if not self._has_optimizer and self._state not in (None, self._weights_state()):
+            self.step.is_applied, self._state = True, None
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
-        if not self._weights:
-            self._weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-            self._devices.update(weight.device.type for weight in self._weights)
-            self.observer.remember_weights(self._weights)
-        if not (self._in_engine or self._in_backward):
-            self._in_step = True
-            if self.phase == "backward":
-                self._mark("optimizer")
+        if self._captured is not None:
+            self._captured.add("step")
+        if self._in_engine or self._captured is not None:
+            return
+        if optimizer in self._idle:
+            self._idle.discard(optimizer)
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            self._stepped_weights.update(map(id, weights))
+            self._devices.update(weight.device.type for weight in weights)
+            self._settled_at = self.observer.applied
+        self._first_optimizer = self._first_optimizer or id(optimizer)
+        self._in_step = not self._in_backward
+        if self.phase in ("backward", "optimizer") and not self.facts.is_watching:
+            self._mark("optimizer")
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
+        """With several optimizers, only the first one's steps count."""
         self._in_step = False
-        if not (self._in_engine or self._in_backward):
-            self._stepped(optimizer)
-
-    def _stepped(self, optimizer: Any) -> None:
-        """With several optimizers, a step runs from one of the first optimizer's to its next."""
-        self._first_optimizer = self._first_optimizer or id(optimizer)
-        if id(optimizer) != self._first_optimizer or not self.passes:
+        if self._in_engine or self._captured is not None:
             return
-        self.observer.check_devices(self._devices)
-        arguments = dict(zip(BATCH_ARGUMENTS, (self._rows, self.passes), strict=True)) | tf32_as_it_is()
-        self.plan.report(Observations(setup=Setup(training=arguments), world_size=self.plan.processes))
-        if self.observer.model is not None and not self.observer.applied:
-            self.plan.report(Observations(model=describe_weights(self.observer.model)))
-        if self.batches.rows is None and len(self._shapes) > 1:
-            reason = "its batches differ in size and come from no DataLoader, so the largest is not known"
-            self.plan.report(Observations(unjudged=f"{reason}; pad them to one size for this estimate"))
-        self.observer.stepped()
-        self.passes, self._has_stepped = 0, True
+        is_first = id(optimizer) == self._first_optimizer
+        self.facts.saw_optimizer(optimizer, is_first)
+        if is_first and self.step.is_applied and self.phase == "optimizer":
+            self._lines.clear()  # It steps again, so the next forward pass begins a micro-step wherever it is.
+        self.step.is_applied |= is_first and self.step.passes > 0
+        if self._in_backward:
+            self._mark("backward")
+        elif self.step.has_ended:
+            self._rest()
+
+    def _rest(self) -> None:
+        """Where the whole forward pass is compiled, no hook sees it begin."""
+        self.observer.pause()
+        if self._called is None and self._has_passed and not self._is_over():
+            self._lines.add(None)
+            self._begin(None, None)
+
+    def _scale(self, scale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        self._is_scaled = scaler.is_enabled()
+        return scale(scaler, *args, **kwargs)
+
+    def _update_scale(self, update: Any, *args: Any, **kwargs: Any) -> Any:
+        """A step that overflows is skipped, and has not allocated the optimizer's state."""
+        self.step.is_skipped = self.step.passes > 0 and self._captured is None
+        return update(*args, **kwargs)
 
     def _engine_step(self, step: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
         """DeepSpeed calls its optimizer several times in a step, or not at all."""
@@ -176,22 +391,61 @@ class Loop:
         self._mark("optimizer")
         self._in_engine = True
         result = step(engine, *args, **kwargs)
-        self._in_engine = False
+        self._in_engine, self.step.is_applied = False, True
+        self._idle.clear()
         self.plan.report(Observations(zero_stage=int(engine.zero_optimization_stage())))
-        self._stepped(engine)
+        self._rest()
         return result
 
-    def _goes_on(self, given: int) -> bool:
-        if self.phase == "evaluation":
-            return given < EVALUATION_BATCHES
-        # A loader may be read a batch or two ahead, before its first forward pass shows what it is for.
-        return not (self._is_over() and self.phase == "optimizer" and given >= EVALUATION_BATCHES)
+    def _end_step(self) -> None:
+        step, observer, self.step = self.step, self.observer, _Step(self.batches.count)
+        observer.check_devices(self._devices)
+        if step.is_applied and not observer.has_trace:
+            taken, rows = self.batches.count - step.batches_before, step.loader_rows
+            if rows and 0 < taken < step.micro_steps and observer.applied:  # It cuts each batch into several.
+                rows = max(rows * taken // step.micro_steps, 1)
+            self.facts.saw_step(self.facts.rows(step.shapes, rows), step.micro_steps, step.loss_weight)
+        if self._training is None and len(self._shapes) > 1:
+            reason = "its batches differ in size and come from no DataLoader, so the largest is not known"
+            self.plan.report(Observations(unjudged=f"{reason}; pad them to one size for this estimate"))
+        if observer.recorder is not None:
+            self.facts.saw_recording(observer.recorder)
+        observer.stepped(is_applied=step.is_applied)
+
+    # CUDA graphs. Nothing may wait for the card while one is captured, and its replays run no Python.
+
+    def _begin_capture(self, begin: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
+        if self.phase == "optimizer" and self.step.has_ended:
+            self._end_step()
+        if self._is_on and self.observer.recorder is None:
+            self.observer.enter("training")  # A graph's pool counts, also after the recorded step.
+        self._captured = self._graphs[id(graph)] = set()
+        begin(graph, *args, **kwargs)
+
+    def _end_capture(self, end: Any, graph: Any) -> None:
+        end(graph)
+        self._captured = None
+
+    def _replay(self, replay: Any, graph: Any) -> None:
+        holds = self._graphs.get(id(graph), set())
+        if "backward" in holds and not self._in_backward:
+            if not self.observer.has_trace:  # A recording of it would be empty.
+                self.observer.drop_recording()
+                self.observer.has_trace = True
+            self._begin(graph, None)
+            self.step.passes += 1
+            self.step.is_applied, self._has_passed, self.phase = "step" in holds, True, "backward"
+        replay(graph)
+
+    # What follows training.
 
     def _save(self, save: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         path = args[0] if args else kwargs.get("f", kwargs.get("filename"))
-        if not (self._is_on and self._has_stepped) or os.getpid() != self._pid or path is None:
+        self._look_at_weights()
+        is_between_steps = self.step.has_ended or (self.observer.applied and not self.step.passes)
+        if not (self._is_on and is_between_steps) or os.getpid() != self._pid or path is None:
             return save(value, *args, **kwargs)
-        self._mark("save")
+        self._leave_training("save")
         result = save(value, *args, **kwargs)
         self._saw("save")
         return result
@@ -210,12 +464,19 @@ class Loop:
             self._end()
 
     def at_exit(self) -> None:
-        if (error := getattr(sys, "last_value", None)) is not None:
+        error = getattr(sys, "last_value", None)
+        # A script that takes its batches with `next` does not expect its epoch to be cut short.
+        if error is not None and not (isinstance(error, StopIteration) and self._cut is not None):
             self.observer.read_after_error()
             self.plan.report_error(error)
-        elif self._is_on and os.getpid() == self._pid and self.observer.applied > 1:
-            self.observer.check_weights(self._weights, must_change=False)
-            self._end()
+        elif self._is_on and os.getpid() == self._pid:
+            self._look_at_weights()
+            if self.step.has_ended:
+                self._end_step()
+            if self.observer.applied > 1:
+                self.observer.drop_recording()
+                self.observer.check_weights(self.facts.weights, must_change=False)
+                self._end()
 
     def _end(self) -> None:
         self.observer.read()

@@ -46,7 +46,7 @@ class Observer:
         self.shorter: Sequence[tuple[int, ...]] = ()
         self._shape: tuple[int, ...] | None = None
         self._shorter_steps = 0
-        self._mode = ExitStack()
+        self._mode, self._is_paused = ExitStack(), True
         self._starts: list[float] = []
         self._micro_steps = 0
         self._timed_s = 0.0
@@ -66,11 +66,32 @@ class Observer:
             if self.recorder is None:
                 self.enter(phase)
         elif self.recorder is not None:
-            self._trace(self.recorder, phase, micro_step)
+            self._trace(phase, micro_step)
         else:  # Later steps run in the memory that the recording left, and are only timed.
             self.enter(TRACED if self.has_trace else "training")
         if phase == "forward":
             self._starts = [*self._starts[:micro_step], self.clock()]
+
+    def pause(self) -> None:
+        """Record nothing until `go_on`. What a loop does between two steps is no part of either."""
+        if not self._is_paused:
+            self._mode.close()
+            self._is_paused = True
+
+    def go_on(self, phase: str, micro_step: int) -> None:
+        """Within a micro-step that has begun, which may have several passes."""
+        if self.recorder is not None and self._is_recorded(micro_step):
+            if self._is_paused:
+                self._mode.enter_context(self.recorder)
+            self.recorder.begin(phase, min(micro_step, 2))
+        self._is_paused = False
+
+    def drop_recording(self) -> None:
+        """The next step can be recorded in its place."""
+        if self.recorder is not None:
+            self._mode.close()
+            self.recorder.finish()
+            self.recorder = None
 
     def enter(self, phase: str) -> None:
         if phase != self.phase:
@@ -157,15 +178,13 @@ class Observer:
         heads = (one.get_output_embeddings() for one in modules if hasattr(one, "get_output_embeddings"))
         return Recorder("cuda" if self.on_card else "cpu", getattr(next(heads, None), "out_features", None))
 
-    def _trace(self, recorder: Recorder, phase: str, micro_step: int) -> None:
-        """Only the first, the second and the last micro-step are recorded."""
-        is_recorded = micro_step < 2 or micro_step >= self._micro_steps - 1
+    def _trace(self, phase: str, micro_step: int) -> None:
         if phase == "forward":
-            self._mode.close()
-            if is_recorded:
-                self._mode.enter_context(recorder)
-        if is_recorded:
-            recorder.begin(phase, min(micro_step, 2))
+            self.pause()
+        self.go_on(phase, micro_step)
+
+    def _is_recorded(self, micro_step: int) -> bool:
+        return micro_step < 2 or micro_step >= self._micro_steps - 1
 
     def _write_trace(self, recorder: Recorder) -> None:
         self._mode.close()

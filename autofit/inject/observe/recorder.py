@@ -21,6 +21,7 @@ from autofit.trace.base import BATCH_KINDS, Place, Trace, Work
 from autofit.trace.convolutions import workspace_share
 
 _FROM_WEIGHTS = ("weights", "weight_copies", "gathered_weights")
+_FORWARD_PRODUCTS = ("mm", "addmm", "convolution")
 _PRODUCTS = ("mm", "addmm", "embedding_dense_backward")
 
 
@@ -33,6 +34,9 @@ class Recorder(TorchDispatchMode):
         self.trace, self.device, self.vocabulary = Trace(), device, vocabulary
         # The longest sequence that was embedded.
         self.tokens = 0
+        # Whether it multiplied in 16 bits, and in which, and whether its backward pass ran a forward pass again.
+        self.half_dtype: torch.dtype | None = None
+        self.recomputes = False
         self.begin("load")
         self._place = Place.HOST if device == "cpu" else Place.DEVICE
         self._card = _current_card() if device == "cuda" else None
@@ -126,6 +130,9 @@ class Recorder(TorchDispatchMode):
             self._block(tensor.untyped_storage(), kind)
         if name == "embedding" and args[1].dim() == 2:
             self.tokens = max(self.tokens, args[1].shape[1])
+        if name in _FORWARD_PRODUCTS and outputs:
+            self.half_dtype = outputs[0].dtype if outputs[0].element_size() == 2 else self.half_dtype
+            self.recomputes |= self.span.phase == "backward" and torch.is_grad_enabled()
         if "c10d" in namespace:
             self._collective(name, [*inputs, *outputs])
         elif hasattr(op, "_schema") and (inputs or outputs) and "_unsafe_view" not in name:

@@ -97,7 +97,7 @@ class CommandDriver(Driver):
         super().on_train_begin()
         self.plan.report(self._description())
         self.batches.applies = lambda: True
-        self.batches.goes_on = lambda given: not self._is_evaluating or given < EVALUATION_BATCHES
+        self.batches.goes_on = lambda batches: not self._is_evaluating or batches.given < EVALUATION_BATCHES
         with suppress(AutofitError):
             wrap("transformers.loss.loss_utils:fixed_cross_entropy", self._standard_loss)
         if hasattr(transformers.trainer_pt_utils, "EvalLoopContainer"):

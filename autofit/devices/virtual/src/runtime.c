@@ -187,10 +187,32 @@ int cudaStreamGetPriority(int *stream, int *priority) {
   return ANSWER(priority, (uintptr_t)stream > LAST_DEFAULT_STREAM ? *stream : 0);
 }
 
-int cudaStreamIsCapturing(void *stream, int *status) { return ANSWER(status, 0); }
+/* A CUDA graph is empty. One is captured at a time, and any stream but a default one is taken to have joined it. */
+
+static unsigned long long captures;
+static bool is_capturing;
+
+int cudaStreamBeginCapture(void *stream, int mode) {
+  captures++;
+  is_capturing = true;
+  return SUCCESS;
+}
+
+int cudaStreamEndCapture(void *stream, void **graph) {
+  is_capturing = false;
+  return ANSWER(graph, &captures);
+}
+
+int cudaGraphGetNodes(void *graph, void **nodes, size_t *count) { return ANSWER(count, nodes ? 0 : 1); }
+int cudaGraphInstantiateWithFlags(void **made, void *graph, unsigned long long flags) { return ANSWER(made, graph); }
+int cudaGraphInstantiate(void **made, void *graph, unsigned long long flags) { return ANSWER(made, graph); }
+
+int cudaStreamIsCapturing(void *stream, int *status) {
+  return ANSWER(status, is_capturing && (uintptr_t)stream > LAST_DEFAULT_STREAM);
+}
 
 int cudaStreamGetCaptureInfo(void *stream, int *status, unsigned long long *id) {
-  if (id) *id = 0;
+  if (id) *id = is_capturing ? captures : 0;
   return cudaStreamIsCapturing(stream, status);
 }
 
