@@ -28,6 +28,8 @@ class ModelFacts(Plain):
     has_layers: bool = False
     grouped_heads: bool = False
     only_attends: bool = False
+    # False for a convolutional net, whose only linear layer is its head.
+    has_linear_body: bool = True
     # The task's PEFT task_type, and whether the task adds an untrained head.
     peft_task: str | None = None
     new_head: bool = False

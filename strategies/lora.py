@@ -13,6 +13,8 @@ class Lora(Strategy):
         stored, reason = context.model.quantization_config, None
         if stored.get("load_in_4bit") and "lora" not in context.job.pins.get(self.key, ()):
             reason = "on a 4-bit checkpoint it is QLoRA"
+        elif not (context.model.has_linear_body or context.job.lora_targets):
+            reason = "this model has no linear layer but its head; name other layers with --lora-targets"
         return [
             Option(
                 "lora",
@@ -21,6 +23,7 @@ class Lora(Strategy):
                 cost=100,
                 needs=("peft", "bitsandbytes") if stored else ("peft",),
                 unavailable=reason,
+                is_expected=not context.model.has_linear_body,
                 label="LoRA",
                 leaves={"gradients": 0.01, "optimizer": 0.01},
             )

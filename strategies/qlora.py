@@ -12,6 +12,8 @@ class Qlora(Lora):
         model, reason = context.model, None
         if not model.from_transformers:
             reason = "only a model that transformers loads can be quantised"
+        elif not model.has_linear_body:
+            reason = "this model has no linear layer to quantise"
         elif model.quantised_with and not model.quantization_config.get("load_in_4bit"):
             reason = f"the checkpoint is quantised with {model.quantised_with} already"
         elif model.is_loaded and not model.quantization_config:

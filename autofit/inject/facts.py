@@ -14,6 +14,7 @@ from autofit.errors import first_line
 from autofit.facts import ModelFacts
 from autofit.hooks.upstream import lookup
 from autofit.inject import sharding
+from autofit.inject.apply import is_linear
 from autofit.inject.batching.loss_structure import NORMALISES, has_batch_norm
 from autofit.inject.loss_only import base_of
 from autofit.nested import map_nested
@@ -84,6 +85,7 @@ def describe_model(model: Any) -> ModelFacts:
         layers=getattr(config if config.is_encoder_decoder else text, "num_hidden_layers", None),
         supports_checkpointing=bool(model.supports_gradient_checkpointing),
         attention_kernels=tuple(kernel for kernel, is_there in kernels.items() if is_there),
+        has_linear_body=any(map(is_linear, model.base_model.modules())),
         has_layers=bool(sharding.layers(model)),
         grouped_heads=any(getattr(module, "num_key_value_groups", 1) > 1 for module in modules),
         only_attends=set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}

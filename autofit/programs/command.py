@@ -155,7 +155,7 @@ class CommandProgram(Program):
                 f"The command trains in one process. To use {resolved.budget.world_size} devices, start it with torchrun."
             )
         weights_bytes = self.first.candidate.breakdown.get("weights") if self.first.candidate.ran_out else 0
-        if weights_bytes and own.mixed_dtype and own.model.get("dtype") == "float32":
+        if seen.trainer and weights_bytes and own.mixed_dtype and own.model.get("dtype") == "float32":
             notes.append(f"It loads its weights in fp32, where they take {format_size(weights_bytes)}.")
         needs_run = run.candidate.recipe[BATCH] != own.batch_size and seen.needs_run
         return Remarks(notes, own.replace(deepspeed=None), [], [needs_run] if needs_run else [])

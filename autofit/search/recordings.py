@@ -3,6 +3,7 @@
 These figures choose what to run next and give advice. Whatever is said to fit has had a run of its own.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 
@@ -34,6 +35,7 @@ class Recording:
         self.setup = run.observations.setup
         self.peak_bytes = sum(self.step.peak({}, self.setup.grad_accum > 1)[0].values())
         self.resting_bytes = sum(self.step.resting({}).values())
+        self.bus_bytes_per_s = hardware.transfer_bytes_per_s.get("pinned-copy", math.inf)
         self.seconds = cache(self._seconds)
 
     def _seconds(self, size: int, grad_accum: int) -> float:
@@ -195,7 +197,7 @@ class Recordings(Estimator):
                 ram_bytes=(run.ram_bytes or 0) + max(moved_bytes, 0) * self.budget.gpus,
             )
         outcome, reason = judge(usage, self.budget)
-        speed = self._speed(base, setup, slowdown)
+        speed = self._speed(base, setup, slowdown, moved_bytes)
         return blank.replace(
             **vars(usage),
             context_bytes=run.context_bytes,
@@ -235,7 +237,7 @@ class Recordings(Estimator):
             for name, usage in run.phases.items()
         }
 
-    def _speed(self, base: Recording, setup: Setup, slowdown: float) -> float | None:
+    def _speed(self, base: Recording, setup: Setup, slowdown: float, moved_bytes: int) -> float | None:
         run, seen, old = base.run.candidate, base.run.observations, base.setup
         ranks = self.space.context.budget.ranks
         if not run.samples_per_s:
@@ -246,7 +248,10 @@ class Recordings(Estimator):
         generating_s = seen.generation_s * seen.generations_per_step
         if seen.generations_per_step and run.evidence != "measured":
             generating_s = max(step_s - before_s, 0)
-        training_s = (step_s - generating_s) * slowdown * after_s / before_s
+        training_s = (step_s - generating_s) * after_s / before_s
+        # What goes to RAM crosses the bus twice in a step, at the least.
+        moving_s = 2 * moved_bytes / base.bus_bytes_per_s
+        training_s = max(training_s * slowdown, training_s + moving_s if moved_bytes > 0 else 0)
         return ranks.effective_batch(*setup.batch) / (training_s + generating_s)
 
     def _on_data(self, speed: float, base: Recording, setup: Setup) -> float | None:

@@ -29,6 +29,7 @@ def refutation(wanted: Candidate, changes: Setup, own: Observations, seen: Obser
     sets_batch = (size, grad_accum) != own.setup.batch
     if not seen.script:  # It did not come to a backward pass.
         role = "batch" if sets_batch else "checkpointing"
+        role = "accumulation" if grad_accum != own.setup.grad_accum and len(names) > 1 else role
         return (
             Refutation(role, f"it did not start with {given}") if wanted.outcome in _NOT_FOR_MEMORY else None
         )

@@ -121,6 +121,9 @@ class Batches:
     def __len__(self) -> int:
         return len(self.loader)
 
+    def __bool__(self) -> bool:
+        return True
+
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_batches"), name)
 

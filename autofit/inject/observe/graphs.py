@@ -31,10 +31,10 @@ def factor_of(loss: Any, is_scaled: bool) -> float | None:
         if len(inputs) != 1 or not name.startswith(("MulBackward", "DivBackward", "ToCopyBackward")):
             return None
         other = getattr(node, "_saved_other", 1)
-        # A number of Python's is saved in 64 bits.
-        is_constant = not isinstance(other, torch.Tensor) or (other.is_cpu and other.element_size() == 8)
-        if is_constant and other is not None and torch.as_tensor(other).numel() == 1:
-            factor *= float(other) if name.startswith("Mul") else 1 / float(other)
+        if isinstance(other, torch.Tensor) and other.is_cpu and other.element_size() == 8:
+            other = other.tolist()  # A number of Python's is saved in 64 bits.
+        if isinstance(other, int | float) and other:
+            factor *= other if name.startswith("Mul") else 1 / other
         elif is_scaled:
             is_scaled = False
         else:

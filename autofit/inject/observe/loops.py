@@ -17,6 +17,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from autofit.errors import first_line
 from autofit.hooks.startup import when_imported, wrap_when_imported
 from autofit.hooks.upstream import wrap
 from autofit.inject.batching.own_code import OURS, callers
@@ -40,6 +41,7 @@ MOST_FURTHER = 32
 def install(plan: Plan, settings: Settings) -> None:
     observer, batches = Observer(plan), WorstBatches(plan)
     loop = Loop(observer, batches, LoopFacts(observer, settings))
+    observer.keep_peaks()
     atexit.register(loop.at_exit)
 
     def follow_trainers(_: object) -> None:
@@ -172,14 +174,13 @@ class Loop:
     def _evaluates(self, module: Any) -> bool:
         """A frozen model that encodes the training's batch does not, and an average of the weights may."""
         self._look_at_weights()
-        if self.step.passes and not self.step.has_ended:
+        last, training = self.batches.last, self._training
+        has_other_data = bool(last and training and last.loader.dataset is not training.loader.dataset)
+        if self.step.passes and not self.step.has_ended and not has_other_data:
             return False
         if torch.is_grad_enabled():
             return module in self._in_train_mode and not self._called.training
-        last, training = self.batches.last, self._training
-        if last is not None and training is not None and last.loader.dataset is not training.loader.dataset:
-            return True
-        return any(weight.requires_grad for weight in module.parameters())
+        return has_other_data or any(weight.requires_grad for weight in module.parameters())
 
     def _evaluate(self, inputs: Any) -> None:
         is_first = self.phase != "evaluation"
@@ -201,8 +202,8 @@ class Loop:
     def _leave_training(self, phase: str) -> None:
         if self.step.has_ended:
             self._end_step()
+        self.observer.drop_recording()
         if not self.step.passes:
-            self.observer.drop_recording()
             self.step = _Step(self.batches.count)
         self.phase = phase
         self.observer.mark(phase)
@@ -350,6 +351,8 @@ class Loop:
             self._settled_at = self.observer.applied
         self._first_optimizer = self._first_optimizer or id(optimizer)
         self._in_step = not self._in_backward
+        if self._in_backward and id(optimizer) == self._first_optimizer:
+            self.plan.report(Observations(keeps_batch="its optimizer steps inside the backward pass"))
         if self.phase in ("backward", "optimizer") and not self.facts.is_watching:
             self._mark("optimizer")
 
@@ -463,13 +466,28 @@ class Loop:
         if reaches_out and self.observer.has_trace and os.getpid() == self._pid:
             self._end()
 
+    def _comes_of_the_cut(self, error: BaseException) -> bool:
+        """A script may count on every sample of its evaluation, or take its batches with `next`."""
+        if isinstance(error, MemoryError) or "memory" in str(error).lower() or not self._is_over():
+            return False
+        last = self.batches.last
+        has_cut_evaluation = (
+            self.phase == "evaluation" and last is not None and last.evaluated >= EVALUATION_BATCHES
+        )
+        return has_cut_evaluation or (isinstance(error, StopIteration) and self._cut is not None)
+
     def at_exit(self) -> None:
         error = getattr(sys, "last_value", None)
-        # A script that takes its batches with `next` does not expect its epoch to be cut short.
-        if error is not None and not (isinstance(error, StopIteration) and self._cut is not None):
+        if error is not None and self._comes_of_the_cut(error):
+            failure = first_line(error)
+            self.plan.report(
+                Note(f"It failed after its epoch was cut short ({failure}), so the rest is not counted.")
+            )
+        elif error is not None:
             self.observer.read_after_error()
             self.plan.report_error(error)
-        elif self._is_on and os.getpid() == self._pid:
+            return
+        if self._is_on and os.getpid() == self._pid:
             self._look_at_weights()
             if self.step.has_ended:
                 self._end_step()

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from autofit.devices.meter import CardMeter, Meter, VirtualMeter, cap
+from autofit.hooks.upstream import wrap
 from autofit.inject.events import Entered, Finished, Observations, Timed
 from autofit.inject.observe.recorder import Recorder
 from autofit.inject.plan import TRACED, Plan
@@ -51,6 +52,19 @@ class Observer:
         self._micro_steps = 0
         self._timed_s = 0.0
         self._before: list[tuple[int, bool]] = []
+        self._is_reading = False
+
+    def keep_peaks(self) -> None:
+        """For a user's own code, which may reset torch's peaks to log them."""
+
+        def reset(original: Any, *args: Any) -> Any:
+            if not self._is_reading:
+                self.read()
+            return original(*args)
+
+        for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
+            if self.on_card and hasattr(torch._C, name):
+                wrap(f"torch._C:{name}", reset)
 
     def micro_steps(self, setup: Setup) -> int:
         """The most of a step's that are run. On a card the first is also quicker for having no gradients to add to."""
@@ -100,7 +114,11 @@ class Observer:
             self.plan.report(Entered(phase))
 
     def read(self) -> None:
-        self.plan.report(self.meter.read().replace(phase=self.phase))
+        self._is_reading = True
+        try:
+            self.plan.report(self.meter.read().replace(phase=self.phase))
+        finally:
+            self._is_reading = False
 
     def read_after_error(self) -> None:
         with suppress(RuntimeError):  # The card may no longer answer.

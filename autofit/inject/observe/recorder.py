@@ -60,6 +60,8 @@ class Recorder(TorchDispatchMode):
         found = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor | Optimizer)]
         self._parameters = [one for one in found if isinstance(one, torch.nn.Parameter)]
         self._label(found, "other")
+        # A loop still holds the last step's outputs.
+        self._label([one for one in found if getattr(one, "grad_fn", None) is not None], "activations")
         for optimizer in (one for one in found if isinstance(one, Optimizer)):
             # Any parameter of an optimizer's that is not the model's is an fp32 copy.
             with suppress(AttributeError):
