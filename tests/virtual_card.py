@@ -26,18 +26,19 @@ def require():
 
 
 @functools.cache
-def _server():
+def server():
     env = card.startup_environment() | card.card_environment(Budget(card=find_card("t4")))
-    server = ForkServer(env, ["torch"], Deadline())
-    atexit.register(server.close)
-    return server
+    env["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent)
+    started = ForkServer(env, ["torch", "torch._dynamo"], Deadline())
+    atexit.register(started.close)
+    return started
 
 
 def on_card(function, name="t4", gpus=1, **env):
     require()
-    folder = Path(tempfile.mkdtemp(dir=_server().folder))
+    folder = Path(tempfile.mkdtemp(dir=server().folder))
     env = card.card_environment(Budget(card=find_card(name), gpus=gpus), folder) | env
-    answer = _server().call("autofit.process.pool:run_once", pack(("virtual_card:call", (env, function))))
+    answer = server().call("autofit.process.pool:run_once", pack(("virtual_card:call", (env, function))))
     assert not isinstance(answer, Failure), answer.reason
     return answer
 

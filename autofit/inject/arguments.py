@@ -44,7 +44,9 @@ def change_own_arguments(setup: Setup, copies: Mapping[str, str]) -> None:
     """In a Python that a wrapper has started. Those that it starts itself get their arguments from it."""
     if script_name() == setup.script and not os.environ.get("AUTOFIT_ARGUMENTS_CHANGED"):
         os.environ["AUTOFIT_ARGUMENTS_CHANGED"] = "1"
-        sys.argv[1:] = _changed(sys.argv[1:], setup.arguments, copies, adds=True)
+        # A variable of the wrapper's is no option of the script's.
+        own = {name: text for name, text in setup.arguments.items() if name.rstrip("=") not in os.environ}
+        sys.argv[1:] = _changed(sys.argv[1:], own, copies, adds=True)
 
 
 def _changed(

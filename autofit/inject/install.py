@@ -8,7 +8,7 @@ from autofit.hooks.loopback import meet_on_files, only_loopback
 from autofit.hooks.startup import when_imported
 from autofit.inject import intercept
 from autofit.inject.events import Observations
-from autofit.inject.observe.settings import Settings
+from autofit.inject.observe.settings import SettingsFinder
 from autofit.inject.plan import Plan
 from autofit.inject.sandbox import files, services, shells
 from autofit.inject.sandbox.overlay import Overlay
@@ -22,7 +22,7 @@ def install() -> None:
         shells.install(plan)
     files.install(Overlay(plan, Reads(plan).note))
     services.install(plan)
-    settings = Settings()
+    settings = SettingsFinder()
     # By name, since it imports torch.
     when_imported("torch", lambda _: import_module("autofit.inject.observe.loops").install(plan, settings))
     # After the trial's hooks, so that they see the arguments as they are changed.

@@ -205,10 +205,13 @@ class CommandLauncher(Launcher):
             if trial.target.virtual:  # The card grows, so that one run tells how much the command needs.
                 plan = replace(plan, limit_bytes=None, context_bytes=None)
             watch = Watch(self.server, trial, plan, time_limit_s, self._workload.command)
-            start = sandbox, command, env | self._environment(trial, plan, sandbox), str(plan.log)
-            record = watch.follow([self.server.call("autofit.trial.sandbox:Sandbox.execute", *start)])
+            env |= self._environment(trial, plan, sandbox)
+            record = watch.follow([self._start(sandbox, command, env, str(plan.log))])
         words = self._workload.command[variables_before(self._workload.command) :] or [sys.executable]
         return replace(record, inputs=Inputs.of(plan.folder / INPUTS_FILE, words, sandbox.scratch, start_ns))
+
+    def _start(self, sandbox: Sandbox, command: list[str], env: dict[str, str | None], log: str) -> int:
+        return int(self.server.call("autofit.trial.sandbox:Sandbox.execute", sandbox, command, env, log))
 
     def _command(self, plan: Plan) -> tuple[list[str], dict[str, str | None]]:
         """With the variables that the helper process has otherwise than the user's shell, and so `autofit run`."""

@@ -13,7 +13,7 @@ from autofit.inject.observe import batches as module
 @pytest.fixture
 def told(monkeypatch):
     """What the caller is told, while every DataLoader gives its worst batch."""
-    for name in ("_index_sampler", "__iter__"):
+    for name in ("_index_sampler", "__iter__", "__init__"):
         monkeypatch.setattr(DataLoader, name, vars(DataLoader)[name])
     facts = {}
 

@@ -45,7 +45,7 @@ class Command:
             model={"dtype": "float32"},
             training={**training, "bf16": True, "gradient_checkpointing": checkpointing},
         )
-        self.starts = 0
+        self.starts = self.uncounted = 0
         self.state_gb, self.sample_gb, self.seen = (
             state_gb,
             sample_gb,

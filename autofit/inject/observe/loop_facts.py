@@ -16,7 +16,7 @@ from autofit.inject.events import Observations, Setting
 from autofit.inject.facts import describe_weights, tf32_as_it_is
 from autofit.inject.observe.observer import Observer
 from autofit.inject.observe.recorder import Recorder
-from autofit.inject.observe.settings import Settings
+from autofit.inject.observe.settings import SettingsFinder
 from autofit.nested import plain_tensors
 from autofit.setup import BATCH_ARGUMENTS, CHECKPOINTING, Setup
 
@@ -37,7 +37,7 @@ class _Watch(LossWatch):
 
 
 class LoopFacts:
-    def __init__(self, observer: Observer, settings: Settings) -> None:
+    def __init__(self, observer: Observer, settings: SettingsFinder) -> None:
         self.observer, self.plan, self._finder = observer, observer.plan, settings
         self.weights: list[torch.Tensor] = []
         self._settings: Sequence[Setting] = ()

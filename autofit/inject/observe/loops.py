@@ -26,7 +26,7 @@ from autofit.inject.observe.batches import Batches, WorstBatches
 from autofit.inject.observe.graphs import factor_of, weights_of
 from autofit.inject.observe.loop_facts import LoopFacts, Shapes, shapes_of
 from autofit.inject.observe.observer import EVALUATION_BATCHES, FEWEST_TIMED, STEADY_STEP, Observer
-from autofit.inject.observe.settings import Settings
+from autofit.inject.observe.settings import SettingsFinder
 from autofit.inject.plan import Plan
 from autofit.nested import plain_tensors
 
@@ -38,7 +38,7 @@ MOST_WAITED = 12
 MOST_FURTHER = 32
 
 
-def install(plan: Plan, settings: Settings) -> None:
+def install(plan: Plan, settings: SettingsFinder) -> None:
     observer, batches = Observer(plan), WorstBatches(plan)
     loop = Loop(observer, batches, LoopFacts(observer, settings))
     observer.keep_peaks()
@@ -61,9 +61,10 @@ def _line(frame: FrameType) -> object:
 class _Step:
     """What has happened since the last one ended."""
 
-    def __init__(self, batches_before: int) -> None:
+    def __init__(self) -> None:
         self.micro_steps = self.passes = 0
-        self.batches_before = batches_before
+        # Whether a micro-step began with no new batch from the loader, as where the script cuts each into parts.
+        self.shares_batches = False
         self.shapes: Shapes = ()
         self.loader_rows = 0
         self.loss_weight: float | None = 0
@@ -78,7 +79,7 @@ class _Step:
 class Loop:
     def __init__(self, observer: Observer, batches: WorstBatches, facts: LoopFacts) -> None:
         self.observer, self.batches, self.facts, self.plan = observer, batches, facts, observer.plan
-        self.phase, self.step, self.hooks = "load", _Step(0), ExitStack()
+        self.phase, self.step, self.hooks = "load", _Step(), ExitStack()
         self._seen: set[str] = set()
         self._shapes: set[Shapes] = set()
         # The lines at which a micro-step begins, and the count of batches as the last began.
@@ -204,7 +205,7 @@ class Loop:
             self._end_step()
         self.observer.drop_recording()
         if not self.step.passes:
-            self.step = _Step(self.batches.count)
+            self.step = _Step()
         self.phase = phase
         self.observer.mark(phase)
 
@@ -218,6 +219,7 @@ class Loop:
             return
         if step.has_ended:
             self._end_step()
+        self.step.shares_batches |= self.batches.count == self._batches_at_start
         step, self._has_passed, self._batches_at_start = self.step, False, self.batches.count
         self._lines.add(line)
         self._training = self.batches.last
@@ -401,12 +403,12 @@ class Loop:
         return result
 
     def _end_step(self) -> None:
-        step, observer, self.step = self.step, self.observer, _Step(self.batches.count)
+        step, observer, self.step = self.step, self.observer, _Step()
         observer.check_devices(self._devices)
         if step.is_applied and not observer.has_trace:
-            taken, rows = self.batches.count - step.batches_before, step.loader_rows
-            if rows and 0 < taken < step.micro_steps and observer.applied:  # It cuts each batch into several.
-                rows = max(rows * taken // step.micro_steps, 1)
+            rows, first = step.loader_rows, step.shapes[0][0] if step.shapes else 0
+            if step.shares_batches and 0 < first < rows and not first * step.micro_steps % rows:
+                rows = first
             self.facts.saw_step(self.facts.rows(step.shapes, rows), step.micro_steps, step.loss_weight)
         if self._training is None and len(self._shapes) > 1:
             reason = "its batches differ in size and come from no DataLoader, so the largest is not known"

@@ -34,7 +34,7 @@ def typed(words: Sequence[str]) -> Iterator[Setting]:
             yield Setting(option.lstrip("-+"), option + equals, value)
 
 
-class Settings:
+class SettingsFinder:
     def __init__(self) -> None:
         self._actions: list[Any] = []
         self._reads_arguments = False
