@@ -12,6 +12,7 @@ import pytest
 from command_trials import record_of
 
 from autofit.inject.sandbox.confine import landlock_version
+from autofit.inject.sandbox.mounted import can_mount
 from autofit.trial import log as logs
 from autofit.trial import watch
 
@@ -73,9 +74,15 @@ def test_a_script_sees_its_own_writes_and_the_user_does_not(project):
 
 
 @pytest.mark.skipif(not landlock_version(), reason="the kernel has no Landlock")
-def test_a_shell_cannot_empty_the_output_folder(project):
+@pytest.mark.parametrize("may_mount", [True, False])
+def test_a_shell_cannot_empty_the_output_folder(project, monkeypatch, may_mount):
+    if not may_mount:
+        monkeypatch.setattr("autofit.trial.sandbox.can_mount", lambda *_: False)
+    elif not can_mount(Path.cwd(), project / "mounts", ()):
+        pytest.skip("this system gives no mount namespace")
     before = contents(project / "tried")
-    assert "Permission denied" in output_of("sh", "-c", "rm -r out; echo new > log.txt")
+    printed = output_of("sh", "-c", "rm -r out; mkdir -p a/b && echo new > a/b/log.txt && cat a/b/log.txt")
+    assert printed == "new" if may_mount else "Permission denied" in printed
     assert contents(project / "tried") == before
 
 

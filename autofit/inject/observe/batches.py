@@ -213,7 +213,8 @@ class WorstBatches:
 
     def _read_in_part(self, sizes: Counter[int], what: str) -> None:
         read = f"{sum(sizes.values())} {what} of its data"
-        if sum(count for size, count in sizes.items() if size * _ALIKE >= max(sizes)) >= PLATEAU:
+        are_alike = min(sizes) * _ALIKE >= max(sizes)
+        if (sizes.total() if are_alike else sizes[max(sizes)]) >= PLATEAU:
             text = f"Only {read} were read. Several share the largest size, which is taken as the limit."
             self.plan.report(Note(text))
         else:
