@@ -1,9 +1,22 @@
-"""What strategies know about a model."""
+"""What is known of a model, and of the lines that hold its memory."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from autofit.setup import Plain
+
+
+@dataclass(frozen=True, kw_only=True)
+class Holder(Plain):
+    """A line of the user's code, and what it had allocated at the peak."""
+
+    file: str
+    line: int
+    bytes: int
+    # The class of the module in whose forward pass most of that was made.
+    module: str | None = None
+    # Whether what it allocates is kept, so that there is more of it each time.
+    grows: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

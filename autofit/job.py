@@ -84,6 +84,8 @@ class Job(Frozen):
     timeout_s: float | None = None
     trial_timeout_s: float = 900
     random_weights: bool = False
+    # Whether a trial of a command runs every step.
+    whole: bool = False
 
     @property
     def names_a_card(self) -> bool:

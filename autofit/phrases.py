@@ -12,6 +12,7 @@ KIND_NAMES = {
     "gathered_weights": "gathered weights",
     "first_rank_weights": "the first rank's weights",
     "zero_buffers": "ZeRO buffers",
+    "growth": "memory that grows",
     "vllm": "vLLM",
     "libraries and data": "libraries, data",
     "pinning": "pinning overhead",

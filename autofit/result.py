@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import Field
 
 from autofit.description import DataProfile
+from autofit.facts import Holder
 from autofit.frozen import Frozen
 from autofit.hardware.budget import Budget
 from autofit.setup import Setup, Value, Workload
@@ -123,6 +124,15 @@ class Candidate(Figures):
     epoch_s: float | None = None
     tokens_per_s: float | None = None
     # The dry run's figures, beside a measurement.
+    # For a command's run. How far its verdict holds, in words, and whether the script came to its end.
+    reach: str | None = None
+    ran_to_end: bool | None = None
+    # The lines that hold the most at the peak.
+    holders: list[Holder] = []
+    # What grows, in words. The peaks include that for the whole run.
+    growth: str | None = None
+    growth_bytes_per_step: int = 0
+    full_at_step: int | None = None
     predicted: Figures | None = None
     log: str | None = None
 

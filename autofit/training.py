@@ -17,7 +17,7 @@ from autofit.inject.phases import Callback
 from autofit.library_types import Trainer
 from autofit.report.words import example_words, printable
 
-__all__ = ["Training", "count", "number", "trackers"]
+__all__ = ["Training", "count", "guard", "number", "trackers"]
 
 # What is held out unasked, from data of at least so many samples.
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_SPLIT = 0.05, 500, 40
@@ -37,6 +37,13 @@ def count(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} must be 1 or more")
     return int(text)
+
+
+def guard() -> None:
+    """From now on, a batch that would not fit keeps some of its activations in RAM."""
+    from autofit.inject.guard import guard_training
+
+    guard_training()
 
 
 def trackers(text: str) -> list[str]:

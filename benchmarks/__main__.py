@@ -47,6 +47,7 @@ BENCHMARKS = {
     "examples-run": _EXAMPLES + " --commands {environments} --sample 40",
     "fit-timing": f"fit_timing.py {_RUNS}",
     "host": "host.py",
+    "late-peaks": "late_peaks.py",
     "models": "coverage.py --models {data}/models",
     "planner": "planner.py",
     "promise": "promise.py",

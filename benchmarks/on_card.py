@@ -1,7 +1,9 @@
 """Train with a command on the virtual GPU, outside autofit's trials, and read its peaks."""
 
+import math
 import os
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +22,7 @@ class Training(NamedTuple):
     allocated_bytes: int
     reserved_bytes: int
     cpu_s: float
+    third_step_s: float
 
 
 def card_variables(budget: Budget, folder: Path) -> dict[str, str]:
@@ -47,10 +50,15 @@ def train(
             lines = (map(int, line.split()) for line in peaks.read_text().splitlines())
             return [max(column) for column in zip(*lines, strict=True)]
 
+        start, third_step_s = time.perf_counter(), math.inf
+
         def is_far_enough() -> bool:
+            nonlocal third_step_s
+            if highest()[0] >= 3:
+                third_step_s = min(third_step_s, time.perf_counter() - start)
             return steps is not None and highest()[0] >= steps
 
         run = metered(command, env, folder, poll_s=0.2, until=is_far_enough)
         if run.status and not is_far_enough():
             raise ChildProcessError(f"status {run.status} after {highest()[0]} steps: {run.errors[-3000:]}")
-        return Training(*highest(), run.cpu_s)
+        return Training(*highest(), run.cpu_s, min(third_step_s, run.seconds))

@@ -4,6 +4,7 @@ import atexit
 import os
 import runpy
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,7 @@ import virtual_card
 
 from autofit.inject import intercept
 from autofit.inject.plan import Plan
+from autofit.inject.sandbox.seal import Seal
 from autofit.trial.launchers import CommandLauncher
 
 
@@ -23,7 +25,7 @@ def main(_):
     os.chdir(folder)
     sys.argv = sys.orig_argv[1:]
     with mock.patch.object(atexit, "register", endings.append):
-        loops.install(plan, SettingsFinder())
+        loops.install(plan, SettingsFinder(), Seal(plan), time.monotonic())
     intercept.install(plan.changes)
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")

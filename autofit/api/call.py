@@ -64,8 +64,8 @@ class Call:
         if own_code is not None:
             name = export_name(own_code.command) if own_code.command else own_code.model
             return cls(make_job(name, options), None, apart, own_code=own_code)
-        if options.get("option"):
-            raise BadInput("--option names an option of your own command; put that command after --")
+        for name in filter(options.get, ("option", "whole")):
+            raise BadInput(f"{flag_name(name)} is for a command of your own; put that command after --")
         model, files = apart.get("model"), configs.files_of(apart.get("config"), apart.get("args"))
         if files is not None:
             options = with_own_options(files, options)

@@ -89,7 +89,8 @@ def verify(
         blank = Candidate(recipe=recipe, label=best.label, gives_up=best.gives_up, cost=best.cost)
         progress.status("Running the export: train, evaluate, save, resume")
         run = runner.whole_run(
-            Trial(blank, workload, setup, target, predicted, known, data=data), folder.absolute()
+            Trial(blank, workload, setup, target, predicted, known, whole=options.whole, data=data),
+            folder.absolute(),
         )
     if run.error:
         raise run.error

@@ -113,6 +113,8 @@ class Keywords(TypedDict, total=False):
 class SearchKeywords(Keywords, total=False):
     max_trials: int | None
     """Default: 6 once a recipe fits."""
+    whole: bool | None
+    """For a command or a Trainer of your own: a trial runs every step."""
     trial_timeout: str | float | None
     """Default: "15m"."""
     random_weights: bool | None

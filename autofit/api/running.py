@@ -52,8 +52,21 @@ def trainer(result: SearchResult, keywords: Mapping[str, Any]) -> Any:
         return workload.builder.build()
 
 
-def run(folder: Path, arguments: Sequence[str], command: Sequence[str], say: Callable[[str], None]) -> int:
+def run(
+    folder: Path | None,
+    arguments: Sequence[str],
+    command: Sequence[str],
+    say: Callable[[str], None],
+    *,
+    guards: bool = False,
+) -> int:
     """Train with an export, and return the exit status. `command` takes the place of a stored one."""
+    if folder is None:
+        if not (guards and command):
+            raise BadInput(
+                "name an export, as in `autofit run DIR`, or guard a command: `autofit run --guard -- COMMAND`"
+            )
+        return _call([*command, *arguments], intercept.Changes(guards=True), {}, None, say)
     result = read_export(folder)
     workload, setup, budget = result.workload, result.setup, result.budget
     if setup is None:
@@ -63,6 +76,8 @@ def run(folder: Path, arguments: Sequence[str], command: Sequence[str], say: Cal
             raise BadInput(f"{folder} has no {SCRIPT}")
         command = [sys.executable, str((folder / SCRIPT).absolute()), *arguments, *command]
         say(f"Running {shown(command)}")
+        if guards:
+            return _call(command, intercept.Changes(guards=True), {}, None, say)
         with tempfile.TemporaryDirectory(prefix="autofit-") as temporary:
             return keeper.call(command, {}, Path(temporary), needs_hooks=False)
     if not (command or workload.command):
@@ -76,25 +91,41 @@ def run(folder: Path, arguments: Sequence[str], command: Sequence[str], say: Cal
     say(f"Running in {there}:\n  {line}")
     lines = wording.diff(result)
     say("\n  ".join(["with these changes:", *lines]) if lines else "with no changes.")
-    with tempfile.TemporaryDirectory(prefix="autofit-") as temporary, chdir(there):
-        meeting = Path(temporary).resolve()
+    changes = intercept.Changes.of(setup, result.own_setup, budget).replace(guards=guards)
+    with chdir(there):
+        return _call(command, changes, setup.env | cards, budget, say, has_changes=bool(lines))
+
+
+def _call(
+    command: Sequence[str],
+    changes: intercept.Changes,
+    held: Mapping[str, str],
+    budget: Budget | None,
+    say: Callable[[str], None],
+    *,
+    has_changes: bool = False,
+) -> int:
+    """`held` are the variables that the command cannot change."""
+    with tempfile.TemporaryDirectory(prefix="autofit-") as temporary:
+        meeting, needs_hooks = Path(temporary).resolve(), has_changes or changes.guards
         hooked, trained = meeting / keeper.HOOKED_FILE, meeting / keeper.TRAINER_FILE
-        changes = intercept.Changes.of(setup, result.own_setup, budget)
-        command, changes = changes.for_command(command, write_copies(setup, command, meeting))
-        env = {**setup.env, intercept.VARIABLE: changes.to_json(), intercept.MARK_VARIABLE: str(trained)}
+        command, changes = changes.for_command(command, write_copies(changes.setup, command, meeting))
+        env = {intercept.VARIABLE: changes.to_json(), intercept.MARK_VARIABLE: str(trained)}
         env |= startup.environment("autofit.inject.intercept:install_from_environment")
         env |= lookout.environment(hooked, cache_folder("hooks"), os.environ)
-        env |= variables.environment(setup.env | cards, {**os.environ, **env})
-        if budget.nodes == 1:
+        env |= variables.environment(held, {**os.environ, **env})
+        if budget is not None and budget.nodes == 1:
             env |= startup.environment("autofit.hooks.loopback:install", base={**os.environ, **env})
             env[loopback.VARIABLE] = f"{budget.gpus} {meeting}"
-        status = keeper.call(command, env, meeting, needs_hooks=bool(lines))
-        if lines and status == 0 and not hooked.exists():
+        status = keeper.call(command, env, meeting, needs_hooks=needs_hooks)
+        if needs_hooks and status == 0 and not hooked.exists():
             raise AutofitError(
                 f"the changes were not applied, since no Python on this machine loaded autofit's hooks. {lookout.ADVICE}"
             )
-        if lines and status == 0 and not trained.exists():
-            missed = "import torch" if setup.script else "reach a transformers Trainer"
+        if needs_hooks and status == 0 and not trained.exists():
+            missed = (
+                "import torch" if changes.setup.script or changes.guards else "reach a transformers Trainer"
+            )
             say(f"The changes were not applied, since the command did not {missed}.")
         return status
 

@@ -95,8 +95,7 @@ def estimate(options: Options, invocation: Invocation) -> int:
     with showing_progress() as progress:
         result = calls.estimate(call, progress)
     _print(result, call.apart, invocation)
-    is_searchable = call.own_code is None or "method" in result.recipe
-    if result.ran_out and is_searchable and not invocation.as_json:
+    if result.ran_out and not result.full_at_step and not invocation.as_json:
         hint = "To search for a recipe that fits, use `find` in place of `estimate`."
         text.emit(text.stdout(), "", text.line(hint))
     statuses = {"fits": 0, "unsupported": Unsupported.exit_status, "crashed": AutofitError.exit_status}
@@ -117,8 +116,9 @@ def verify(options: Options, invocation: Invocation) -> int:
 
 
 def run(options: Options, invocation: Invocation) -> int:
-    folder = Path(options["folder"]).expanduser()
-    return running.run(folder, options.get("arguments", []), options["command"] or (), _say)
+    folder = Path(options["folder"]).expanduser() if options["folder"] else None
+    arguments, command = options.get("arguments", []), options["command"] or ()
+    return running.run(folder, arguments, command, _say, guards=bool(options["guard"]))
 
 
 def _stored_path(options: Options) -> Path:

@@ -11,6 +11,7 @@ Flag = tuple[str, str | None, str]
 JSON: Flag = ("json", None, "Print JSON instead of a table.")
 VERBOSE: Flag = ("verbose", None, "Print every detail.")
 TRUST: Flag = ("trust_remote_code", None, "Let the model's own code run.")
+WHOLE: Flag = ("whole", None, "A trial of your command runs every step.")
 _KINDS = "TRL, Axolotl, LLaMA-Factory, Trainer, DeepSpeed or accelerate"
 CONFIG: Flag = ("config", "FILE", f"Your config of {_KINDS}. Repeatable.")
 _SHARED: list[Flag] = [
@@ -64,6 +65,7 @@ _SHARED: list[Flag] = [
     ("timeout", "TIME", "For the whole search, such as 10m."),
     ("trial_timeout", "TIME", "Default: 15m."),
     ("random_weights", None, "Run trials without downloading weights."),
+    WHOLE,
     ("job", "FILE", "YAML with these keys. Flags win."),
     # Output.
     ("out", "DIR", "Default: autofit-out/<model>."),
@@ -89,6 +91,7 @@ VERIFY: list[Flag] = [
     ("data", "SOURCE", "Default: the search's, if it is here."),
     ("random_weights", None, "Download no weights."),
     ("trial_timeout", "TIME", "Each part gets four times this."),
+    WHOLE,
     ("device", "NAME", "`virtual` needs no card."),
     ("gpu", "NAME", "Another virtual card than the export's."),
     ("vram", "SIZE", "Another budget for the virtual card."),
@@ -98,6 +101,7 @@ DOCTOR: list[Flag] = [
     ("test", None, "Check autofit against the card, and keep its measured constants."),
     JSON,
 ]
+RUN: list[Flag] = [("guard", None, "Move activations to RAM where a batch would not fit.")]
 SHOW = [VERBOSE, JSON]
 EXPORT: list[Flag] = [
     ("row", "N", "Its number in the table that `show` prints. Required."),

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from autofit.errors import BadInput
+from autofit.explain.holders import growth_words
 from autofit.hardware.cards import all_cards
 from autofit.hardware.resolve import resolve
 from autofit.job import Job, as_flag
@@ -36,7 +37,8 @@ def advise(resolved: ResolvedJob, result: SearchResult, misses: Sequence[Candida
     lines = [f"The nearest miss ({nearest.name}) {reason}."]
     if held := _held_by_others(resolved, nearest):
         lines[0] += f" It fits once {held} is free."
-    lines[0] = " ".join([lines[0], *resolved.space.diagnoses(nearest)])
+    growth = growth_words(resolved.known.candidate) if resolved.known else None
+    lines[0] = " ".join([lines[0], *filter(None, [growth]), *resolved.space.diagnoses(nearest)])
     adviser = _Adviser(resolved, nearest)
     if resolved.job.stock and (fit := adviser.search(resolved.job.replace(stock=False))):
         lines[0] += f" Without --stock, {fit.label} fits (predicted)."

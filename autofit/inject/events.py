@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from autofit.devices.meter import Peak
-from autofit.facts import ModelFacts
+from autofit.facts import Holder, ModelFacts
 from autofit.setup import Plain, Setup
 
 # What programs call each of the options that autofit can change.
@@ -74,6 +74,9 @@ class Observations(Plain):
     loss_weight: float | None = None
     # Whether a forward pass could be followed from the batch to the loss.
     was_followed: bool = False
+    # Whether its batches differ in size and come from no loader, so that only a run of them all finds the largest.
+    has_uneven_batches: bool = False
+    ran_to_end: bool = False
     # Only a trial that has come to its end shows that it does not.
     reads_logits: bool = True
     evaluation_multiple: int = 1
@@ -99,6 +102,35 @@ class Observations(Plain):
     returned: str | None = None
     # Why there can be no verdict that it fits.
     unjudged: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outlook(Plain):
+    """How far a command's trial has come, and what the steps that it skips would add. The last one counts."""
+
+    pid: int
+    steps: int = 0
+    total_steps: int | None = None
+    ran_to_end: bool = False
+    # False where steps were skipped whose batches could be larger, or a branch that could not be brought forward.
+    covers_all: bool = True
+    growth_bytes_per_step: int = 0
+    # The steps of growth that its peaks have in them.
+    grown_steps: int = 0
+    # On the device: in the steps and epochs, and in an evaluation. And in the RAM beside a card.
+    unseen_bytes: int = 0
+    unseen_evaluation_bytes: int = 0
+    unseen_ram_bytes: int = 0
+    # What grows, in words.
+    growth: str | None = None
+    # Where it branches on the model's results, and whether a tensor's size came from values that were not there.
+    on_values: tuple[str, ...] = ()
+    guesses_sizes: bool = False
+
+
+@dataclass(frozen=True)
+class Held:
+    holders: tuple[Holder, ...]
 
 
 @dataclass(frozen=True)
@@ -149,4 +181,4 @@ class Finished:
     processes: int = 1
 
 
-Event = Observations | Entered | Peak | Timed | ReadsData | Note | Raised | Finished
+Event = Observations | Outlook | Held | Entered | Peak | Timed | ReadsData | Note | Raised | Finished

@@ -1,6 +1,7 @@
 """Runs as each Python of a command starts."""
 
 import os
+import time
 from functools import partial
 from importlib import import_module
 
@@ -13,6 +14,7 @@ from autofit.inject.plan import Plan
 from autofit.inject.sandbox import files, services, shells
 from autofit.inject.sandbox.overlay import Overlay
 from autofit.inject.sandbox.reads import Reads
+from autofit.inject.sandbox.seal import Seal
 
 
 def install() -> None:
@@ -22,9 +24,9 @@ def install() -> None:
         shells.install(plan)
     files.install(Overlay(plan, Reads(plan).note))
     services.install(plan)
-    settings = SettingsFinder()
+    start = SettingsFinder(), Seal(plan), time.monotonic()
     # By name, since it imports torch.
-    when_imported("torch", lambda _: import_module("autofit.inject.observe.loops").install(plan, settings))
+    when_imported("torch", lambda _: import_module("autofit.inject.observe.loops").install(plan, *start))
     # After the trial's hooks, so that they see the arguments as they are changed.
     intercept.install(plan.changes)
 

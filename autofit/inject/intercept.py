@@ -49,6 +49,7 @@ class Changes(Plain):
     # For a loop that a wrapper starts: that its arguments change in its own Python, and its config files' copies.
     is_wrapped: bool = False
     copies: dict[str, str] = field(default_factory=dict)
+    guards: bool = False
     # Outside a trial: the budget's cards, and what the allocator is held to.
     gpus: int | None = None
     cap_bytes: int | None = None
@@ -86,8 +87,11 @@ def install_from_environment() -> None:
         with suppress(OSError):  # This is another machine.
             startup.mark(os.environ[MARK_VARIABLE])
 
-    install(changes := Changes.from_json(os.environ[VARIABLE]))
-    when_imported("torch" if changes.setup.script else "transformers.trainer", mark)
+    changes = Changes.from_json(os.environ[VARIABLE])
+    if changes.guards:  # First, so that a strategy's own hooks for saved tensors go before it.
+        when_imported("torch", lambda _: lookup("autofit.inject.guard:guard_training")())
+    install(changes)
+    when_imported("torch" if changes.setup.script or changes.guards else "transformers.trainer", mark)
 
 
 def install(changes: Changes, stack: ExitStack | None = None) -> None:

@@ -49,6 +49,8 @@ class Plan:
     # Whether the kernel refuses the writes that pass the redirects.
     is_confined: bool = False
     changes: Changes = field(default_factory=Changes)
+    # Whether every step runs.
+    whole: bool = False
     # Strategies whose `probe` is asked about the model: name to source.
     probes: dict[str, str] = field(default_factory=dict)
 

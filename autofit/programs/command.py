@@ -64,7 +64,8 @@ class CommandProgram(Program):
             variables = {name: value for name, value in os.environ.items() if name not in _SHELLS_OWN}
             key = study_key(job, target, machine, workload, variables)
         earlier = next((run for run in stored_runs(key, target.budget) if run.candidate.unchanged), None)
-        first = earlier or _as_it_is(Trial(Candidate(recipe={}), workload, Setup(), target), runner, progress)
+        trial = Trial(Candidate(recipe={}), workload, Setup(), target, whole=job.whole)
+        first = earlier or _as_it_is(trial, runner, progress)
         if (launches := first.observations.launches) and target.budget.world_size == 1:
             job, runner.uncounted = job.replace(gpus=launches[0], nodes=launches[1]), runner.uncounted + 1
             return cls.start(job, machine, workload, runner, progress, searches)

@@ -6,6 +6,7 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from autofit.explain import holders
 from autofit.hardware.budget import Budget
 from autofit.phrases import pace, signed
 from autofit.report import charts, words
@@ -23,6 +24,7 @@ def report_page(result: SearchResult) -> str:
     stack = charts.stack(result.timeline)
     kinds = [layer.name for layer in stack.layers] if stack else []
     zero, swings = charts.swings([side.change_bytes(effect) for effect in result.effects])
+    held = holders.worth_showing(explained) if explained else []
     return _render(
         "page.html.jinja",
         result,
@@ -32,6 +34,7 @@ def report_page(result: SearchResult) -> str:
         explained=explained,
         steps=[(bar, *charts.steps(bar)) for bar in bars if bar.parts],
         colours=charts.colours([*kinds, *(name for bar in bars for name, _ in bar.parts)]),
+        holders=list(zip(held, charts.swings([one.bytes for one in held])[1], strict=True)),
         zero=zero,
         swings=swings,
     )
@@ -61,7 +64,7 @@ def _environment() -> Environment:
     )
     helpers = (pace, change_words, failure_words, comparisons)
     environment.globals |= {helper.__name__: helper for helper in helpers}
-    environment.globals |= {"words": words, "plot_height": charts.PLOT_HEIGHT}
+    environment.globals |= {"words": words, "holder_words": holders, "plot_height": charts.PLOT_HEIGHT}
     return environment
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console, RenderableType
 from rich.table import Table
 
+from autofit.explain import holders
 from autofit.hardware.budget import Budget
 from autofit.phrases import pace, shell_path, signed
 from autofit.report import changes, words
@@ -205,11 +206,14 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
         if data := words.data_words(result, best):
             yield line(data)
         yield from (stepped_bars if verbose else one_bar)(best, result.budget)
+        yield from map(line, filter(None, [holders.growth_words(best)]))
+        yield from _holders(best, verbose) if verbose else ()
         yield from map(line, ["", *result.why] if verbose and result.why else ())
     elif own := next((one for one in result.candidates if one.unchanged and one.breakdown), None):
         yield line("\nThe command as it is:")
         yield from list((stepped_bars if verbose else one_bar)(own, result.budget))[1:]
         yield from map(line, result.why)
+        yield from _holders(own, verbose)
 
 
 def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]:
@@ -232,12 +236,16 @@ def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]
             if judged
             else evidence[0].upper() + evidence[1:]
         )
+        if result.reach and judged:
+            comma = "," if result.reach.startswith("to ") else ""
+            start = start.replace(" (", f"{comma} {result.reach} (", 1)
         text = f"{start}: {recipe} takes {words.memory_words(result)}"
         text += f", at {words.speed_words(result)} samples/s." if result.samples_per_s else "."
         text += f" Compiling took {words.duration_words(result.compile_s)}." if result.compile_s else ""
         if result.ran_on == "virtual-gpu":
             text += f" RAM and speed are {'predicted' if result.ram_bytes else 'not known'}."
         yield line(text, "bold green")
+    yield from map(line, filter(None, [holders.growth_words(result)]))
     has_remedy = result.ran_out and any(effect.after for effect in result.effects)
     remedy, why = (result.why[:1], result.why[1:]) if has_remedy else ([], result.why)
     yield from map(line, remedy)
@@ -251,6 +259,7 @@ def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]
     if result.ran and result.phases:
         yield ""
         yield _phases(result)
+    yield from _holders(result, verbose)
     if result.whole_run:
         return
     yield from (stepped_bars if verbose else one_bar)(result, result.budget)
@@ -261,6 +270,16 @@ def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]
     if result.unaccounted:
         yield line("\nNot taken into account:", "yellow")
         yield from map(indented, result.unaccounted)
+
+
+def _holders(candidate: Candidate, verbose: bool) -> Iterator[RenderableType]:
+    if shown := holders.worth_showing(candidate, None if verbose else holders.FEW):
+        rows = [
+            [holders.place(one), holders.source(one), one.module or "–", size_words(one.bytes)]
+            for one in shown
+        ]
+        yield ""
+        yield table_of(["at the peak, held by", "", "module", ""], rows, left=(0, 1, 2))
 
 
 def _effects(effects: Sequence[Effect], budget: Budget) -> Table:

@@ -159,6 +159,13 @@ def verdict(result: SearchResult) -> str:
     if best.ran_on == "virtual-gpu":
         passed = "its export passed a whole run" if best.whole_run else "it had a trial"
         how = f"{passed} on a virtual GPU; speed and RAM are predicted"
+    if best.reach:
+        how = (
+            f"measured {best.reach}"
+            if best.evidence == "measured"
+            else f"on a virtual GPU it fits {best.reach}"
+        )
+        how += "" if best.evidence == "measured" else "; speed and RAM are predicted"
     if best.compile_s:
         how += f"; compiling took {duration_words(best.compile_s)}"
     if (result.row or 1) > 1:

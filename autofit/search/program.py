@@ -155,6 +155,7 @@ class ResolvedJob:
             target=self.target,
             predicted=self.estimator.expected(recipe),
             records=not self.estimator.is_exact,
+            whole=self.job.whole,
             data=self.program.data,
             lengths=self.description.lengths,
             known=self.known.observations if self.known else Observations(),

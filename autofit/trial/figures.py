@@ -1,10 +1,12 @@
 """Turn what was seen of a trial into a Candidate."""
 
 import statistics
+from itertools import takewhile
 
 import numpy as np
 
 from autofit.devices.base import CUDA_HOST_BYTES
+from autofit.devices.meter import Peak
 from autofit.inject.events import Timed
 from autofit.inject.plan import TRACED
 from autofit.ranks import Ranks
@@ -13,22 +15,26 @@ from autofit.trace.epoch import Epoch, MicroSteps, through
 from autofit.trace.scaling import Step, work_seconds
 from autofit.trace.timing import RETRY_S, Hardware
 from autofit.trial.confirmation import refutation
+from autofit.trial.outlook import with_growth, with_outlook
 from autofit.trial.run import Trial
 from autofit.trial.verdict import verdict
 from autofit.trial.watch import Record
 
 # What a phase holds beyond the recorded step, where that has another name than the phase.
 _OWN_KIND = {"load": "loading", "save": "saving", "training": "workspace", "resume": "workspace"}
+_OWN_KIND |= {"later training": "second stage", "after training": "later lines"}
 
 
 def candidate_of(trial: Trial, records: list[Record]) -> Candidate:
     """The first record is of training. A second is of resuming, and a third, of reloading, has no figures."""
-    first, target, phases = records[0], trial.target, _phases(trial, records[0])
+    first, target = records[0], trial.target
+    phases = with_growth(_phases(trial, first), first.outlook)
     if len(records) > 1:
         phases["resume"] = Usage.highest(list(_phases(trial, records[1]).values()))
     peaks = [peak for record in records[:2] for peak in record.peaks()]
     # The first step's retries only clear what loading left behind.
-    retries = [peak.retries for peak in first.peaks(min(first.events)) if peak.phase == "training"]
+    measured = takewhile(lambda peak: peak.phase != TRACED, first.of(Peak, min(first.events)))
+    retries = [peak.retries for peak in measured if peak.phase == "training"]
     sizes = {name: usage.vram_bytes or usage.ram_bytes or 0 for name, usage in phases.items()}
     candidate = trial.blank.replace(
         **vars(Usage.highest(list(phases.values()))),
@@ -43,12 +49,16 @@ def candidate_of(trial: Trial, records: list[Record]) -> Candidate:
         peak_phase=max(sizes, key=sizes.__getitem__, default=None),
         log=records[-1].log,
     )
+    if first.outlook and candidate.vram_bytes:
+        grown_bytes = candidate.vram_bytes - (candidate.context_bytes or 0)
+        candidate = candidate.replace(reserved_bytes=max(candidate.reserved_bytes or 0, grown_bytes))
     step = Step(first.trace) if first.trace else None
     candidate = _with_speed(candidate, trial, first, step)
     if trial.predicted is not None:
         candidate = _with_prediction(candidate, trial.predicted)
     elif step is not None:
         candidate = _with_breakdown(candidate, trial, first, step)
+    candidate = with_outlook(candidate, first, target.budget)
     outcome, reason = verdict(trial, records, candidate)
     candidate = candidate.replace(outcome=outcome, reason=reason)
     wrong = refutation(candidate, trial.setup, trial.known, first.observations)
@@ -172,7 +182,9 @@ def _with_breakdown(candidate: Candidate, trial: Trial, record: Record, step: St
         elif seen.vllm_bytes:
             other_bytes = max(breakdown.get("other", 0) - seen.vllm_bytes, 0)
             breakdown |= {"vllm": seen.vllm_bytes, "other": other_bytes}
-        breakdown = _adding_up(breakdown, candidate.allocated_bytes or 0, _OWN_KIND.get(phase, phase))
+        grows = record.outlook is not None and record.outlook.unseen_bytes and phase != "load"
+        rest = "growth" if grows else _OWN_KIND.get(phase, phase)
+        breakdown = _adding_up(breakdown, candidate.allocated_bytes or 0, rest)
         candidate = candidate.replace(peak_phase=moment)
     else:
         in_ram = {kind: size * budget.gpus for kind, size in breakdown.items()}

@@ -28,6 +28,8 @@ class Trial:
     known: Observations = field(default_factory=Observations)
     # Whether one step is recorded as a Trace. A command's always is.
     records: bool = False
+    # Whether a command runs every step.
+    whole: bool = False
     # The user's data, for the whole run of a model's name.
     data: Any = None
     lengths: SampleLengths | None = None

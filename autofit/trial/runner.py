@@ -13,6 +13,7 @@ from autofit.sizes import format_size
 from autofit.trial.contention import Contention
 from autofit.trial.figures import candidate_of
 from autofit.trial.launchers import Launcher
+from autofit.trial.outlook import notes_of
 from autofit.trial.run import Run, Trial
 from autofit.trial.verdict import why_no_training
 from autofit.trial.watch import Record
@@ -63,9 +64,9 @@ class Runner:
         elif not (trial.is_command or trial.target.virtual):  # A virtual card's checkpoints hold no weights.
             modes.append("reload")
         for mode in modes:
-            if records[-1].ending.outcome == "fits":
+            if _has_trained(records[-1]):
                 records.append(self._start(_informed(trial, seen), mode, export))
-        has_ended = records[-1].ending.outcome == "fits"
+        has_ended = _has_trained(records[-1])
         if len(records) > 1 and records[-1].ending.outcome == "crashed" and _keeps_its_checkpoints(trial):
             note = f"It could not resume, and no other recipe would: {records.pop().last_line}"
         run = self._run_of(trial, records)
@@ -145,14 +146,24 @@ class Runner:
             context_bytes=budget.context_bytes(trial.expected_setup),
             used_bytes=used_bytes,
             export=export,
+            whole=trial.whole and mode != "resume",
         )
 
     def _run_of(self, trial: Trial, records: list[Record]) -> Run:
         first = records[0]
-        notes = dict.fromkeys(note.text for record in records for note in record.of(Note))
+        notes = dict.fromkeys(
+            [*(note.text for record in records for note in record.of(Note)), *notes_of(first)]
+        )
         candidate = self.launcher.over_all_machines(candidate_of(trial, records))
         error = why_no_training(first, trial.target.virtual) if trial.is_command else None
         return Run(candidate, trial.setup, first.observations, first.trace, tuple(notes), error, first.inputs)
+
+
+def _has_trained(record: Record) -> bool:
+    """A command may fail in its later lines, which a shortened run has not given what they count on."""
+    return record.ending.outcome == "fits" or (
+        record.ending.outcome == "crashed" and record.outlook is not None
+    )
 
 
 def _informed(trial: Trial, seen: Observations) -> Trial:

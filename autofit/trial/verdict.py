@@ -31,12 +31,22 @@ def verdict(trial: Trial, records: list[Record], usage: Usage) -> tuple[Outcome,
         )
     if outcome == "host_oom":
         return "crashed", f"this machine had too little RAM for the virtual run: {reason}"
-    if outcome == "fits":
-        reason = records[0].observations.unjudged
+    outlook, seen = records[0].outlook, records[0].observations
+    # A script may count on every sample, or on metrics that a trial leaves out. If only a change fails it, that is to blame.
+    is_cut_off = outlook is not None and record is records[0] and not trial.known.ran_to_end
+    if outcome == "fits" or (is_cut_off and outcome in ("crashed", "timeout")):
+        reason = seen.unjudged
+        if seen.has_uneven_batches and not (outlook and outlook.ran_to_end and outlook.covers_all):
+            reason = "its batches differ in size and come from no DataLoader, so the largest is not known; add --whole"
         if reason is None and budget.on_gpu and not usage.allocated_bytes:
             reason = "it put nothing on the card, so no VRAM was measured"
         return "unsupported" if reason else "fits", reason
-    if outcome in ("crashed", "timeout") and trial.is_command and record.trace is not None:
+    if (
+        outcome in ("crashed", "timeout")
+        and trial.is_command
+        and record.trace is not None
+        and outlook is None
+    ):
         reason = f"the script failed after a trial had cut its epoch short ({record.last_line})"
         return "unsupported", f"{reason}. {VIRTUAL_CAUSE}" if trial.target.virtual else reason
     if outcome == "crashed" and trial.is_command:
@@ -56,7 +66,7 @@ def why_no_training(record: Record, is_virtual: bool = False) -> AutofitError | 
         gpus, nodes = seen.launches
         flags = f"--gpus {gpus} --nodes {nodes}" if nodes > 1 else f"--gpus {gpus}"
         return BadInput(f"the command starts {gpus * nodes} ranks, unlike the budget; use {flags}")
-    if ending.outcome not in ("crashed", "timeout") or record.trace is not None:
+    if ending.outcome not in ("crashed", "timeout") or record.trace is not None or record.outlook:
         return None
     kind: type[AutofitError] = BadInput
     if seen.asks is not None:

@@ -17,7 +17,7 @@ from autofit.devices.meter import Peak
 from autofit.errors import AutofitError
 from autofit.hardware.machine import cgroup_oom_kills, free_ram_bytes
 from autofit.hooks.lookout import Lookout
-from autofit.inject.events import Entered, Event, Finished, Observations, Raised, ReadsData
+from autofit.inject.events import Entered, Event, Finished, Observations, Outlook, Raised, ReadsData
 from autofit.inject.plan import TRACED, Plan
 from autofit.process import tree
 from autofit.process.fork_server import ForkServer
@@ -76,6 +76,10 @@ class Record:
         return [peak for peak in self.of(Peak, rank) if peak.phase != TRACED]
 
     @property
+    def outlook(self) -> Outlook | None:
+        return next(reversed(self.of(Outlook, self.fullest_rank)), None)
+
+    @property
     def fullest_rank(self) -> int:
         sizes = {rank: [peak.allocated_bytes or 0 for peak in self.peaks(rank)] for rank in self.events}
         return max(sizes, key=lambda rank: max(sizes[rank], default=0), default=0)
@@ -121,6 +125,9 @@ class Watch:
         record, start, listed = self.record, time.monotonic(), list[psutil.Process]()
         while True:
             status = self.server.call("autofit.process.children:exit_status", *pids)
+            # A sealed trial's wrapper is stopped, and cannot tell that its Python has died.
+            if status is None and not all(map(tree.is_running, {one.pid for one in record.of(Outlook)})):
+                status = 1
             # Until a new child has started its own program it shows its parent's memory again.
             before, listed = set(listed), tree.below(self.server.pid)
             family = [process for process in listed if process in before or process.pid in pids]
@@ -175,7 +182,7 @@ class Watch:
         for process in family if self.trial.is_command else ():
             with suppress(psutil.Error):
                 refuse_to_escape(process.name())
-        if elapsed_s > self.time_limit_s:
+        if elapsed_s > self.time_limit_s and not (self.plan.whole and self.record.of(Outlook)):
             return f"still in {self.record.phase} after {self.time_limit_s:g} s: it hangs, or needs a longer --trial-timeout"
         busy_s, written_bytes = sum(tree.cpu_seconds(family).values()), 0
         with suppress(OSError):

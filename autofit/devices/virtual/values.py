@@ -56,6 +56,9 @@ _HOST_ONLY = """
 _READING = "copy_ cat index index_select gather"
 _PICKING = ("argmax", "argmin", "multinomial", "max", "min")
 
+# The operators whose results got their sizes from values that were not there.
+GUESSED_SIZES: set[str] = set()
+
 _KEYS = torch._C.DispatchKey
 _CPU, _META = torch._C.DispatchKeySet(_KEYS.CPU), torch.device("meta")
 _storage_at = lookup("torch._C:_construct_storage_from_data_pointer")
@@ -288,6 +291,7 @@ def _shaped_by_values(
     def values(tensor: Tensor) -> Tensor:
         if _holds_values(tensor):
             return _tidied(tensor)
+        GUESSED_SIZES.add(op.name())
         return _one_element(tensor).to(tensor.dtype).expand(tensor.shape)
 
     out = kwargs.pop("out", None)

@@ -1,6 +1,7 @@
 """Make a DataLoader give the batch of its data that takes the most memory, again and again."""
 
 import copy
+import os
 import random
 import sys
 import time
@@ -8,9 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import cycle, islice, repeat
+from os import PathLike
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from autofit.hooks.upstream import lookup, replace, wrap
@@ -82,10 +85,17 @@ def _scanned(items: Iterator[Any], measure: Callable[[Any], int]) -> Iterator[An
             return
 
 
-def scan(dataset: Any) -> tuple[list[int], Sizes]:
+def _names_a_file(row: Any) -> bool:
+    return any(isinstance(leaf, str | PathLike) and os.path.isfile(leaf) for leaf in tree_leaves(row))  # noqa: PTH113
+
+
+def scan(dataset: Any, collate: Callable[[list[Any]], Any]) -> tuple[list[int], Sizes]:
     """The indexes of the samples that were read, and their sizes by field."""
     sizes: Sizes = {}
-    if getattr(sys.modules.get("datasets"), "Dataset", None) in type(dataset).__mro__:
+    # A transform or the collator may make the sample, of which the table then holds only a name.
+    is_read_late = _names_a_file(dataset[0])
+    is_table = getattr(sys.modules.get("datasets"), "Dataset", None) in type(dataset).__mro__
+    if is_table and dataset.format["type"] != "custom" and not is_read_late:
         for table in dataset.with_format("arrow", columns=dataset.format["columns"]).iter(4096):
             for name in table.column_names:
                 sizes.setdefault(name, []).extend(_arrow_sizes(table[name].combine_chunks()).tolist())
@@ -93,7 +103,9 @@ def scan(dataset: Any) -> tuple[list[int], Sizes]:
     # Sorted data has its longest at one end.
     last = len(dataset) - 1
     order = dict.fromkeys([last, 0, *random.Random(0).sample(range(last + 1), min(last + 1, 2**22))])
-    read = ((index, _fields(dataset[index])) for index in order)
+    read = (
+        (index, _fields(collate([dataset[index]]) if is_read_late else dataset[index])) for index in order
+    )
     rows = dict(_scanned(read, lambda row: sum(row[1].values())))
     names = {name: None for fields in rows.values() for name in fields}
     return list(rows), {name: [fields.get(name, 0) for fields in rows.values()] for name in names}
@@ -106,6 +118,7 @@ class Batches:
         self._owner, self.loader, self._batches = owner, loader, batches
         # How many it has given, and how many in a row were evaluated, with the last of those.
         self.given = self.evaluated = self.last_evaluated = 0
+        self.length = _length(loader)
 
     def __iter__(self) -> "Batches":
         return self
@@ -139,8 +152,8 @@ class WorstBatches:
         self.count = self.rows = self.length = self._longest = 0
         self.last: Batches | None = None
         # False for one that a loader had begun to read before training did.
-        self.is_worst = True
-        self._found: dict[int, tuple[Any, Any]] = {}
+        self.is_worst = self.gives_worst = True
+        self._found: dict[tuple[int, int], tuple[Any, Any]] = {}
         self._rows: dict[int, int] = {}
         self._read_early: dict[int, int] = {}
         self._followed: set[type] = set()
@@ -163,7 +176,7 @@ class WorstBatches:
     def _iterate(self, iterate: Any, loader: DataLoader[Any]) -> Any:
         if torch.utils.data.get_worker_info() is not None:
             return iterate(loader)
-        if self.applies() and isinstance(loader.dataset, IterableDataset):
+        if self.applies() and self.gives_worst and isinstance(loader.dataset, IterableDataset):
             batch = self._once(loader, lambda: self._largest_batch(iterate(loader)))
             return Batches(
                 self, loader, map(copy.deepcopy, repeat(batch, 0 if batch is None else _length(loader)))
@@ -172,15 +185,17 @@ class WorstBatches:
 
     def gave(self, batches: Batches) -> None:
         key = id(loader := batches.loader)
-        self.count, self.last, self.length = self.count + 1, batches, _length(loader)
+        self.count, self.last, self.length = self.count + 1, batches, batches.length
         self.rows = self._rows.get(key) or loader.batch_size or 0
         self.is_worst = not self._read_early.get(key)
         self._read_early[key] = max(self._read_early.get(key, 0) - 1, 0)
 
     def _once(self, loader: DataLoader[Any], find: Callable[[], Any]) -> Any:
-        if id(loader) not in self._found:
-            self._found[id(loader)] = loader, find()
-        return self._found[id(loader)][1]
+        """A script may make a new loader of the same data for each epoch."""
+        key = id(loader.dataset), loader.batch_size or id(loader)
+        if key not in self._found:
+            self._found[key] = loader, find()
+        return self._found[key][1]
 
     def _index_sampler(self, loader: DataLoader[Any]) -> Any:
         sampler = self._indexes(loader)
@@ -193,7 +208,8 @@ class WorstBatches:
         self._read_early[key] = 0
         for indexes in sampler:
             if self.applies():
-                indexes = self._once(loader, lambda: self._worst_indexes(loader, sampler))
+                if self.gives_worst:
+                    indexes = self._once(loader, lambda: self._worst_indexes(loader, sampler))
             else:
                 self._read_early[key] += 1
             self._rows[key] = len(indexes) if isinstance(indexes, list | tuple) else 0
@@ -231,7 +247,7 @@ class WorstBatches:
             reason = "its sampler gives no plain indexes, so the longest samples were not found"
             self.plan.report(Observations(unjudged=reason))
             return first
-        indexes, sizes = scan(dataset)
+        indexes, sizes = scan(dataset, loader.collate_fn)
         totals = dict(zip(indexes, map(sum, zip(*sizes.values(), strict=True)), strict=False))
         if len(indexes) < len(dataset):
             self._read_in_part(Counter(totals.values()), "samples")

@@ -1,6 +1,7 @@
 """Describe a loop that is no Trainer's: its model, its batch, its rates, and whether its samples affect each other."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -22,6 +23,7 @@ from autofit.setup import BATCH_ARGUMENTS, CHECKPOINTING, Setup
 
 Shapes = tuple[tuple[int, ...], ...]
 _RATES = 3
+_EPOCHS = re.compile(r"(.*\.)?((max|n|num|num_train|total)[-_])?epochs", re.IGNORECASE)
 
 
 def shapes_of(inputs: Any) -> Shapes:
@@ -90,6 +92,16 @@ class LoopFacts:
         sizes = [size for axis in (0, 1) for shape in shapes for size in shape[axis : axis + 1]]
         named = {one.value for one in self._settings if one.could_be("batch")}
         return loader_rows or next((size for size in sizes if size in named), sizes[0] if sizes else 1)
+
+    @property
+    def micro_steps(self) -> int:
+        return self._batch[1] or 1
+
+    @property
+    def epochs(self) -> int | None:
+        """By its settings, for a loop that is a library's."""
+        named = (one.value for one in self._settings if _EPOCHS.fullmatch(one.name))
+        return next(filter(None, named), None)
 
     def saw_optimizer(self, optimizer: Any, is_first: bool) -> None:
         if not is_first or len(self._rates) >= _RATES:

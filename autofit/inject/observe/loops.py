@@ -1,7 +1,7 @@
 """Follow a training loop that is no Trainer's, by what every loop does: backward passes, and weights that change.
 
 A micro-step begins with the forward pass of a new batch. A step has ended once the weights have changed and anything
-else begins. After a few steps the DataLoader ends the epoch, so that the script goes on to its evaluation and its save.
+else begins. After a few steps rest.py takes the script on to its end, through epochs that are cut short.
 """
 
 import atexit
@@ -22,12 +22,14 @@ from autofit.hooks.startup import when_imported, wrap_when_imported
 from autofit.hooks.upstream import wrap
 from autofit.inject.batching.own_code import OURS, callers
 from autofit.inject.events import Note, Observations
-from autofit.inject.observe.batches import Batches, WorstBatches
+from autofit.inject.observe.batches import ENDLESS, Batches, WorstBatches
 from autofit.inject.observe.graphs import factor_of, weights_of
 from autofit.inject.observe.loop_facts import LoopFacts, Shapes, shapes_of
 from autofit.inject.observe.observer import EVALUATION_BATCHES, FEWEST_TIMED, STEADY_STEP, Observer
+from autofit.inject.observe.rest import Rest
 from autofit.inject.observe.settings import SettingsFinder
 from autofit.inject.plan import Plan
+from autofit.inject.sandbox.seal import Seal
 from autofit.nested import plain_tensors
 
 # More than any accumulation that people use.
@@ -38,14 +40,16 @@ MOST_WAITED = 12
 MOST_FURTHER = 32
 
 
-def install(plan: Plan, settings: SettingsFinder) -> None:
+def install(plan: Plan, settings: SettingsFinder, seal: Seal, started: float) -> None:
     observer, batches = Observer(plan), WorstBatches(plan)
-    loop = Loop(observer, batches, LoopFacts(observer, settings))
+    rest = Rest(observer, seal, started)
+    loop = Loop(rest, batches, LoopFacts(observer, settings))
     observer.keep_peaks()
+    wrap("sys:exit", rest.note_exit)
     atexit.register(loop.at_exit)
 
     def follow_trainers(_: object) -> None:
-        import_module("autofit.inject.observe.trainers").install(observer, batches, loop.hooks.close)
+        import_module("autofit.inject.observe.trainers").install(rest, batches, loop.hooks.close)
 
     when_imported("transformers.trainer", follow_trainers)
 
@@ -77,8 +81,9 @@ class _Step:
 
 
 class Loop:
-    def __init__(self, observer: Observer, batches: WorstBatches, facts: LoopFacts) -> None:
-        self.observer, self.batches, self.facts, self.plan = observer, batches, facts, observer.plan
+    def __init__(self, rest: Rest, batches: WorstBatches, facts: LoopFacts) -> None:
+        self.rest, self.observer, self.plan = rest, rest.observer, rest.plan
+        self.batches, self.facts = batches, facts
         self.phase, self.step, self.hooks = "load", _Step(), ExitStack()
         self._seen: set[str] = set()
         self._shapes: set[Shapes] = set()
@@ -99,7 +104,9 @@ class Loop:
         # The step from which no new weights, optimizer or batch have come; and the micro-steps since it had enough.
         self._settled_at = self._further = 0
         self._is_on = self._has_optimizer = self._is_scaled = self._has_passed = self._steps_each_pass = False
-        self._in_backward = self._in_step = self._in_engine = False
+        self._in_backward = self._in_step = self._in_engine = self._is_new_stage = self._shares_batches = (
+            False
+        )
         # While a CUDA graph is captured, what it holds. Each graph keeps that for its replays.
         self._captured: set[str] | None = None
         self._graphs: dict[int, set[str]] = {}
@@ -129,7 +136,7 @@ class Loop:
     def _made_optimizer(self, initialise: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         """Until there is one, or a backward pass, a DataLoader or a model is only preparing data."""
         initialise(optimizer, *args, **kwargs)
-        self._has_optimizer = True
+        self._has_optimizer = self._is_new_stage = True
         self._idle.add(optimizer)
         self._switch_on()
 
@@ -193,6 +200,7 @@ class Loop:
             self._saw("evaluation")
         if last is not None and last.given != last.last_evaluated:
             last.evaluated, last.last_evaluated = last.evaluated + 1, last.given
+            self.rest.evaluation_batch(last.evaluated, last.length)
             if last is not self._training:
                 self.facts.saw_evaluation(self.facts.rows(shapes_of(inputs), self.batches.rows))
                 self._saw("evaluation")
@@ -204,6 +212,10 @@ class Loop:
         if self.step.has_ended:
             self._end_step()
         self.observer.drop_recording()
+        if self.observer.applied:
+            self.rest.seal.close()
+        if self._is_over():
+            self._goes_to_rest()
         if not self.step.passes:
             self.step = _Step()
         self.phase = phase
@@ -222,9 +234,12 @@ class Loop:
         self.step.shares_batches |= self.batches.count == self._batches_at_start
         step, self._has_passed, self._batches_at_start = self.step, False, self.batches.count
         self._lines.add(line)
+        starts_epoch = self._training is not None and self._training is not self.batches.last
         self._training = self.batches.last
         if self._is_over():
             self._go_further()
+        if not step.micro_steps:
+            self.rest.step(starts_epoch=starts_epoch)
         records = not step.micro_steps and self._is_due()
         if records:
             observer.check_weights(self.facts.weights, must_change=False)
@@ -255,21 +270,41 @@ class Loop:
         return is_recorded and self.observer.has_enough_steps()
 
     def _go_further(self) -> None:
-        """Training goes on only to the end of an epoch that is being cut short, or to the capture of a graph."""
+        """Where it cannot be sealed off, training goes on only to the end of its epoch, or to a graph's capture."""
+        if self._goes_to_rest():
+            if self._is_new_stage:
+                self._is_new_stage = False
+                self.rest.new_stage(sys._getframe(1))
+            return
         self._further += 1
         is_cut = self._training is not None and "next epoch" not in self._seen
         warms_up = torch.cuda.is_initialized() and torch.cuda.current_stream() != torch.cuda.default_stream()
         if self._further > MOST_FURTHER or not (is_cut or warms_up):
             self._end()
 
+    def _goes_to_rest(self) -> bool:
+        rest = self.rest
+        if not rest.has_begun and self.observer.has_trace:
+            rest.knows_batches, rest.micro_steps = self._training is not None, self.facts.micro_steps
+            if self._training is not None and (length := self._training.length) < ENDLESS:
+                rest.steps_per_epoch = max(length // (1 if self._shares_batches else rest.micro_steps), 1)
+            rest.epochs, self._is_new_stage = self.facts.epochs, False
+            if rest.begin(sys._getframe(1)) and self.plan.whole:
+                self.batches.gives_worst = False
+        return rest.has_begun
+
     def _goes_on(self, batches: Batches) -> bool:
+        if self.plan.whole:
+            return True
         if batches.evaluated >= EVALUATION_BATCHES:
             return False
         if batches.loader.dataset is self._cut and not batches.given:
             self._seen.add("next epoch")
         is_between_steps = self.step.has_ended or not self.step.passes
         if batches is self._training and not batches.evaluated and is_between_steps and self._is_over():
-            self._cut = batches.loader.dataset
+            if self.rest.wants_steps if self.rest.has_begun else self.rest.seal.close():
+                return True
+            self._cut, self.rest.has_cut = batches.loader.dataset, True
             return False
         return True
 
@@ -376,7 +411,7 @@ class Loop:
     def _rest(self) -> None:
         """Where the whole forward pass is compiled, no hook sees it begin."""
         self.observer.pause()
-        if self._called is None and self._has_passed and not self._is_over():
+        if self._called is None and self._has_passed and (self.rest.has_begun or not self._is_over()):
             self._lines.add(None)
             self._begin(None, None)
 
@@ -408,11 +443,10 @@ class Loop:
         if step.is_applied and not observer.has_trace:
             rows, first = step.loader_rows, step.shapes[0][0] if step.shapes else 0
             if step.shares_batches and 0 < first < rows and not first * step.micro_steps % rows:
-                rows = first
+                rows, self._shares_batches = first, True
             self.facts.saw_step(self.facts.rows(step.shapes, rows), step.micro_steps, step.loss_weight)
         if self._training is None and len(self._shapes) > 1:
-            reason = "its batches differ in size and come from no DataLoader, so the largest is not known"
-            self.plan.report(Observations(unjudged=f"{reason}; pad them to one size for this estimate"))
+            self.plan.report(Observations(has_uneven_batches=True))
         if observer.recorder is not None:
             self.facts.saw_recording(observer.recorder)
         observer.stepped(is_applied=step.is_applied)
@@ -458,7 +492,7 @@ class Loop:
     def _saw(self, phase: str) -> None:
         if self.observer.applied and phase not in self._seen:
             self._seen.add(phase)
-            if phase == "save":
+            if phase == "save" and not self.rest.seal.is_on:
                 sys.addaudithook(self._before_reaching_out)
 
     def _before_reaching_out(self, event: str, args: Any) -> None:
@@ -479,7 +513,13 @@ class Loop:
         return has_cut_evaluation or (isinstance(error, StopIteration) and self._cut is not None)
 
     def at_exit(self) -> None:
-        error = getattr(sys, "last_value", None)
+        if os.getpid() != self._pid:
+            return
+        error = self.rest.error
+        if self.rest.has_begun:
+            if error is None and self._is_on and self.step.has_ended:
+                self._end_step()
+            self.rest.at_exit()
         if error is not None and self._comes_of_the_cut(error):
             failure = first_line(error)
             self.plan.report(
@@ -489,17 +529,20 @@ class Loop:
             self.observer.read_after_error()
             self.plan.report_error(error)
             return
-        if self._is_on and os.getpid() == self._pid:
+        if self._is_on:
             self._look_at_weights()
             if self.step.has_ended:
                 self._end_step()
             if self.observer.applied > 1:
                 self.observer.drop_recording()
                 self.observer.check_weights(self.facts.weights, must_change=False)
+                if error is None and not self.rest.has_cut:
+                    self.rest.end(ran_to_end=True)
                 self._end()
 
     def _end(self) -> None:
         self.observer.read()
+        self.rest.report()
         if missing := [name for name in ("evaluation", "save") if name not in self._seen]:
             text = f"The trial reached no {' and no '.join(missing)}; if the script has one later, that is not counted."
             self.plan.report(Note(text))

@@ -2,7 +2,7 @@
 
 import pickle
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from itertools import pairwise
 from typing import Any, NoReturn
@@ -24,8 +24,8 @@ FEWEST_TIMED, MOST_TIMED, ENOUGH_S = 2, 12, 1.5
 MOST_TIMED_SHORTER = 4
 # The first step makes the optimizer's state, and the second stands for all later ones.
 STEADY_STEP = 2
-# The second is joined to the first's predictions, and the third to a pile of them.
-EVALUATION_BATCHES = 3
+# The second is joined to the first's predictions, and the third to a pile of them. With a fourth, growth shows twice.
+EVALUATION_BATCHES = 4
 _CARD_METERS = {"cuda": CardMeter, "virtual": VirtualMeter}
 # By a number's size in bytes.
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -37,7 +37,8 @@ class Observer:
         self.on_card, self.computes = plan.device != "cpu", plan.device != "virtual"
         card = plan.limit_bytes, plan.context_bytes, plan.used_bytes
         self.meter = _CARD_METERS[plan.device](*card) if self.on_card else Meter()
-        self.applied = 0
+        # The steps that changed the weights, without the recorded one and with it.
+        self.applied = self.steps = 0
         self.model: Any = None
         self.recorder: Recorder | None = None
         self.has_trace = False
@@ -52,7 +53,10 @@ class Observer:
         self._micro_steps = 0
         self._timed_s = 0.0
         self._before: list[tuple[int, bool]] = []
-        self._is_reading = False
+        self._is_reading = self._counts_again = False
+        self._reserved_bytes = 0
+        # Called with the peak of live tensors of each stretch that counts.
+        self.on_peak: Callable[[int], None] = lambda _: None
 
     def keep_peaks(self) -> None:
         """For a user's own code, which may reset torch's peaks to log them."""
@@ -82,7 +86,7 @@ class Observer:
         elif self.recorder is not None:
             self._trace(phase, micro_step)
         else:  # Later steps run in the memory that the recording left, and are only timed.
-            self.enter(TRACED if self.has_trace else "training")
+            self.enter(TRACED if self.has_trace and not self._counts_again else "training")
         if phase == "forward":
             self._starts = [*self._starts[:micro_step], self.clock()]
 
@@ -116,9 +120,18 @@ class Observer:
     def read(self) -> None:
         self._is_reading = True
         try:
-            self.plan.report(self.meter.read().replace(phase=self.phase))
+            self.plan.report(peak := self.meter.read().replace(phase=self.phase))
         finally:
             self._is_reading = False
+        if self.phase != TRACED and peak.allocated_bytes:
+            self.on_peak(peak.allocated_bytes)
+
+    def count_again(self) -> None:
+        """After the recorded step, with whatever cache that has added given back. Later steps are not timed."""
+        if self.on_card and torch.cuda.memory_reserved() > self._reserved_bytes:
+            torch.cuda.empty_cache()
+        self._counts_again = True
+        self.enter("training")
 
     def read_after_error(self) -> None:
         with suppress(RuntimeError):  # The card may no longer answer.
@@ -128,14 +141,15 @@ class Observer:
         """Called after the optimizer's step. `grad_accum` is the program's own, where the trial takes fewer."""
         end, starts, self._micro_steps = self.clock(), self._starts, len(self._starts)
         if self.recorder is not None:
+            self.steps += 1
             return self._write_trace(self.recorder)
         if self.phase != TRACED:
             self.read()
         if not is_applied:
             return None
-        self.applied += 1
+        self.applied, self.steps = self.applied + 1, self.steps + 1
         self.plan.report(Observations(steps=self.applied))
-        if self.applied > 1 and starts and self.computes:
+        if self.applied > 1 and starts and self.computes and not self._counts_again:
             micro_s, last_s = steady_and_rest([after - before for before, after in pairwise([*starts, end])])
             self.plan.report(Timed(last_s + ((grad_accum or len(starts)) - 1) * micro_s, last_s, self._shape))
             self._timed_s += end - starts[0]
@@ -186,6 +200,7 @@ class Observer:
 
     def trace_next_step(self) -> None:
         self.enter(TRACED)
+        self._reserved_bytes = torch.cuda.memory_reserved() if self.on_card else 0
         if self.plan.limit_bytes is not None:
             cap(None, 0)
         self.recorder = self.new_recorder()

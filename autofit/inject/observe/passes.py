@@ -33,7 +33,7 @@ class Passes(Phases):
         self._last: tuple[Any, ...] = ()
         self._held: torch.Tensor | None = None
         # DeepSpeed counts its passes by itself, and a generation serves a fixed number of them.
-        shortens = self.plan.mode == "time" and not trainer.is_deepspeed_enabled
+        shortens = self.plan.mode == "time" and not self.plan.whole and not trainer.is_deepspeed_enabled
         most_passes = observer.micro_steps(Setup())
         if shortens and not generates:
             arguments.gradient_accumulation_steps = min(own_steps, -(-most_passes * self.size // own_size))

@@ -95,6 +95,8 @@ size_t virtual_host_peak(void) {
   return peak;
 }
 
+size_t virtual_host_bytes(void) { return host_bytes; }
+
 /* These take the place of c10::alloc_cpu and c10::free_cpu, so that an offloaded optimizer may be larger
  * than this machine's RAM. */
 void *alloc_cpu(size_t bytes) __asm__("_ZN3c109alloc_cpuEm");
