@@ -46,6 +46,7 @@ BENCHMARKS = {
     "examples": _EXAMPLES,
     "examples-run": _EXAMPLES + " --commands {environments} --sample 40",
     "fit-timing": f"fit_timing.py {_RUNS}",
+    "guard": "guard.py",
     "host": "host.py",
     "late-peaks": "late_peaks.py",
     "models": "coverage.py --models {data}/models",

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from autofit.hooks.upstream import lookup
 from autofit.inject.out_of_memory import what_holds_memory
 from autofit.sizes import MIB, format_size
 
@@ -74,7 +75,7 @@ class Guard:
             self._begin_pass()
         storage = tensor.untyped_storage()
         known = self._resident.get(storage._cdata)
-        if (home := known and known()) is None:
+        if (home := known() if known else None) is None:
             home = _Storage(storage)
             self._resident[storage._cdata] = weakref.ref(home)
             self._largest_bytes = max(self._largest_bytes, home.size_bytes)
@@ -161,6 +162,7 @@ def guard_training() -> Guard:
     """For the rest of this process. Forward passes of other threads are not guarded."""
     guard = Guard()
     guard.hooks().__enter__()
-    torch.cuda._lazy_call(lambda: torch._C._cuda_attach_out_of_memory_observer(guard.on_out_of_memory))
+    observe = lookup("torch._C:_cuda_attach_out_of_memory_observer")
+    torch.cuda._lazy_call(lambda: observe(guard.on_out_of_memory))
     atexit.register(guard.at_exit)
     return guard

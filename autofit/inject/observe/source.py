@@ -99,7 +99,7 @@ def _statements(code: CodeType) -> list[ast.stmt]:
         return tree.body
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first = min(one.lineno for one in [node, *node.decorator_list])
+            first = min([node.lineno, *(one.lineno for one in node.decorator_list)])
             if first == code.co_firstlineno:
                 return node.body
     return []
