@@ -41,15 +41,19 @@ print("ended")
 """
 # The two take turns in one process, so that the machine's load is the same for both.
 ORDINARY = """
-from contextlib import nullcontext
-from autofit.inject.guard import Guard
-guard = Guard()
-for turn in range(162):
-    with guard.hooks() if turn % 2 else nullcontext():
-        start = time.process_time()
-        step(1024)
-        print(time.process_time() - start)
-assert guard.moved_bytes == 0
+from autofit.inject.guard import guard_training
+plain = torch.nn.Module.__call__, torch.autograd.backward
+guard = guard_training()
+guarded = torch.nn.Module.__call__, torch.autograd.backward
+for _ in range(4):
+    step(1024)
+for turn in range(122):
+    torch.nn.Module.__call__, torch.autograd.backward = guarded if turn % 2 else plain
+    step(1024)
+    start = time.process_time()
+    step(1024)
+    print(time.process_time() - start)
+assert guard.moved_bytes == 0 and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
 """
 
 
@@ -84,6 +88,7 @@ def main() -> Iterator[Check]:
             guarded = metered(
                 [sys.executable, "-m", "autofit", "run", "--guard", "--", *command], env, poll_s=0.5
             )
+            print(guarded.errors[-1500:] if guarded.status else "", end="")
             yield holds(f"{name}: under the guard it ends", guarded.output.count("ended") == gpus)
 
 

@@ -10,6 +10,7 @@ from unittest import mock
 
 import virtual_card
 
+from autofit.hooks import startup
 from autofit.inject import intercept
 from autofit.inject.plan import Plan
 from autofit.inject.sandbox.seal import Seal
@@ -17,9 +18,11 @@ from autofit.trial.launchers import CommandLauncher
 
 
 def main(_):
-    from autofit.inject.observe import loops
+    from autofit.inject.observe import loops, rest
     from autofit.inject.observe.settings import SettingsFinder
 
+    startup.mark(os.environ[startup.MARK_VARIABLE])
+    rest._STEPS_S = 0.3
     plan, endings = Plan.read(), []
     folder, *sys.orig_argv = os.environ["LAB_COMMAND"].split("\n")
     os.chdir(folder)

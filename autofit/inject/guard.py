@@ -6,6 +6,7 @@ They come back unchanged in the backward pass, so the result is the same. No ran
 import atexit
 import os
 import sys
+import threading
 import weakref
 from collections import OrderedDict
 from contextlib import suppress
@@ -13,8 +14,9 @@ from typing import Any
 
 import torch
 
-from autofit.hooks.upstream import lookup
+from autofit.hooks.upstream import lookup, wrap
 from autofit.inject.out_of_memory import what_holds_memory
+from autofit.nested import tensors_in
 from autofit.sizes import MIB, format_size
 
 # A smaller tensor is not worth moving.
@@ -23,6 +25,8 @@ _LEAST_BYTES = MIB
 _ASKED_EVERY = 1 / 64
 # The room to leave: this many of the largest saved tensor, as a loss needs for its logits, and a share for gaps.
 _LARGEST_TIMES, _GAPS = 4, 0.03
+# Passes that begin with live bytes within this factor are alike, and this many that have fitted are remembered.
+_SAME_LEVEL, _MOST_REMEMBERED = 1.005, 16
 
 
 class _Storage:
@@ -47,7 +51,9 @@ class Guard:
         self._device = device
         # Those on the card, the oldest first.
         self._resident: OrderedDict[int, weakref.ref[_Storage]] = OrderedDict()
-        self.moved_bytes = self._moved_in_pass = self._unasked_bytes = self._largest_bytes = 0
+        self.moved_bytes = self._moved_in_pass = self._unasked_bytes = self.largest_bytes = 0
+        # How large this pass's largest tensor may be, which logits show only when it is too late.
+        self.expected_bytes = 0
         # The most that was live at a check: in this pass, and in any that came through with nothing moved.
         self._level_bytes = self._safe_bytes = 0
         self._capacity_bytes = 0
@@ -78,7 +84,7 @@ class Guard:
         if (home := known() if known else None) is None:
             home = _Storage(storage)
             self._resident[storage._cdata] = weakref.ref(home)
-            self._largest_bytes = max(self._largest_bytes, home.size_bytes)
+            self.largest_bytes = max(self.largest_bytes, home.size_bytes)
             self._unasked_bytes += home.size_bytes
         home.saved.append(weakref.ref(saved := _Saved(tensor, home)))
         if self._unasked_bytes > _ASKED_EVERY * self._capacity_bytes:
@@ -91,16 +97,17 @@ class Guard:
     def _begin_pass(self) -> None:
         if not self._moved_in_pass:
             self._safe_bytes = max(self._safe_bytes, self._level_bytes)
-        self._level_bytes = self._moved_in_pass = self._largest_bytes = self._unasked_bytes = 0
+        self._level_bytes = self._moved_in_pass = self.largest_bytes = self._unasked_bytes = 0
         self._resident = OrderedDict(
             (key, home) for key, home in self._resident.items() if home() is not None
         )
-        self._is_in_backward, self._failure = False, None
+        self._is_in_backward = False
         self._capacity_bytes = self._capacity_bytes or self.capacity_bytes()
 
     def _make_room(self, live_bytes: int) -> None:
         def excess_bytes() -> float:
-            return live_bytes + _LARGEST_TIMES * self._largest_bytes - (1 - _GAPS) * self._capacity_bytes
+            largest_bytes = max(self.largest_bytes, self.expected_bytes)
+            return live_bytes + _LARGEST_TIMES * largest_bytes - (1 - _GAPS) * self._capacity_bytes
 
         if excess_bytes() > 0:  # Other processes may have taken some, or given it back.
             self._capacity_bytes = self.capacity_bytes()
@@ -149,6 +156,10 @@ class Guard:
                 f"autofit: it ran out of VRAM when it wanted {format_size(wanted_bytes)} more{held}"
             )
 
+    def forgive(self) -> None:
+        """Training has gone on, so an allocation that failed did no harm."""
+        self._failure = None
+
     def at_exit(self) -> None:
         if self._failure is None:
             return
@@ -158,10 +169,95 @@ class Guard:
             os._exit(1)  # NCCL would wait for the ranks that are waiting for this one.
 
 
+class _Sentry:
+    """The guard's hooks cost a tenth of the host's time, so a pass does without them if one as large has fitted."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard, self._hooks = guard, guard.hooks()
+        self._hooks.__enter__()
+        self._is_armed, self._is_inside = True, False
+        # For a pass: the live bytes as it begins, the numbers in its inputs, and their longest side.
+        self._pass: tuple[int, int, int] | None = None
+        self._fitted: list[tuple[int, int, int]] = []
+        self._moved_bytes, self._bytes_per_number = 0, 0.0
+
+    def install(self) -> None:
+        own = torch.nn.Module.__call__
+
+        def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or self._is_inside or not torch.is_grad_enabled():
+                return own(module, *args, **kwargs)
+            if threading.current_thread() is threading.main_thread() and torch.cuda.is_initialized():
+                self._before(list(tensors_in((args, kwargs))), module)
+            self._is_inside = True
+            try:
+                return own(module, *args, **kwargs)
+            finally:
+                self._is_inside = False
+
+        torch.nn.Module.__call__ = call  # type: ignore[method-assign]
+        wrap("torch.autograd:backward", self._backward)
+
+    def _before(self, inputs: list[torch.Tensor], module: Any) -> None:
+        if next(module.parameters(), None) is None:
+            return
+        live_bytes, numbers, longest = self._pass or (self._guard.live_bytes(), 0, 0)
+        numbers += sum(map(torch.Tensor.numel, inputs))
+        self._pass = live_bytes, numbers, max([longest, *(size for one in inputs for size in one.shape)])
+        self._guard.expected_bytes = int(self._bytes_per_number * numbers) or _logits_bytes(inputs, module)
+        self._arm(not (inputs and any(map(self._covers, self._fitted))))
+
+    def _covers(self, fitted: tuple[int, int, int]) -> bool:
+        assert self._pass is not None
+        return (
+            self._pass[0] <= fitted[0] * _SAME_LEVEL
+            and self._pass[1] <= fitted[1]
+            and self._pass[2] <= fitted[2]
+        )
+
+    def _arm(self, is_wanted: bool) -> None:
+        """Only where nobody else's hooks lie on top, as those of checkpointing may."""
+        if is_wanted != self._is_armed:
+            top = torch._C._autograd._top_saved_tensors_default_hooks(True)
+            if top is None and is_wanted:
+                self._hooks.__enter__()
+            elif top is not None and top[0] == self._hooks.pack_hook:
+                self._hooks.__exit__()
+            else:
+                return
+            self._is_armed = is_wanted
+
+    def _backward(self, backward: Any, *args: Any, **kwargs: Any) -> None:
+        was_inside, self._is_inside = self._is_inside, True
+        try:
+            backward(*args, **kwargs)
+        finally:
+            self._is_inside = was_inside
+        if was_inside or self._pass is None:
+            return
+        if self._is_armed and self._pass[1]:
+            self._bytes_per_number = self._guard.largest_bytes / self._pass[1]
+        if self._is_armed and self._guard.moved_bytes == self._moved_bytes:
+            self._fitted = [self._pass, *self._fitted[:_MOST_REMEMBERED]]
+        self._pass, self._moved_bytes = None, self._guard.moved_bytes
+        self._guard.forgive()
+
+
+def _logits_bytes(inputs: list[torch.Tensor], module: Any) -> int:
+    """Before any pass has told: a row of the widest layer for each token."""
+    tokens = max((one.numel() for one in inputs if one.dtype == torch.long), default=0)
+    return (
+        4 * tokens * int(max(getattr(part, "out_features", 0) for part in module.modules())) if tokens else 0
+    )
+
+
 def guard_training() -> Guard:
     """For the rest of this process. Forward passes of other threads are not guarded."""
-    guard = Guard()
-    guard.hooks().__enter__()
+    sentry = _Sentry(guard := Guard())
+    if hasattr(
+        torch._C._autograd, "_top_saved_tensors_default_hooks"
+    ):  # With an older torch the hooks stay on.
+        sentry.install()
     observe = lookup("torch._C:_cuda_attach_out_of_memory_observer")
     torch.cuda._lazy_call(lambda: observe(guard.on_out_of_memory))
     atexit.register(guard.at_exit)

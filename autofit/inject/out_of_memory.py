@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autofit.inject.batching.own_code import callers, is_own_frame
+from autofit.inject.batching.own_code import callers, is_own_frame, variables_of
 from autofit.nested import plain_tensors
 from autofit.sizes import format_size
 
@@ -35,7 +35,7 @@ def what_holds_memory(device: int, saved: Mapping[int, int], frame: FrameType | 
     )
     own = [one for one in callers(frame, set()) if is_own_frame(one)]
     for caller in own:
-        for name, value in dict(caller.f_locals).items():
+        for name, value in variables_of(caller).items():
             if isinstance(value, torch.Tensor | list | tuple | dict) and not name.startswith("__"):
                 count(f"the variable {name} in {caller.f_code.co_filename}", [value])
     sizes["activations"] += sum(size for key, size in saved.items() if key not in counted)

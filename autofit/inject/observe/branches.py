@@ -12,7 +12,14 @@ from types import CodeType, FrameType
 from typing import Any
 
 from autofit.inject.batching.own_code import OURS, callers, is_own_frame
-from autofit.inject.observe.source import Branch, SourceLoop, branches_of, loops_around, value_of
+from autofit.inject.observe.source import (
+    Branch,
+    SourceLoop,
+    branches_of,
+    is_last_call,
+    loops_around,
+    value_of,
+)
 
 # What Trainer, Lightning and their kin call of a user's code, besides what is running at a backward pass.
 _CALLED_BACK = ("on_", "training_step", "compute_loss", "after_", "before_")
@@ -27,6 +34,12 @@ def place_of(code: CodeType, line: int) -> str:
 def script_frames(frame: FrameType) -> list[FrameType]:
     """The user's own, and those of the package that an installed command starts. The outermost first."""
     frames = list(callers(frame, set()))[::-1]
+    starts = [
+        at
+        for at, one in enumerate(frames)
+        if (one.f_globals.get("__name__"), one.f_code.co_name) == ("__main__", "<module>")
+    ]
+    frames = frames[max(starts, default=0) :]
     packages = [one.f_globals.get("__package__") or "" for one in frames]
     scripts = [one for one in frames if one.f_globals.get("__name__") == "__main__"]
     is_installed = bool(scripts) and Path(scripts[0].f_code.co_filename).suffix != ".py"
@@ -41,9 +54,13 @@ def script_frames(frame: FrameType) -> list[FrameType]:
 
 
 class Branches:
-    def __init__(self, live_bytes: Callable[[], int], at_end: Callable[[], None]) -> None:
-        """`at_end` is called where the script has nothing after the loop that is left."""
-        self._live_bytes, self._at_end = live_bytes, at_end
+    def __init__(
+        self, live_bytes: Callable[[], int], at_end: Callable[[], None], waits: Callable[[], bool]
+    ) -> None:
+        """`at_end` is called where nothing follows the loop that is left. While `waits()`, no branch is taken."""
+        self._live_bytes, self._at_end, self._waits = live_bytes, at_end, waits
+        # That of the branch that was taken last.
+        self.last_period = 0
         self._branches: dict[CodeType, list[Branch]] = {}
         self._loops: dict[CodeType, list[SourceLoop]] = {}
         # How often each is still to be taken, and those whose line has come.
@@ -92,6 +109,11 @@ class Branches:
         """Whether one whose line has come is still to be taken."""
         return any(self._left[one] and not one.ends_the_loop for one in self._reached)
 
+    @property
+    def loops(self) -> int:
+        """How many are around a step."""
+        return sum(map(len, self._loops.values()))
+
     def leave_loops(self) -> None:
         self._leaves = True
 
@@ -121,15 +143,18 @@ class Branches:
             if most is not None and bound > most + 1 and not branch.ends_the_loop:
                 return False
         self._reached.add(branch)
+        if self._waits():
+            return False
         return self._leaves and not self.is_busy if branch.ends_the_loop else True
 
     def taken(self, branch: Branch, frame: FrameType, before_bytes: int) -> None:
         """Its body has run, by itself or after a jump."""
         kept_bytes, is_again = self._live_bytes() - before_bytes, branch in self.piling
         self._left[branch] = max(self._left[branch] - 1, 0)
-        if branch.kind == "periodic" and (is_again or kept_bytes > _KEPT_BYTES):
-            period = value_of(branch.bound, frame, 1)
-            self.piling[branch] = (kept_bytes if is_again and kept_bytes > _KEPT_BYTES else 0), int(period)
+        period = int(value_of(branch.bound, frame, 1)) if branch.kind == "periodic" else 0
+        self.last_period = 0 if branch.counts_epochs else period
+        if period and (is_again or kept_bytes > _KEPT_BYTES):
+            self.piling[branch] = (kept_bytes if is_again and kept_bytes > _KEPT_BYTES else 0), period
             self._left[branch] = int(not is_again)
 
     def at_line(self, tracer: "_Tracer", frame: FrameType) -> None:
@@ -167,7 +192,7 @@ class Branches:
     def _leave(self, loop: SourceLoop, frame: FrameType) -> None:
         if loop.next_line is not None:
             self.has_left_a_loop |= self._jump(frame, loop.next_line)
-        elif loop.is_last and frame.f_code.co_name == "<module>":
+        elif loop.is_last and all(map(is_last_call, script_frames(frame)[:-1])):
             self.has_left_a_loop = True
             self._at_end()
 

@@ -6,6 +6,8 @@ from itertools import pairwise
 
 # Each step has the same batch, so a leak keeps the same bytes in each. This many rises in a row are taken for one.
 RISES = 3
+# Less than this a step or a batch is carried on, and not followed or named.
+WORTH_FOLLOWING_BYTES = 2**16
 # RAM also moves with the heap, so its rises have to be alike within this factor.
 _ALIKE = 1.25
 
@@ -19,7 +21,7 @@ def rise(sizes: Sequence[int], least_bytes: int, count: int = RISES) -> int:
 
 
 class Growth:
-    """Of one kind of memory."""
+    """Of one kind of memory. `least_bytes` is 1 where its readings are exact."""
 
     def __init__(self, least_bytes: int) -> None:
         self._least_bytes = least_bytes
@@ -27,44 +29,73 @@ class Growth:
         self._steps: list[int] = []
         self._epochs: list[int] = []
         self._evaluation: list[int] = []
+        # What a step adds, and in how many steps it has.
+        self.per_step = self.grown_steps = 0
+        # Where that was seen to be let go again: the steps after which the whole run lets it go, or 0 if it just did.
+        self.cycle: int | None = None
         # What the batches that evaluations have skipped would have kept, at the most.
         self.evaluation_bytes = self.per_evaluation_batch = 0
+        self.grows_in_evaluation = False
+        self._earlier = 0, 0
+        self._falls = self._longest = 0
 
-    def step(self, live_bytes: int) -> None:
+    def step(self, live_bytes: int, cycle: int = 0) -> None:
+        """`cycle` is the period of a branch that was brought forward since the last."""
+        if self.cycle:
+            return
+        if self._lets_go(live_bytes):
+            self.cycle, self._falls, self._longest = (
+                cycle,
+                self._falls + 1,
+                max(self._longest, len(self._steps)),
+            )
+            self._steps = [live_bytes]
+            return
         self._steps.append(live_bytes)
+        if len(self._steps) > RISES:
+            self.per_step, self.grown_steps = rise(self._steps, self._least_bytes), len(self._steps) + 1
+        if len(self._steps) > self._longest + RISES:  # It fell once, for another reason.
+            self.cycle = None
 
-    def epoch(self, live_bytes: int) -> None:
+    def epoch(self, live_bytes: int, steps: int) -> None:
+        """After one of that many steps, which was cut short."""
+        if not (self._epochs or self.cycle) and self._lets_go(live_bytes):
+            self.cycle = steps
         self._epochs.append(live_bytes)
+
+    def _lets_go(self, live_bytes: int) -> bool:
+        return self.per_step > 0 and live_bytes < self._steps[-1] - self.per_step
 
     def evaluation_batch(self, live_bytes: int, number: int, length: int) -> None:
         """`number` counts from 1. The second batch starts with the outputs of the first, so it does not tell."""
+        if number == 1:
+            self._earlier = self.evaluation_bytes, self.per_evaluation_batch
         self._evaluation = [*self._evaluation[: number - 1], live_bytes]
         each = rise(self._evaluation[1:], self._least_bytes, 2)
-        if each and each * (length - number) >= self.evaluation_bytes:
-            self.evaluation_bytes, self.per_evaluation_batch = each * (length - number), each
+        self.grows_in_evaluation = each >= WORTH_FOLLOWING_BYTES
+        self.evaluation_bytes, self.per_evaluation_batch = max(
+            self._earlier, (each * (length - number), each)
+        )
 
     @property
-    def per_step(self) -> int:
-        return rise(self._steps, self._least_bytes)
+    def is_unbounded(self) -> bool:
+        return self.per_step > 0 and self.cycle is None
 
     @property
     def may_grow(self) -> bool:
-        """Whether further steps would tell more."""
+        """Whether the few steps so far have all risen, or have fallen once, early."""
+        if self.cycle is not None:
+            return self.cycle == 0 and self._falls == 1 and self._longest <= 3 * RISES
         return len(self._steps) <= RISES and bool(
             rise(self._steps, self._least_bytes, len(self._steps) - 1 or 1)
         )
 
     @property
-    def is_kept(self) -> bool:
-        """Whether what the steps added is still there in the next epoch. It is taken to be until that has come."""
-        return not self._epochs or self._epochs[0] >= self._steps[-1]
-
-    @property
     def per_epoch(self) -> int:
-        return rise(self._epochs, self._least_bytes, 2)
+        """Too few epochs run to tell a leak from the heap's own changes."""
+        return rise(self._epochs, 1, 2) if self._least_bytes == 1 else 0
 
     @property
-    def may_grow_by_epoch(self) -> bool:
-        return len(self._epochs) < 2 or (
-            len(self._epochs) == 2 and bool(rise(self._epochs, self._least_bytes, 1))
-        )
+    def wants_epochs(self) -> bool:
+        sizes = [*self._steps[-1:], *self._epochs]
+        return len(sizes) < 2 or (len(self._epochs) < 3 and sizes[-1] > sizes[-2])

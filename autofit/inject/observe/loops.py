@@ -296,7 +296,7 @@ class Loop:
     def _goes_on(self, batches: Batches) -> bool:
         if self.plan.whole:
             return True
-        if batches.evaluated >= EVALUATION_BATCHES:
+        if not self.rest.wants_batches(batches.evaluated):
             return False
         if batches.loader.dataset is self._cut and not batches.given:
             self._seen.add("next epoch")

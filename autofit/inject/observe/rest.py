@@ -20,9 +20,9 @@ from autofit.errors import first_line
 from autofit.inject.events import Finished, Held, Note, Observations, Outlook
 from autofit.inject.observe.batches import ENDLESS
 from autofit.inject.observe.branches import Branches, script_frames
-from autofit.inject.observe.growth import Growth
+from autofit.inject.observe.growth import WORTH_FOLLOWING_BYTES, Growth
 from autofit.inject.observe.holders import Holders, Site, listed
-from autofit.inject.observe.observer import Observer
+from autofit.inject.observe.observer import EVALUATION_BATCHES, Observer
 from autofit.inject.sandbox.seal import Seal
 from autofit.nested import tensors_in
 from autofit.process.status import status_bytes
@@ -30,7 +30,7 @@ from autofit.sizes import GIB, MIB, format_size
 
 # As shares of the time that the command took to come this far, and at the least: how long further steps and epochs
 # run before their loops are left, and how long the whole rest may take.
-_STEPS_SHARE, _STEPS_S = 0.4, 2.0
+_STEPS_SHARE, _STEPS_S = 0.3, 1.5
 _WHOLE_SHARE, _WHOLE_S = 4.0, 60.0
 # The steps after the measured ones. In the first each branch's line comes, and in the second it is taken again.
 _FEWEST_STEPS = 2
@@ -43,8 +43,11 @@ class Rest:
     def __init__(self, observer: Observer, seal: Seal, started: float) -> None:
         self.observer, self.seal, self.plan, self._started = observer, seal, observer.plan, started
         self.has_begun = self.has_cut = False
-        self.device, self.ram = Growth(1 if observer.on_card else MIB), Growth(MIB)
-        self.branches = Branches(self._device_bytes, lambda: self.end(ran_to_end=True))
+        self.device, self.ram = (
+            Growth(1 if observer.on_card else MIB),
+            Growth(MIB if observer.computes else 1),
+        )
+        self.branches = Branches(self._device_bytes, lambda: self.end(ran_to_end=True), self._follows_growth)
         self.holders = Holders() if observer.on_card else None
         # The length of the whole run, and how many of its passes each of a trial's stands for.
         self.steps_per_epoch: int | None = None
@@ -55,8 +58,9 @@ class Rest:
         self.whole_evaluation = 0
         # False where the batches come from no loader, so that the largest is only known once all have come.
         self.knows_batches = True
-        self._steps = self._uncut_steps = self.epochs_run = self._stage_start = self._late_steps = 0
+        self._steps = self.epochs_run = self._stage_start = self._late_steps = 0
         self._late_at, self._steps_s = math.inf, _STEPS_S
+        self._evaluation_start = 0.0
         self._sites: list[Counter[Site]] = []
         self._growers: Counter[Site] = Counter()
         self._queues: list[Any] | None = None
@@ -75,11 +79,11 @@ class Rest:
         sizes = {self.device: self._device_bytes(), self.ram: self._ram_bytes()}
         for growth, size in sizes.items():
             if not self.has_cut:
-                growth.step(size)
+                growth.step(size, self.branches.last_period)
             elif starts_epoch:
-                growth.epoch(size)
+                growth.epoch(size, self.steps_per_epoch or 0)
         self.epochs_run += starts_epoch
-        self._uncut_steps += not self.has_cut
+        self.branches.last_period = 0
         if self.device.per_step or (starts_epoch and self.has_cut):
             self._find_growers()
         if self.has_begun:
@@ -89,6 +93,8 @@ class Rest:
 
     def evaluation_batch(self, number: int, length: int) -> None:
         before = self.device.evaluation_bytes
+        if number == 1:
+            self._evaluation_start = time.monotonic()
         for growth, size in ((self.device, self._device_bytes()), (self.ram, self._ram_bytes())):
             growth.evaluation_batch(size, number, number if length >= ENDLESS or self.plan.whole else length)
         if (
@@ -126,7 +132,7 @@ class Rest:
         if self.total_steps is None:
             turns, steps = self.branches.limits(frames)
             if self.steps_per_epoch is not None:
-                self.epochs = turns[0] if turns else self.epochs
+                self.epochs = turns[0] if turns else self.epochs or (1 if self.branches.loops == 1 else None)
                 steps += [self.epochs * self.steps_per_epoch] if self.epochs else []
             elif turns and not steps:  # The innermost may be that of the accumulation.
                 steps.append(math.prod(turns) // (self.micro_steps if turns[-1] == self.micro_steps else 1))
@@ -145,14 +151,32 @@ class Rest:
     def wants_steps(self) -> bool:
         """Whether the epoch is to go on. Growth is followed for a while, since a buffer stops growing when it is full."""
         steps = self._steps - self._stage_start
-        if self.plan.whole or steps < _FEWEST_STEPS or (self.branches.is_busy and steps < 2 * _FEWEST_STEPS):
-            return True
+        if self._follows_growth():
+            self._stage_start = self._steps - 1  # The branches have waited for this.
+        return (
+            self.plan.whole
+            or steps < _FEWEST_STEPS * (2 if self.branches.is_busy else 1)
+            or self._follows_growth()
+        )
+
+    def _follows_growth(self) -> bool:
         growths = () if self.has_cut else (self.device, self.ram)
-        return any(one.may_grow or (one.per_step and not self._is_late) for one in growths)
+        large = [one for one in growths if one.is_unbounded and one.per_step >= WORTH_FOLLOWING_BYTES]
+        return any(one.may_grow for one in growths) or bool(large and not self._is_late)
+
+    def wants_batches(self, evaluated: int) -> bool:
+        """Whether an evaluation is to go on."""
+        grows = self.device.grows_in_evaluation or self.ram.grows_in_evaluation
+        has_time = len(self.plan.ranks) == 1 and time.monotonic() < self._evaluation_start + self._steps_s
+        return self.plan.whole or evaluated < EVALUATION_BATCHES or (grows and has_time)
 
     @property
     def wants_epochs(self) -> bool:
-        return not self._is_late or self.branches.is_busy or (self.has_cut and self.device.may_grow_by_epoch)
+        return (
+            not self._is_late
+            or self.branches.is_busy
+            or (self.device.wants_epochs if self.has_cut else not self.epochs_run)
+        )
 
     def _steer(self, starts_epoch: bool) -> None:
         has_epochs = self.knows_batches and self.steps_per_epoch is not None
@@ -173,10 +197,12 @@ class Rest:
     def _ram_bytes(self) -> int:
         if not self.observer.on_card:
             return 0
-        untouched = ctypes.CDLL(None).virtual_host_bytes if self.plan.device == "virtual" else None
-        if untouched is not None:
-            untouched.restype = ctypes.c_size_t
-        return status_bytes(os.getpid(), "RssAnon") + (untouched() if untouched else 0)
+        if self.observer.computes:
+            return status_bytes(os.getpid(), "RssAnon")
+        # A virtual card's own memory is in RAM where it is touched, so only large tensors of the host's count.
+        untouched_bytes = ctypes.CDLL(None).virtual_host_bytes
+        untouched_bytes.restype = ctypes.c_size_t
+        return int(untouched_bytes())
 
     def _find_growers(self, anew: bool = False) -> None:
         if self.holders is None or self._growers:
@@ -194,11 +220,11 @@ class Rest:
         """What the skipped steps and epochs would add, and how."""
         epochs_left = max((self.epochs or 0) - self.epochs_run - 1, 0)
         if each := int(growth.per_step * self.scale):
-            last = self.total_steps if growth.is_kept else None
-            last = last or self.steps_per_epoch or self.total_steps or 0
-            seen_bytes = growth.per_step * (self._steps if growth.is_kept else self._uncut_steps + 1)
+            last = (self.total_steps or self.steps_per_epoch or 0) if growth.cycle is None else growth.cycle
+            seen_bytes = growth.per_step * self._grown_steps(growth)
             most_bytes = min(each * last, each * self._room() + seen_bytes)
-            return max(int(most_bytes) - seen_bytes, 0), f"{_amount(each)} a step"
+            is_named = each >= WORTH_FOLLOWING_BYTES and growth.cycle != 0 and self._room() == math.inf
+            return max(int(most_bytes) - seen_bytes, 0), f"{_amount(each)} a step" if is_named else None
         piling = self.branches.piling if growth is self.device else {}
         if piled := [(size, period, one.counts_epochs) for one, (size, period) in piling.items() if size]:
             lengths = {True: self.epochs or 0, False: self.total_steps or 0}
@@ -210,9 +236,15 @@ class Rest:
         if each := growth.per_epoch:
             each += growth.evaluation_bytes
             skipped_bytes = growth.evaluation_bytes * self.epochs_run
-            return each * epochs_left + skipped_bytes, f"{_amount(each)} an epoch"
+            return (
+                each * epochs_left + skipped_bytes,
+                f"{_amount(each)} an epoch" if each >= WORTH_FOLLOWING_BYTES else None,
+            )
         each = growth.per_evaluation_batch
         return 0, f"{_amount(each)} with each batch of the evaluation" if each >= MIB else None
+
+    def _grown_steps(self, growth: Growth) -> int:
+        return self._steps if growth.cycle is None else growth.grown_steps
 
     def _room(self) -> float:
         """For how many more steps a bounded queue takes tensors, if there is one."""
@@ -224,9 +256,7 @@ class Rest:
     def report(self, *, ran_to_end: bool = False) -> None:
         (unseen_bytes, words), (ram_bytes, ram_words) = map(self._unseen_bytes, (self.device, self.ram))
         has_skipped = self.branches.has_left_a_loop and not self.knows_batches
-        is_endless = bool(self.device.per_step) and not (
-            self.total_steps or self.steps_per_epoch or ran_to_end
-        )
+        is_endless = self.device.is_unbounded and not (self.total_steps or self.steps_per_epoch or ran_to_end)
         values = sys.modules.get("autofit.devices.virtual.values")
         took_all = ran_to_end and not (self.has_cut or self.branches.has_left_a_loop)
         outlook = Outlook(
@@ -236,7 +266,7 @@ class Rest:
             ran_to_end=ran_to_end,
             covers_all=not (has_skipped or is_endless or self.branches.missed),
             growth_bytes_per_step=int(self.device.per_step * self.scale),
-            grown_steps=int((self._steps if self.device.is_kept else self._uncut_steps + 1) / self.scale),
+            grown_steps=int(self._grown_steps(self.device) / self.scale),
             unseen_bytes=0 if took_all else unseen_bytes,
             unseen_evaluation_bytes=self.device.evaluation_bytes,
             unseen_ram_bytes=(0 if took_all else ram_bytes) + self.ram.evaluation_bytes,

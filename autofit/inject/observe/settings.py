@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from autofit.hooks.startup import wrap_when_imported
-from autofit.inject.batching.own_code import callers, is_own, is_own_frame
+from autofit.inject.batching.own_code import callers, is_own, is_own_frame, variables_of
 from autofit.inject.events import Setting
 from autofit.setup import OPTION
 
@@ -96,10 +96,10 @@ def _held(frame: FrameType) -> Iterator[Setting]:
     """From the outermost frame, which has the whole of a nested config."""
     seen: set[int] = set()
     for caller in reversed(list(callers(frame, set()))):
-        variables = dict(caller.f_locals)
+        variables = variables_of(caller)
         if is_own_frame(caller):
             code = caller.f_code
-            names = variables if caller.f_locals is caller.f_globals else code.co_varnames[: code.co_argcount]
+            names = variables if code.co_name == "<module>" else code.co_varnames[: code.co_argcount]
             yield from _flat({name: variables.get(name) for name in names}, "", 1)
         with suppress(Exception):
             variables = {**vars(variables["self"]), **variables}

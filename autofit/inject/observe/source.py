@@ -10,6 +10,8 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any, Literal
 
+from autofit.inject.batching.own_code import variables_of
+
 _COUNTER = re.compile(
     r"(.*_)?(steps?|iters?|iterations?|it|epochs?|updates?|batch(es)?)(_(num|no|idx|index|count|done))?"
 )
@@ -81,7 +83,7 @@ def value_of(node: ast.expr | None, frame: FrameType, default: Any = None) -> An
             return default
     with suppress(Exception):
         assert node is not None
-        return eval(compile(ast.Expression(node), "<autofit>", "eval"), frame.f_globals, dict(frame.f_locals))
+        return eval(compile(ast.Expression(node), "<autofit>", "eval"), frame.f_globals, variables_of(frame))
     return default
 
 
@@ -164,6 +166,18 @@ def loops_around(frame: FrameType) -> list[SourceLoop]:
                     )
 
     return list(walk(statements, None, True)) if (statements := _statements(frame.f_code)) else []
+
+
+def is_last_call(frame: FrameType) -> bool:
+    """Whether the frame has nothing left to do once the call that it is making returns."""
+    block = _statements(frame.f_code)
+    while block and _holds(block[-1], frame.f_lineno):
+        if not isinstance(block[-1], ast.If | ast.With):
+            return isinstance(block[-1], ast.Expr | ast.Return)
+        block = next(
+            (inner for inner in _blocks(block[-1]) if inner and _holds(inner[-1], frame.f_lineno)), []
+        )
+    return False
 
 
 def branches_of(code: CodeType, loops: list[SourceLoop]) -> list[Branch]:

@@ -46,8 +46,9 @@ class Seal:
     def close(self) -> bool:
         """Whether it holds. NCCL opens sockets whenever two cards first talk."""
         has_peers = self._plan.device == "cuda" and len(self._plan.ranks) > 1
-        if self.is_on or has_peers or not landlock_version() or not self._seal_this_process():
+        if self.is_on or has_peers or not landlock_version() or not refuse_sockets():
             return self.is_on
+        # The others come first, since a sealed process can no longer see them.
         others = {pid: parent for pid, parent in self._processes() if not self._mark(_TRAINS, pid).exists()}
         above, pid = set(), os.getppid()
         while pid in others:
@@ -64,7 +65,7 @@ class Seal:
         for pid in others:
             if pid in above or not (self._has_answered(pid) or _serves_training(pid)):
                 _send(pid, signal.SIGSTOP)
-        return True
+        return self._seal_this_process()
 
     def _has_answered(self, pid: int) -> bool:
         return self._mark(_SEALED, pid).exists() or not _link(pid, "exe")
