@@ -1,7 +1,8 @@
 """Run the benchmarks, each in a process of its own. Each prints its checks, with their figures and limits.
 
     python -m benchmarks --list
-    python -m benchmarks [NAME…] [--data FOLDER] [--environments FOLDER] [--sources FOLDER] [-- ARGUMENT…]
+    python -m benchmarks [NAME…] [--data FOLDER] [--environments FOLDER] [--programs FOLDER]
+                         [--sources FOLDER] [-- ARGUMENT…]
 
 With no name, all run. One whose folder is absent is skipped. Arguments after -- go to each benchmark.
 The exit status is 1 if any failed, 77 if all were skipped, and else 0.
@@ -22,6 +23,7 @@ HERE = Path(__file__).parent
 FOLDERS = {
     "data": "the published measurements and their models' configs, as docs/accuracy.md describes them",
     "environments": "the frameworks' virtual environments, which benchmarks/frameworks.py makes",
+    "programs": "public training programs, as benchmarks/programs.py describes them",
     "sources": "the unpacked source distributions of Axolotl and LLaMA-Factory",
 }
 _RUNS, _SHARDED, _PROGRAMS = (
@@ -51,6 +53,7 @@ BENCHMARKS = {
     "late-peaks": "late_peaks.py",
     "models": "coverage.py --models {data}/models",
     "planner": "planner.py",
+    "programs": "programs.py {programs}",
     "promise": "promise.py",
     "recipes": "recipes.py",
     "search": "search.py",
