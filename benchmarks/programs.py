@@ -52,15 +52,14 @@ def main() -> Iterator[Check]:
             with redirect_stderr(io.StringIO()):
                 result = autofit.find(command=command, gpu="4090", vram=budget, device="virtual", out=out)
             are_untouched.append(stamps(folder) == before)
-            own, best = result.trials[0], result.best
+            own = result.trials[0]
             runs.append(sum(not trial.whole_run for trial in result.trials))
             line = f"{folder.name}: {own.name} needs {format_size(own.vram_bytes)} of {budget}; {runs[-1]} runs; "
             try:
-                if best is None:
-                    raise ChildProcessError(result.advice[0])
+                best = result.best
                 run = [sys.executable, "-m", "autofit", "run", out]
                 true_bytes = on_card.train(run, folder, {}, result.budget).reserved_bytes + best.context_bytes
-            except ChildProcessError as error:
+            except (autofit.NothingFits, ChildProcessError) as error:
                 print(f"{line}{error}", flush=True)
                 held.append(False)
                 continue
@@ -70,7 +69,7 @@ def main() -> Iterator[Check]:
         error_share = best.vram_bytes / true_bytes - 1
         held.append(true_bytes <= result.budget.vram_bytes and abs(error_share) <= 0.03)
         sizes = f"stated {format_size(best.vram_bytes)}, trained in {format_size(true_bytes)} ({error_share:+.1%})"
-        print(f"{line}{best.name}; {sizes}; {best.reach}", flush=True)
+        print(f"{line}{best.label}; {best.recipe}; {sizes}; {best.reach}", flush=True)
     if held:
         yield at_least(
             "programs that train within the budget, and 3% of the figure", sum(held) / len(held), 0.9, ".0%"
