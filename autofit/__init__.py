@@ -10,10 +10,21 @@ from typing import TYPE_CHECKING, Any
 from autofit.errors import AutofitError, BadInput, NothingFits
 
 if TYPE_CHECKING:
-    from autofit.api.functions import estimate, find, load, sweep, verify
+    from autofit.api.functions import compare, estimate, find, load, sweep, verify
     from autofit.api.results import Result
 
-__all__ = ["AutofitError", "BadInput", "NothingFits", "Result", "estimate", "find", "load", "sweep", "verify"]
+__all__ = [
+    "AutofitError",
+    "BadInput",
+    "NothingFits",
+    "Result",
+    "compare",
+    "estimate",
+    "find",
+    "load",
+    "sweep",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -36,6 +36,11 @@ def repeated_blocks(module: Any) -> list[Any]:
     return list(dict.fromkeys(blocks))
 
 
+def is_expert_stack(module: Any, weight: Any) -> bool:
+    """Whether the module's weight has one matrix for each expert of a mixture."""
+    return bool(weight.dim() == 3 and "expert" in type(module).__name__.lower())
+
+
 def _weights(modules: list[Any]) -> int:
     return sum(getattr(one, "ds_numel", 0) or one.numel() for module in modules for one in _made(module))
 

@@ -26,6 +26,8 @@ class ModelFacts(Plain):
     largest_tensor: int = 0
     hidden_size: int | None = None
     positions: int | None = None
+    # As its config names them. Rotary positions run beyond that.
+    trained_positions: int | None = None
     layers: int | None = None
     # Two small layer counts from which the full depth can be extrapolated; none if layers are not alike.
     coarse_depths: tuple[int, ...] = ()
@@ -59,6 +61,8 @@ class ModelFacts(Plain):
     quantization_config: dict[str, Any] = field(default_factory=dict)
     # The share of the weights that bitsandbytes would quantise.
     quantisable: float = 1.0
+    # The share that is in stacked experts, which it would not.
+    expert_share: float = 0.0
     # The PEFT config of the adapter that training goes on from.
     adapter: dict[str, Any] | None = None
     # Whether a user's command has added adapters by itself.

@@ -32,6 +32,8 @@ PIN_FLAGS = (
     "kernels",
     "compile",
     "packing",
+    "mlp",
+    "experts",
 )
 
 
@@ -58,7 +60,12 @@ class Job(Frozen):
     headroom: float = 0.05
     task: str | None = None
     seq_len: Count | None = None
+    # Whether the length is to be the longest that fits.
+    longest: bool = False
     target_len: Count | None = None
+    # The length of the job, for its time. The data or a command's run tells the samples too.
+    epochs: Annotated[float, BeforeValidator(_not_a_switch), Field(gt=0, le=10**6)] | None = None
+    samples: Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, le=10**15)] | None = None
     # None where the user gave none: a search then trains 32, and an estimate does not accumulate.
     effective_batch: Annotated[Count, Field(le=2**20)] | Literal["any"] | None = None
     text_column: str | None = None
@@ -125,6 +132,8 @@ def make_job(model: str, options: Mapping[str, Any]) -> Job:
         elif key == "pin":
             for name, pinned in assignments(value, "--pin").items():
                 _add_pin(pins, key_name(name), pinned)
+        elif key == "seq_len" and _lower(value, key) == "max":
+            fields["longest"] = True
         elif key in ("vram", "ram") and "%" in str(value):
             fields[f"{key}_share"] = parse_share(value, flag_name(key))
         elif key in OPTIONS:
@@ -177,7 +186,7 @@ def _add_pin(pins: dict[str, tuple[str, ...]], key: str, value: object) -> None:
         raise BadInput(f"{key} is pinned twice, to {','.join(pins[key])} and to {','.join(words)}; keep one")
 
 
-def _names(value: object, flag: str) -> tuple[str, ...]:
+def names_of(value: object, flag: str) -> tuple[str, ...]:
     items = (
         value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
     )
@@ -190,7 +199,7 @@ def _names(value: object, flag: str) -> tuple[str, ...]:
 
 
 def _words(value: object, key: str) -> tuple[str, ...]:
-    return tuple(name.lower() for name in _names(value, flag_name(key)))
+    return tuple(name.lower() for name in names_of(value, flag_name(key)))
 
 
 def _headroom(value: object, flag: str) -> float:
@@ -254,13 +263,13 @@ _PARSERS: dict[str, Callable[[object, str], object]] = {
     "max_pixels": _pixels,
     "set": _overrides,
     "option": _roles,
-    "lora_targets": _names,
+    "lora_targets": names_of,
 }
 # Each option's field of Job, which has its name and then its unit.
 _FIELDS = {
     "set" if field == "overrides" else re.sub(r"_(bytes|s)$", "", field): field
     for field in Job.model_fields
-    if field not in ("model", "pins", "vram_share", "ram_share")
+    if field not in ("model", "pins", "vram_share", "ram_share", "longest")
 }
 OPTIONS = (*PIN_FLAGS, "pin", *_FIELDS)
 

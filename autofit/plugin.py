@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
-from autofit.blocks import live_models, repeated_blocks
+from autofit.blocks import is_expert_stack, live_models, repeated_blocks
 from autofit.errors import BadInput
 from autofit.facts import ModelFacts
 from autofit.setup import Setup, Value
@@ -26,7 +27,7 @@ else:
     Candidate = Any  # Strategies import it for their annotations, and the real one needs pydantic.
 
 __all__ = ["BadInput", "Candidate", "Context", "Option", "Recipe", "Setup", "Strategy", "Value", "When"]
-__all__ += ["live_models", "repeated_blocks"]
+__all__ += ["is_expert_stack", "live_models", "repeated_blocks"]
 
 Recipe = Mapping[str, Value]
 
@@ -171,6 +172,9 @@ class Strategy(ABC):
         `inputs` is a small batch. The weights may have no values, and other probes get the same model.
         """
         return None
+
+    def while_loading(self, value: Value, stack: ExitStack) -> None:  # noqa: B027
+        """Change how a model is loaded. `stack` closes once it is. Called for `setup.hooks[name]`, like `prepare`."""
 
     def prepare(self, value: Value, model: Any) -> None:  # noqa: B027
         """Change the loaded model. Called, wherever a model is loaded, for `setup.hooks[name]`."""

@@ -123,16 +123,18 @@ class Candidate(Figures):
     packed: bool = False
     epoch_s: float | None = None
     tokens_per_s: float | None = None
-    # The dry run's figures, beside a measurement.
     # For a command's run. How far its verdict holds, in words, and whether the script came to its end.
     reach: str | None = None
     ran_to_end: bool | None = None
+    # The optimizer steps of the whole script, where its run has told them.
+    total_steps: int | None = None
     # The lines that hold the most at the peak.
     holders: list[Holder] = []
     # What grows, in words. The peaks include that for the whole run.
     growth: str | None = None
     growth_bytes_per_step: int = 0
     full_at_step: int | None = None
+    # The dry run's figures, beside a measurement.
     predicted: Figures | None = None
     log: str | None = None
 
@@ -207,12 +209,20 @@ class Document(Frozen):
     workload: Workload
     parameters: int = 0
     data: DataProfile | None = None
+    # What the whole job trains on, counting each sample once for every epoch.
+    samples_in_all: int | None = None
     # The libraries that were sized. Empty for a command, which has its own.
     versions: dict[str, str] = {}
     notes: list[str] = []
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **self.model_dump(mode="json")}
+
+    def hours_of(self, candidate: Candidate) -> float | None:
+        """For the whole job's training steps."""
+        if not (self.samples_in_all and candidate.fits and candidate.speed):
+            return None
+        return (self.samples_in_all / candidate.speed + (candidate.compile_s or 0)) / 3600
 
 
 class EstimateResult(Document, Candidate):
@@ -226,6 +236,8 @@ class EstimateResult(Document, Candidate):
     skipped: dict[str, str] = {}
     # Keys of the user's config that are not in the figures, and cannot change the verdict.
     unaccounted: list[str] = []
+    # For the whole job, where its length is known.
+    hours: float | None = None
 
 
 class FittedConfig(Frozen):
@@ -286,6 +298,8 @@ class SearchResult(Document):
     rows: list[Row] = []
     # The number of the row that the user has chosen, which `best` and the winner's fields then stand for.
     row: int | None = None
+    # For the whole job with the winner, where its length is known.
+    hours: float | None = None
 
 
 class Point(Candidate):
@@ -296,6 +310,31 @@ class SweepTable(Document):
     points: list[Point]
     # For each numeric name: the largest value that fits, for each combination of the other names.
     largest: list[dict[str, Any]] = []
+
+
+class CardRow(Frozen):
+    """What a search finds for one number of one card."""
+
+    gpu: str
+    gpus: int
+    outcome: Outcome
+    reason: str | None = None
+    # The winner. None where nothing fits.
+    best: Candidate | None = None
+    seq_len: int | None = None
+    samples_per_s: float | None = None
+    hours: float | None = None
+    # For one card and one hour, and for the whole job, in the user's own currency.
+    price: float | None = None
+    cost: float | None = None
+    # Whether the speeds of this card's generation were fitted to published runs.
+    speed_is_fitted: bool = False
+
+
+class Comparison(Document):
+    """Its budget has only what all the rows share."""
+
+    rows: list[CardRow]
 
 
 def _checks(usage: Usage, budget: Budget) -> list[tuple[Outcome, str, int | None, int | None]]:

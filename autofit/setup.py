@@ -73,6 +73,8 @@ class Setup(Plain):
     packs: bool = False
     # False where a batch with no padding takes more memory than one with some, and so is the worst batch.
     pads: bool = True
+    # False where the weights shrink as they load, so that from_pretrained must not reserve a block for them first.
+    warms_up: bool = True
     # The samples whose predictions one evaluation piles up for compute_metrics: builtin/predictions.py.
     kept_predictions: int = 0
     # True where the model divides its loss by the labels of the whole step.

@@ -28,7 +28,7 @@ from autofit.setup import COMMAND_TASK, OWN_TASK, Builder, Workload
 from autofit.source import exists
 
 # Options that are not part of the Job, because they are objects or concern the output.
-_APART = "command model data config args emit batch loss_fn out json verbose vary measure"
+_APART = "command model data config args emit batch loss_fn out json verbose vary measure cards counts price"
 _NOT_FOR_BUILDERS = ("data", "task", "set", "adapter", "tokenizer", "max_pixels", "language")
 # These name a model's files, or change how it is loaded.
 _NOT_FOR_LOADED = ("set", "adapter", "emit", "random_weights")
@@ -58,6 +58,8 @@ class Call:
         if "tokenizer" in options:
             options["tokenizer"] = tokenizer_name(options["tokenizer"])
         own_code = _own_code(options) if "command" in takes else None
+        if "price" in takes:  # A comparison takes several of each.
+            options |= {"cards": options.pop("gpu", None), "counts": options.pop("gpus", 1)}
         apart = {name: options.pop(name) for name in _APART.split() if name in options}
         if extra := apart.keys() - {"model", "data", "batch", "loss_fn", "out", "json", "verbose", *takes}:
             raise BadInput(f"{sorted(extra)[0]} is not an option of this command")

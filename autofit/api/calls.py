@@ -11,6 +11,7 @@ from autofit.api import configs
 from autofit.api.call import Call
 from autofit.errors import AutofitError, BadInput, NothingFits, Unsupported
 from autofit.explain import effects
+from autofit.explain.advice import shorter_length
 from autofit.explain.results import explained
 from autofit.explain.why import why
 from autofit.hardware.machine import probe
@@ -25,6 +26,7 @@ from autofit.programs.user_settings import OwnSettings, as_they_stand
 from autofit.ranks import Ranks
 from autofit.result import Candidate, EstimateResult, SearchResult, SweepTable
 from autofit.search import sweep as sweeping
+from autofit.search.longest import at_longest
 from autofit.search.loop import Search
 from autofit.search.program import Program, Progress, ResolvedJob
 from autofit.search.space import is_same
@@ -40,6 +42,8 @@ from autofit.trial.runner import Runner
 def opened(call: Call, progress: Progress, *, searches: bool, frees_all: bool = False) -> Iterator[Program]:
     job, deadline = call.job, Deadline(call.job.timeout_s)
     resolve(job, probe(), runs_trials=False)  # Bad flags are refused before anything is fetched.
+    if job.epochs and not (job.samples or call.apart.get("data") is not None):
+        raise BadInput("--epochs needs the samples of an epoch; add --samples N")
     for key, words in job.pins.items():
         if len(words) > 1 and not searches:
             raise BadInput(
@@ -121,10 +125,10 @@ def _found(call: Call, progress: Progress, *, frees_all: bool) -> tuple[SearchRe
         for program in programs:
             try:
                 target, runner = program.target(call.job, wants_trials=True)
-                resolved = program.settle(call.job, target)
-                _require_verdict(resolved.program.why_no_verdict(resolved))
+                resolved = to_search(program, call.job, target, progress)
                 configs.check_expressible(resolved)
-                results.append(configs.with_fitted(call.job, resolved, _search(resolved, runner, progress)))
+                job = call.job.replace(seq_len=resolved.job.seq_len) if call.job.longest else call.job
+                results.append(configs.with_fitted(job, resolved, search(resolved, runner, progress)))
             except OutOfTime:
                 if not results:
                     raise
@@ -137,17 +141,25 @@ def _found(call: Call, progress: Progress, *, frees_all: bool) -> tuple[SearchRe
     return result, not is_as_asked and any(gpu.callers_bytes for gpu in target.gpus)
 
 
-def _search(resolved: ResolvedJob, runner: Runner | None, progress: Progress) -> SearchResult:
+def to_search(program: Program, job: Job, target: Target, progress: Progress) -> ResolvedJob:
+    resolved = program.settle(job, target)
+    _require_verdict(resolved.program.why_no_verdict(resolved))
+    return at_longest(resolved, progress, searches=True) if job.longest else resolved
+
+
+def search(
+    resolved: ResolvedJob, runner: Runner | None, progress: Progress, *, explains: bool = True
+) -> SearchResult:
     if runner is not None and (reason := runner.why_unusable()):
         if resolved.job.device == "cuda":
             raise AutofitError(reason)
         resolved, runner = resolved.with_note(f"Predicted only: {reason}."), None
     progress.status("Estimating recipes")
     for stage in resolved.program.stages(resolved, has_trials=runner is not None):
-        result = Search(stage, runner, progress, effects.recipes_for).run()
+        result = Search(stage, runner, progress, effects.recipes_for if explains else None).run()
         if result.best or result.stopped:
             break
-    result = explained(stage, result, progress)
+    result = explained(stage, result, progress) if explains else result
     for miss in result.candidates if result.best is None and result.stopped is None else ():
         if miss.ran_out:
             _require_verdict(stage.program.why_no_verdict(stage, miss))
@@ -179,6 +191,10 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
         resolved = program.settle(call.job, target)
         if reason := resolved.program.why_no_verdict(resolved):
             return EstimateResult(**resolved.document(), **vars(as_they_stand(resolved, reason)))
+        job = call.job
+        if job.longest:
+            resolved = at_longest(resolved, progress, searches=False)
+            job = job.replace(seq_len=resolved.job.seq_len, longest=False)
         run = _run_of_plain_recipe(resolved, runner, progress)
         if run.error:
             raise run.error
@@ -189,16 +205,16 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
             raise AutofitError(f"{call.job.model} cannot be estimated: {failure}")
         estimator.learn([run])
         (predicted,) = estimator.predict([recipe])
-        changes = effects.of_estimate(resolved, predicted, call.job) if predicted.breakdown else []
+        changes = effects.of_estimate(resolved, predicted, job) if predicted.breakdown else []
         remarks = resolved.program.remarks(resolved, run)
-        return EstimateResult(
+        result = EstimateResult(
             **resolved.document(remarks.notes),
             **vars(candidate),
             why=why(
                 resolved.budget,
                 candidate,
                 changes,
-                resolved.space.diagnoses(candidate),
+                [*resolved.space.diagnoses(candidate), *shorter_length(resolved, predicted)],
                 trains_few=resolved.space.whole_setup(recipe).peft is not None,
             ),
             effects=changes,
@@ -206,10 +222,13 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
             skipped=resolved.space.skipped,
             unaccounted=remarks.unaccounted,
         )
+        return result.replace(hours=result.hours_of(result))
 
 
 def sweep(call: Call, progress: Progress) -> SweepTable:
     varied = sweeping.parse_values(assignments(call.apart.get("vary", {}), "--vary"))
+    if call.job.longest:
+        raise BadInput("a sweep takes no --seq-len max; vary the length, or use `find` or `estimate`")
     measures = bool(call.apart.get("measure"))
     job = call.job.replace(predict=call.job.predict and not measures)
     # By the numbers of cards and of machines, which a sweep may vary.

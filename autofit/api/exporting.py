@@ -1,4 +1,4 @@
-"""Store a search or a sweep in a folder, so that neither it nor the result that is there gets lost."""
+"""Store a search, a sweep or a comparison in a folder, so that neither it nor the result that is there gets lost."""
 
 import os
 from collections.abc import Iterable
@@ -10,10 +10,26 @@ from typing import NamedTuple
 from autofit.api.rows import ROW_CONFIGS, row_configs
 from autofit.configs.redaction import without_secrets
 from autofit.export.command import copy_name, edited_configs
-from autofit.export.folder import ARGUMENTS, EXPORT_FILES, REPORT, RESULT, SWEEP_FILES, as_json, recipe_files
+from autofit.export.folder import (
+    ARGUMENTS,
+    COMPARISON_FILES,
+    EXPORT_FILES,
+    REPORT,
+    RESULT,
+    SWEEP_FILES,
+    as_json,
+    recipe_files,
+)
 from autofit.export.writing import check_writable, locked, manifest, unused_name, write_files
-from autofit.result import SearchResult, SweepTable
+from autofit.result import Comparison, SearchResult, SweepTable
 from autofit.setup import Setup
+
+Stored = SearchResult | SweepTable | Comparison
+TABLE_FILES = (*SWEEP_FILES, *COMPARISON_FILES)
+
+
+def files_of(table: SweepTable | Comparison) -> tuple[str, ...]:
+    return SWEEP_FILES if isinstance(table, SweepTable) else COMPARISON_FILES
 
 
 class Exported(NamedTuple):
@@ -30,8 +46,8 @@ class Destination:
         check_writable(self.folder, names)
         self._at_start = manifest(self.folder)
 
-    def export(self, document: SearchResult | SweepTable) -> Exported:
-        return self._search(document) if isinstance(document, SearchResult) else self._sweep(document)
+    def export(self, document: Stored) -> Exported:
+        return self._search(document) if isinstance(document, SearchResult) else self._table(document)
 
     def _search(self, result: SearchResult) -> Exported:
         from autofit.report.page import report_page
@@ -64,20 +80,24 @@ class Destination:
             if texts := row_configs(result, folder):
                 files[ROW_CONFIGS], modes[ROW_CONFIGS] = texts, reduce(and_, modes.values(), 0o666)
             # The configs that the search wrote for its winner are not the chosen row's.
-            stale = [name for name in manifest(folder) if result.row and name not in SWEEP_FILES]
+            stale = [name for name in manifest(folder) if result.row and name not in TABLE_FILES]
             names = tuple(dict.fromkeys([*EXPORT_FILES, *files, *stale]))
             notes += write_files(folder, files, names, keep_earlier=holds_recipe and not why, modes=modes)
         return Exported(folder, notes)
 
-    def _sweep(self, table: SweepTable) -> Exported:
-        from autofit.report.sweep_files import as_csv, as_png
+    def _table(self, table: SweepTable | Comparison) -> Exported:
+        from autofit.report import comparison, sweep_files
 
-        contents: tuple[str | bytes, ...] = (as_json(table.to_dict()), as_csv(table), as_png(table))
-        files, document = dict(zip(SWEEP_FILES, contents, strict=True)), SWEEP_FILES[0]
+        kind, forms = ("sweep", sweep_files) if isinstance(table, SweepTable) else ("comparison", comparison)
+        names, contents = (
+            files_of(table),
+            (as_json(table.to_dict()), forms.as_csv(table), forms.as_png(table)),
+        )
+        files, document = dict(zip(names, contents, strict=True)), names[0]
         with locked(self.folder):
-            why = "Another sweep finished first" if self._has_changed(document) else None
+            why = f"Another {kind} finished first" if self._has_changed(document) else None
             folder, notes = self._place(why)
-            notes += write_files(folder, files, SWEEP_FILES, keep_earlier=self._holds(document) and not why)
+            notes += write_files(folder, files, names, keep_earlier=self._holds(document) and not why)
         return Exported(folder, notes)
 
     def _holds(self, name: str) -> bool:

@@ -8,18 +8,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, Unpack
 
-from autofit.api import calls, checking
+from autofit.api import calls, checking, comparing
 from autofit.api.call import Call, given_builder, tokenizer_name, with_builder
-from autofit.api.exporting import Destination
+from autofit.api.exporting import Destination, Stored
 from autofit.api.keywords import Keywords, SearchKeywords, showing
-from autofit.api.results import Estimate, Result, Sweep, exported
+from autofit.api.results import Cards, Estimate, Result, Sweep, exported
 from autofit.api.rows import with_row_configs
 from autofit.errors import AutofitError
-from autofit.export.folder import SWEEP_FILES, read_export
+from autofit.export.folder import COMPARISON_FILES, SWEEP_FILES, read_export
 from autofit.job import make_job
 from autofit.library_types import Tokenizer, Trainer
 from autofit.report.live import showing_progress
-from autofit.result import SearchResult, SweepTable
 from autofit.setup import OWN_TASK
 from autofit.source import exists, locate_tokenizer
 from autofit.trial.caller import Caller
@@ -50,7 +49,7 @@ def find(model: Model | None = None, **options: Unpack[SearchKeywords]) -> Resul
     return Result(result, copy.copy(call.apart.get("args")))
 
 
-def _export(document: SearchResult | SweepTable, destination: Destination) -> None:
+def _export(document: Stored, destination: Destination) -> None:
     """An exception here would take the result with it."""
     try:
         exported(document, destination)
@@ -77,6 +76,20 @@ def sweep(
     if destination:
         _export(table, destination)
     return Sweep(table)
+
+
+def compare(model: Model | None = None, **options: Any) -> Cards:
+    """The best recipe on each card of `gpu=[...]` and each count of `gpus=[...]`. It takes `find`'s keywords.
+
+    `price` has what one card costs for an hour, as in {"4090": 0.4}. `samples` and `epochs` give the job's length.
+    """
+    call = Call.of(model, options, takes=[*comparing.TAKES, "args", "command"])
+    destination = Destination(out, COMPARISON_FILES) if (out := call.apart.get("out")) else None
+    with showing_progress() as progress:
+        comparison = comparing.compare(call, progress)
+    if destination:
+        _export(comparison, destination)
+    return Cards(comparison)
 
 
 def verify(

@@ -28,14 +28,18 @@ class Keywords(TypedDict, total=False):
     """The share of both budgets that is kept free. Default: "5%"."""
     task: str | None
     """Default: from the model and the data."""
-    seq_len: int | None
-    """The most tokens in a sample."""
+    seq_len: int | str | None
+    """The most tokens in a sample, or "max" for the longest that fits."""
     target_len: int | None
     """The most tokens in a target, for seq2seq."""
     effective_batch: int | str | None
     """Samples per optimizer step, or "any". A search's default: 32, or that of your own settings."""
     data: Any
     """A file, a folder, a Hub dataset or a `datasets.Dataset` to size for."""
+    samples: int | None
+    """In an epoch, for the job's time. Default: those of `data`."""
+    epochs: float | None
+    """For the job's time. Default: 1."""
     text_column: str | None
     """The data's text or chat column."""
     loss_on: str | None
@@ -88,6 +92,10 @@ class Keywords(TypedDict, total=False):
     """Either "off" or "on"."""
     packing: Pin
     """Either "off" or "on"."""
+    mlp: Pin
+    """Either "standard" or "tiled"."""
+    experts: Pin
+    """Either "16bit" or "4bit"."""
     pin: Mapping[str, Any] | Sequence[str] | str | None
     """Any option that `autofit doctor` lists, by its name."""
     option: Mapping[str, str] | Sequence[str] | str | None

@@ -11,7 +11,7 @@ from typing import Any
 import optuna
 
 from autofit.api import running
-from autofit.api.exporting import Destination
+from autofit.api.exporting import Destination, Stored
 from autofit.api.rows import with_row
 from autofit.builtin.base import require_builder, trainable_of
 from autofit.builtin.handover import Handover
@@ -25,7 +25,7 @@ from autofit.hardware.machine import Machine, probe
 from autofit.hardware.nvml import visible
 from autofit.hardware.resolve import freest
 from autofit.process import launch
-from autofit.result import Candidate, Document, SearchResult, SweepTable
+from autofit.result import Candidate, Comparison, Document, SearchResult, SweepTable
 from autofit.search.study import study_of
 from autofit.setup import COMMAND_TASK, OWN_TASK
 from autofit.source import require_weights
@@ -73,6 +73,18 @@ class Sweep(_View):
         return exported(self._table, Destination(folder))
 
 
+class Cards(_View):
+    """The `rows` of a comparison."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        super().__init__(comparison)
+        self._comparison = comparison
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Write compare.json, compare.csv and compare.png."""
+        return exported(self._comparison, Destination(folder))
+
+
 class Result(_View):
     """A search: `best`, `candidates`, `trials` and `advice`."""
 
@@ -108,7 +120,7 @@ class Result(_View):
         return notebook_table(self._result)
 
 
-def exported(document: SearchResult | SweepTable, destination: Destination) -> Path:
+def exported(document: Stored, destination: Destination) -> Path:
     folder, notes = destination.export(document)
     for note in notes:
         warnings.warn(note, stacklevel=3)

@@ -42,6 +42,7 @@ def with_row(result: SearchResult, number: object) -> SearchResult:
         by_hand=row.by_hand,
         command=typed_command(result.workload, row.setup),
         notes=row.notes,
+        hours=result.hours_of(candidate),
         configs=[row.config.replace(best=candidate)] if row.config else [],
     )
     check_trusted(chosen, Path(f"row {index + 1}"))

@@ -146,8 +146,10 @@ def _facts(workload: Workload, task: Task, adapter: Adapter | None) -> tuple[Mod
         positions = workload.seq_len + images.count * (images.tokens + images.tags)
         numbers += [images.tokens, images.values, positions]
     layers, notes = facts.layers, layers_notes(model, config)
+    positions_limit, _ = position_limit(config) or (None, "")
     facts = facts.replace(
-        positions=None if is_rotary(config) else (position_limit(config) or (None,))[0],
+        positions=None if is_rotary(config) else positions_limit,
+        trained_positions=positions_limit,
         coarse_depths=_coarse_depths(workload, plain, layers, facts.parameters) if layers else (),
         dimensions=tuple(
             sorted({*facts.dimensions, *(number for number in numbers if number not in (0, layers))})

@@ -15,10 +15,11 @@ from autofit.builtin.task_choice import require_same_task
 from autofit.data.labels import Classes
 from autofit.description import Description
 from autofit.devices.base import Device
-from autofit.inject import one_row
+from autofit.inject import apply, one_row
 from autofit.job import Job
 from autofit.models import adapter, language, loading, quantization
 from autofit.models.config import load_config
+from autofit.registry import installed
 from autofit.setup import Setup, Workload
 from autofit.tasks import Task, get_task
 from autofit.tasks.base import model_classes
@@ -66,7 +67,8 @@ class TrainableTask(Trainable):
 
     def load(self, setup: Setup, device: Device) -> Any:
         self._is_loaded = True
-        model = loading.load_model(self.workload, setup, copy.deepcopy(self.config), device)
+        with apply.while_loading(setup, installed(setup.hooks)):
+            model = loading.load_model(self.workload, setup, copy.deepcopy(self.config), device)
         if device.computes and self.task.has_target:
             language.prompt_model(model, self.processor, self.workload)
         return model

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from autofit.api import calls, checking, running
+from autofit.api import calls, checking, comparing, running
 from autofit.api.call import Call
-from autofit.api.exporting import Destination
+from autofit.api.exporting import TABLE_FILES, Destination, Stored, files_of
 from autofit.api.rows import with_row, with_row_configs
 from autofit.cli.invocation import Invocation
 from autofit.errors import INTERRUPTED, AutofitError, BadInput, NothingFits, Unsupported
-from autofit.export.folder import EXPORT_FILES, REPORT, RESULT, SWEEP_FILES
+from autofit.export.folder import COMPARISON_FILES, EXPORT_FILES, REPORT, RESULT, SWEEP_FILES
 from autofit.export.stored import read_stored
 from autofit.export.trust import check_trusted
 from autofit.export.writing import edited_files
@@ -21,10 +21,11 @@ from autofit.process.nodes import is_spare_process
 from autofit.report import terminal, text
 from autofit.report.live import showing_progress
 from autofit.report.words import printable
-from autofit.result import Document, SearchResult, SweepTable
+from autofit.result import Comparison, Document, SearchResult, SweepTable
 
 DOES_NOT_FIT = NothingFits.exit_status
 Options = dict[str, Any]
+_TABLES = {SWEEP_FILES[0]: "sweep", COMPARISON_FILES[0]: "comparison"}
 
 
 def _print(
@@ -35,8 +36,8 @@ def _print(
         return
     verbose, place = bool(options.get("verbose")), str(folder) if folder else None
     terminal.show(document, text.stdout(), place, verbose=verbose, data=options.get("data"))
-    if folder and isinstance(document, SweepTable):
-        text.emit(text.stdout(), text.unwrapped(f"\nWrote {', '.join(SWEEP_FILES)} to {folder}"))
+    if folder and isinstance(document, SweepTable | Comparison):
+        text.emit(text.stdout(), text.unwrapped(f"\nWrote {', '.join(files_of(document))} to {folder}"))
 
 
 def _say(message: str) -> None:
@@ -54,7 +55,7 @@ def _destination(call: Call, names: tuple[str, ...]) -> Destination:
 
 
 def _export_and_print(
-    document: SearchResult | SweepTable,
+    document: Stored,
     place: Destination,
     options: Mapping[str, Any],
     invocation: Invocation,
@@ -73,7 +74,9 @@ def _export_and_print(
         _print(document, options, invocation, folder)
 
 
-def _status(document: SearchResult | SweepTable) -> int:
+def _status(document: Stored) -> int:
+    if isinstance(document, Comparison):
+        return 0 if any(row.best for row in document.rows) else DOES_NOT_FIT
     fits = document.best if isinstance(document, SearchResult) else any(one.fits for one in document.points)
     return 0 if fits else DOES_NOT_FIT
 
@@ -125,32 +128,36 @@ def _stored_path(options: Options) -> Path:
     """The document that DIR stands for. A folder may hold a search and a sweep, so a file's name is taken too."""
     if options["command"] is not None:
         raise BadInput("this command reads an export and runs nothing; leave out -- COMMAND")
-    path, sweep = Path(options["folder"]).expanduser(), SWEEP_FILES[0]
-    if path.name in (RESULT, sweep) and path.is_file():
+    path, names = Path(options["folder"]).expanduser(), (RESULT, *_TABLES)
+    if path.name in names and path.is_file():
         return path
-    return path / sweep if (path / sweep).is_file() and not (path / RESULT).is_file() else path / RESULT
+    return next((path / name for name in names if (path / name).is_file()), path / RESULT)
 
 
 def show(options: Options, invocation: Invocation) -> int:
     path = _stored_path(options)
-    folder, sweep = path.parent, path.parent / SWEEP_FILES[0]
-    if path == sweep:
-        _print(table := read_stored(path, SweepTable), options, invocation, folder)
+    folder = path.parent
+    if path.name in _TABLES:
+        table = read_stored(path, SweepTable) if path.name in SWEEP_FILES else read_stored(path, Comparison)
+        _print(table, options, invocation, folder)
         return _status(table)
     result = read_stored(path, SearchResult)
     check_trusted(result, folder)  # It prints code to paste.
     _print(result, options, invocation, folder)
-    if edited := [name for name in edited_files(folder) if name not in (RESULT, REPORT, *SWEEP_FILES)]:
+    if edited := [name for name in edited_files(folder) if name not in (RESULT, REPORT, *TABLE_FILES)]:
         _say(f"These figures are from before your edits to {', '.join(edited)}.")
-    if sweep.is_file():
-        _say(f"The folder also holds a sweep: autofit show {shell_path(str(sweep))}")
+    for name, kind in _TABLES.items():
+        if (folder / name).is_file():
+            _say(f"The folder also holds a {kind}: autofit show {shell_path(str(folder / name))}")
     return _status(result)
 
 
 def export(options: Options, invocation: Invocation) -> int:
     path = _stored_path(options)
     if path.name != RESULT:
-        raise BadInput(f"{path} is a sweep, which has no recipes to export; search with the flags of its row")
+        raise BadInput(
+            f"{path} is a {_TABLES[path.name]}, which has no recipes to export; search with the flags of its row"
+        )
     if options["row"] is None:
         shown = f"autofit show {shell_path(str(path.parent))}"
         raise BadInput(f"--row is missing; give a number from the table that `{shown}` prints")
@@ -167,6 +174,15 @@ def sweep(options: Options, invocation: Invocation) -> int:
         table = calls.sweep(call, progress)
     _export_and_print(table, destination, call.apart, invocation)
     return _status(table)
+
+
+def compare(options: Options, invocation: Invocation) -> int:
+    call = _call(options, invocation, comparing.TAKES)
+    destination = _destination(call, COMPARISON_FILES)
+    with showing_progress() as progress:
+        comparison = comparing.compare(call, progress)
+    _export_and_print(comparison, destination, call.apart, invocation)
+    return _status(comparison)
 
 
 def doctor(options: Options, invocation: Invocation) -> int:

@@ -15,7 +15,8 @@ _LINKS = ("nvlink", "pcie", "pcie3", "pcie4", "pcie5")
 def completions(flag: str, typed: str, *, is_list: bool) -> list[str]:
     """Whole words that start with what is typed. In a comma list, the last value is completed."""
     if flag == "gpu":
-        return _cards(typed)
+        head, comma, last = typed.rpartition(",")
+        return [f"{head}{comma}{card}" for card in _cards(last)]
     head, comma, _ = typed.rpartition(",") if is_list else ("", "", "")
     words = (f"{head}{comma}{value}" for value in _values(flag) if value not in head.split(","))
     return [word for word in words if word.startswith(typed)]

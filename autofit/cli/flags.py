@@ -25,10 +25,12 @@ _SHARED: list[Flag] = [
     ("headroom", "SHARE", "Kept free of both budgets. Default: 5%."),
     # Workload.
     ("task", "NAME", "Such as dpo or embedding. Default: from the model and the data."),
-    ("seq_len", "N", "Default: from --data, or else 1024."),
+    ("seq_len", "N|max", "max is the longest that fits. Default: from --data, or else 1024."),
     ("target_len", "N", "For seq2seq. Default: 128."),
     ("effective_batch", "N|any", "Samples per optimizer step. A search's default: 32."),
     ("data", "SOURCE", "Size for this file, folder or Hub dataset."),
+    ("samples", "N", "In an epoch, for the job's time. Default: those of --data."),
+    ("epochs", "N", "For the job's time. Default: 1."),
     ("text_column", "NAME", "The data's text or chat column."),
     ("loss_on", "WHICH", "Tokens of a dialogue to score: assistant (default) or all."),
     ("language", "NAME", "For Whisper, such as de. For NLLB or mBART, SOURCE,TARGET."),
@@ -52,6 +54,8 @@ _SHARED: list[Flag] = [
     ("kernels", "LIST", "standard, liger"),
     ("compile", "LIST", "off, on"),
     ("packing", "LIST", "off, on"),
+    ("mlp", "LIST", "standard, tiled"),
+    ("experts", "LIST", "16bit, 4bit"),
     ("pin", "NAME=VALUE", "Any option that `doctor` lists. Repeatable."),
     ("option", "ROLE=NAME", "Your command's option for batch, accumulation, eval-batch or checkpointing."),
     ("stock", None, "Only recipes that config files and from_pretrained can say."),
@@ -72,7 +76,7 @@ _SHARED: list[Flag] = [
     VERBOSE,
     JSON,
 ]
-_REPEATABLE = ("set", "pin", "option", "config", "vary")
+_REPEATABLE = ("set", "pin", "option", "config", "vary", "price")
 
 
 def _shared(*left_out: str) -> list[Flag]:
@@ -84,7 +88,14 @@ ESTIMATE = [CONFIG, *_shared("out", "prefer", "max_trials", "random_weights")]
 SWEEP = [
     ("vary", "NAME=V1,V2", "A pin, a length or a config key. Repeatable."),
     ("measure", None, "Run a trial at each point."),
-    *_shared("prefer", "max_trials"),
+    *_shared("prefer", "max_trials", "samples", "epochs"),
+]
+COMPARE = [
+    ("gpu", "NAMES", "The cards, such as t4,4090,A100-80GB. Required."),
+    ("gpus", "COUNTS", "How many of each, such as 1,2,4. Default: 1."),
+    ("price", "CARD=PER_HOUR", "What one such card costs you. Repeatable."),
+    CONFIG,
+    *_shared("gpu", "gpus", "vram", "verbose"),
 ]
 VERIFY: list[Flag] = [
     TRUST,

@@ -88,9 +88,10 @@ _add("find", "Search, rank and export.", MODEL, flags.FIND)
 _add("estimate", "Predict one recipe and explain its memory.", MODEL, flags.ESTIMATE)
 _add("verify", "Run an export under its budgets, here or on a virtual GPU.", FOLDER, flags.VERIFY)
 _add("run", _RUN, FOLDER.replace(default=None, annotation=Annotated[str | None, _FOLDER]), flags.RUN)
-_add("show", "Print a stored search or sweep again.", FOLDER, flags.SHOW)
+_add("show", "Print a stored search, sweep or comparison again.", FOLDER, flags.SHOW)
 _add("export", "Export another row of a search's table.", FOLDER, flags.EXPORT)
 _add("sweep", "Memory and speed across values.", MODEL, flags.SWEEP)
+_add("compare", "The best recipe on each of several cards, with hours and cost.", MODEL, flags.COMPARE)
 _add("doctor", "What this machine has, and which strategies it can run.", None, flags.DOCTOR)
 
 

@@ -10,14 +10,14 @@ from autofit.hardware.cards import all_cards
 from autofit.hardware.resolve import resolve
 from autofit.job import Job, as_flag
 from autofit.plugin import Recipe
-from autofit.result import Candidate, SearchResult, Usage, judge, load_ratio
+from autofit.result import Candidate, SearchResult, judge, load_ratio
 from autofit.search import ranking
+from autofit.search.longest import ROUGHLY, SHORTEST, bisected, is_beyond_any_length, longest_for
 from autofit.search.loop import Search, with_remedies
 from autofit.search.program import Progress, ResolvedJob
 from autofit.search.space import METHOD, is_same
 from autofit.sizes import GIB, MIB, format_size
 
-SHORTEST_LENGTH = 16
 GPU_COUNTS = (2, 4, 8)
 # Advice leaves this much room, so that the search which it starts does not hang by a thread.
 MARGIN = 1.03
@@ -44,6 +44,12 @@ def advise(resolved: ResolvedJob, result: SearchResult, misses: Sequence[Candida
         lines[0] += f" Without --stock, {fit.label} fits (predicted)."
     changes = (*adviser.unpinned(), *adviser.shorter(), *adviser.larger(misses), *adviser.more_gpus())
     return lines + [f"{flags}: then {candidate.label} fits (predicted)" for flags, candidate in changes]
+
+
+def shorter_length(resolved: ResolvedJob, miss: Candidate) -> list[str]:
+    """For a recipe that does not fit, and that the user may prefer to keep."""
+    length = longest_for(resolved, miss, ROUGHLY) if miss.ran_out and resolved.estimator.is_exact else None
+    return [f"With --seq-len {length}, {miss.name} fits as it is (predicted)."] if length else []
 
 
 def _held_by_others(resolved: ResolvedJob, nearest: Candidate) -> str | None:
@@ -109,26 +115,14 @@ class _Adviser:
                 return
 
     def shorter(self) -> Iterator[tuple[str, Candidate]]:
-        """Bisect the length, to about a sixteenth of it."""
-        low, high, budget = SHORTEST_LENGTH, self.resolved.workload.seq_len, self.resolved.budget
-        # No length changes what loading takes, or the weights and the optimizer's state.
-        loading = self.nearest.phases.get("load", Usage())
-        if load_ratio(loading, budget) > 1 or (self.nearest.state_bytes or 0) > (
-            budget.vram_limit_bytes or math.inf
-        ):
-            return
-        fit = self._check(self.job.replace(seq_len=low), self.nearest.recipe) if high > low else None
-        while fit is not None and high - low > max(low // 16, SHORTEST_LENGTH):
-            middle = (
-                max(int(math.sqrt(low * high)) // SHORTEST_LENGTH, low // SHORTEST_LENGTH + 1)
-                * SHORTEST_LENGTH
-            )
-            if longer := self._check(self.job.replace(seq_len=middle), self.nearest.recipe):
-                low, fit = middle, longer
-            else:
-                high = middle
-        if fit is not None:
-            yield f"--seq-len {low}", fit
+        def fit_at(length: int) -> Candidate | None:
+            return self._check(self.job.replace(seq_len=length), self.nearest.recipe)
+
+        high = self.resolved.workload.seq_len
+        if high > SHORTEST and not is_beyond_any_length(self.resolved, self.nearest) and fit_at(SHORTEST):
+            length = bisected(fit_at, SHORTEST, high, ROUGHLY)
+            if fit := fit_at(length):
+                yield f"--seq-len {length}", fit
 
     def larger(self, misses: Sequence[Candidate]) -> Iterator[tuple[str, Candidate]]:
         """For the nearest miss on each side, the budget that it needs."""

@@ -20,6 +20,7 @@ RESULT, SCRIPT, REPORT, ACCELERATE = "result.json", "train.py", "report.html", "
 RECIPE, REQUIREMENTS = "recipe.py", "requirements.txt"
 EXPORT_FILES = (RESULT, ARGUMENTS, DEEPSPEED, PEFT, SCRIPT, RECIPE, REQUIREMENTS, REPORT, ACCELERATE)
 SWEEP_FILES = ("sweep.json", "sweep.csv", "sweep.png")
+COMPARISON_FILES = ("compare.json", "compare.csv", "compare.png")
 
 
 def as_json(value: Any) -> str:

@@ -23,6 +23,7 @@ _OLDEST_TRANSFORMERS, _FOR_SHARDS_AND_PACKING = "4.57", "5.17"
 # torch's own keywords, which transformers passes on whatever its version.
 _TORCH_KEYWORDS = {"use_reentrant", "preserve_rng_state", "determinism_check", "debug", "early_stop"}
 _OF_THE_SEARCH = {name for name in vars(Strategy) if callable(getattr(Strategy, name))} - {
+    "while_loading",
     "prepare",
     "attach",
 }
@@ -80,7 +81,7 @@ def recipe_source(result: SearchResult) -> str:
         fields["launcher"] = _literal(launcher_source())
     if workload.in_memory:
         fields["in_memory"] = _literal(True)
-    is_recent = setup.fsdp is not None or setup.packs
+    is_recent = setup.fsdp is not None or setup.packs or not setup.warms_up
     values = {
         "seq_len": workload.seq_len if task is None or task.has_length else None,
         "env": LOADING_ENV | setup.env,
@@ -101,6 +102,7 @@ def recipe_source(result: SearchResult) -> str:
     holds = {
         "setup.framework": setup.framework,
         "setup.shards_while_loading": setup.shards_while_loading,
+        "not setup.warms_up": not setup.warms_up,
         "setup.deepspeed is not None": setup.deepspeed,
         "value == LEAN_ZERO": setup.deepspeed,
         "value != LEAN_ZERO": not setup.deepspeed,

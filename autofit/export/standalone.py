@@ -22,7 +22,7 @@ from autofit.errors import BadInput
 from autofit.export.edits import with_edits
 from autofit.export.relocate import moved
 from autofit.hub import snapshot
-from autofit.inject.apply import before_loading, start
+from autofit.inject.apply import before_loading, start, while_loading
 from autofit.inject.in_place import as_if_loaded_with
 from autofit.models.adapter import fill_adapter
 from autofit.models.pretrained import ACCESS_KEYWORDS, Pretrained
@@ -143,4 +143,5 @@ class Standalone:
             pretrained = pretrained._replace(overrides={**pretrained.overrides, key: overrides[key]})
             setattr(config, key, overrides.pop(key))
         before_loading()
-        return pretrained.load(self.setup, config, self.device, **overrides)
+        with while_loading(self.setup, self.strategies):
+            return pretrained.load(self.setup, config, self.device, **overrides)

@@ -55,6 +55,16 @@ def before_loading() -> None:
         )
 
 
+def while_loading(setup: Setup, strategies: Mapping[str, Strategy]) -> ExitStack:
+    """To be around from_pretrained. `strategies` are those of the Setup's hooks."""
+    with ExitStack() as stack:
+        if not setup.warms_up:
+            replace("transformers.modeling_utils:caching_allocator_warmup", lambda *_: None, stack)
+        for name, strategy in strategies.items():
+            strategy.while_loading(setup.hooks[name], stack)
+        return stack.pop_all()
+
+
 def loading_keywords(wanted: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of from_pretrained: a Setup's `model`, over those that the caller gives."""
     import transformers

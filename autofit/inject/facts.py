@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from autofit import registry
+from autofit.blocks import is_expert_stack
 from autofit.errors import first_line
 from autofit.facts import ModelFacts
 from autofit.hooks.upstream import lookup
@@ -78,8 +79,12 @@ def describe_model(model: Any) -> ModelFacts:
     parts = [
         (name, child) for name, child in model.named_children() if next(child.parameters(), None) is not None
     ]
+    experts = [
+        one for part in modules for one in part.parameters(recurse=False) if is_expert_stack(part, one)
+    ]
     return facts.replace(
         from_transformers=True,
+        expert_share=sum(map(_count, experts)) / max(facts.parameters, 1),
         model_type=config.model_type,
         hidden_size=getattr(text, "hidden_size", None),
         layers=getattr(config if config.is_encoder_decoder else text, "num_hidden_layers", None),

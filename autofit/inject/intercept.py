@@ -105,9 +105,10 @@ def install(changes: Changes, stack: ExitStack | None = None) -> None:
 
     def load(original: Any, *args: Any, **keywords: Any) -> Any:
         apply.before_loading()
-        return original(*args, **apply.loading_keywords(changes.setup.model, keywords))
+        with apply.while_loading(changes.setup, registry.from_sources(changes.sources)):
+            return original(*args, **apply.loading_keywords(changes.setup.model, keywords))
 
-    if changes.setup.model or changes.setup.deepspeed:
+    if changes.setup.model or changes.setup.deepspeed or changes.setup.hooks:
         when_imported("transformers.modeling_utils", lambda _: apply.wrap_loading(load, stack))
 
 

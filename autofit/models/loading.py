@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from autofit.blocks import is_expert_stack
 from autofit.devices.base import Device
 from autofit.hub import restore_hub_id
 from autofit.inject import apply, sharding
@@ -28,7 +29,7 @@ def load_model(workload: Workload, setup: Setup, config: Any, device: Device) ->
     is_fp8, place = quantization.method(config) == "fp8", first_place(setup, device.name)
     model = skeleton(workload, setup, config)
     restore_hub_id(model, workload.model, workload.revision)
-    if (card := device.budget.card) and place != "cpu" and not setup.shards_while_loading:
+    if (card := device.budget.card) and place != "cpu" and setup.warms_up and not setup.shards_while_loading:
         # from_pretrained takes one block of the model's size, and frees it for the weights to land in.
         size = sum(
             tensor.numel() * _bits(tensor) / 8 if _bits(tensor) else tensor.nbytes
@@ -92,12 +93,16 @@ def materialise(model: Any, device: torch.device, loaded: Callable[[Any, Any], N
             else:
                 own_dtype = dtype if _bits(getattr(module, "weight", None)) else old.dtype
                 values = torch.zeros(old.shape, dtype=own_dtype, device=device)
+                if is_expert_stack(module, values):  # They may be quantised before the model is initialised.
+                    values.normal_(std=0.02)
                 # from_pretrained also lets those train that the model froze, such as Whisper's positions.
                 new = torch.nn.Parameter(values, requires_grad=own_dtype.is_floating_point)
             del values
             if loaded is not None:
                 loaded(module, new)
-            made[id(old)] = old, new
+            module.register_parameter(name, new)  # As from_pretrained does, so that hooks see it.
+            made[id(old)] = old, getattr(module, name)
+            del new
         module._parameters[name] = made[id(old)][1]
     for module in model.modules():
         for name, buffer in module._buffers.items():

@@ -19,9 +19,11 @@ from autofit.description import SampleLengths
 from autofit.devices.fake import triton_kernels
 from autofit.facts import ModelFacts
 from autofit.hardware.budget import Budget
+from autofit.hardware.cards import Card, Measured
 from autofit.models.config import config_at_depth
 from autofit.predict.dry_run import fixed_ram, kept_dry_run
 from autofit.setup import BATCH_ARGUMENTS, Setup, Workload
+from autofit.sizes import GIB
 from autofit.trace import padding
 from autofit.trace.base import WINDOWS, Place, Trace
 from autofit.trace.epoch import SHARES, Epoch, MicroSteps
@@ -90,7 +92,7 @@ def estimate(
                 deepspeed={"zero_optimization": {"sub_group_size": max(int(weights * share), 1)}}
             )
         with triton_kernels.chunks_in_multiples_of(prime, setup):
-            trace = kept_dry_run(trainable, shrunk, budget, steps=1)
+            trace = kept_dry_run(trainable, shrunk, _of_its_generation(budget), steps=1)
         trace = padding.padded(trace) if adds_masks else trace
         pinned.append(_pinned_sizes(trace))
         device, host = (_peaks(trace, on_card, prime, factors, budget.gpus) for on_card in (True, False))
@@ -121,6 +123,25 @@ def estimate(
             peaks[_PASSES] += sizes * trainable.workload.seq_len**2
         rows += (peaks + fixed[side]).tolist()
     return [*rows, np.maximum(far[2] + reach * (far[2] - near[2]), far[2]).tolist()]
+
+
+def _of_its_generation(budget: Budget) -> Budget:
+    """So that cards share their traces. Within a generation, those differ only in some kernels' scratch memory."""
+    if (card := budget.card) is None:
+        return budget
+    rates = dict.fromkeys(
+        ("fp32_tflops", "tf32_tflops", "half_tflops", "bandwidth_gbs", "pcie_gbs", "link_gbs"), 1
+    )
+    typical = Card(
+        name=f"sm_{card.capability[0]}",
+        capability=(card.capability[0], 0),
+        box_gb=1024,
+        memory_bytes=1024 * GIB,
+        context_bytes=0,
+        measured=Measured(workspace_share=card.measured.workspace_share),
+        **rates,
+    )
+    return budget.replace(card=typical, gpu=typical.name, link=None)
 
 
 def _speedups(trace: Trace, hardware: Hardware, prime: int, epochs: Sequence[Epoch]) -> Floats:

@@ -27,7 +27,7 @@ from autofit.trace.epoch import Shape
 
 # The first step allocates the optimizer's state. The second stands for all later ones.
 STEPS = 2
-_KEPT_TRACES = 64
+_KEPT_TRACES = 192
 # Measured on a CPU with a tiny model: the resident size of a training process and of torchrun, and what
 # bitsandbytes and the CUDA build of torch add to a process.
 PROCESS_BYTES = 500 * MIB

@@ -12,7 +12,7 @@ _COLUMNS = ("evidence", "outcome", *_FIGURES, "reason", "ran_on")
 _MOST_IN_LEGEND = 14
 
 
-def _cell(value: object) -> object:
+def cell(value: object) -> object:
     """A spreadsheet runs text that starts like a formula."""
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if is_formula else value
@@ -21,9 +21,9 @@ def _cell(value: object) -> object:
 def as_csv(table: SweepTable) -> str:
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     columns = (*_COLUMNS, "data_samples_per_s", "epoch_s") if table.data else _COLUMNS
-    writer.writerow(map(_cell, [*table.points[0].values, *columns]))
+    writer.writerow(map(cell, [*table.points[0].values, *columns]))
     for point in table.points:
-        writer.writerow(map(_cell, [*point.values.values(), *(getattr(point, name) for name in columns)]))
+        writer.writerow(map(cell, [*point.values.values(), *(getattr(point, name) for name in columns)]))
     return text.getvalue()
 
 
@@ -45,9 +45,9 @@ def as_png(table: SweepTable) -> bytes:
     figure = Figure(figsize=(11, 4.6), layout="constrained")
     memory, speed = figure.subplots(1, 2)
     for label, line in lines.items():
-        xs = [point.values[along] if numeric[along] else _plain(point.values[along]) for point in line]
+        xs = [point.values[along] if numeric[along] else plain(point.values[along]) for point in line]
         sizes = [((point.vram_bytes if on_card else point.ram_bytes) or 0) / GIB for point in line]
-        memory.plot(xs, sizes, marker="o", label=_plain(label))
+        memory.plot(xs, sizes, marker="o", label=plain(label))
         speed.plot(xs, [point.speed for point in line], marker="o")
     name = "VRAM" if on_card else "RAM"
     limit = table.budget.vram_limit_bytes if on_card else table.budget.ram_limit_bytes
@@ -56,7 +56,7 @@ def as_png(table: SweepTable) -> bytes:
     evidence = "measured" if any(point.evidence == "measured" for point in points) else "predicted"
     for axes, title in ((memory, f"{name}, GB"), (speed, "samples per second")):
         is_virtual = axes is memory and any(point.ran_on == "virtual-gpu" for point in points)
-        axes.set(xlabel=_plain(along), ylabel=f"{title} ({'virtual GPU' if is_virtual else evidence})")
+        axes.set(xlabel=plain(along), ylabel=f"{title} ({'virtual GPU' if is_virtual else evidence})")
         if numeric[along] and min(distinct[along]) > 0:
             axes.set_xscale("log", base=2)
             axes.set_xticks(distinct[along], [str(value) for value in distinct[along]])
@@ -68,11 +68,11 @@ def as_png(table: SweepTable) -> bytes:
         axes.grid(alpha=0.25)
     if 0 < len(memory.get_legend_handles_labels()[0]) <= _MOST_IN_LEGEND:
         figure.legend(loc="outside right center", fontsize="small", frameon=False)
-    figure.suptitle(_plain(f"{job_words(table).split(' (')[0]} on {table.budget.describe()}"))
+    figure.suptitle(plain(f"{job_words(table).split(' (')[0]} on {table.budget.describe()}"))
     figure.savefig(image := io.BytesIO(), format="png", dpi=110)
     return image.getvalue()
 
 
-def _plain(text: object) -> str:
+def plain(text: object) -> str:
     """matplotlib reads dollar signs as mathematics."""
     return str(text).replace("$", r"\$")

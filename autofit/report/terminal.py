@@ -12,13 +12,14 @@ from rich.table import Table
 from autofit.explain import holders
 from autofit.hardware.budget import Budget
 from autofit.phrases import pace, shell_path, signed
-from autofit.report import changes, words
+from autofit.report import changes, comparison, words
 from autofit.report.memory_bars import one_bar, stepped_bars
 from autofit.report.text import WIDTH, emit, indented, line, table_of, unwrapped
 from autofit.report.words import size_words
 from autofit.result import (
     FOLDER,
     Candidate,
+    Comparison,
     Document,
     Effect,
     EstimateResult,
@@ -47,6 +48,8 @@ def show(
             emit(console, *_next_steps(document, folder, verbose, data))
     elif isinstance(document, SweepTable):
         emit(console, *_sweep(document))
+    elif isinstance(document, Comparison):
+        emit(console, *comparison.as_lines(document))
     elif isinstance(document, EstimateResult):
         emit(console, *_estimate(document, verbose))
     elif isinstance(document, Candidate):
@@ -197,14 +200,15 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
             yield line(f"{candidate.label}: {candidate.reason}{log}", "yellow")
         elif candidate.fits and best and number > 1:
             yield from map(line, _beside_the_winner(result, number, candidate, verbose))
-    if ram := words.ram_words({number: fit for number, fit in numbered.items() if fit.fits}, result.budget):
+    if ram := words.ram_words(
+        {f"#{number}": fit for number, fit in numbered.items() if fit.fits}, result.budget
+    ):
         yield line(ram, "yellow")
     for flag, reason in result.skipped.items():
         if "import" in reason or "installed" in reason or flag.startswith("strategy"):
             yield line(f"Skipped {flag}: {reason}.", "dim")
     if best is not None:
-        if data := words.data_words(result, best):
-            yield line(data)
+        yield from map(line, filter(None, [words.data_words(result, best), words.time_words(result, best)]))
         yield from (stepped_bars if verbose else one_bar)(best, result.budget)
         yield from map(line, filter(None, [holders.growth_words(best)]))
         yield from _holders(best, verbose) if verbose else ()
@@ -251,11 +255,10 @@ def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]
     yield from map(line, remedy)
     if result.log:
         yield line(f"The log is {result.log}")
-    if ram := words.ram_words({1: result}, result.budget):
+    if ram := words.ram_words({"it": result}, result.budget):
         yield line(ram, "yellow")
     yield from list(_heading(result))[:-1]
-    if data := words.data_words(result, result):
-        yield line(data)
+    yield from map(line, filter(None, [words.data_words(result, result), words.time_words(result, result)]))
     if result.ran and result.phases:
         yield ""
         yield _phases(result)

@@ -13,6 +13,7 @@ from autofit.report import changes, script
 from autofit.result import FOLDER, Candidate, Document, Figures, SearchResult
 from autofit.setup import COMMAND_TASK, OWN_TASK
 from autofit.sizes import GIB, MIB, format_size
+from autofit.trace.timing import is_fitted
 
 # More than most desktops have.
 _MUCH_RAM_BYTES = 32 * GIB
@@ -76,7 +77,7 @@ def outcome_words(candidate: Candidate) -> str:
 
 def duration_words(seconds: float) -> str:
     return (
-        f"{seconds:.0f} s"
+        f"{max(seconds, 1):.0f} s"
         if seconds < 120
         else f"{seconds / 60:.0f} min"
         if seconds < 7200
@@ -84,16 +85,44 @@ def duration_words(seconds: float) -> str:
     )
 
 
-def job_words(document: Document) -> str:
+def _count_words(count: int) -> str:
+    if count < 100_000:
+        return f"{count:,} weights"
+    return f"{count / 1e9:.1f}B" if count >= 999_500_000 else f"{count / 1e6:.3g}M"
+
+
+def sureness(document: Document, unfitted: Sequence[str]) -> str:
+    """How far a predicted speed can be trusted. `unfitted` are cards of a generation with no published run."""
+    # docs/accuracy.md has the figure, from the fit that leaves each model out.
+    text = "Speed is predicted, and was within 22% in nine of ten published runs of language models."
+    if document.workload.task == COMMAND_TASK:
+        text = "Speed is predicted from the kernels alone, so a slow data loader makes it too high."
+    if unfitted:
+        text += f" It was never fitted to the generation of the {' or the '.join(unfitted)}, and may be far off there."
+    return text
+
+
+def time_words(document: Document, candidate: Candidate) -> str | None:
+    """The whole job's, where that is more than the data's line says."""
+    hours, card = document.hours_of(candidate), document.budget.card
+    if hours is None or (document.data and document.data.samples == document.samples_in_all):
+        return None
+    text = f"Training on all {document.samples_in_all:,} samples takes {duration_words(hours * 3600)}"
+    if candidate.evidence == "measured" or card is None:
+        return f"{text}, at the {candidate.evidence} speed."
+    return f"{text}. {sureness(document, [] if is_fitted(card) else [card.name])}"
+
+
+def job_words(document: Document, *, with_length: bool = True) -> str:
     workload, count = document.workload, document.parameters
-    parts = [f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"] if count else []
+    parts = [_count_words(count)] if count else []
     if workload.task == COMMAND_TASK:
         if workload.seq_len:
             parts.append(f"up to {workload.seq_len} tokens")
         return f"{workload.model} ({', '.join(parts)})" if parts else workload.model
     if workload.task != OWN_TASK:
         parts.append(workload.task)
-    if workload.task not in ("image-classification", "speech-seq2seq"):
+    if with_length and workload.task not in ("image-classification", "speech-seq2seq"):
         parts.append(f"{workload.seq_len} tokens")
     if workload.target_len:
         parts.append(f"targets of {workload.target_len}")
@@ -140,11 +169,11 @@ def least_loss(result: SearchResult) -> Candidate | None:
     return min((fit for fit in result.candidates if fit.fits), key=lambda fit: fit.lossy_cost, default=None)
 
 
-def ram_words(fits: Mapping[int, Candidate], budget: Budget) -> str | None:
+def ram_words(fits: Mapping[str, Candidate], budget: Budget) -> str | None:
     """Where RAM has no budget, a great need for it is pointed out."""
     needs = [
-        f"{f'#{number}' if len(fits) > 1 else 'it'} needs {size_words(fit.ram_bytes)}"
-        for number, fit in fits.items()
+        f"{name if len(fits) > 1 else 'it'} needs {size_words(fit.ram_bytes)}"
+        for name, fit in fits.items()
         if budget.ram_bytes is None and (fit.ram_bytes or 0) > _MUCH_RAM_BYTES
     ]
     return f"No --ram given, so RAM is not judged: {', '.join(needs)} of it." if needs else None

@@ -112,7 +112,7 @@ class History:
         remarks = resolved.program.remarks(resolved, self.run_of(best.recipe) if best else None)
         if best is None:
             notes = [*notes, *remarks.notes, *(self.space.suggestions(ranked[0]) if ranked else ())]
-        return SearchResult(
+        result = SearchResult(
             **resolved.document(rows[0].notes if best else notes),
             best=best,
             candidates=ranked,
@@ -126,6 +126,7 @@ class History:
             by_hand=remarks.by_hand,
             unaccounted=remarks.unaccounted,
         )
+        return result.replace(hours=best and result.hours_of(best))
 
     def _row(self, fit: Candidate, notes: Sequence[str]) -> Row:
         run = self.run_of(fit.recipe)

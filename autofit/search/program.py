@@ -146,6 +146,21 @@ class ResolvedJob:
     def with_note(self, note: str) -> ResolvedJob:
         return replace(self, target=replace(self.target, notes=(*self.target.notes, note)))
 
+    def at_length(self, seq_len: int) -> ResolvedJob:
+        return self.program.resolve(self.job.replace(seq_len=seq_len, longest=False), self.target)
+
+    @property
+    def samples_in_all(self) -> int | None:
+        """What the whole job trains on, counting each sample once for every epoch. None where nothing tells."""
+        data, known = self.description.data, self.known
+        if samples := self.job.samples or (data and data.samples):
+            return round(samples * (self.job.epochs or 1))
+        if known and known.candidate.total_steps:
+            return known.candidate.total_steps * self.budget.ranks.effective_batch(
+                *known.observations.setup.batch
+            )
+        return None
+
     def trial(self, recipe: Recipe, workload: Workload) -> Trial:
         """`workload` is the job's, as `Runner.with_weights` gives it."""
         return Trial(
@@ -168,6 +183,7 @@ class ResolvedJob:
             "workload": self.workload,
             "parameters": self.description.facts.parameters,
             "data": self.description.data,
+            "samples_in_all": self.samples_in_all,
             "versions": {} if self.known else library_versions(),
             "notes": list(
                 dict.fromkeys([*self.target.notes, *self.description.notes, *self.space.notes, *notes])

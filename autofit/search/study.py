@@ -84,7 +84,9 @@ def study_of(runs: Sequence[Candidate], budget: Budget) -> optuna.Study:
 def study_key(job: Job, target: Target, machine: Machine, *program: object) -> str:
     """The same for searches whose runs are each other's. `program` is whatever tells the program from others."""
     hardware = machine.cpu_name, machine.cores, machine.ram_total_bytes, [gpu.uuid for gpu in target.gpus]
-    return key_of(job.replace(model="", max_trials=None, timeout_s=None), hardware, *program)
+    return key_of(
+        job.replace(model="", max_trials=None, timeout_s=None, epochs=None, samples=None), hardware, *program
+    )
 
 
 def store(key: str | None, run: Run, budget: Budget) -> None:

@@ -89,6 +89,11 @@ def generation(capability: tuple[int, int]) -> str:
     return next((name for name, first in firsts.items() if capability >= first), "volta")
 
 
+def is_fitted(card: Card) -> bool:
+    """Whether any of the published runs was on its generation."""
+    return (7, 0) <= card.capability < (10, 0)
+
+
 def expected_rates(card: Card) -> Measured:
     """What `autofit doctor --test` should find, going by the table of cards."""
     card, efficiency = _as_rates(card.replace(measured=Measured()), EFFICIENCY[generation(card.capability)])

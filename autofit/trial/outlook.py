@@ -38,6 +38,7 @@ def with_outlook(candidate: Candidate, record: Record, budget: Budget) -> Candid
     return candidate.replace(
         reach=_reach(outlook, candidate.ran_on == "virtual-gpu"),
         ran_to_end=outlook.ran_to_end,
+        total_steps=outlook.total_steps,
         growth=outlook.growth,
         growth_bytes_per_step=each,
         full_at_step=full_at_step,

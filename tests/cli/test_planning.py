@@ -1,0 +1,80 @@
+"""Comparing cards, the longest length, and the job's time."""
+
+import csv
+import json
+
+import model_configs
+import pytest
+
+import autofit
+
+PINS = {"method": "lora", "checkpointing": "off", "loss": "standard", "optimizer": "adamw", "zero": 0}
+PINS |= {"offload": "none", "attention": "sdpa", "effective_batch": 4, "predict": True}
+FLAGS = [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in PINS.items()]
+
+
+@pytest.fixture
+def model(tmp_path):
+    return model_configs.write("deep", tmp_path)
+
+
+@pytest.mark.slow
+def test_each_row_is_the_winner_of_that_cards_search(model, command, tmp_path):
+    job = [*FLAGS, "--precision=bf16", "--samples=100000", "--epochs=2", "--fsdp=off"]
+    shown = command("compare", model, *job, "--gpu=t4,4090,5090", "--gpus=1,2", "--price=4090=0.5", "--out=out")
+    rows = json.loads((tmp_path / "out/compare.json").read_text())["rows"]
+    assert shown.status == 0
+    assert [(row["gpu"], row["gpus"]) for row in rows[:3]] == [("T4", 1), ("T4", 2), ("RTX 4090", 1)]
+    assert (rows[0]["outcome"], "no bf16" in rows[0]["reason"]) == ("unsupported", True)
+    two = rows[3]
+    alone = autofit.find(model, gpu="4090", gpus=2, precision="bf16", fsdp="off", samples=200_000, **PINS)
+    assert (two["best"]["recipe"], two["samples_per_s"]) == (alone.best.recipe, alone.best.samples_per_s)
+    assert two["hours"] == alone.hours == pytest.approx(200_000 / two["samples_per_s"] / 3600)
+    assert (two["cost"], rows[4]["cost"]) == (pytest.approx(two["hours"] * 2 * 0.5), None)
+    assert "never fitted to the generation of the RTX 5090" in shown.words
+    with open(tmp_path / "out/compare.csv") as file:
+        assert float(list(csv.DictReader(file))[3]["cost"]) == two["cost"]
+    assert (tmp_path / "out/compare.png").read_bytes().startswith(b"\x89PNG")
+    assert command("show", "out").out == shown.out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["compare"], "name the cards"),
+        (["compare", "--gpu=t4", "--price=4090=1"], "which --gpu does not name"),
+        (["compare", "--gpu=t4", "--price=t4=$1"], "is no price"),
+        (["compare", "--gpu=t4", "--price=t4=nan"], "is no price"),
+        (["compare", "--gpu=t4", "--gpus=1,x"], "--gpus 'x'"),
+        (["estimate", "--gpu=t4", "--epochs=3"], "add --samples"),
+        (["sweep", "--gpu=t4", "--vary=batch-size=1,2", "--seq-len=max"], "takes no --seq-len max"),
+    ],
+)
+def test_bad_input_is_named(model, command, words, message):
+    ended = command(words[0], model, *words[1:])
+    assert (ended.status, message in ended.err) == (2, True), ended.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [autofit.find, autofit.estimate])
+def test_the_longest_length_fits_and_a_tenth_more_does_not(model, function):
+    job = {**PINS, "gpu": "4090", "vram": "2GB", "precision": "bf16", "batch_size": 1}
+    longest = function(model, seq_len="max", **job)
+    length = longest.workload.seq_len
+    assert 16 < length < 4096
+    assert getattr(longest, "best", longest).fits
+    with pytest.raises(autofit.NothingFits, match="--seq-len"):
+        _ = autofit.find(model, seq_len=int(length * 1.1), **job).best
+
+
+def test_the_longest_length_stops_at_the_models_own(model):
+    longest = autofit.estimate(model, seq_len="max", gpu="h100")
+    assert (longest.workload.seq_len, longest.fits) == (4096, True)
+    assert "the model's config allows no more" in " ".join(longest.notes)
+
+
+@pytest.mark.slow
+def test_an_estimate_that_does_not_fit_names_a_length_that_does(model):
+    job = {"gpu": "4090", "vram": "2GB", "method": "lora", "precision": "bf16"}
+    (advice,) = [line for line in autofit.estimate(model, seq_len=4096, **job).why if "--seq-len" in line]
+    assert autofit.estimate(model, seq_len=advice.split()[2].rstrip(","), **job).fits
