@@ -3,7 +3,7 @@
 import os
 import shlex
 
-from autofit.sizes import format_size
+from autofit.sizes import MIB, format_size
 
 # A breakdown's kinds, where the key is not the name.
 KIND_NAMES = {
@@ -20,12 +20,14 @@ KIND_NAMES = {
 
 
 def signed(size_bytes: int) -> str:
+    if abs(size_bytes) < MIB:
+        return "no change"
     return ("−" if size_bytes < 0 else "+") + format_size(abs(size_bytes))
 
 
 def pace(speed_ratio: float) -> str:
     if abs(speed_ratio - 1) < 0.03:
-        return "no faster"
+        return "as fast"
     return f"{speed_ratio - 1:.0%} faster" if speed_ratio > 1 else f"{1 - speed_ratio:.0%} slower"
 
 

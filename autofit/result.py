@@ -179,6 +179,8 @@ class Effect(Frozen):
 
     label: str
     flags: str
+    # The labels of the other choices that those flags bring along.
+    brings: list[str] = []
     # Changes to the peak of live tensors on the device, and to RAM.
     memory_bytes: int
     ram_bytes: int

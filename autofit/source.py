@@ -27,6 +27,8 @@ from autofit.hub import (
 exists = os.path.exists
 # Where transformers keeps further chat templates, and sentence-transformers its modules.
 _TOKENIZER_PLACES = ("*", "additional_chat_templates/*", "[0-9]*_*/*")
+_STARTS = {".py": "python ", ".sh": "bash ", ".ipynb": ""}
+_OWN_COMMAND = "put your command after --, as in `autofit -- python train.py`"
 
 
 @dataclass(frozen=True)
@@ -152,6 +154,12 @@ def _locate(model: str, revision: str | None) -> Source:
     path = Path(model).expanduser()
     if not model.strip():
         raise BadInput("the model's name is empty; give a Hub id, a folder or a config.json")
+    if (start := _STARTS.get(path.suffix)) is not None and not path.is_dir():
+        raise BadInput(
+            f"{model} is a program, which goes after --, as in `autofit -- {start}{shlex.quote(model)}`"
+        )
+    if "out of memory" in model.lower():
+        raise BadInput(f"that is an error's message. To fit the training that printed it, {_OWN_COMMAND}")
     if not exists(path):
         if _is_meant_as_path(model):
             raise BadInput(f"there is no file or folder {model}")
@@ -163,7 +171,9 @@ def _locate(model: str, revision: str | None) -> Source:
     if path.is_file():
         return Source(str(path), _read_config(path), has_weights=False)
     if not (path / "config.json").is_file():
-        raise BadInput(f"{model} has no config.json; give the folder of a whole transformers model")
+        raise BadInput(
+            f"{model} has no config.json; give the folder of a whole transformers model. For any other, {_OWN_COMMAND}"
+        )
     files = [file for file in sorted(path.iterdir()) if file.name in WEIGHT_FILES or file.suffix == ".py"]
     is_whole = any(file.name in WEIGHT_FILES for file in files)
     return Source(str(path), _read_config(path / "config.json"), is_whole, file_stamp(*files))
@@ -242,7 +252,9 @@ def _download(model: str, name: str, revision: str | None) -> Path:
 def _read_config(path: Path) -> dict[str, Any]:
     config = read_document(path, "model config")
     if "model_type" not in config:
-        raise BadInput(f"{path} has no model_type, so it is not the config of a transformers model")
+        raise BadInput(
+            f"{path} has no model_type, so it is not the config of a transformers model. For any other, {_OWN_COMMAND}"
+        )
     return config
 
 
@@ -257,7 +269,8 @@ def _hub_config(model: str, revision: str | None) -> Path:
         if _is_not_on_the_hub(error):
             raise BadInput(
                 f"{model} is no folder here, and the Hub has no config.json for it; "
-                "check the spelling, or run `hf auth login` if it is private"
+                "check the spelling, or run `hf auth login` if it is private. "
+                f"For a model that is not from transformers, {_OWN_COMMAND}"
             ) from None
         raise BadInput(
             f"{model} is not in the local cache, and {_cause(model, error)}, or give a folder that holds its config.json"

@@ -25,10 +25,13 @@ class Precision(Strategy):
         bf16, fp16 = (When.ALWAYS, When.ON_REQUEST) if native_bf16 else (When.ON_REQUEST, When.ALWAYS)
         # Norms and sums stay in fp32, so somewhat over half is left. Tensor cores at least double the speed.
         half = partial(Option, unavailable=no_bf16, leaves={"activations": 0.6}, slowdown=0.5)
-        overflows, rounds = "16-bit arithmetic that can overflow", "no fp32 copy, so small updates are lost"
+        overflows, rounds = (
+            "the arithmetic has 16 bits, and can overflow",
+            "no fp32 copy, so small updates are lost",
+        )
         return [
             Option("fp32", label="fp32"),
-            half("bf16", bf16, "16-bit arithmetic", cost=2, label="bf16", is_expected=True),
+            half("bf16", bf16, "the arithmetic has 16 bits", cost=2, label="bf16", is_expected=True),
             half("fp16", fp16, overflows, cost=3, unavailable=no_fp16, label="fp16"),
             half("pure-bf16", When.ON_REQUEST, rounds, cost=30, label="pure bf16"),
         ]

@@ -1,8 +1,12 @@
 """QLoRA: LoRA on a model whose linear layers are stored in 4 bits (NF4, by bitsandbytes)."""
 
+from dataclasses import replace
+
 from autofit.plugin import Context, Option, Recipe, Setup, Value
 
 from .lora import Lora
+
+_GIVES_UP = "only adapters train, on {}weights rounded to 4 bits"
 
 
 class Qlora(Lora):
@@ -23,7 +27,7 @@ class Qlora(Lora):
         return [
             Option(
                 "qlora",
-                gives_up=f"only adapters train, on {share}weights rounded to 4 bits",
+                gives_up=_GIVES_UP.format(share),
                 cost=200,
                 needs=("peft", "bitsandbytes"),
                 unavailable=reason,
@@ -33,6 +37,9 @@ class Qlora(Lora):
                 slowdown=1.2,
             )
         ]
+
+    def beside(self, option: Option, recipe: Recipe) -> Option:
+        return replace(option, gives_up=_GIVES_UP.format("")) if recipe.get("experts") == "4bit" else option
 
     def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
         is_4_bit = setup.model.get("quantization_config", {}).get("load_in_4bit")

@@ -28,7 +28,7 @@ class QuantisedExperts(Strategy):
             Option(
                 "4bit",
                 When.MEMORY_BINDS,
-                "the experts are rounded to 4 bits too, and get no adapters",
+                "the experts are among those, and get no adapters",
                 cost=10,
                 needs=("bitsandbytes",),
                 unavailable=reason,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -31,6 +31,7 @@ from autofit.search.loop import Search
 from autofit.search.program import Program, Progress, ResolvedJob
 from autofit.search.space import is_same
 from autofit.setup import OWN_TASK, Workload
+from autofit.sizes import format_size
 from autofit.source import locate, locate_tokenizer
 from autofit.trial.caller import Caller
 from autofit.trial.launchers import CommandLauncher
@@ -143,7 +144,11 @@ def _found(call: Call, progress: Progress, *, frees_all: bool) -> tuple[SearchRe
 
 def to_search(program: Program, job: Job, target: Target, progress: Progress) -> ResolvedJob:
     resolved = program.settle(job, target)
-    _require_verdict(resolved.program.why_no_verdict(resolved))
+    if reason := resolved.program.why_no_verdict(resolved):
+        own = _without_verdict(resolved, reason)
+        size = format_size(own.vram_bytes or own.ram_bytes or 0) + (" VRAM" if own.vram_bytes else " RAM")
+        figures = f". Without counting that, {own.name} takes {size} (predicted)" if own.breakdown else ""
+        _require_verdict(reason + figures)
     return at_longest(resolved, progress, searches=True) if job.longest else resolved
 
 
@@ -164,6 +169,15 @@ def search(
         if miss.ran_out:
             _require_verdict(stage.program.why_no_verdict(stage, miss))
     return result
+
+
+def _without_verdict(resolved: ResolvedJob, reason: str) -> Candidate:
+    """The user's own recipe, with its figures where those mean something."""
+    if resolved.program.has_figures(resolved):
+        with suppress(BadInput):
+            (own,) = resolved.estimator.predict([resolved.space.plain()])
+            return own.replace(outcome="unsupported", reason=reason)
+    return as_they_stand(resolved, reason)
 
 
 def _require_verdict(why_not: str | None) -> None:
@@ -190,7 +204,7 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
         target, runner = program.target(call.job, wants_trials=False)
         resolved = program.settle(call.job, target)
         if reason := resolved.program.why_no_verdict(resolved):
-            return EstimateResult(**resolved.document(), **vars(as_they_stand(resolved, reason)))
+            return EstimateResult(**resolved.document(), **vars(_without_verdict(resolved, reason)))
         job = call.job
         if job.longest:
             resolved = at_longest(resolved, progress, searches=False)

@@ -1,6 +1,7 @@
 """Settle a job's task and lengths against its model and data, and gather the facts that strategies ask for."""
 
 from dataclasses import replace
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
@@ -71,6 +72,10 @@ def describe_task(job: Job, workload: Workload, data: Any) -> Description:
         notes.append(
             f"Warning: {workload.seq_len} tokens are past the {limit} positions that the model was trained for. "
             "Its rotary positions run at any length, but may need scaling to work well there."
+        )
+    if task.needs:
+        notes.append(
+            f"It is sized for {task.needs} {version(task.needs)}. Another release may take far more."
         )
     facts, said = _facts(workload, task, adapter)
     return Description(workload=workload, facts=facts, data=profile, lengths=lengths, notes=notes + said)

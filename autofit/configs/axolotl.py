@@ -30,7 +30,13 @@ _RUN = """neftune_noise_alpha torch_empty_cache_steps optim_args optim_target_mo
 _SAME_AS_TRAINER = {key: trainer.RUN[key] for key in _RUN.split()} | trainer.HYPERPARAMETERS
 _SAVINGS = patterns("liger_* *_cross_entropy* flash_attn_rms_norm tiled_mlp* auto_find_batch_size")
 _SAVING_PLUGINS = ("CutCrossEntropyPlugin", "LigerPlugin")
-_DEGREES = ("tensor_parallel_size", "context_parallel_size", "dp_shard_size", "dp_replicate_size")
+_DEGREES = (
+    "tensor_parallel_size",
+    "context_parallel_size",
+    "dp_shard_size",
+    "dp_replicate_size",
+    "sequence_parallel_degree",
+)
 
 
 class Axolotl(Framework):
@@ -47,7 +53,7 @@ class Axolotl(Framework):
         eta_min adam_eps loraplus_* embedding_lr* saves_per_epoch evals_per_epoch eval_strategy eval_table_size
         early_stopping_patience auto_resume_from_checkpoints loss_watchdog_* use_tensorboard use_wandb *mlflow*
         *comet* *swanlab* *otel* profiler_* gc_* low_cpu_mem_usage experimental_skip_move_to_device
-        lora_fan_in_fan_out float32 reinit_weights"""
+        lora_fan_in_fan_out float32 reinit_weights offload_folder prompt_fields"""
     )
     replaces = {
         "attn_implementation": tuple(_OLDER_ATTENTION),
@@ -203,6 +209,10 @@ def _take_what_is_not_run(settings: Settings) -> None:
         elif name != "SwanLabPlugin":
             settings.unsupported["plugins"] = f"autofit cannot run {name}"
     settings.savings += settings.take_matching(_SAVINGS)
+    place = settings.take(read.as_given, "device_map")
+    places = list(place.values()) if isinstance(place, Mapping) and set(place) == {""} else [place]
+    if place is not None and not re.fullmatch(r"\d+|cuda(:\d+)?", str(places[0])):
+        settings.unsupported["device_map"] = "autofit cannot spread a model over several devices this way"
     for key in _DEGREES:
         if (settings.take(read.whole, key) or 1) > 1:
             settings.unsupported[key] = "autofit cannot split a model this way"

@@ -234,6 +234,8 @@ class DeepSpeedFile:
                 self._settings.assumed[path] = why
             elif reader is None:
                 is_harmless = path in _HARMLESS or key.startswith(("_", "$"))
+                # bf16 scales no loss, and DeepSpeed passes over what was copied there from fp16.
+                is_harmless |= prefix == "bf16." and ("scale" in key or "hysteresis" in key)
                 if is_on(value) and not is_harmless and (key, value) not in _NEUTRAL_VALUES:
                     self._settings.unsupported[path] = unknown_key(key, readers)
             elif path in (*_ARGUMENTS, TOTAL, _BETAS) or (is_auto(value) and path in _ALSO_FILLED):

@@ -24,7 +24,7 @@ FRAMEWORKS = {framework.name: framework for framework in (LlamaFactory(), Axolot
 # Headings under which scripts group flat keys.
 _GROUPS = (
     "training_args", "training_arguments", "training", "trainer", "args", "model_args", "model", "data_args",
-    "model_init_kwargs",
+    "data", "model_init_kwargs",
 )  # fmt: skip
 
 Keys = tuple[str, ...]

@@ -44,7 +44,13 @@ class Framework:
 
     # Its name for --emit, and in a sentence. A script has neither.
     name = title = ""
-    model_keys: tuple[str, ...] = ("model_name_or_path", "model_name", "model_id", "base_model")
+    model_keys: tuple[str, ...] = (
+        "model_name_or_path",
+        "model_name",
+        "model_id",
+        "base_model",
+        "name_or_path",
+    )
     # `max_length` is last because some scripts mean generation by it.
     length_keys: tuple[str, ...] = (
         "max_seq_length", "max_seq_len", "cutoff_len", "block_size", "max_source_length", "model_max_length",
@@ -54,7 +60,7 @@ class Framework:
     # Keys that override the model's config, as --set does.
     override_keys: tuple[str, ...] = ()
     harmless = patterns(
-        """dataset* data_path *_file tokenizer_name* config_name max_train_samples max_eval_samples *_column
+        """dataset* data_path train_path *_file tokenizer_name* config_name max_train_samples max_eval_samples *_column
         pad_to_max_length train_batch_size validation_split_percentage streaming low_cpu_mem_usage"""
     )
     # The command on one card, where DeepSpeed needs a launcher all the same.

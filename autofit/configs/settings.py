@@ -17,7 +17,7 @@ from autofit.ranks import Ranks
 from autofit.setup import Setup
 
 _SECTION_NAMES = dict.fromkeys(["lora", "lora_config", "peft"], "peft_config")
-_SECTION_NAMES["bnb_config"] = "quantization_config"
+_SECTION_NAMES |= dict.fromkeys(["bnb_config", "quantization"], "quantization_config")
 
 
 class UserConfig(Frozen):

@@ -86,6 +86,7 @@ OTHER_NAMES = {
     "activation_checkpointing": "gradient_checkpointing",
     "activation_checkpointing_kwargs": "gradient_checkpointing_kwargs",
     "no_cuda": "use_cpu",
+    "use_4bit": "load_in_4bit",
 }
 HARMLESS = patterns(
     """

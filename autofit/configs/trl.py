@@ -16,6 +16,8 @@ _MARKS = patterns(
 )
 # Keys of the example scripts of transformers, which name their model and their data as TRL does.
 _SCRIPT_MARKS = {"do_train", "block_size", "max_source_length", "max_seq_length", "task_name"}
+# `trl sft` would refuse these, so they are those of a script's own format.
+_NEVER_TRLS = {"use_4bit", "dataset_path", "data_path", "train_file", "max_train_samples", "max_eval_samples"}
 # The other trainers, by their command: the keys that give them away, and what they hold besides.
 _OTHER_TRAINERS = {
     "grpo": (
@@ -50,6 +52,8 @@ class Trl(Framework):
         self.is_older = is_older
 
     def recognises(self, values: Mapping[str, Any]) -> bool:
+        if values.keys() & _NEVER_TRLS and _trainer(values) == "sft":
+            return False
         is_bare = "model_name_or_path" in values and values.keys() & {"dataset_name", "datasets"}
         if is_bare and not values.keys() & _SCRIPT_MARKS:
             return True

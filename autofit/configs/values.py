@@ -14,6 +14,7 @@ from autofit.configs.read import Reader
 from autofit.errors import BadInput
 
 T = TypeVar("T")
+UNKNOWN = "not known to autofit, or not run from a file"
 
 
 def is_on(value: object) -> bool:
@@ -66,7 +67,7 @@ def patterns(text: str) -> re.Pattern[str]:
 
 def unknown_key(key: str, known: Iterable[str]) -> str:
     near = difflib.get_close_matches(key, sorted(known), n=1, cutoff=0.85)
-    return f"not known to autofit, or not run from a file{f' (did you mean {near[0]}?)' if near else ''}"
+    return f"{UNKNOWN}{f' (did you mean {near[0]}?)' if near else ''}"
 
 
 @dataclass

@@ -12,7 +12,7 @@ from autofit.job import Job, as_flag
 from autofit.plugin import Recipe
 from autofit.result import Candidate, SearchResult, judge, load_ratio
 from autofit.search import ranking
-from autofit.search.longest import ROUGHLY, SHORTEST, bisected, is_beyond_any_length, longest_for
+from autofit.search.longest import ROUGHLY, SHORTEST, bisected, is_beyond_any_length, load_of, longest_for
 from autofit.search.loop import Search, with_remedies
 from autofit.search.program import Progress, ResolvedJob
 from autofit.search.space import METHOD, is_same
@@ -77,6 +77,10 @@ class _Adviser:
         return candidate.fits and ranking.load(candidate, resolved.budget) * self.margin <= 1
 
     def _check(self, job: Job, recipe: Recipe) -> Candidate | None:
+        found = self._under(job, recipe)
+        return found[1] if found and self._has_room(*found) else None
+
+    def _under(self, job: Job, recipe: Recipe) -> tuple[ResolvedJob, Candidate] | None:
         """That recipe under another job, with whatever that job does not offer made plain."""
         with suppress(BadInput):
             resolved = self.resolved.program.resolve(job)
@@ -85,8 +89,7 @@ class _Adviser:
                 key: recipe[key] if recipe[key] in values else next(iter(values))
                 for key, values in offered.items()
             }
-            candidate = with_remedies(resolved, [recipe])[-1]
-            return candidate if self._has_room(resolved, candidate) else None
+            return resolved, with_remedies(resolved, [recipe])[-1]
         return None
 
     def search(self, job: Job) -> Candidate | None:
@@ -115,13 +118,15 @@ class _Adviser:
                 return
 
     def shorter(self) -> Iterator[tuple[str, Candidate]]:
-        def fit_at(length: int) -> Candidate | None:
-            return self._check(self.job.replace(seq_len=length), self.nearest.recipe)
+        def load(length: int) -> float:
+            if (found := self._under(self.job.replace(seq_len=length), self.nearest.recipe)) is None:
+                return math.inf
+            return max(load_of(*found), ranking.load(found[1], found[0].budget) * self.margin)
 
         high = self.resolved.workload.seq_len
-        if high > SHORTEST and not is_beyond_any_length(self.resolved, self.nearest) and fit_at(SHORTEST):
-            length = bisected(fit_at, SHORTEST, high, ROUGHLY)
-            if fit := fit_at(length):
+        if high > SHORTEST and not is_beyond_any_length(self.resolved, self.nearest) and load(SHORTEST) <= 1:
+            length = bisected(load, SHORTEST, high, ROUGHLY)
+            if fit := self._check(self.job.replace(seq_len=length), self.nearest.recipe):
                 yield f"--seq-len {length}", fit
 
     def larger(self, misses: Sequence[Candidate]) -> Iterator[tuple[str, Candidate]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from autofit.errors import BadInput
 from autofit.job import Job, as_flag
-from autofit.plugin import Recipe, When
+from autofit.plugin import Option, Recipe, When
 from autofit.result import Candidate, Effect, Usage, load_ratio
 from autofit.search.program import ResolvedJob
 from autofit.search.space import ACCUM, BATCH, METHOD, Space, distance
@@ -15,8 +15,6 @@ from autofit.setup import Value
 
 # A search's table already compares recipes, so its winner gets only as many changes as one round of dry runs.
 _FOR_A_WINNER = 2
-# From about this depth, one exact dry run takes longer than all of a search's coarse ones.
-_DEEP_LAYERS = 40
 
 
 @dataclass(frozen=True)
@@ -68,8 +66,7 @@ def _for_winner(resolved: ResolvedJob, base: Candidate) -> list[tuple[Change, Re
             )
             if is_saver and not change.is_heavy and change.key != METHOD:
                 savers.setdefault(change.key, change)
-        is_deep = (resolved.description.facts.layers or 0) > _DEEP_LAYERS
-        changes = [] if is_deep else list(savers.values())[:_FOR_A_WINNER]
+        changes = list(savers.values())[:_FOR_A_WINNER]
     return [(one, recipe) for one in changes if (recipe := space.nearest(base.recipe, {one.key: one.value}))]
 
 
@@ -93,6 +90,7 @@ def _changes(resolved: ResolvedJob, base: Candidate) -> Iterator[Change]:
                 or is_kin
                 or (key, value) in remedies
                 or choice.strategy.when(choice.option, changed) <= When.MEMORY_BINDS
+                or (base.outcome == "gpu_oom" and _is_next_step(choice.option, now))
             )
             # What is short of memory may need a second choice with it, which the flag brings along.
             if (
@@ -104,10 +102,28 @@ def _changes(resolved: ResolvedJob, base: Candidate) -> Iterator[Change]:
                 yield Change(label, key, value, is_heavy=bool(choice.option.needs or space.conflict(changed)))
 
 
+def _is_next_step(option: Option, now: Option) -> bool:
+    """A last resort that needs no library, where that key saves what it can already, or has no other saving."""
+    return (
+        option.when == When.LAST_RESORT
+        and not option.needs
+        and bool(option.leaves)
+        and (bool(now.label) or not option.moves_to_ram)
+    )
+
+
 def _brings_several(space: Space, changed: Recipe, key: str) -> bool:
     """Such a flag would hide the choices that do the saving."""
     valid = space.nearest(changed, {key: changed[key]})
     return valid is None or distance(valid, changed) > 1
+
+
+def _brought(space: Space, change: Change, base: Candidate, new: Candidate) -> list[str]:
+    """The other choices that come with it."""
+    keys = [
+        key for key in space.offered if key not in (change.key, BATCH) and new.recipe[key] != base.recipe[key]
+    ]
+    return [label for key in keys if (label := space.offered[key][new.recipe[key]].option.label)]
 
 
 def _is_a_flag(resolved: ResolvedJob, change: Change, new: Candidate) -> bool:
@@ -130,6 +146,7 @@ def _effects(
         seen.append(new.recipe)
         effect = Effect(
             label=change.label,
+            brings=_brought(job.space, change, base, new),
             # Where a command has no option for its batch, the user would have to edit that.
             flags=change.flags
             if _is_a_flag(job, change, new)

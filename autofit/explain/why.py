@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from autofit.hardware.budget import Budget
 from autofit.phrases import KIND_NAMES, pace, signed
 from autofit.result import Candidate, Effect, load_ratio
-from autofit.sizes import format_size
+from autofit.sizes import GIB, format_size
 
 # A change helps if it frees this share of the tensors, and comes nearer if it frees this share of what is short.
 HELPS, NEARER = 0.15, 0.05
@@ -48,7 +48,10 @@ def _named(effect: Effect, name: str, of_ram: bool) -> str:
         size = f"{format_size(after.ram_bytes or 0)} RAM"
     else:
         size = f"{format_size(after.vram_bytes)} VRAM"
-    return f"{name} ({size}, {pace(effect.speed_ratio)})"
+    if after and after.vram_bytes and not of_ram and effect.ram_bytes > GIB:
+        size += f", {format_size(after.ram_bytes or 0)} RAM"
+    brought = f", which brings {' and '.join(effect.brings)}" if effect.brings else ""
+    return f"{name}{brought} ({size}, {pace(effect.speed_ratio)})"
 
 
 def _remedy(budget: Budget, candidate: Candidate, changes: list[Effect]) -> str:
@@ -76,6 +79,9 @@ def _dominant(budget: Budget, candidate: Candidate, total: int, trains_few: bool
         else ""
     )
     kind = max(breakdown, key=breakdown.__getitem__)
+    if kind == "other":
+        sizes = f"{format_size(breakdown[kind])} of {format_size(total)}"
+        return f"{where}The largest part is in tensors that are neither weights nor activations: {sizes}."
     if kind in _STATE and state > breakdown[kind] * 1.1:
         return f"{where}Weights, gradients and optimizer state dominate: {format_size(state)} of {format_size(total)}."
     sentence = f"{where}The largest part is the {KIND_NAMES.get(kind, kind)}: {format_size(breakdown[kind])} of {format_size(total)}."

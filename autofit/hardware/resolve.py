@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from autofit.errors import AutofitError, BadInput
 from autofit.hardware.budget import Budget
-from autofit.hardware.cards import Card, card_for, find_card, is_model, typical_card
+from autofit.hardware.cards import Card, all_cards, card_for, find_card, is_model, typical_card
 from autofit.hardware.constants import as_measured
 from autofit.hardware.link import Link, assumed_link, parse_link, read_link
 from autofit.hardware.machine import Gpu, Machine
@@ -124,7 +124,10 @@ def _other_machine(job: Job, machine: Machine, card: Card | None, notes: list[st
                 "name one with --gpu, or give a size such as --vram 11GB"
             )
         card = typical_card(job.vram_bytes)
-        notes.append(f"No --gpu given: assuming {card.name}, with what all cards of its size can do.")
+        can = "what all cards of its size can do"
+        if not card.has_bf16 and all("bf16" in word for word in job.pins.get("precision", ("",))):
+            card, can = _with_bf16(card), "bf16, which older cards of its size lack"
+        notes.append(f"No --gpu given: assuming {card.name}, with {can}.")
     vram_bytes = _asked(job.vram_bytes, job.vram_share, card.memory_bytes) or card.memory_bytes
     if vram_bytes > max(card.memory_bytes * BOX_TOLERANCE, card.box_gb * 2**30):
         raise BadInput(
@@ -142,6 +145,19 @@ def _other_machine(job: Job, machine: Machine, card: Card | None, notes: list[st
     if ram_bytes and card.unified_memory and ram_bytes > whole_ram_bytes:
         notes.append(f"--ram is lowered to the {format_size(whole_ram_bytes)} that {card.name} can use.")
     return Budget(card=card, gpu=card.name, vram_bytes=vram_bytes, ram_bytes=ram_bytes)
+
+
+def _with_bf16(typical: Card) -> Card:
+    """The nearest in size of the cards that have it."""
+    able = (
+        card
+        for card in all_cards()
+        if card.has_bf16 and card.box_gb >= typical.box_gb and not card.unified_memory
+    )
+    card = min(
+        able, key=lambda card: (card.box_gb, card.name != typical.name, card.capability, -card.half_tflops)
+    )
+    return card.replace(memory_bytes=min(card.memory_bytes, typical.memory_bytes))
 
 
 def _this_machine(job: Job, machine: Machine, gpus: Sequence[Gpu], trials: bool, notes: list[str]) -> Budget:

@@ -37,7 +37,7 @@ def load_model(workload: Workload, setup: Setup, config: Any, device: Device) ->
         )
         torch.empty(int(min(size, card.memory_bytes - 1.2 * GIB)), dtype=torch.uint8, device=device.name)
     keep = sharding.shard_keeper(model, setup, device.computes) if setup.shards_while_loading else None
-    materialise(model, torch.device(place), keep)
+    materialise(model, torch.device(place), keep, joins_experts=not setup.warms_up)
     if is_fp8:  # Dequantising a matrix holds its bytes and two fp32 copies.
         linear = (part for part in model.base_model.modules() if apply.is_linear(part))
         largest = max((part.weight.numel() for part in linear), default=0)
@@ -80,10 +80,18 @@ def skeleton(workload: Workload, setup: Setup, config: Any) -> Any:
     return model
 
 
-def materialise(model: Any, device: torch.device, loaded: Callable[[Any, Any], None] | None = None) -> None:
-    """Give a skeleton's tensors memory on the device, quantising one layer at a time as loading does."""
+def materialise(
+    model: Any,
+    device: torch.device,
+    loaded: Callable[[Any, Any], None] | None = None,
+    joins_experts: bool = False,
+) -> None:
+    """Give a skeleton's tensors memory on the device, quantising one layer at a time as loading does.
+
+    Joining experts counts only where they then shrink. Otherwise it happens in the room of later weights.
+    """
     made: dict[int, tuple[Any, torch.nn.Parameter]] = {}  # Tied weights stay tied.
-    dtype = model.config.dtype
+    dtype, pieces = model.config.dtype, list[torch.Tensor]()
     for module, name, old in list(_parameters(model)):
         if id(old) not in made:
             if _bits(old):
@@ -95,6 +103,8 @@ def materialise(model: Any, device: torch.device, loaded: Callable[[Any, Any], N
                 values = torch.zeros(old.shape, dtype=own_dtype, device=device)
                 if is_expert_stack(module, values):  # They may be quantised before the model is initialised.
                     values.normal_(std=0.02)
+                    # from_pretrained reads each expert's matrices, stacks them, and joins the stacks.
+                    pieces += [torch.empty_like(values) for _ in range(2 * joins_experts)]
                 # from_pretrained also lets those train that the model froze, such as Whisper's positions.
                 new = torch.nn.Parameter(values, requires_grad=own_dtype.is_floating_point)
             del values
@@ -103,6 +113,7 @@ def materialise(model: Any, device: torch.device, loaded: Callable[[Any, Any], N
             module.register_parameter(name, new)  # As from_pretrained does, so that hooks see it.
             made[id(old)] = old, getattr(module, name)
             del new
+            pieces.clear()
         module._parameters[name] = made[id(old)][1]
     for module in model.modules():
         for name, buffer in module._buffers.items():

@@ -180,6 +180,9 @@ class ModelProgram(Program):
     def why_no_verdict(self, resolved: ResolvedJob, candidate: Candidate | None = None) -> str | None:
         return user_settings.why_no_verdict(self.settings, resolved, candidate)
 
+    def has_figures(self, resolved: ResolvedJob) -> bool:
+        return user_settings.has_figures(self.settings, resolved)
+
 
 def _with_usual_ram(target: Target) -> Target:
     """With no limit on RAM, full fine-tuning with offload would always give up least."""

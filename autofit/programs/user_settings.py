@@ -11,6 +11,7 @@ from autofit.configs.files import ConfigFile, Files
 from autofit.configs.framework import Environment, Framework
 from autofit.configs.model import DTYPES
 from autofit.configs.settings import UserConfig, processes, read
+from autofit.configs.values import UNKNOWN
 from autofit.errors import BadInput
 from autofit.hardware.cards import find_card
 from autofit.job import Job, assignments
@@ -300,6 +301,13 @@ def why_no_verdict(
         for why, named in keys.items()
     )
     return _with_command(text, settings, resolved.job) if reasons else None
+
+
+def has_figures(settings: OwnSettings, resolved: ResolvedJob) -> bool:
+    config = settings.config(resolved.space.context)
+    reasons = config.unsupported.values() if config else ()
+    is_other_task = settings.framework.name and resolved.workload.task != FRAMEWORK_TASK
+    return bool(reasons) and all(why.startswith(UNKNOWN) for why in reasons) and not is_other_task
 
 
 def _may_fit_with_less(candidate: Candidate, resolved: ResolvedJob) -> bool:

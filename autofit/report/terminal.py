@@ -29,7 +29,6 @@ from autofit.result import (
 )
 from autofit.search.ranking import WORTH_CODE
 from autofit.setup import COMMAND_TASK
-from autofit.sizes import MIB
 
 MOST_ROWS = 5
 
@@ -114,11 +113,18 @@ def as_text(document: Document | Candidate) -> str:
     return text.getvalue().rstrip()
 
 
-def _heading(document: Document, verbose: bool = True) -> Iterator[RenderableType]:
+def _title(document: Document) -> RenderableType:
     job, budget = words.job_words(document), f"on {document.budget.describe()}"
-    yield line(f"{job}{' ' if len(job) + len(budget) < WIDTH else chr(10)}{budget}", "bold")
+    return line(f"{job}{' ' if len(job) + len(budget) < WIDTH else chr(10)}{budget}", "bold")
+
+
+def _notes(document: Document, verbose: bool = True) -> Iterator[RenderableType]:
     yield from (line(note, "dim") for note in document.notes if verbose or not note.startswith("Skipped"))
-    yield ""
+
+
+def _pace(document: Document, candidate: Candidate) -> Iterator[RenderableType]:
+    texts = (say(document, candidate) for say in (words.data_words, words.tokens_words, words.time_words))
+    yield from map(line, filter(None, texts))
 
 
 def _size_headings(on_card: bool) -> list[str]:
@@ -187,8 +193,8 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
             yield from map(indented, result.advice[1:])
         yield ""
     elif best.gives_up:
-        yield line(f"Gives up: {'; '.join(best.gives_up)}.")
-    yield from _heading(result, verbose)
+        yield line(f"In return, {'; '.join(best.gives_up)}.")
+    yield from (_title(result), "")
     # A row has one number, here, with --verbose and in the report, since `autofit export` takes it.
     ranked = enumerate(sorted(result.candidates, key=lambda candidate: not candidate.fits), 1)
     numbered = {number: one for number, one in ranked if one in shown or number == result.row}
@@ -208,7 +214,7 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
         if "import" in reason or "installed" in reason or flag.startswith("strategy"):
             yield line(f"Skipped {flag}: {reason}.", "dim")
     if best is not None:
-        yield from map(line, filter(None, [words.data_words(result, best), words.time_words(result, best)]))
+        yield from _pace(result, best)
         yield from (stepped_bars if verbose else one_bar)(best, result.budget)
         yield from map(line, filter(None, [holders.growth_words(best)]))
         yield from _holders(best, verbose) if verbose else ()
@@ -218,6 +224,8 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
         yield from list((stepped_bars if verbose else one_bar)(own, result.budget))[1:]
         yield from map(line, result.why)
         yield from _holders(own, verbose)
+    if notes := list(_notes(result, verbose)):
+        yield from ("", *notes)
 
 
 def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]:
@@ -228,6 +236,8 @@ def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]
         yield line(f"No verdict: {reason}{':' if command else '.'}", "bold yellow")
         if command:
             yield unwrapped(f"  autofit {command[:-1]}")
+        if result.breakdown:
+            yield line(f"Without counting that, {recipe} takes {words.memory_words(result)} ({evidence}).")
     elif not result.fits:
         verb = "Does not fit" if result.ran_out else "Fails"
         yield line(f"{verb} ({evidence}): {recipe}: {result.reason}.", "bold red")
@@ -257,8 +267,8 @@ def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]
         yield line(f"The log is {result.log}")
     if ram := words.ram_words({"it": result}, result.budget):
         yield line(ram, "yellow")
-    yield from list(_heading(result))[:-1]
-    yield from map(line, filter(None, [words.data_words(result, result), words.time_words(result, result)]))
+    yield from (_title(result), *_notes(result))
+    yield from _pace(result, result)
     if result.ran and result.phases:
         yield ""
         yield _phases(result)
@@ -289,13 +299,13 @@ def _effects(effects: Sequence[Effect], budget: Budget) -> Table:
     """The figures that an estimate with those flags prints, or else the differences."""
     rows = []
     for effect in effects:
-        sizes = [signed(effect.ram_bytes) if abs(effect.ram_bytes) > MIB else "–"]
+        sizes = [signed(effect.ram_bytes)]
         if effect.after is not None:
             sizes = _sizes(effect.after, budget.on_gpu)
         elif budget.on_gpu:
             sizes.insert(0, signed(effect.memory_bytes))
         fits = {True: "yes", False: "no", None: "–"}[effect.fits]
-        rows.append([effect.flags, *sizes, pace(effect.speed_ratio), fits])
+        rows.append([", with ".join([effect.flags, *effect.brings]), *sizes, pace(effect.speed_ratio), fits])
     headings = ["with one change (predicted)", *_size_headings(budget.on_gpu), "speed", "fits"]
     is_judged = (budget.vram_bytes or budget.ram_bytes) and any(effect.fits is not None for effect in effects)
     end = None if is_judged else -1
@@ -323,7 +333,7 @@ def _phases(result: EstimateResult) -> Table:
 
 
 def _sweep(table: SweepTable) -> Iterator[RenderableType]:
-    yield from _heading(table)
+    yield from (_title(table), *_notes(table), "")
     names, on_card = list(table.points[0].values), table.budget.on_gpu
     rows = [
         [
@@ -341,6 +351,12 @@ def _sweep(table: SweepTable) -> Iterator[RenderableType]:
     if table.largest:
         yield ""
     yield from (line(_largest_words(largest)) for largest in table.largest)
+    labels = {point.label for point in table.points if point.recipe}
+    if len(labels) == 1 and not all(point.fits for point in table.points):
+        more = " `autofit find` with --seq-len max searches for the longest." if "seq_len" in names else ""
+        yield line(
+            f"Every point has the recipe {labels.pop()}, since what no flag pins is plain training.{more}"
+        )
 
 
 def _largest_words(largest: dict[str, Any]) -> str:

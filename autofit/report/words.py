@@ -17,6 +17,7 @@ from autofit.trace.timing import is_fitted
 
 # More than most desktops have.
 _MUCH_RAM_BYTES = 32 * GIB
+_LONG = 8192
 
 
 def printable(text: str) -> str:
@@ -46,6 +47,16 @@ def epoch_words(candidate: Candidate) -> str:
         else (seconds / 3600, "h")
     )
     return "–" if not seconds else f"{value:.3g} {unit}" if value < 100 else f"{value:.0f} {unit}"
+
+
+def tokens_words(document: Document, candidate: Candidate) -> str | None:
+    """At a long length, a speed in samples says little."""
+    is_long = candidate.fits and candidate.tokens_per_s and document.workload.seq_len >= _LONG
+    return (
+        f"It trains on {candidate.tokens_per_s:,.0f} tokens a second ({candidate.evidence})."
+        if is_long
+        else None
+    )
 
 
 def batch_words(candidate: Candidate) -> str:

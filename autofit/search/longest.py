@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from functools import cache, partial
+from itertools import count
 
 from autofit.errors import BadInput
 from autofit.plugin import Recipe
@@ -17,11 +19,25 @@ _MOST = 2**20
 _PRECISION, ROUGHLY = 1.04, 1.1
 
 
-def bisected(fits: Callable[[int], object], low: int, high: int, precision: float = _PRECISION) -> int:
-    """The longest length that `fits`, given that `low` does and `high` does not."""
-    while high > low * precision and (middle := _rounded(math.sqrt(low * high), low)) < high:
-        low, high = (middle, high) if fits(middle) else (low, middle)
+def bisected(load: Callable[[int], float], low: int, high: int, precision: float = _PRECISION) -> int:
+    """The longest length whose `load` is at most 1, given that `low` has that and `high` has not.
+
+    Memory is nearly linear in the length, so two tries of three interpolate.
+    """
+    load = cache(load)
+    for turn in count(1):
+        guess = math.sqrt(low * high)
+        if turn % 3 and 1 < load(high) < math.inf:
+            guess = low + (high - low) * (1 - load(low)) / (load(high) - load(low))
+            guess = min(max(guess, low * precision), high / precision + SHORTEST)
+        if high <= low * precision or (middle := _rounded(min(guess, high - 1), low)) >= high:
+            break
+        low, high = (middle, high) if load(middle) <= 1 else (low, middle)
     return low
+
+
+def load_of(resolved: ResolvedJob, candidate: Candidate) -> float:
+    return load_ratio(candidate, resolved.budget) if candidate.fits or candidate.ran_out else math.inf
 
 
 def _rounded(length: float, above: int) -> int:
@@ -40,13 +56,13 @@ def is_beyond_any_length(resolved: ResolvedJob, miss: Candidate) -> bool:
 def longest_for(resolved: ResolvedJob, miss: Candidate, precision: float = _PRECISION) -> int | None:
     """For a recipe that does not fit at the job's length. None where it fits at no length."""
 
-    def fits(length: int) -> bool:
-        return resolved.at_length(length).estimator.predict([miss.recipe])[0].fits
+    def load(length: int) -> float:
+        return load_of(resolved, resolved.at_length(length).estimator.predict([miss.recipe])[0])
 
     high = resolved.workload.seq_len
     if not resolved.description.facts.has_length or high <= SHORTEST or is_beyond_any_length(resolved, miss):
         return None
-    return bisected(fits, SHORTEST, high, precision) if fits(SHORTEST) else None
+    return bisected(load, SHORTEST, high, precision) if load(SHORTEST) <= 1 else None
 
 
 def at_longest(resolved: ResolvedJob, progress: Progress, *, searches: bool) -> ResolvedJob:
@@ -87,17 +103,18 @@ def _for_any_recipe(resolved: ResolvedJob, most: int, progress: Progress) -> int
         search.loop()
         return ranking.rank(search.history.candidates or search.estimator.estimates([]), resolved.budget)[0]
 
-    def fits(recipe: Recipe, length: int) -> bool:
+    def load(recipe: Recipe, length: int) -> float:
         progress.status(f"Dry-running {length} tokens")
-        return any(one.fits for one in with_remedies(resolved.at_length(length), [recipe]))
+        return min(load_of(resolved, one) for one in with_remedies(resolved.at_length(length), [recipe]))
 
     if (miss := nearest(most)).fits:
         return most
     low, high = SHORTEST, most
-    if not fits(miss.recipe, low) and not nearest(low).fits:
+    if load(miss.recipe, low) > 1 and not nearest(low).fits:
         return None
     while True:
-        low = bisected(lambda length: fits(miss.recipe, length), low, high)  # noqa: B023
+        if load(miss.recipe, low) <= 1:
+            low = bisected(partial(load, miss.recipe), low, high)
         if (longer := _rounded(low * _PRECISION, low)) >= high or not nearest(longer).fits:
             return low
         low = longer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,13 +13,16 @@ from autofit.description import Description
 from autofit.hardware.budget import Budget
 from autofit.hardware.machine import Machine
 from autofit.hardware.resolve import Target
-from autofit.job import Job
+from autofit.job import DEFAULT_EFFECTIVE_BATCH, Job
 from autofit.plugin import Option, Recipe
 from autofit.result import Candidate, Figures, Moment
 from autofit.search.space import Space
 from autofit.setup import Setup, Workload
 from autofit.trial.run import Observations, Run, Trial
 from autofit.trial.runner import Runner
+
+# Half a million tokens is the step that GPT-3's smaller models were pretrained with (Brown et al. 2020).
+_LARGE_STEP = 2**19
 
 
 class Remarks(NamedTuple):
@@ -74,6 +77,10 @@ class Program(ABC):
     def why_no_verdict(self, resolved: ResolvedJob, candidate: Candidate | None = None) -> str | None:
         """A setting that was not modelled, and that could change this candidate's outcome or any."""
         return None
+
+    def has_figures(self, resolved: ResolvedJob) -> bool:
+        """Whether only unfamiliar keys stand in the way of a verdict, so that figures without them tell something."""
+        return False
 
 
 class Estimator(ABC):
@@ -186,9 +193,27 @@ class ResolvedJob:
             "samples_in_all": self.samples_in_all,
             "versions": {} if self.known else library_versions(),
             "notes": list(
-                dict.fromkeys([*self.target.notes, *self.description.notes, *self.space.notes, *notes])
+                dict.fromkeys(
+                    [
+                        *self.target.notes,
+                        *self.description.notes,
+                        *self.space.notes,
+                        *self._step_notes(),
+                        *notes,
+                    ]
+                )
             ),
         }
+
+    def _step_notes(self) -> Iterator[str]:
+        total = self.job.effective_batch
+        is_full = self.description.facts.has_length and not (self.known or self.description.data)
+        if (
+            is_full
+            and total == DEFAULT_EFFECTIVE_BATCH
+            and (tokens := total * self.workload.seq_len) >= _LARGE_STEP
+        ):
+            yield f"A step of {total} samples has {tokens:,} tokens. For more steps of fewer, lower --effective-batch."
 
     def with_rates(self, candidate: Candidate) -> Candidate:
         """Its speed as the time of an epoch, and in tokens."""

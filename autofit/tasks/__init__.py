@@ -33,7 +33,7 @@ TASKS: dict[str, Task] = {
 # since transformers also has a masked BART and a causal BERT.
 _PRETRAINING = (SpeechSeq2Seq, Seq2Seq, MaskedLm, ImageText, CausalLm, ImageClassification)
 _HEADLESS_ENDINGS = ("Model", "ForPreTraining")
-_PYTHON_ROUTE = "For any other task, use Python: autofit.find(build, batch=..., loss_fn=...)"
+_PYTHON_ROUTE = "For any other task, run `autofit -- python train.py`, or use Python: autofit.find(build, batch=..., loss_fn=...)"
 
 
 def get_task(name: str) -> Task:

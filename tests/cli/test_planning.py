@@ -7,10 +7,13 @@ import model_configs
 import pytest
 
 import autofit
+from autofit.search.longest import bisected
 
 PINS = {"method": "lora", "checkpointing": "off", "loss": "standard", "optimizer": "adamw", "zero": 0}
 PINS |= {"offload": "none", "attention": "sdpa", "effective_batch": 4, "predict": True}
-FLAGS = [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in PINS.items()]
+FLAGS = [
+    f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in PINS.items()
+]
 
 
 @pytest.fixture
@@ -21,7 +24,9 @@ def model(tmp_path):
 @pytest.mark.slow
 def test_each_row_is_the_winner_of_that_cards_search(model, command, tmp_path):
     job = [*FLAGS, "--precision=bf16", "--samples=100000", "--epochs=2", "--fsdp=off"]
-    shown = command("compare", model, *job, "--gpu=t4,4090,5090", "--gpus=1,2", "--price=4090=0.5", "--out=out")
+    shown = command(
+        "compare", model, *job, "--gpu=t4,4090,5090", "--gpus=1,2", "--price=4090=0.5", "--out=out"
+    )
     rows = json.loads((tmp_path / "out/compare.json").read_text())["rows"]
     assert shown.status == 0
     assert [(row["gpu"], row["gpus"]) for row in rows[:3]] == [("T4", 1), ("T4", 2), ("RTX 4090", 1)]
@@ -32,7 +37,7 @@ def test_each_row_is_the_winner_of_that_cards_search(model, command, tmp_path):
     assert two["hours"] == alone.hours == pytest.approx(200_000 / two["samples_per_s"] / 3600)
     assert (two["cost"], rows[4]["cost"]) == (pytest.approx(two["hours"] * 2 * 0.5), None)
     assert "never fitted to the generation of the RTX 5090" in shown.words
-    with open(tmp_path / "out/compare.csv") as file:
+    with (tmp_path / "out/compare.csv").open() as file:
         assert float(list(csv.DictReader(file))[3]["cost"]) == two["cost"]
     assert (tmp_path / "out/compare.png").read_bytes().startswith(b"\x89PNG")
     assert command("show", "out").out == shown.out
@@ -53,6 +58,17 @@ def test_each_row_is_the_winner_of_that_cards_search(model, command, tmp_path):
 def test_bad_input_is_named(model, command, words, message):
     ended = command(words[0], model, *words[1:])
     assert (ended.status, message in ended.err) == (2, True), ended.err
+
+
+@pytest.mark.parametrize("root", [17, 700, 9000, 130_000])
+@pytest.mark.parametrize(
+    "load", [lambda share: share, lambda share: max(0.9, share**2), lambda share: 0.5 + (share > 1)]
+)
+def test_the_bisection_ends_within_its_precision(root, load):
+    tried = []
+    found = bisected(lambda length: tried.append(length) or load(length / root), 16, 131_072)
+    assert root / 1.04 - 16 <= found <= root
+    assert len(tried) < 26
 
 
 @pytest.mark.slow
@@ -78,3 +94,33 @@ def test_an_estimate_that_does_not_fit_names_a_length_that_does(model):
     job = {"gpu": "4090", "vram": "2GB", "method": "lora", "precision": "bf16"}
     (advice,) = [line for line in autofit.estimate(model, seq_len=4096, **job).why if "--seq-len" in line]
     assert autofit.estimate(model, seq_len=advice.split()[2].rstrip(","), **job).fits
+
+
+@pytest.mark.parametrize("name", ["train.py", "CUDA out of memory. Tried to allocate 2.00 GiB", "diffusion"])
+def test_what_is_no_model_gets_the_line_that_works(command, tmp_path, name):
+    (tmp_path / "diffusion").mkdir()
+    ended = command(name, "--gpu=t4")
+    assert (ended.status, "`autofit -- python train.py`" in ended.err) == (2, True), ended.err
+
+
+def test_a_size_stands_for_a_card_that_has_the_pinned_precision(model):
+    found = autofit.estimate(model, vram="8GB", precision="bf16")
+    assert (found.fits, found.budget.card.has_bf16, found.budget.card.box_gb) == (True, True, 8)
+
+
+def test_an_unfamiliar_key_leaves_the_figure_and_takes_the_verdict(model, command, tmp_path):
+    keys = {
+        "model_name_or_path": str(model),
+        "per_device_train_batch_size": 2,
+        "use_4bit": False,
+        "packing": False,
+    }
+    (tmp_path / "known.yaml").write_text(json.dumps(keys))
+    (tmp_path / "other.yaml").write_text(json.dumps(keys | {"my_trick": True}))
+    known, other = (autofit.estimate(config=name, gpu="4090") for name in ("known.yaml", "other.yaml"))
+    assert (known.outcome, other.outcome, other.vram_bytes) == ("fits", "unsupported", known.vram_bytes)
+    assert "python YOUR_SCRIPT.py" in other.reason
+    assert (
+        "Without counting that, full, fp32, batch 2×1 takes"
+        in command("--config=other.yaml", "--gpu=4090").err
+    )
