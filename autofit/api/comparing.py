@@ -109,7 +109,7 @@ def _searched(program: Program, job: Job, progress: Progress) -> SearchResult:
 def _row(result: SearchResult, price: float | None) -> CardRow:
     budget, best = result.budget, result.best
     assert budget.card is not None
-    shown, hours = best or next(iter(result.candidates), None), best and result.hours_of(best)
+    shown, hours = best or next(iter(result.candidates), None), result.hours
     return CardRow(
         gpu=budget.card.name,
         gpus=budget.gpus,
@@ -117,7 +117,7 @@ def _row(result: SearchResult, price: float | None) -> CardRow:
         reason=None if best or not shown else f"the nearest miss ({shown.label}) {shown.reason}",
         best=best,
         seq_len=result.workload.seq_len or None,
-        samples_per_s=best and (best.speed or None),
+        samples_per_s=best.speed if best else None,
         hours=hours,
         price=price,
         cost=None if hours is None or price is None else hours * price * budget.world_size,

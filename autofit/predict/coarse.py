@@ -10,7 +10,7 @@ import copy
 from collections.abc import Sequence
 from functools import partial
 from heapq import nlargest
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -129,7 +129,7 @@ def _of_its_generation(budget: Budget) -> Budget:
     """So that cards share their traces. Within a generation, those differ only in some kernels' scratch memory."""
     if (card := budget.card) is None:
         return budget
-    rates = dict.fromkeys(
+    rates: dict[str, Any] = dict.fromkeys(
         ("fp32_tflops", "tf32_tflops", "half_tflops", "bandwidth_gbs", "pcie_gbs", "link_gbs"), 1
     )
     typical = Card(

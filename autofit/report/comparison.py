@@ -36,7 +36,7 @@ def as_lines(comparison: Comparison) -> Iterator[RenderableType]:
             for row in rows
         ],
         "tokens": [str(row.seq_len) if row.best and has_lengths else "–" for row in rows],
-        "VRAM": [words.size_words(row.best and row.best.vram_bytes) for row in rows],
+        "VRAM": [words.size_words(row.best.vram_bytes if row.best else None) for row in rows],
         "samples/s": [words.speed_words(row.best) if row.best else "–" for row in rows],
         "time": [words.duration_words(row.hours * 3600) if row.hours else "–" for row in rows],
         "cost": ["–" if row.cost is None else _cost_words(row.cost) for row in rows],
