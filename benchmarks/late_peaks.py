@@ -47,6 +47,8 @@ def main() -> Iterator[Check]:
         marked = {number for number, line in enumerate(text.splitlines(), 1) if line.endswith("# grows")}
         if name in LATE and found.growth and not marked & {one.line for one in found.holders[:2]}:
             unnamed.append(name)
+        if name in STEADY and found.growth:
+            yield holds(f"{name} is not said to grow", False)
         if left != ["script.py"]:
             yield holds(f"{name} leaves no file", False)
     if costs:

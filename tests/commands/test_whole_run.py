@@ -63,6 +63,12 @@ def test_what_an_epoch_lets_go_is_carried_to_the_epochs_length():
     assert found.allocated_bytes == pytest.approx(900 * 8 * MIB, rel=0.01)
 
 
+def test_the_data_that_each_epoch_makes_anew_is_no_leak():
+    data = "DataLoader(torch.utils.data.TensorDataset(torch.zeros(4096, 128, 8)), 8)"
+    found = estimate(f"for epoch in range(50):\n    for (x,) in {data}: train(x)")
+    assert (found.fits, found.growth) == (True, None)
+
+
 LATER = {
     "every 500 steps": """
 for step, x in enumerate(loader(900), 1):

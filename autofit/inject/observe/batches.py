@@ -189,12 +189,15 @@ class WorstBatches:
         self.rows = self._rows.get(key) or loader.batch_size or 0
         self.is_worst = not self._read_early.get(key)
         self._read_early[key] = max(self._read_early.get(key, 0) - 1, 0)
+        if batches.given == 1:
+            # What only this still refers to would look like the script's own leak. A list takes no weak reference.
+            self._found = {at: found for at, found in self._found.items() if sys.getrefcount(found[0]) > 2}
 
     def _once(self, loader: DataLoader[Any], find: Callable[[], Any]) -> Any:
         """A script may make a new loader of the same data for each epoch."""
         key = id(loader.dataset), loader.batch_size or id(loader)
         if key not in self._found:
-            self._found[key] = loader, find()
+            self._found[key] = loader.dataset if loader.batch_size else loader, find()
         return self._found[key][1]
 
     def _index_sampler(self, loader: DataLoader[Any]) -> Any:
