@@ -115,7 +115,8 @@ def _is_next_step(option: Option, now: Option) -> bool:
 def _brings_several(space: Space, changed: Recipe, key: str) -> bool:
     """Such a flag would hide the choices that do the saving."""
     valid = space.nearest(changed, {key: changed[key]})
-    return valid is None or distance(valid, changed) > 1
+    saves_nothing = not space.offered[key][changed[key]].option.leaves
+    return valid is None or distance(valid, changed) > (0 if saves_nothing else 1)
 
 
 def _brought(space: Space, change: Change, base: Candidate, new: Candidate) -> list[str]:

@@ -56,6 +56,8 @@ class Observations(Plain):
     # The longest sequence in its data, and the longest that its model embedded.
     longest: int = 0
     tokens: int = 0
+    # Where a few of its samples or batches are far larger than the rest: the largest in words, with its size and theirs.
+    outlier: tuple[str, int, int] | None = None
     # What its loss is over a batch, where that can be put together from the losses of its parts.
     loss: Literal["sum", "mean of samples", "mean of labels"] | None = None
     has_own_loss: bool = False

@@ -9,9 +9,11 @@ from autofit.plugin import Context, Option, Recipe, When
 from autofit.result import Candidate, judge
 from autofit.search.space import ACCUM, BATCH, Space, UserSettings, distance
 from autofit.setup import Setup, Value, differences
+from autofit.sizes import GIB, format_size
 from autofit.trial.run import Run
 
 _EVALUATION_BATCH = "per_device_eval_batch_size"
+_MUCH_BYTES = GIB
 
 
 class CommandSpace(Space):
@@ -71,6 +73,23 @@ class CommandSpace(Space):
         if size < given and given % size and BATCH not in self.context.job.pins:
             return f"it does not divide the command's batch of {given}"
         return self.why_not_smaller if size < given else self.why_not_larger
+
+    def diagnoses(self, candidate: Candidate) -> list[str]:
+        seen, found = self.seen, super().diagnoses(candidate)
+        kept_bytes = max(seen.piled_bytes, seen.piled_ram_bytes)
+        if kept_bytes > _MUCH_BYTES and (candidate.ran_out or candidate.peak_phase == "evaluation"):
+            found.append(
+                f"Its evaluation keeps the predictions of every batch, which take {format_size(kept_bytes)}. Give "
+                "the Trainer a preprocess_logits_for_metrics that keeps only what the metric needs, such as the argmax."
+            )
+        if seen.outlier:
+            name, size, usual = seen.outlier
+            scaling_bytes = sum(candidate.breakdown.get(kind, 0) for kind in ("activations", "logits"))
+            found.append(
+                f"{name} decides the peak: it holds {size:,} values, and 99 in 100 hold at most {usual:,}. "
+                f"Cutting all to that would save about {format_size(int(scaling_bytes * (1 - usual / size)))}."
+            )
+        return found
 
     def batch_note(self) -> str | None:
         if not self.why_not_smaller:

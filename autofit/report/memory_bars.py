@@ -32,9 +32,16 @@ def one_bar(candidate: Candidate, budget: Budget) -> Iterator[RenderableType]:
         cells = cells.ljust(round(total * scale), shade)
     yield ""
     drawn = Text(cells.ljust(BAR_WIDTH, "·"), "cyan")
-    yield line(f"{bar.title:<5}") + drawn + line(f" {_total(bar)}, predicted")
+    yield line(f"{bar.title:<5}") + drawn + line(f" {_total(bar)}, {_source(candidate, bar)}")
     key = (f"{shade} {name} {format_size(size)}" for shade, (name, size) in zip(_SHADES, parts, strict=False))
     yield line(" " * 5 + "  ".join(key), "dim")
+
+
+def _source(candidate: Candidate, bar: words.Bar) -> str:
+    """A command has no dry run, so its bars are those of its trial."""
+    if candidate.predicted or (candidate.ran_on == "virtual-gpu" and bar.title == "RAM"):
+        return "predicted"
+    return words.evidence_words(candidate)
 
 
 def _total(bar: words.Bar) -> str:
@@ -44,7 +51,7 @@ def _total(bar: words.Bar) -> str:
 def stepped_bars(candidate: Candidate, budget: Budget) -> Iterator[RenderableType]:
     for bar in words.bars(candidate, budget):
         yield ""
-        yield line(f"{bar.title}, predicted: {_total(bar)}", "bold")
+        yield line(f"{bar.title}, {_source(candidate, bar)}: {_total(bar)}", "bold")
         scale = BAR_WIDTH / max(bar.total_bytes, bar.budget_bytes or 0)
         limit = None if bar.limit_bytes is None else min(round(bar.limit_bytes * scale), BAR_WIDTH)
         start = 0

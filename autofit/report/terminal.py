@@ -312,9 +312,19 @@ def _effects(effects: Sequence[Effect], budget: Budget) -> Table:
     return table_of(headings[:end], [row[:end] for row in rows])
 
 
+def _own_peak(result: EstimateResult, phase: Usage) -> Usage:
+    """A virtual card lets one phase overflow, and the cache of that would count for all the later ones."""
+    tensors_bytes, card = (phase.allocated_bytes or 0) + (result.context_bytes or 0), result.budget.card
+    is_inherited = card and tensors_bytes < card.memory_bytes < (result.allocated_bytes or 0) < (
+        phase.vram_bytes or 0
+    )
+    return phase.replace(vram_bytes=tensors_bytes) if is_inherited else phase
+
+
 def _phases(result: EstimateResult) -> Table:
     is_virtual = result.ran_on == "virtual-gpu"
     predicted = result.predicted.phases if result.predicted else {}
+    result = result.replace(phases={name: _own_peak(result, usage) for name, usage in result.phases.items()})
     columns = []
     if result.budget.on_gpu:
         columns.append(("VRAM predicted", "vram_bytes", predicted))

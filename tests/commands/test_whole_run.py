@@ -69,6 +69,13 @@ def test_the_data_that_each_epoch_makes_anew_is_no_leak():
     assert (found.fits, found.growth) == (True, None)
 
 
+def test_the_one_long_sample_that_decides_the_peak_is_named():
+    data = "[torch.zeros(4096 if at == 700 else 128, 8) for at in range(1000)]"
+    found = estimate(f"for x in DataLoader({data}, 8, collate_fn=torch.nn.utils.rnn.pad_sequence): train(x)")
+    said = " ".join(found.why)
+    assert "index 700 decides the peak: it holds 32,768 values, and 99 in 100 hold at most 1,024" in said
+
+
 LATER = {
     "every 500 steps": """
 for step, x in enumerate(loader(900), 1):

@@ -28,6 +28,8 @@ FINALISTS = 32
 PLATEAU = 3
 # Sizes within this factor count as one, as those of images that differ only in their number of boxes.
 _ALIKE = 1.01
+# The largest is named where it is this many times as large as 99 in 100 are.
+_FAR_LARGER = 2
 # The length of a loader that has none.
 ENDLESS = 2**62
 
@@ -219,16 +221,26 @@ class WorstBatches:
             yield indexes
 
     def _largest_batch(self, batches: Iterator[Any]) -> Any:
-        largest, sizes, start = None, Counter[int](), time.monotonic()
-        for batch in _scanned(batches, size_of):
-            size = size_of(batch)
-            largest = batch if size > max(sizes, default=-1) else largest
+        largest, place, sizes, start = None, 0, Counter[int](), time.monotonic()
+        for number, batch in enumerate(_scanned(batches, size_of), 1):
+            if (size := size_of(batch)) > max(sizes, default=-1):
+                largest, place = batch, number
             sizes[size] += 1
             if sizes[max(sizes)] >= ENOUGH_SAMPLES and time.monotonic() - start > UNIFORM_SCAN_S:
                 break
         if next(batches, None) is not None:
             self._read_in_part(sizes, "batches")
+        self._note_outlier(f"Batch {place:,} of its data", sorted(sizes.elements()))
         return largest
+
+    def _note_outlier(self, name: str, sizes: list[int]) -> None:
+        """For the first data that is read, which is the training's."""
+        if (
+            not self._found
+            and sizes
+            and sizes[-1] >= _FAR_LARGER * (usual := sizes[len(sizes) * 99 // 100]) > 0
+        ):
+            self.plan.report(Observations(outlier=(name, sizes[-1], usual)))
 
     def _read_in_part(self, sizes: Counter[int], what: str) -> None:
         read = f"{sum(sizes.values())} {what} of its data"
@@ -254,6 +266,9 @@ class WorstBatches:
         totals = dict(zip(indexes, map(sum, zip(*sizes.values(), strict=True)), strict=False))
         if len(indexes) < len(dataset):
             self._read_in_part(Counter(totals.values()), "samples")
+        self._note_outlier(
+            f"The sample at index {max(totals, key=totals.__getitem__, default=0):,}", sorted(totals.values())
+        )
         self._longest = max([self._longest, *sizes.get("input_ids", ())])
         self.plan.report(Observations(longest=self._longest))
         inner = sampler
