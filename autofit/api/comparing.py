@@ -67,6 +67,7 @@ def _compared(
 ) -> Comparison:
     rows, results, errors = [], [], []
     for job in jobs:
+        progress.status(f"Searching {job.gpu if job.gpus == 1 else f'{job.gpus} × {job.gpu}'}")
         try:
             with program_for(job) as program:
                 results.append(result := _searched(program, job, progress))
@@ -93,7 +94,6 @@ def _compared(
 
 def _searched(program: Program, job: Job, progress: Progress) -> SearchResult:
     target, runner = program.target(job, wants_trials=True)
-    progress.status(f"Searching {target.budget.describe()}")
     result = calls.search(calls.to_search(program, job, target, progress), runner, progress, explains=False)
     if runner is not None:
         runner.close()

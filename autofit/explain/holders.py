@@ -19,6 +19,8 @@ def worth_showing(candidate: Candidate, most: int | None = None) -> list[Holder]
 
 
 def place(holder: Holder) -> str:
+    if holder.file.startswith("<"):
+        return f"line {holder.line} of a cell"
     file = Path(holder.file)
     return f"{os.path.relpath(file) if file.is_relative_to(Path.cwd()) else file.name}:{holder.line}"
 

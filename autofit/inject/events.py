@@ -117,6 +117,8 @@ class Outlook(Plain):
     # False where steps were skipped whose batches could be larger, or a branch that could not be brought forward.
     covers_all: bool = True
     growth_bytes_per_step: int = 0
+    # Whether that growth goes on for a number of steps that nothing has told.
+    is_open_ended: bool = False
     # The steps of growth that its peaks have in them.
     grown_steps: int = 0
     # On the device: in the steps and epochs, and in an evaluation. And in the RAM beside a card.

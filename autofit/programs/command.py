@@ -85,6 +85,11 @@ class CommandProgram(Program):
         if self.searches and candidate.outcome == "unsupported":
             raise Unsupported(f"no verdict: {candidate.reason}")
         if not (seen.trainer or seen.steps) and (self.searches or job.pins or job.effective_batch):
+            if candidate.ran_out and candidate.peak_phase == "training":
+                raise Unsupported(
+                    f"the command's first step does not fit ({candidate.reason}), and a search starts from a whole "
+                    "step; give the command a smaller batch, and autofit the one that you want as --effective-batch"
+                )
             raise Unsupported(
                 f"the command did not come to train ({candidate.reason}), so there is nothing to change"
             )

@@ -38,6 +38,8 @@ def verdict(trial: Trial, records: list[Record], usage: Usage) -> tuple[Outcome,
         reason = seen.unjudged
         if seen.has_uneven_batches and not (outlook and outlook.ran_to_end and outlook.covers_all):
             reason = "its batches differ in size and come from no DataLoader, so the largest is not known; add --whole"
+        if outlook and outlook.is_open_ended:
+            reason = "its memory keeps growing, and the length of its run could not be read; add --whole"
         if reason is None and budget.on_gpu and not usage.allocated_bytes:
             reason = "it put nothing on the card, so no VRAM was measured"
         return "unsupported" if reason else "fits", reason

@@ -76,6 +76,33 @@ def test_the_one_long_sample_that_decides_the_peak_is_named():
     assert "index 700 decides the peak: it holds 32,768 values, and 99 in 100 hold at most 1,024" in said
 
 
+@pytest.mark.parametrize(
+    "branch",
+    [
+        "if self.n % 25 == 0:\n            kept.append(out)",
+        "if self.n % 25:\n            return\n        kept.append(out)",
+    ],
+)
+def test_what_a_helper_keeps_every_few_steps_is_carried_to_the_runs_length(branch):
+    found = estimate(f"""
+class Keeper:
+    n = 0
+    def update(self, out):
+        self.n += 1
+        {branch.replace("(out)", "(out.clone())")}
+keeper = Keeper()
+for epoch in range(500):
+    for x in loader(100): keeper.update(train(x))""")
+    assert found.allocated_bytes == pytest.approx(2000 * 8 * MIB, rel=0.01)
+
+
+def test_growth_in_a_run_of_unknown_length_gets_no_verdict():
+    found = estimate(
+        "exec('for epoch in range(10**6):\\n for x in loader(2): kept.append(train(x)[0, :8].clone())')"
+    )
+    assert (found.outcome, "add --whole" in found.reason) == ("unsupported", True)
+
+
 LATER = {
     "every 500 steps": """
 for step, x in enumerate(loader(900), 1):

@@ -23,6 +23,8 @@ from autofit.inject.observe.source import (
 
 # What Trainer, Lightning and their kin call of a user's code, besides what is running at a backward pass.
 _CALLED_BACK = ("on_", "training_step", "compute_loss", "after_", "before_")
+# In these a count is that of a layer or of a sample.
+_NO_HELPERS = ("forward", "__init__", "__getitem__", "__iter__", "__next__")
 # A branch that leaves more than this behind is taken again, which tells whether that piles up.
 _KEPT_BYTES = 2**16
 
@@ -42,7 +44,8 @@ def script_frames(frame: FrameType) -> list[FrameType]:
     frames = frames[max(starts, default=0) :]
     packages = [one.f_globals.get("__package__") or "" for one in frames]
     scripts = [one for one in frames if one.f_globals.get("__name__") == "__main__"]
-    is_installed = bool(scripts) and Path(scripts[0].f_code.co_filename).suffix != ".py"
+    # A cell of a notebook has no suffix either.
+    is_installed = bool(scripts) and not scripts[0].f_code.co_filename.endswith((".py", ">"))
     is_installed |= bool(scripts) and bool(scripts[0].f_globals.get("__package__"))
     started = next(filter(None, packages), "").partition(".")[0] if is_installed else None
     return [
@@ -67,6 +70,10 @@ class Branches:
         self._left: dict[Branch, int] = {}
         self._reached: set[Branch] = set()
         self._at_once: set[Branch] = set()
+        # Those of functions that a step calls, and of these the ones that only an epoch calls.
+        self._of_helpers: set[Branch] = set()
+        self._by_epoch: set[Branch] = set()
+        self.steps = 0
         self._leaves = False
         self.total_steps: int | None = None
         self.total_epochs: int | None = None
@@ -99,9 +106,12 @@ class Branches:
     def _called(self, frame: FrameType, *_: Any) -> Any:
         code = frame.f_code
         if code not in self._branches:
-            if not (code.co_name.startswith(_CALLED_BACK) and is_own_frame(frame)):
+            if code.co_name in _NO_HELPERS or not is_own_frame(frame):
                 return None
             self._read(code, [], is_inside=True)
+            if not code.co_name.startswith(_CALLED_BACK):  # Its other branches may be a schedule's.
+                self._branches[code] = [one for one in self._branches[code] if one.kind == "periodic"]
+                self._of_helpers.update(self._branches[code])
         return _Tracer(self) if self._has_work(code) else None
 
     @property
@@ -130,16 +140,21 @@ class Branches:
             steps += [bound for bound in bounds if type(bound) is int and bound > 0]
         return turns, steps
 
+    def counts_epochs(self, branch: Branch) -> bool:
+        return branch.counts_epochs or branch in self._by_epoch
+
     def wanted(self, branch: Branch, frame: FrameType) -> bool:
         """At its line. Whether it would run later in the whole run, and is to run now."""
         if not self._left[branch] or not branch.is_allowed(frame):
             return False
         if branch.kind != "values":
             now, bound = value_of(branch.counter, frame), value_of(branch.bound, frame)
-            most = self.total_epochs if branch.counts_epochs else self.total_steps
             are_counts = all(isinstance(one, int | float) and one is not True for one in (now, bound))
             if not are_counts or bound <= (1 if branch.kind == "periodic" else now):
                 return False
+            if branch in self._of_helpers and branch not in self._reached and 2 * now < self.steps:
+                self._by_epoch.add(branch)
+            most = self.total_epochs if self.counts_epochs(branch) else self.total_steps
             if most is not None and bound > most + 1 and not branch.ends_the_loop:
                 return False
         self._reached.add(branch)
@@ -152,7 +167,7 @@ class Branches:
         kept_bytes, is_again = self._live_bytes() - before_bytes, branch in self.piling
         self._left[branch] = max(self._left[branch] - 1, 0)
         period = int(value_of(branch.bound, frame, 1)) if branch.kind == "periodic" else 0
-        self.last_period = 0 if branch.counts_epochs else period
+        self.last_period = 0 if self.counts_epochs(branch) else period
         if period and (is_again or kept_bytes > _KEPT_BYTES):
             self.piling[branch] = (kept_bytes if is_again and kept_bytes > _KEPT_BYTES else 0), period
             self._left[branch] = int(not is_again)

@@ -22,6 +22,8 @@ _MOST_EVENTS = 100_000
 # Reading them takes up to a second, so a peak has to be this much higher than the last.
 _HIGHER = 1.02
 _TORCH, _OURS = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
+# What IPython calls a notebook's cells.
+_CELLS = ("<ipython-input-", "<timed ")
 
 # A file, a line, and the class of the module whose forward pass it was.
 Site = tuple[str, int, str | None]
@@ -109,12 +111,18 @@ def _blocks(snapshot: Any, device: int) -> Iterator[tuple[int, tuple[int, Any]]]
 
 @cache
 def _is_users(file: str) -> bool:
-    return is_own(None, file) and not file.startswith((_TORCH, _OURS, "<")) and Path(file).suffix == ".py"
+    return file.startswith(_CELLS) or (
+        is_own(None, file) and not _is_inner(file) and Path(file).suffix == ".py"
+    )
+
+
+def _is_inner(file: str) -> bool:
+    return file.startswith((_TORCH, _OURS, "<")) and not file.startswith(_CELLS)
 
 
 def _site(frames: Sequence[Mapping[str, Any]]) -> Site:
     """The frames come innermost first. Where the user has no line among them, a library's stands for it."""
-    outside = [one for one in frames if not one["filename"].startswith((_TORCH, _OURS, "<"))]
+    outside = [one for one in frames if not _is_inner(one["filename"])]
     found = next((one for one in outside if _is_users(one["filename"])), outside[0] if outside else None)
     forwards = [one for one in (*outside, *frames) if one["name"] == "forward"]
     module = class_at(forwards[0]["filename"], forwards[0]["line"]) if forwards else None

@@ -72,7 +72,7 @@ class Rest:
 
     def step(self, *, starts_epoch: bool, steers: bool = True) -> None:
         """As each step begins. The first has no optimizer state yet. A Trainer needs no steering out of its loops."""
-        self._steps += 1
+        self._steps = self.branches.steps = self._steps + 1
         if self._steps == 1:
             self.seal.note_training()
             return
@@ -220,13 +220,16 @@ class Rest:
         """What the skipped steps and epochs would add, and how."""
         epochs_left = max((self.epochs or 0) - self.epochs_run - 1, 0)
         if each := int(growth.per_step * self.scale):
-            last = (self.total_steps or self.steps_per_epoch or 0) if growth.cycle is None else growth.cycle
+            seen_steps = (self.steps_per_epoch or 0) * (self.epochs_run + 1)
+            last = (self.total_steps or seen_steps) if growth.cycle is None else growth.cycle
             seen_bytes = growth.per_step * self._grown_steps(growth)
             most_bytes = min(each * last, each * self._room() + seen_bytes)
             is_named = each >= WORTH_FOLLOWING_BYTES and growth.cycle != 0 and self._room() == math.inf
             return max(int(most_bytes) - seen_bytes, 0), f"{_amount(each)} a step" if is_named else None
         piling = self.branches.piling if growth is self.device else {}
-        if piled := [(size, period, one.counts_epochs) for one, (size, period) in piling.items() if size]:
+        if piled := [
+            (size, period, self.branches.counts_epochs(one)) for one, (size, period) in piling.items() if size
+        ]:
             lengths = {True: self.epochs or 0, False: self.total_steps or 0}
             size, period, by_epoch = max(piled)
             words = f"{_amount(size)} every {period} {'epochs' if by_epoch else 'steps'}"
@@ -259,7 +262,12 @@ class Rest:
         is_endless = self.device.is_unbounded and not (self.total_steps or self.steps_per_epoch or ran_to_end)
         values = sys.modules.get("autofit.devices.virtual.values")
         took_all = ran_to_end and not (self.has_cut or self.branches.has_left_a_loop)
+        # Its loops could not be read, so only a script that came to its end by itself has shown their length.
+        has_length = (
+            self.total_steps or self._room() < math.inf or (ran_to_end and not self.branches.has_left_a_loop)
+        )
         outlook = Outlook(
+            is_open_ended=bool(words) and self.device.is_unbounded and not has_length,
             pid=os.getpid(),
             steps=self.observer.steps,
             total_steps=self.observer.steps if took_all else self.total_steps,

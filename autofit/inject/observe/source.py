@@ -5,10 +5,10 @@ import linecache
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from types import CodeType, FrameType
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 from autofit.inject.batching.own_code import variables_of
 
@@ -54,10 +54,12 @@ class Branch:
     counter: ast.expr | None = None
     bound: ast.expr | None = None
     is_else: bool = False
+    # Where the `if` only returns or continues, what follows it stands for its `else`.
+    following: tuple[ast.stmt, ...] = ()
 
     @property
     def body(self) -> list[ast.stmt]:
-        return self.node.orelse if self.is_else else self.node.body
+        return (self.node.orelse or list(self.following)) if self.is_else else self.node.body
 
     @property
     def ends_the_loop(self) -> bool:
@@ -183,14 +185,23 @@ def is_last_call(frame: FrameType) -> bool:
 def branches_of(code: CodeType, loops: list[SourceLoop]) -> list[Branch]:
     """Those inside its loops, or all of them where it has none. A branch that only logs is left out."""
     names = {name for loop in loops for name in loop.names}
-    waiting, found = list(loops[0].node.body if loops else _statements(code)), []
-    while waiting:
-        statement = waiting.pop(0)
-        waiting += [inner for block in _blocks(statement) for inner in block]
-        branch = _branch(statement, names) if isinstance(statement, ast.If) else None
-        if branch and branch.body and _matters(branch):
-            found.append(branch)
+    blocks, found = [loops[0].node.body if loops else _statements(code)], []
+    names |= {_last_name(one.target) for top in blocks[0] for one in ast.walk(top) if _counts_calls(one)}
+    for block in blocks:
+        for at, statement in enumerate(block, 1):
+            blocks += _blocks(statement)
+            if not (isinstance(statement, ast.If) and (branch := _branch(statement, names))):
+                continue
+            if branch.kind == "periodic" and isinstance(statement.body[-1], ast.Return | ast.Continue):
+                branch = replace(branch, following=tuple(block[at:]))
+            if branch.body and _matters(branch):
+                found.append(branch)
     return found
+
+
+def _counts_calls(node: ast.AST) -> TypeGuard[ast.AugAssign]:
+    """As `self.n += 1` does, whatever its name."""
+    return isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add) and ast.unparse(node.value) == "1"
 
 
 def _last_name(node: ast.AST) -> str:
