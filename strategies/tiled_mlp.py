@@ -23,7 +23,6 @@ class TiledMlp(Strategy):
             Option(
                 "tiled",
                 When.LAST_RESORT if context.seq_len >= LONG else When.ON_REQUEST,
-                cost=1,
                 unavailable=context.model.refusals.get(self.name),
                 label="tiled MLP",
                 # The MLP keeps 19 of a layer's 34 bytes (Korthikanti et al. 2022), and has two thirds of its arithmetic.

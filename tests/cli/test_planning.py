@@ -79,8 +79,10 @@ def test_the_longest_length_fits_and_a_tenth_more_does_not(model, function):
     length = longest.workload.seq_len
     assert 16 < length < 4096
     assert getattr(longest, "best", longest).fits
-    with pytest.raises(autofit.NothingFits, match="--seq-len"):
-        _ = autofit.find(model, seq_len=int(length * 1.1), **job).best
+    longer = function(model, seq_len=int(length * 1.1), **job).to_dict()
+    assert longer.get("best") is None
+    assert longer.get("outcome") != "fits"
+    assert "--seq-len" in " ".join(longer.get("advice") or longer["why"])
 
 
 def test_the_longest_length_stops_at_the_models_own(model):

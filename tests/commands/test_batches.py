@@ -59,7 +59,9 @@ def test_conversations_are_sized_by_their_text(told):
     rows = [{"messages": [{"content": "hi"}] * turns} for turns in (2, 9, 0, 3)] + [
         {"messages": [{"content": "x" * 40}]}
     ]
-    assert module.scan(datasets.Dataset.from_list(rows).select([4, 2, 1]))[1] == {"messages": [40, 0, 18]}
+    assert module.scan(datasets.Dataset.from_list(rows).select([4, 2, 1]), list)[1] == {
+        "messages": [40, 0, 18]
+    }
 
 
 def test_a_sampler_with_a_token_budget_keeps_its_own_batches(told):

@@ -221,7 +221,7 @@ def test_nothing_is_loaded_or_run(render):
 
 def test_nothing_fits():
     page = sections(NOTHING_FITS)
-    assert list(page) == ["verdict", "throughput", "breakdown", "candidates", "trials"]
+    assert list(page) == ["verdict", "throughput", "breakdown", "candidates"]
     assert "Nothing fits. The nearest miss needs 14.0 GB" in page["verdict"]
     assert "--seq-len 512 then full, fp16 fits (predicted)" in page["verdict"]
     assert "VRAM, predicted: 14.0 GB of 10.0 GB" in page["breakdown"]
@@ -261,7 +261,7 @@ def test_on_a_cpu_the_budget_is_ram(ram_bytes):
     assert "VRAM" not in " ".join(page.values())
     assert "peak RAM" in page["throughput"]
     assert ("budget 3.0 GB" in page["throughput"]) == bool(ram_bytes)
-    assert "every figure on this page is predicted" in page["trials"]
+    assert "every figure on this page is predicted" in page["verdict"]
 
 
 def test_several_machines():

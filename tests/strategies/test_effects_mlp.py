@@ -67,7 +67,7 @@ def test_a_dry_run_counts_a_quarter_of_the_experts():
     large = MIXTURE | {"num_experts": 256, "moe_intermediate_size": 512}
     options = {"method": "qlora", "precision": "bf16", "checkpointing": "full"}
     half, quarter = (
-        lab.plan(large, lab.card("a100"), experts=width, **options).figures().breakdown["weights"]
+        lab.plan(large, lab.card("a100"), experts=width, **options).figures().state_bytes
         for width in ("16bit", "4bit")
     )
     assert quarter < 0.3 * half
