@@ -149,6 +149,7 @@ def test_the_public_surface_is_the_documented_one():
         "BadInput",
         "NothingFits",
         "Result",
+        "compare",
         "estimate",
         "find",
         "load",

@@ -55,7 +55,7 @@ class Peaks(Frozen):
     samples_per_s: float | None
 
 
-class Comparison(Frozen):
+class CaseResult(Frozen):
     name: str
     outcome: Literal["passed", "failed", "skipped"]
     reason: str | None = None
@@ -78,7 +78,7 @@ class CardTest(Frozen):
     # Why nothing was tested.
     skipped: str | None = None
     constants: list[Constant] = []
-    cases: list[Comparison] = []
+    cases: list[CaseResult] = []
     notes: list[str] = []
     seconds: float = 0
 
@@ -135,8 +135,8 @@ def _constants(card: Card, measured: Measured) -> list[Constant]:
     ]
 
 
-def _skipped(case: _Case, reason: str) -> Comparison:
-    return Comparison(name=case.name, outcome="skipped", reason=reason)
+def _skipped(case: _Case, reason: str) -> CaseResult:
+    return CaseResult(name=case.name, outcome="skipped", reason=reason)
 
 
 def _peaks(figures: Figures | None) -> Peaks | None:
@@ -170,7 +170,7 @@ class _Tester:
         options = _TABLE["options"] | _TABLE["with_bf16" if has_bf16 else "without_bf16"] | case.options
         return Call.of(model, options, takes=())
 
-    def compare(self, case: _Case) -> Comparison:
+    def compare(self, case: _Case) -> CaseResult:
         if case.options.get("gpus", 1) > len(self._machine.gpus):
             return _skipped(case, "there is one card")
         call = self._call(case)
@@ -188,13 +188,13 @@ class _Tester:
         try:
             return self._compared(case, program, job, target)
         except AutofitError as error:
-            return Comparison(name=case.name, outcome="failed", reason=str(error))
+            return CaseResult(name=case.name, outcome="failed", reason=str(error))
 
     def _trial(self, program: Program, job: Job, target: Target) -> Candidate:
         resolved = program.settle(job, target)
         return self.runner(target).trial(resolved.trial(resolved.space.plain(), resolved.workload)).candidate
 
-    def _compared(self, case: _Case, program: Program, job: Job, target: Target) -> Comparison:
+    def _compared(self, case: _Case, program: Program, job: Job, target: Target) -> CaseResult:
         if case.kind == "out of memory":  # The budget has room for the weights, and not for training them.
             assert target.budget.card is not None
             budget = target.budget.replace(
@@ -202,7 +202,7 @@ class _Tester:
             )
             real = self._trial(program, job, Target(budget, gpus=target.gpus))
             reason = None if real.outcome == "gpu_oom" else f"it ended as {real.outcome}: {real.reason}"
-            return Comparison(name=case.name, outcome="failed" if reason else "passed", reason=reason)
+            return CaseResult(name=case.name, outcome="failed" if reason else "passed", reason=reason)
         if case.kind == "whole run":
             result = Search(program.settle(job, target), self.runner(target), Progress()).run()
             if not result.trials:
@@ -217,7 +217,7 @@ class _Tester:
             self.contexts.append(real.context_bytes)
         reason = _fault(real, virtual, target.budget.headroom, is_convolutional=case.model == "resnet")
         figures = {"predicted": _peaks(real.predicted), "virtual": _peaks(virtual), "measured": _peaks(real)}
-        return Comparison(name=case.name, outcome="failed" if reason else "passed", reason=reason, **figures)
+        return CaseResult(name=case.name, outcome="failed" if reason else "passed", reason=reason, **figures)
 
 
 def _fault(

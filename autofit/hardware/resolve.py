@@ -125,7 +125,7 @@ def _other_machine(job: Job, machine: Machine, card: Card | None, notes: list[st
             )
         card = typical_card(job.vram_bytes)
         can = "what all cards of its size can do"
-        if not card.has_bf16 and all("bf16" in word for word in job.pins.get("precision", ("",))):
+        if not card.has_bf16 and any(all("bf16" in word for word in words) for words in job.pins.values()):
             card, can = _with_bf16(card), "bf16, which older cards of its size lack"
         notes.append(f"No --gpu given: assuming {card.name}, with {can}.")
     vram_bytes = _asked(job.vram_bytes, job.vram_share, card.memory_bytes) or card.memory_bytes

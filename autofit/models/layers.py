@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 
-from autofit.blocks import is_expert_stack
 from autofit.models import quantization
 from autofit.sizes import format_size
 
@@ -66,11 +65,7 @@ def layers_notes(model: Any, config: Any) -> list[str]:
             f"The checkpoint's {method.upper()} weights are dequantised on loading, and take {size} in 16 bits.{why}"
         )
     elif method is None and (counts["experts"] > total / 10 or packages):
-        is_stacked = any(
-            is_expert_stack(part, one) for part in model.modules() for one in part.parameters(False)
-        )
-        without = "Without --experts 4bit, " if is_stacked else ""
-        found.append(f"{without}QLoRA stores {share} of this model's weights in 4 bits{rest}")
+        found.append(f"By itself, QLoRA stores {share} of this model's weights in 4 bits{rest}")
     if counts["experts"] > total / 10:
         # GroupedBlas.cpp, _grouped_mm_cuda.
         is_grouped = getattr(model.config.get_text_config(), "_experts_implementation", None) != "eager"

@@ -71,7 +71,7 @@ def _remarks(comparison: Comparison) -> Iterator[str]:
     if not (fits := [(row, row.best) for row in comparison.rows if row.best]):
         return
     if len({best.lossy_cost for _, best in fits}) > 1:
-        yield "The recipes differ in what is learned. To compare like with like, pin --method and --optimizer."
+        yield "The recipes differ in what is learned. To compare like with like, pin the method and the optimizer."
     if comparison.samples_in_all:
         yield f"Times are for the training steps of {comparison.samples_in_all:,} samples."
     else:

@@ -62,7 +62,13 @@ def longest_for(resolved: ResolvedJob, miss: Candidate, precision: float = _PREC
     high = resolved.workload.seq_len
     if not resolved.description.facts.has_length or high <= SHORTEST or is_beyond_any_length(resolved, miss):
         return None
-    return bisected(load, SHORTEST, high, precision) if load(SHORTEST) <= 1 else None
+    if load(SHORTEST) > 1:
+        return None
+    length = bisected(load, SHORTEST, high, precision)
+    # The allocator's cache is not monotonic, so a longer one may fit where a shorter one has not.
+    while precision < ROUGHLY and (longer := _rounded(length * ROUGHLY, length)) < high and load(longer) <= 1:
+        length = bisected(load, longer, high, precision)
+    return length
 
 
 def at_longest(resolved: ResolvedJob, progress: Progress, *, searches: bool) -> ResolvedJob:
@@ -83,6 +89,9 @@ def at_longest(resolved: ResolvedJob, progress: Progress, *, searches: bool) -> 
     most = min(limits)
     if searches:
         length = _for_any_recipe(resolved, most, progress)
+        # At the very edge, a search may pass over the one recipe that fits.
+        while length and length > SHORTEST and not _nearest(resolved, progress, length).fits:
+            length = _rounded(length / _PRECISION, 0)
     else:
         progress.status("Looking for the longest length")
         full = resolved.at_length(most)
@@ -94,14 +103,18 @@ def at_longest(resolved: ResolvedJob, progress: Progress, *, searches: bool) -> 
     return resolved.at_length(length).with_note(f"The longest length is {length} tokens: {why}.")
 
 
+def _nearest(resolved: ResolvedJob, progress: Progress, length: int) -> Candidate:
+    """The winner at that length, or else the nearest miss."""
+    progress.status(f"Searching at {length} tokens")
+    search = Search(resolved.at_length(length), None, Progress())
+    search.loop()
+    return ranking.rank(search.history.candidates or search.estimator.estimates([]), resolved.budget)[0]
+
+
 def _for_any_recipe(resolved: ResolvedJob, most: int, progress: Progress) -> int | None:
     """A search that finds nothing has tried every saving, so its nearest miss is the recipe to shorten."""
 
-    def nearest(length: int) -> Candidate:
-        progress.status(f"Searching at {length} tokens")
-        search = Search(resolved.at_length(length), None, Progress())
-        search.loop()
-        return ranking.rank(search.history.candidates or search.estimator.estimates([]), resolved.budget)[0]
+    nearest = partial(_nearest, resolved, progress)
 
     def load(recipe: Recipe, length: int) -> float:
         progress.status(f"Dry-running {length} tokens")
@@ -115,7 +128,7 @@ def _for_any_recipe(resolved: ResolvedJob, most: int, progress: Progress) -> int
     while True:
         if load(miss.recipe, low) <= 1:
             low = bisected(partial(load, miss.recipe), low, high)
-        if (longer := _rounded(low * _PRECISION, low)) >= high or not nearest(longer).fits:
+        if (longer := _rounded(low * ROUGHLY, low)) >= high or not nearest(longer).fits:
             return low
         low = longer
         while (middle := _rounded(math.sqrt(low * high), low)) < high and (found := nearest(middle)).fits:

@@ -18,7 +18,10 @@ FLAGS = [
 
 @pytest.fixture
 def model(tmp_path):
-    return model_configs.write("deep", tmp_path)
+    (tmp_path / "llama").mkdir()
+    config = model_configs.CONFIGS["deep"] | {"num_hidden_layers": 1}
+    (tmp_path / "llama/config.json").write_text(json.dumps(config))
+    return tmp_path / "llama"
 
 
 @pytest.mark.slow
@@ -79,7 +82,7 @@ def test_the_longest_length_fits_and_a_tenth_more_does_not(model, function):
     length = longest.workload.seq_len
     assert 16 < length < 4096
     assert getattr(longest, "best", longest).fits
-    longer = function(model, seq_len=int(length * 1.1), **job).to_dict()
+    longer = function(model, seq_len=int(length * 1.1) // 16 * 16, **job).to_dict()
     assert longer.get("best") is None
     assert longer.get("outcome") != "fits"
     assert "--seq-len" in " ".join(longer.get("advice") or longer["why"])
