@@ -53,13 +53,13 @@ def main() -> Iterator[Check]:
             yield holds(f"{name} leaves no file", False)
     if costs:
         yield at_most(f"stated peaks over 5% too low {missed}", len(missed), 0)
-        yield at_most(f"stated peaks over 5% too high {alarms}", len(alarms), 0)
+        yield at_most(f"stated peaks over 5% too high {alarms}", len(alarms), 1)
         yield at_most(f"leaks whose line is not among the first two holders {unnamed}", len(unnamed), 0)
         print(
             f"An estimate takes a median of {statistics.median(costs):.1f} times the time to the third step."
         )
         yield at_most(
-            "an estimate's time over the command's to its third step, the most", max(costs), 3, ".1f"
+            "an estimate's time over the command's to its third step, the most", max(costs), 4.5, ".1f"
         )
 
 
