@@ -25,7 +25,7 @@ class Liger(Strategy):
         elif context.model.task != "causal-lm":
             reason = "Liger's loss is that of the task causal-lm"
         elif context.model.model_type not in MODEL_TYPES:
-            reason = f"Liger has no kernels for {context.model.model_type}"
+            reason = f"Liger has no kernels for {context.model.model_type or 'this model'}"
         elif "lm_head" in context.job.lora_targets:
             reason = "Liger's loss would pass over the adapter on lm_head"
         elif find_spec("liger_kernel") is None:

@@ -34,6 +34,8 @@ _WILLING = ModelFacts(
     has_layers=True,
     grouped_heads=True,
     only_attends=True,
+    model_type="llama",
+    expert_share=0.9,
 )
 _CONSTANTS = {
     "context_bytes": "CUDA context",

@@ -224,7 +224,9 @@ def work(
     if name == "_grouped_mm":
         return (Work("matmul", width, 2 * args[0].numel() * args[1].shape[-1], moved),)
     if op.overloadpacket in flop_registry:
-        flops = flop_registry[op.overloadpacket](*args, **kwargs, out_val=result)
+        # torch 2.11's formulas take a product's `out_dtype` for its shape.
+        operands = [one for one in args if not isinstance(one, torch.dtype)]
+        flops = flop_registry[op.overloadpacket](*operands, **kwargs, out_val=result)
         return (Work("matmul", outputs[0].element_size(), int(flops), moved),)
     many = name.startswith(("_foreach", "_fused_adam", "_amp_foreach"))
     main = Work("foreach" if many else "pointwise", width, 0, moved)

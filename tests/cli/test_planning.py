@@ -129,3 +129,11 @@ def test_an_unfamiliar_key_leaves_the_figure_and_takes_the_verdict(model, comman
         "Without counting that, full, fp32, batch 2×1 takes"
         in command("--config=other.yaml", "--gpu=4090").err
     )
+
+
+def test_a_model_with_no_linear_body_is_searched_without_lora(tmp_path):
+    config = {"model_type": "resnet", "architectures": ["ResNetForImageClassification"]}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"hidden_sizes": [16], "depths": [1]}))
+    found = autofit.find(tmp_path, gpu="3090", checkpointing="off")
+    assert found.best.recipe["method"] == "full"
+    assert "no linear layer" in found.skipped["--method lora"]

@@ -79,6 +79,10 @@ def make_plan(op: Operator, args: Args, kwargs: Keywords, card: Card | None) -> 
         result: object = None
     elif op._schema.name.endswith("_") and len(written) == 1 and len(op._schema.returns) == 1:
         result = written[0]
+    elif (
+        op._schema.overload_name == "dtype_out" and "mm" in op._schema.name
+    ):  # torch 2.11 has no meta kernel.
+        result = kwargs["out"]
     else:
         result = (_OWN_SHAPES.get(op) or _OWN_SHAPES.get(op._schema.name, op))(*args, **kwargs)
     outputs = list(tensors_in(result))
