@@ -224,8 +224,7 @@ def _result(result: SearchResult, verbose: bool) -> Iterator[RenderableType]:
         yield from list((stepped_bars if verbose else one_bar)(own, result.budget))[1:]
         yield from map(line, result.why)
         yield from _holders(own, verbose)
-    if notes := list(_notes(result, verbose)):
-        yield from ("", *notes)
+    yield from _notes(result, verbose)
 
 
 def _estimate(result: EstimateResult, verbose: bool) -> Iterator[RenderableType]:
