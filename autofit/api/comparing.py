@@ -1,6 +1,5 @@
 """One search for each card and each number of it, with the job's hours and cost."""
 
-import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -8,6 +7,7 @@ from typing import Any
 
 from autofit.api import calls
 from autofit.api.call import Call
+from autofit.configs.read import number
 from autofit.errors import BadInput, NothingFits, Unsupported
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
@@ -51,11 +51,11 @@ def _prices(given: Any, cards: set[str]) -> dict[str, float]:
         if (card := find_card(name).name) not in cards:
             raise BadInput(f"--price {name} is for the {card}, which --gpu does not name")
         try:
-            prices[card] = float(text)
-        except (TypeError, ValueError):
-            prices[card] = math.nan
-        if not 0 <= prices[card] < math.inf:
-            raise BadInput(f"--price {name}={text} is no price; write it like {name}=0.40, with no currency")
+            prices[card] = number(text)
+        except ValueError:
+            raise BadInput(
+                f"--price {name}={text} is no price; write it like {name}=0.40, with no currency"
+            ) from None
     return prices
 
 

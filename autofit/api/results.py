@@ -61,28 +61,22 @@ class Estimate(_View):
     """One recipe's figures, from `estimate` or `verify`: `fits`, `outcome`, `vram_bytes`, `breakdown`…"""
 
 
-class Sweep(_View):
-    """The `points` of a sweep."""
-
-    def __init__(self, table: SweepTable) -> None:
+class _Table(_View):
+    def __init__(self, table: SweepTable | Comparison) -> None:
         super().__init__(table)
         self._table = table
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
-        """Write sweep.json, sweep.csv and sweep.png."""
+        """Write it as JSON, as CSV and as a chart."""
         return exported(self._table, Destination(folder))
 
 
-class Cards(_View):
-    """The `rows` of a comparison."""
+class Sweep(_Table):
+    """The `points` of a sweep. It exports sweep.json, sweep.csv and sweep.png."""
 
-    def __init__(self, comparison: Comparison) -> None:
-        super().__init__(comparison)
-        self._comparison = comparison
 
-    def export(self, folder: str | os.PathLike[str]) -> Path:
-        """Write compare.json, compare.csv and compare.png."""
-        return exported(self._comparison, Destination(folder))
+class Cards(_Table):
+    """The `rows` of a comparison. It exports compare.json, compare.csv and compare.png."""
 
 
 class Result(_View):
