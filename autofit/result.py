@@ -185,7 +185,7 @@ class Effect(Frozen):
     memory_bytes: int
     ram_bytes: int
     speed_ratio: float
-    # The estimate with these flags added. None where the change was only scaled from another run.
+    # The estimate with these flags added. None where the change was only estimated roughly.
     after: Usage | None = None
     fits: bool | None = None
 

@@ -161,7 +161,7 @@ def search(
         resolved, runner = resolved.with_note(f"Predicted only: {reason}."), None
     progress.status("Estimating recipes")
     for stage in resolved.program.stages(resolved, has_trials=runner is not None):
-        result = Search(stage, runner, progress, effects.recipes_for if explains else None).run()
+        result = Search(stage, runner, progress).run()
         if result.best or result.stopped:
             break
     result = explained(stage, result, progress) if explains else result

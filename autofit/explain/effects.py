@@ -13,7 +13,7 @@ from autofit.search.program import ResolvedJob
 from autofit.search.space import ACCUM, BATCH, METHOD, Space, distance
 from autofit.setup import Value
 
-# A search's table already compares recipes, so its winner gets only as many changes as one round of dry runs.
+# A search's table already compares recipes, so its winner gets only as many changes as one round of estimates.
 _FOR_A_WINNER = 2
 
 
@@ -44,16 +44,19 @@ def of_estimate(resolved: ResolvedJob, base: Candidate, job: Job) -> list[Effect
                 changed.replace(effective_batch=change.effective_batch or job.effective_batch)
             )
             cases.append((change, other, other.space.plain()))
-    return _effects(resolved, base, cases)
+    resolved.estimator.prepare([(other, recipe) for _, other, recipe in cases])
+    predicted = [(change, other, other.estimator.predict([recipe])[0]) for change, other, recipe in cases]
+    return _effects(resolved, base, [case for case in predicted if case[2].breakdown], is_exact=True)
 
 
-def of_winner(resolved: ResolvedJob, base: Candidate) -> list[Effect]:
-    return _effects(resolved, base, [(change, resolved, one) for change, one in _for_winner(resolved, base)])
-
-
-def recipes_for(resolved: ResolvedJob, winner: Candidate) -> list[Recipe]:
-    """Those that its effects will need predictions of."""
-    return [recipe for _, recipe in _for_winner(resolved, winner)]
+def of_winner(resolved: ResolvedJob, winner: Candidate) -> list[Effect]:
+    """As differences between rough figures, which cost far less than a dry run of every layer."""
+    changes = _for_winner(resolved, winner)
+    base, *others = resolved.estimator.roughly([winner.recipe, *(recipe for _, recipe in changes)])
+    if base is None:
+        return []
+    cases = [(change, resolved, new) for (change, _), new in zip(changes, others, strict=True) if new]
+    return _effects(resolved, base if resolved.estimator.is_exact else winner, cases, is_exact=False)
 
 
 def _for_winner(resolved: ResolvedJob, base: Candidate) -> list[tuple[Change, Recipe]]:
@@ -132,17 +135,23 @@ def _is_a_flag(resolved: ResolvedJob, change: Change, new: Candidate) -> bool:
     return not has_own_loop or change.key != BATCH or (1, new.recipe[ACCUM]) in resolved.space.batches()
 
 
+def _device_bytes(candidate: Candidate) -> int:
+    """A coarse estimate has only its totals."""
+    return sum(candidate.breakdown.values()) or candidate.vram_bytes or candidate.ram_bytes or 0
+
+
 def _effects(
-    resolved: ResolvedJob, base: Candidate, cases: list[tuple[Change, ResolvedJob, Recipe]]
+    resolved: ResolvedJob,
+    base: Candidate,
+    cases: list[tuple[Change, ResolvedJob, Candidate]],
+    *,
+    is_exact: bool,
 ) -> list[Effect]:
     """Those that make it fit come first, and then those that bring it nearest. Where it fits, the largest saving."""
-    budget, is_exact = resolved.budget, resolved.estimator.is_exact
-    resolved.estimator.prepare([(job, recipe) for _, job, recipe in cases])
     found: list[tuple[Any, Effect]] = []
     seen = [base.recipe]
-    for change, job, recipe in cases:
-        (new,) = job.estimator.predict([recipe])
-        if not new.breakdown or new.recipe in seen:
+    for change, job, new in cases:
+        if new.recipe in seen:
             continue
         seen.append(new.recipe)
         effect = Effect(
@@ -152,12 +161,16 @@ def _effects(
             flags=change.flags
             if _is_a_flag(job, change, new)
             else f"batch {new.recipe[BATCH]}×{new.recipe[ACCUM]}",
-            memory_bytes=sum(new.breakdown.values()) - sum(base.breakdown.values()),
+            memory_bytes=_device_bytes(new) - _device_bytes(base),
             ram_bytes=(new.ram_bytes or 0) - (base.ram_bytes or 0),
             speed_ratio=(new.speed or 1) / (base.speed or 1),
             after=Usage.highest([new]) if is_exact else None,
             fits=new.fits if is_exact else None,
         )
-        order = (not new.fits, new.cost if new.fits else load_ratio(new, budget), -effect.speed_ratio)
+        order = (
+            not new.fits,
+            new.cost if new.fits else load_ratio(new, resolved.budget),
+            -effect.speed_ratio,
+        )
         found.append((effect.memory_bytes if base.fits or not is_exact else order, effect))
     return [effect for _, effect in sorted(found, key=lambda pair: pair[0])]

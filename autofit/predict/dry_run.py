@@ -1,10 +1,12 @@
 """A dry run: the trainable's real Trainer on fake tensors, through two steps, evaluation and saving."""
 
+import gc
 import pickle
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -108,8 +110,11 @@ def kept_dry_run(
 ) -> Trace:
     """The latest traces are kept for all the workers. A trace does not depend on the allocator or on TF32."""
     folder, workload = private_folder(), trainable.workload
-    if folder is None or workload.builder is not None:
+    if folder is None:
         return dry_run(trainable, setup, budget, rank, steps=steps, shorter=shorter)
+    run = _leaving_garbage()(partial(dry_run, trainable, setup, budget, rank, steps=steps, shorter=shorter))
+    if workload.builder is not None:
+        return run()
     env = {name: value for name, value in setup.env.items() if name != "PYTORCH_CUDA_ALLOC_CONF"}
     asks_for_room = setup.deepspeed is not None
     hardware = budget if asks_for_room else budget.replace(vram_bytes=None)
@@ -117,13 +122,24 @@ def kept_dry_run(
     file = Path(folder, "traces", key_of(workload, trainable.config, keyed, hardware, rank, steps, shorter))
     with suppress(OSError, EOFError, pickle.UnpicklingError):
         return cast(Trace, pickle.loads(file.read_bytes()))
-    trace = dry_run(trainable, setup, budget, rank, steps=steps, shorter=shorter)
+    trace = run()
     with suppress(OSError):
         file.parent.mkdir(exist_ok=True)
         for old in sorted(file.parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-_KEPT_TRACES]:
             old.unlink()
         file.write_bytes(pickle.dumps(trace))
     return trace
+
+
+@contextmanager
+def _leaving_garbage() -> Iterator[None]:
+    """For a worker, whose pool replaces it once that has piled up."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def fixed_ram(setup: Setup, budget: Budget) -> dict[str, int]:

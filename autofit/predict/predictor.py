@@ -26,6 +26,8 @@ from autofit.source import Source, exists, file_stamp, folders_stamp
 
 _MOST_WORKERS = 4
 
+Case = tuple[Workload, Setup, Budget, SampleLengths | None]
+
 
 def _workers() -> int:
     return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1, _MOST_WORKERS)
@@ -47,6 +49,8 @@ class Predictor:
         self._server: ForkServer | None = None
         self._answers: dict[str, Any] = {}
         self._modules: dict[str, str | None] = {}
+        # What will be asked next. Cores that the present questions leave free start on it.
+        self.ahead: list[Question] = []
 
     def close(self) -> None:
         if self._server is not None or helper.is_early():
@@ -92,57 +96,55 @@ class Predictor:
         private = {"builder": workload.builder, "trust_remote_code": workload.trust_remote_code}
         return description.replace(workload=description.workload.replace(**private))
 
-    def exact(
-        self, runs: Sequence[tuple[Workload, Setup, Budget, SampleLengths | None]]
-    ) -> list[Prediction | Failure]:
-        questions = [
-            self._question("exact", workload, setup, budget.replace(ram_bytes=None, here=False), lengths)
-            for workload, setup, budget, lengths in runs
-        ]
-        return [
-            one if isinstance(one, Failure) else Prediction.model_validate(one) for one in self.run(questions)
-        ]
+    def exact(self, runs: Sequence[Case]) -> list[Prediction | Failure]:
+        answers = self.run([self.exact_question(*run) for run in runs])
+        return [one if isinstance(one, Failure) else Prediction.model_validate(one) for one in answers]
 
-    def coarse(
-        self,
-        description: Description,
-        setups: Sequence[Setup],
-        budget: Budget,
-        batches: Sequence[tuple[int, int]],
-    ) -> list[Coarse | Failure]:
+    def exact_question(
+        self, workload: Workload, setup: Setup, budget: Budget, lengths: SampleLengths | None
+    ) -> Question:
+        return self._question("exact", workload, setup, budget.replace(ram_bytes=None, here=False), lengths)
+
+    def coarse(self, questions: Sequence[Question]) -> list[Coarse | Failure]:
+        return [one if isinstance(one, Failure) else Coarse(np.array(one)) for one in self.run(questions)]
+
+    def coarse_question(
+        self, description: Description, setup: Setup, budget: Budget, batches: Sequence[tuple[int, int]]
+    ) -> Question:
         hardware = budget.replace(ram_bytes=None, vram_bytes=None, headroom=0, here=False)
         # A coarse estimate sets its own batch, and has no allocator for the environment to change.
         batch = (*BATCH_ARGUMENTS, "per_device_eval_batch_size")
-        workload, facts, lengths, questions = description.workload, description.facts, description.lengths, []
-        for setup in setups:
-            training = {key: value for key, value in setup.training.items() if key not in batch}
-            plain = setup.replace(env={}, training=training)
-            questions.append(
-                self._question("coarse_estimate", workload, plain, hardware, facts, batches, lengths)
-            )
-        return [one if isinstance(one, Failure) else Coarse(np.array(one)) for one in self.run(questions)]
+        training = {key: value for key, value in setup.training.items() if key not in batch}
+        workload, plain = description.workload, setup.replace(env={}, training=training)
+        return self._question(
+            "coarse_estimate", workload, plain, hardware, description.facts, batches, description.lengths
+        )
+
+    def knows(self, question: Question) -> bool:
+        if question.key not in self._answers and self.source and (kept := recall(question.key)) is not None:
+            self._answers[question.key] = kept
+        return question.key in self._answers
 
     def run(
         self, questions: Sequence[Question], *, keeps: Callable[[Any], bool] = lambda _: True
     ) -> list[Any]:
         """Each question's answer or Failure. They run side by side. The cache gets the answers that `keeps` takes."""
         self._deadline.check()
-        missing = {}
-        for question in (question for question in questions if question.key not in self._answers):
-            if self.source is not None and (answer := recall(question.key)) is not None:
-                self._answers[question.key] = answer
-            else:
-                missing[question.key] = pack((question.function, question.args))
-        if missing:
-            for key, answer in (
-                self._started().call("autofit.process.pool:run_all", missing, _workers()).items()
-            ):
-                if isinstance(answer, Failure) and answer.is_bad_input:
-                    raise BadInput(answer.reason)
-                self._answers[key] = answer
-                if self.source is not None and not isinstance(answer, Failure) and keeps(answer):
+        if missing := self._payloads(questions):
+            spare = self._payloads(self.ahead)
+            found = self._started().call("autofit.process.pool:run_all", missing, _workers(), spare)
+            self._answers |= found
+            for key, answer in found.items():
+                if self.source and not isinstance(answer, Failure) and (key not in missing or keeps(answer)):
                     remember(key, answer)
-        return [self._answers[question.key] for question in questions]
+        answers = [self._answers[question.key] for question in questions]
+        for answer in answers:
+            if isinstance(answer, Failure) and answer.is_bad_input:
+                raise BadInput(answer.reason)
+        return answers
+
+    def _payloads(self, questions: Sequence[Question]) -> dict[str, bytes]:
+        return {one.key: pack((one.function, one.args)) for one in questions if not self.knows(one)}
 
     def _question(self, name: str, *args: Any) -> Question:
         workload = next(arg for arg in args if isinstance(arg, Workload))

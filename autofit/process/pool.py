@@ -1,6 +1,6 @@
 """Inside a ForkServer: long-lived workers, each of which may crash or hang without harm to the others."""
 
-import gc
+import os
 import pkgutil
 import time
 import traceback
@@ -8,11 +8,17 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
+import psutil
+
 from autofit.errors import BadInput, Unsupported, first_line
+from autofit.process import tree
 from autofit.process.children import context, die_with_parent
 from autofit.process.payload import unpack
+from autofit.sizes import MIB
 
 TIME_LIMIT_S = 600
+# A dry run's garbage is not collected, which would take a tenth of its time. A worker with this much is replaced.
+_MOST_GARBAGE_BYTES = 400 * MIB
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,28 @@ class _Worker:
         self.process = context().Process(target=_serve, args=(its_end,))
         self.process.start()
         its_end.close()
+        self.key, self._end = "", 0.0
+
+    def start(self, key: str, payload: bytes) -> None:
+        self.pipe.send_bytes(payload)
+        self.key, self._end = key, time.monotonic() + TIME_LIMIT_S
+
+    def is_done(self) -> bool:
+        return bool(self.pipe.poll()) or time.monotonic() > self._end
+
+    def result(self) -> Any:
+        try:
+            return self.pipe.recv() if self.pipe.poll() else Failure(f"no answer in {TIME_LIMIT_S} s")
+        except (EOFError, OSError):
+            self.process.join()
+            return Failure(f"its process ended with status {self.process.exitcode}")
+
+    def is_bloated(self) -> bool:
+        own, server = (
+            tree.resident_bytes([psutil.Process(pid)], count_mapped=False)
+            for pid in (self.process.pid, os.getpid())
+        )
+        return own - server > _MOST_GARBAGE_BYTES
 
     def stop(self) -> None:
         self.process.kill()
@@ -40,32 +68,34 @@ class _Worker:
 
 
 _IDLE: list[_Worker] = []
+_BUSY: list[_Worker] = []
 
 
-def run_all(payloads: dict[str, bytes], workers: int) -> dict[str, Any]:
-    """Each payload is (`module:function`, arguments). Returns each one's result, or its Failure."""
+def run_all(
+    payloads: dict[str, bytes], workers: int, spare: dict[str, bytes] | None = None
+) -> dict[str, Any]:
+    """Each payload is (`module:function`, arguments). Returns each one's result, or its Failure.
+
+    Workers that are left over take the `spare` ones. Those are not waited for, so a later call may return them.
+    """
     results: dict[str, Any] = {}
-    waiting = list(payloads)
-    busy: dict[Any, tuple[_Worker, str, float]] = {}
-    while waiting or busy:
-        while waiting and len(busy) < workers:
-            key = waiting.pop(0)
-            worker = _IDLE.pop() if _IDLE else _Worker()
-            worker.pipe.send_bytes(payloads[key])
-            busy[worker.pipe] = worker, key, time.monotonic() + TIME_LIMIT_S
-        ready = wait(list(busy), timeout=1)
-        for pipe in [pipe for pipe, (_, _, end) in busy.items() if pipe in ready or time.monotonic() > end]:
-            worker, key, _ = busy.pop(pipe)
-            try:
-                results[key] = pipe.recv() if pipe in ready else Failure(f"no answer in {TIME_LIMIT_S} s")
-            except (EOFError, OSError):
-                worker.process.join()
-                results[key] = Failure(f"its process ended with status {worker.process.exitcode}")
-            if isinstance(results[key], Failure):
-                worker.stop()  # A library may have been left half set up.
+    running = {worker.key for worker in _BUSY}
+    waiting = [one for one in {**payloads, **(spare or {})}.items() if one[0] not in running]
+    while True:
+        for worker in [worker for worker in _BUSY if worker.is_done()]:
+            _BUSY.remove(worker)
+            results[worker.key] = result = worker.result()
+            # After a failure, a library may have been left half set up.
+            if isinstance(result, Failure) or worker.is_bloated():
+                worker.stop()
             else:
                 _IDLE.append(worker)
-    return results
+        while waiting and len(_BUSY) < workers:
+            _BUSY.append(worker := _IDLE.pop() if _IDLE else _Worker())
+            worker.start(*waiting.pop(0))
+        if payloads.keys() <= results.keys():
+            return results
+        wait([worker.pipe for worker in _BUSY], timeout=1)
 
 
 def _serve(pipe: Any) -> None:
@@ -83,7 +113,6 @@ def _serve(pipe: Any) -> None:
             traceback.print_exc()
             result = Failure(first_line(error))
         pipe.send(result)
-        gc.collect()
 
 
 def run_once(payload: bytes) -> Any:

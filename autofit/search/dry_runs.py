@@ -83,6 +83,9 @@ class DryRuns(Estimator):
             candidates.append(self.resolved.with_rates(self._at_measured_pace(candidate)))
         return candidates
 
+    def roughly(self, recipes: Sequence[Recipe]) -> Sequence[Candidate | None]:
+        return self.planner.at_its_batch(recipes)
+
     def timeline(self, recipe: Recipe) -> list[Moment]:
         (prediction,) = self._predictions([recipe])
         return prediction.timeline if isinstance(prediction, Prediction) else []
@@ -159,7 +162,7 @@ class DryRuns(Estimator):
         for recipe, coarse in planner.known():
             kind = self.space.kind(recipe)
             leanest[kind] = np.minimum(leanest.get(kind, np.inf), coarse.peaks()[:, 0])
-        planner.factors = {kind: self._factors(kind, lessons, least) for kind, least in leanest.items()}
+        planner.correct({kind: self._factors(kind, lessons, least) for kind, least in leanest.items()})
 
     def _factors(self, kind: Kind, lessons: Sequence[_Lesson], least_bytes: Floats) -> Floats:
         """What the kind's estimates of VRAM and RAM have to be multiplied by. `least_bytes` is the smallest of them."""

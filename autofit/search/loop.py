@@ -20,20 +20,11 @@ from autofit.trial.runner import Runner
 
 # This many runs that all die of one error show that no recipe is to blame.
 SAME_BUG_LIMIT = 3
-# Gives the recipes that the output will compare a winner with.
-Beside = Callable[[ResolvedJob, Candidate], list[Recipe]]
 
 
 class Search:
-    def __init__(
-        self,
-        resolved: ResolvedJob,
-        runner: Runner | None,
-        progress: Progress,
-        shown_beside: Beside | None = None,
-    ) -> None:
+    def __init__(self, resolved: ResolvedJob, runner: Runner | None, progress: Progress) -> None:
         """With no runner it only predicts."""
-        self._shown_beside = shown_beside
         self.resolved, self.runner, self.progress = resolved, runner, progress
         self.space, self.estimator, self.budget = resolved.space, resolved.estimator, resolved.budget
         self.study = Study({key: list(values) for key, values in self.space.offered.items()}, self.budget)
@@ -97,12 +88,6 @@ class Search:
                 self.progress.finished(run.candidate, reused=True)
 
     def _dry_runs(self, recipes: Sequence[Recipe]) -> None:
-        fits = self.history.preferred([one for one in self._estimates if one.fits])
-        if (
-            self._shown_beside and fits and not self.study.runs
-        ):  # While a slow row keeps one core, another is free.
-            later = self._shown_beside(self.resolved, ranking.best(fits, self.budget))
-            self.estimator.prepare([(self.resolved, recipe) for recipe in (*recipes, *later)])
         for candidate in with_remedies(self.resolved, recipes):
             self.study.record(candidate, run=Run(candidate, self.space.setup(candidate.recipe)))
 

@@ -6,14 +6,14 @@ estimated, and so on until no guess beats what has been estimated. benchmarks/pl
 estimating everything.
 """
 
+from collections import Counter
 from collections.abc import Sequence
-from itertools import zip_longest
 
 import numpy as np
 
 from autofit.plugin import Recipe, When
 from autofit.predict.coarse_figures import Coarse
-from autofit.predict.predictor import Predictor
+from autofit.predict.predictor import Predictor, Question
 from autofit.process.pool import Failure
 from autofit.registry import stand_in
 from autofit.result import Candidate, Kind, judge
@@ -30,6 +30,8 @@ FALL_OFF = 0.3
 # Last resorts mostly move bytes between the card and the host. They are slow to estimate, so they are left out
 # for a method that needs this many times what both hold together.
 BEYOND_MOVING = 1.5
+# Effects that do not add up lead to one wrong guess after another. After this many in a row, it stops guessing.
+PATIENCE = 2
 
 
 class Planner:
@@ -43,14 +45,49 @@ class Planner:
         self.factors: dict[Kind, Floats] = {}
         self.failures: dict[Value, tuple[Recipe, Failure]] = {}
         self._known: dict[tuple[Value, ...], tuple[Recipe, Coarse | Failure]] = {}
+        self._has_trials = resolved.target.takes_trials and not resolved.job.predict
+        # For each method, how many rounds of estimates in a row have found nothing better.
+        self._in_vain: Counter[Value] = Counter()
         self._grids = self.space.grids()
         self._levels = {method: min(when for _, when in grid) for method, grid in self._grids.items()}
 
     def refine(self) -> None:
-        """Estimate until no method has a guess that looks better than its best."""
-        # Neighbours in one method's list may share a trace, so the methods take turns.
-        while wanted := [one for turn in zip_longest(*map(self._wanted, self._grids)) for one in turn if one]:
-            self.estimate(wanted)
+        """Estimate until no method has a guess that looks better than its best.
+
+        One method's guesses come one after another. So the other cores work on the other methods meanwhile, and on
+        the exact dry runs of those that are settled.
+        """
+        predictor, rows = self.predictor, list[Question]()
+        wanted: dict[Value, tuple[list[Recipe], list[Question]]] = {}
+        due = list(self._grids)
+        while True:
+            for method in due:
+                if recipes := self._wanted(method):
+                    wanted[method] = recipes, self._questions(recipes)
+                else:
+                    wanted.pop(method, None)
+                    rows += self._rows(method)
+            predictor.ahead = [*rows, *(one for _, questions in wanted.values() for one in questions)]
+            if not wanted:
+                return
+            ready = (
+                method for method, (_, questions) in wanted.items() if all(map(predictor.knows, questions))
+            )
+            due = [next(ready, next(iter(wanted)))]
+            self._take_round(due[0], wanted[due[0]][0])
+
+    def _take_round(self, method: Value, recipes: Sequence[Recipe]) -> None:
+        before = self.estimates(method)
+        self.estimate(recipes)
+        new = self.estimates(method)[len(before) :]
+        is_better = ranking.best_of_each_kind(new, before, self.budget, np.inf)
+        self._in_vain[method] = 0 if is_better else self._in_vain[method] + 1
+
+    def correct(self, factors: dict[Kind, Floats]) -> None:
+        for kind, factor in factors.items():
+            if np.any(factor != self.factors.get(kind, 1)):
+                self._in_vain[kind.method] = 0
+        self.factors = factors
 
     def estimate(self, recipes: Sequence[Recipe]) -> None:
         for recipe, coarse in zip(recipes, self.coarse(recipes), strict=True):
@@ -59,11 +96,24 @@ class Planner:
                 self.failures.setdefault(recipe[METHOD], (recipe, coarse))
 
     def coarse(self, recipes: Sequence[Recipe]) -> list[Coarse | Failure]:
-        resolved = self.resolved
+        return self.predictor.coarse(self._questions(recipes))
+
+    def _questions(self, recipes: Sequence[Recipe]) -> list[Question]:
         setups = [self.space.setup({**recipe, BATCH: self.batches[0][0]}) for recipe in recipes]
-        if resolved.target.takes_trials and not resolved.job.predict:
-            setups = list(map(stand_in, setups))
-        return self.predictor.coarse(resolved.description, setups, self.budget, self.batches)
+        return [
+            self.predictor.coarse_question(self.resolved.description, setup, self.budget, self.batches)
+            for setup in (map(stand_in, setups) if self._has_trials else setups)
+        ]
+
+    def _rows(self, method: Value) -> list[Question]:
+        """The exact dry runs that its rows of the table will need. None may be left to run beside a timed trial."""
+        if self._has_trials or self.factors:
+            return []
+        workload, lengths = self.resolved.workload, self.resolved.description.lengths
+        return [
+            self.predictor.exact_question(workload, self.space.setup(row.recipe), self.budget, lengths)
+            for row in ranking.best_of_each_kind(self.estimates(method), [], self.budget, NEAR_MISS)
+        ]
 
     def speeds(self, coarse: Coarse) -> Floats:
         """At the lengths of the data, where there is any."""
@@ -82,6 +132,15 @@ class Planner:
         columns = range(len(self.batches))
         return [
             self._candidate(recipe, coarse, at) for recipe, coarse in self.known(method) for at in columns
+        ]
+
+    def at_its_batch(self, recipes: Sequence[Recipe]) -> list[Candidate | None]:
+        sizes = [size for size, _ in self.batches]
+        return [
+            self._candidate(recipe, coarse, sizes.index(int(recipe[BATCH])))
+            if isinstance(coarse, Coarse) and recipe[BATCH] in sizes
+            else None
+            for recipe, coarse in zip(recipes, self.coarse(recipes), strict=True)
         ]
 
     def _candidate(self, recipe: Recipe, coarse: Coarse, column: int) -> Candidate:
@@ -112,11 +171,13 @@ class Planner:
             is_last = self._levels[method] == When.LAST_RESORT
             if is_last and known and not any(one.fits for one in known):
                 wanted = self._with_every_saving(recipes, known)
-            if wanted := wanted or self._best_guesses(recipes, centre, known):
+            if not wanted and self._in_vain[method] < PATIENCE:
+                wanted = self._best_guesses(recipes, centre, known)
+            if wanted:
                 return wanted
             if is_last or not self._needs_more_options(method, known):
                 return []
-            self._levels[method] = When(self._levels[method] + 1)
+            self._levels[method], self._in_vain[method] = When(self._levels[method] + 1), 0
 
     def _centre(self, known: Sequence[Candidate]) -> Recipe:
         """The best so far. Failing that the fastest: of all at first, and of the leanest once it comes to last resorts."""

@@ -104,6 +104,10 @@ class Estimator(ABC):
     def predict(self, recipes: Sequence[Recipe]) -> list[Candidate]:
         """Its best figures for each. One that it cannot tell is `unsupported`."""
 
+    def roughly(self, recipes: Sequence[Recipe]) -> Sequence[Candidate | None]:
+        """Figures that are good for comparing these with each other, and for no verdict. None where it has none."""
+        return [one if one.breakdown else None for one in self.predict(recipes)]
+
     @abstractmethod
     def timeline(self, recipe: Recipe) -> list[Moment]: ...
 

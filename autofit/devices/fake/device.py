@@ -45,8 +45,9 @@ class Fake(Device):
 
     def __enter__(self) -> Self:
         # With the collector off, a tensor in a reference cycle stays: the worst case, and repeatable.
-        gc.disable()
-        self.stack.callback(gc.enable)
+        if gc.isenabled():
+            gc.disable()
+            self.stack.callback(gc.enable)
         self.stack.enter_context(mock.patch.dict(os.environ))
         return self
 

@@ -222,7 +222,13 @@ class FakeRecorder(TorchDispatchMode):
         return result
 
     def _plan(self, op: Operator, args: Args, kwargs: Keywords, tensors: list[torch.Tensor]) -> ShapePlan:
-        key = (op, self._card_name, signature(args, tensors), *kwargs, signature(kwargs.values(), tensors))
+        key = (
+            id(op),
+            self._card_name,
+            signature(args, tensors),
+            *kwargs,
+            signature(kwargs.values(), tensors),
+        )
         plan = _PLANS.get(key)
         if plan is None:
             plan = _PLANS[key] = make_plan(op, args, kwargs, self.card)

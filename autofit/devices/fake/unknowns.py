@@ -10,13 +10,13 @@ from autofit.trace.base import Place
 
 aten = torch.ops.aten
 
-BY_VALUE = frozenset(
+BY_VALUE = tuple(
     op.default
     for op in (aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_pinned, aten._is_all_true)
 )
 # A small one of these is answered with a known "no", since model code asserts on it.
-FINDS_FAULTS = frozenset({aten.isnan.default, aten.isinf.default})
-CHOOSES_INDEXES = frozenset({aten.topk.default})
+FINDS_FAULTS = (aten.isnan.default, aten.isinf.default)
+CHOOSES_INDEXES = (aten.topk.default,)
 # The most memory that stand-in values may take.
 STAND_IN_LIMIT_BYTES = 64 * MIB
 # Beyond this many, the positions of an unknown mask are counted and not listed.
