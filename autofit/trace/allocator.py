@@ -40,6 +40,12 @@ class Block:
         self.size, self.after = size, rest
         return rest
 
+    def join_next(self) -> None:
+        assert self.after is not None
+        self.size, self.after = self.size + self.after.size, self.after.after
+        if self.after is not None:
+            self.after.before = self
+
 
 def by_age() -> Iterator[int]:
     """Addresses that put the segments in the order in which they were made."""
@@ -57,16 +63,23 @@ class CachingAllocator:
         self._pools: dict[int, list[tuple[int, int, Block]]] = defaultdict(list)
 
     def allocate(self, size: int, stream: int = 0) -> Block:
-        size = round_up(size, ROUNDING)
-        pool = 2 * stream + (1 if size <= SMALL_REQUEST else 0)
-        block = self._best_fit(size, pool) or self._grow(size, pool)
-        if block is None:
-            self.retries += 1
-            self.empty_cache()
-            block = self._grow(size, pool)
-            if block is None:
-                raise OutOfMemory
-        return self.claim(block, block.address, size if self._should_split(block, size) else block.size)
+        size += -size % ROUNDING
+        pool = 2 * stream + (size <= SMALL_REQUEST)
+        if (block := self._best_fit(size, pool)) is None:
+            block = self._grow(size, pool) or self._grow_after_a_retry(size, pool)
+            self._take(block)
+        if self._should_split(block, size):
+            self._put(block.split(size))
+        block.free = False
+        self.allocated_bytes += block.size
+        return block
+
+    def _grow_after_a_retry(self, size: int, pool: int) -> Block:
+        self.retries += 1
+        self.empty_cache()
+        if (block := self._grow(size, pool)) is None:
+            raise OutOfMemory
+        return block
 
     def claim(self, block: Block, address: int, size: int) -> Block:
         """Allocate just this part of a free block."""
@@ -104,9 +117,10 @@ class CachingAllocator:
         return block
 
     def _best_fit(self, size: int, pool: int) -> Block | None:
+        """It is taken out of its pool."""
         free = self._pools[pool]
         index = bisect_left(free, (size,))
-        return free[index][2] if index < len(free) else None
+        return free.pop(index)[2] if index < len(free) else None
 
     def _should_split(self, block: Block, size: int) -> bool:
         return block.size - size >= ROUNDING if block.pool % 2 else block.size - size > SMALL_REQUEST
@@ -130,14 +144,14 @@ class CachingAllocator:
 
     def _merge(self, block: Block) -> Block:
         """Join a free block, which is in no pool, with its free neighbours."""
-        for first, second in ((block, block.after), (block.before, block)):
-            if first and second and first.free and second.free and first.mapped == second.mapped:
-                self._take(second if first is block else first)
-                first.size += second.size
-                first.after = second.after
-                if second.after is not None:
-                    second.after.before = first
-                block = first
+        after, before = block.after, block.before
+        if after is not None and after.free and after.mapped == block.mapped:
+            self._take(after)
+            block.join_next()
+        if before is not None and before.free and before.mapped == block.mapped:
+            self._take(before)
+            before.join_next()
+            return before
         return block
 
     def _put(self, block: Block) -> None:
@@ -166,7 +180,7 @@ class ExpandableAllocator(CachingAllocator):
         index = bisect_left(free, (size,))
         while index + 1 < len(free) and _reach(free[index + 1][2]) < _reach(free[index][2]):
             index += 1
-        return free[index][2] if index < len(free) else None
+        return free.pop(index)[2] if index < len(free) else None
 
     def _grow(self, size: int, pool: int) -> Block | None:
         """Map pages into the lowest run of free and unmapped addresses that is long enough."""

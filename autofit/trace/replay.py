@@ -1,8 +1,15 @@
 """Play a trace through the allocators, and read off the peaks."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from autofit.hardware.budget import Budget
 from autofit.result import Figures, Moment, Prediction, Usage
@@ -42,64 +49,106 @@ class LiveBytes:
                 self.peak, self.at_peak, self.peak_phase = self.total, dict(self.kinds), phase
 
 
+class _Played(NamedTuple):
+    phase: str
+    # The blocks that were made or freed on the card, and the bytes of each such change.
+    numbers: list[int]
+    changes: list[int]
+    on_host: list[int]
+
+
 class Replay:
+    """Only one of several replays counts, so each drives its allocator, and the live bytes are added up on request."""
+
     def __init__(self, trace: Trace, allocator: CachingAllocator, ranks: int = 1) -> None:
         self.trace, self.allocator, self.ranks = trace, allocator, ranks
-        self.device, self.host = LiveBytes(), LiveBytes()
         self.reserved_peaks: dict[str, int] = defaultdict(int)
         self._blocks: dict[int, Block] = {}
-        self._spare_pinned: Counter[int] = Counter()
-        for kind, size in trace.fixed_ram.items():
-            self.host.add(kind, size, "load")
+        self._played: list[_Played] = []
 
     def rename(self, number: int, new_number: int) -> None:
         self._blocks[new_number] = self._blocks.pop(number)
 
     def play(self, index: int, skipped: Container[int] = (), start: int = 0) -> None:
-        trace, allocator, phase = self.trace, self.allocator, self.trace.spans[index].phase
-        for meter in (self.device, self.host):
-            meter.add("weights", 0, phase)
-        reserved = allocator.reserved_bytes
-        for position in range(max(start, trace.spans[index].start), trace.extent(index).stop):
-            if position in trace.cache_flushes:
+        trace, allocator, blocks = self.trace, self.allocator, self._blocks
+        self._played.append(played := _Played(trace.spans[index].phase, [], [], []))
+        phase, numbers, changes, on_host = played
+        # This loop takes a million turns for a deep model, so what it needs is looked up once.
+        places, sizes, streams, flushes = trace.places, trace.sizes, trace.streams, trace.cache_flushes
+        device, reserved, first = Place.DEVICE, allocator.reserved_bytes, max(start, trace.spans[index].start)
+        for position, event in enumerate(trace.events[first : trace.extent(index).stop], first):
+            if position in flushes:
                 allocator.empty_cache()
-            event = trace.events[position]
-            number = max(event, ~event)
             if event in skipped:
                 continue
-            if trace.places[number] != Place.DEVICE:
-                self._on_host(number, event >= 0, phase)
-            elif event >= 0:
-                block = self._blocks[number] = allocator.allocate(
-                    trace.sizes[number], trace.streams.get(number, 0)
-                )
-                self.device.add(trace.kinds[number], block.size, phase)
-                reserved = max(reserved, allocator.reserved_bytes)
+            if places[number := event if event >= 0 else ~event] != device:
+                on_host.append(event)
+                continue
+            numbers.append(number)
+            if event >= 0:
+                block = blocks[number] = allocator.allocate(sizes[number], streams.get(number, 0))
+                changes.append(block.size)
+                if allocator.reserved_bytes > reserved:
+                    reserved = allocator.reserved_bytes
             else:
-                block = self._blocks.pop(number)
-                self.device.add(trace.kinds[number], -block.size, phase)
+                block = blocks.pop(number)
+                changes.append(-block.size)
                 allocator.free(block)
         self.reserved_peaks[phase] = max(self.reserved_peaks[phase], reserved)
 
-    def _on_host(self, number: int, is_made: bool, phase: str) -> None:
+    @cached_property
+    def device(self) -> LiveBytes:
+        live = LiveBytes()
+        names, kinds = _coded_kinds(self.trace)
+        for phase, numbers, changes, _ in self._played:
+            live.add("weights", 0, phase)
+            own_kinds, sizes = kinds[numbers], np.array([0, *changes])
+            top = int(sizes.cumsum().argmax())
+            # Up to the span's peak and from there on. What is freed goes first, so that no false peak is passed.
+            for part in (slice(top), slice(top, None)):
+                sums = np.bincount(own_kinds[part], sizes[1:][part], len(names)).astype(np.int64)
+                for at in sums.argsort():
+                    live.add(names[at], int(sums[at]), phase)
+        return live
+
+    @cached_property
+    def host(self) -> LiveBytes:
+        live, spare_pinned = LiveBytes(), Counter[int]()
+        for kind, size in self.trace.fixed_ram.items():
+            live.add(kind, size, "load")
+        for phase, _, _, events in self._played:
+            live.add("weights", 0, phase)
+            for event in events:
+                self._on_host(event, phase, live, spare_pinned)
+        return live
+
+    def _on_host(self, event: int, phase: str, live: LiveBytes, spare_pinned: Counter[int]) -> None:
+        number, is_made = max(event, ~event), event >= 0
         size, kind = self.trace.sizes[number], self.trace.kinds[number]
         copies = host_copies(kind, self.ranks)
         change = size * copies if is_made else -size * copies
         if self.trace.places[number] != Place.PINNED:
-            self.host.add(kind, change, phase)
+            live.add(kind, change, phase)
             return
         # CachingHostAllocator.h: blocks are rounded up to a power of two, and never given back.
         rounded = 1 << (size - 1).bit_length()
         if not is_made:
-            self._spare_pinned[rounded] += 1
-        elif self._spare_pinned[rounded]:
-            self._spare_pinned[rounded] -= 1
+            spare_pinned[rounded] += 1
+        elif spare_pinned[rounded]:
+            spare_pinned[rounded] -= 1
         else:
-            self.host.add("pinning", rounded * copies, phase)
-        self.host.kinds["pinning"] -= change
-        self.host.kinds[kind] += change
-        if self.host.total == self.host.peak:
-            self.host.at_peak = dict(self.host.kinds)
+            live.add("pinning", rounded * copies, phase)
+        live.kinds["pinning"] -= change
+        live.kinds[kind] += change
+        if live.total == live.peak:
+            live.at_peak = dict(live.kinds)
+
+
+def _coded_kinds(trace: Trace) -> tuple[list[str], NDArray[np.int64]]:
+    """The kinds that there are, and each block's as an index into them."""
+    codes: dict[str, int] = {}
+    kinds = np.array([codes.setdefault(kind, len(codes)) for kind in trace.kinds], dtype=np.int64)
+    return list(codes), kinds
 
 
 def host_copies(kind: str, ranks: int) -> int:
@@ -225,21 +274,22 @@ def timeline(trace: Trace, on_card: bool) -> list[Moment]:
     step = trace.last_step()
     start, end = trace.extent(step[0]).start, trace.extent(step[-1]).stop
     stride = max((end - start) // TIMELINE_POINTS, 1)
-    live: dict[str, int] = defaultdict(int)
-    fullest: dict[int, tuple[int, str, dict[str, int]]] = {}
-    total = 0
-    for index in range(step[-1] + 1):
-        for position in trace.extent(index):
-            event = trace.events[position]
-            number = max(event, ~event)
-            if (trace.places[number] == Place.DEVICE) == on_card:
-                size = trace.sizes[number] if event >= 0 else -trace.sizes[number]
-                live[trace.kinds[number]] += size
-                total += size
-                slot = (position - start) // stride
-                if position >= start and (slot not in fullest or total > fullest[slot][0]):
-                    fullest[slot] = total, trace.spans[index].phase, dict(live)
+    events = np.array(trace.events[:end], dtype=np.int64)
+    numbers = np.maximum(events, ~events)
+    (positions,) = np.nonzero((np.array(trace.places)[numbers] == Place.DEVICE) == on_card)
+    changes = (np.where(events >= 0, 1, -1) * np.array(trace.sizes, dtype=np.int64)[numbers])[positions]
+    totals, (names, kinds) = changes.cumsum(), _coded_kinds(trace)
+    edges = np.unique(np.searchsorted(positions, [*range(start, end, stride), end]))
+    tops = [first + int(totals[first:last].argmax()) for first, last in pairwise(edges)]
+    live = {
+        name: (changes * (kinds[numbers[positions]] == code)).cumsum()[tops]
+        for code, name in enumerate(names)
+    }
+    starts = [span.start for span in trace.spans]
     return [
-        Moment(phase=phase, breakdown={kind: size for kind, size in kinds.items() if size})
-        for _, phase, kinds in fullest.values()
+        Moment(
+            phase=trace.spans[bisect_right(starts, positions[top]) - 1].phase,
+            breakdown={kind: int(sizes[at]) for kind, sizes in live.items() if sizes[at]},
+        )
+        for at, top in enumerate(tops)
     ]

@@ -5,16 +5,17 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autofit.devices.fake import unknowns
-from autofit.devices.fake.shapes import META, Output, ShapePlan, make_plan, signature
+from autofit.devices.fake.routes import COPIES, STATE_MAKERS, Route, done_at, needs_reordering, route_of
+from autofit.devices.fake.shapes import Output, ShapePlan, make_plan, signature
 from autofit.devices.fake.tensors import (
     CARD,
     HOST,
@@ -36,21 +37,22 @@ aten = torch.ops.aten
 # Half of all calls are these. They allocate nothing, so they skip Python altogether.
 _COMMON_VIEWS = (
     "view _unsafe_view _reshape_alias t transpose.int permute expand slice.Tensor select.int unsqueeze "
-    "squeeze.dim split.Tensor split_with_sizes unbind.int as_strided alias"
+    "squeeze.dim split.Tensor split_with_sizes unbind.int as_strided alias narrow view.dtype"
 )
 _PHASE_KINDS = {"load": "weights", "optimizer": "optimizer", "save": "saving"}
 _RANDOM_FILLS = (aten.normal_.default, aten.uniform_.default)
-_COPIES = (aten.copy_.default, aten._to_copy.default)
-_STATE_MAKERS = (aten.zeros_like.default, aten.zeros.default)
-_PLANS: dict[object, ShapePlan] = {}
+_ADD, _TO_COPY = aten.add.Tensor, aten._to_copy.default
+# Both go by the operator's id, since its hash is slow Python.
+_PASSES_THROUGH: dict[int, bool] = {}
+_ROUTES: dict[object, Route] = {}
 
 
-@cache
-def _passes_through(op: Operator) -> bool:
+def _shares_memory(op: Operator) -> bool:
     shares_memory = (
         op.is_view or torch.Tag.inplace_view in op.tags or op.__name__.startswith(("set_.", "unsafe_split"))
     )
-    return bool(shares_memory or op.namespace == "profiler" or op is aten.is_same_size.default)
+    is_query = op.namespace == "profiler" or op is aten.is_same_size.default
+    return bool(shares_memory or is_query) and op is not aten.resize_.default
 
 
 @dataclass(frozen=True)
@@ -162,54 +164,71 @@ class FakeRecorder(TorchDispatchMode):
                 return NotImplemented  # A DTensor comes back with the operators on its shards.
             # These act on each shard alone, and DTensor takes seconds to find that out for a long list.
             args = map_arguments(torch.Tensor, lambda tensor: getattr(tensor, "_local_tensor", tensor), args)
-        kwargs = kwargs or {}
         self._sum = None
-        if op is aten.resize_.default:
-            return self._resize(args[0], self._plan(aten.new_empty.default, args[:2], {}, []).result)
-        if _passes_through(op):
+        if (passes := _PASSES_THROUGH.get(id(op))) is None:
+            passes = _PASSES_THROUGH[id(op)] = _shares_memory(op)
+        kwargs = kwargs or {}
+        if passes:
             return op(*args, **kwargs)
-        device = kwargs.get("device")
-        if device == META if device else any(getattr(arg, "is_meta", False) for arg in args[:2]):
-            # A skeleton's initialisation. The meta kernels for it are slow Python.
-            return args[0] if op in _RANDOM_FILLS else op(*args, **kwargs)
         tensors: list[torch.Tensor] = []
-        try:
-            plan = None if op in unknowns.BY_VALUE else self._plan(op, args, kwargs, tensors)
-        except Exception as error:
-            if not unknowns.needs_values(error):
-                raise
-            plan = None
+        key: tuple[object, ...] = (id(op), self._card_name, signature(args, tensors))
+        if kwargs:
+            key += (*kwargs, signature(kwargs.values(), tensors))
+        route = _ROUTES.get(key)
+        if route is None:
+            route = _ROUTES[key] = route_of(op, args, kwargs, tensors, self.card)
+        plan, place = route.plan, route.place
         if plan is None:
-            signature((args, tuple(kwargs.values())), tensors)
-        on_card = kwargs["device"].index == 1 if kwargs.get("device") else any(map(is_on_card, tensors))
-        place = Place.DEVICE if on_card else Place.PINNED if kwargs.get("pin_memory") else Place.HOST
-        if place == Place.HOST and kwargs.get("non_blocking") and any(map(is_on_card, tensors)):
-            place = Place.PINNED
-        if plan is None:
-            if op not in unknowns.BY_VALUE and not all(map(is_known, tensors[-1:])):
-                self._guessed = op
-            return self._adopt(unknowns.answer(op, args, kwargs), place, {})
-        for work in plan.work:
-            self._count(op, work, tensors, place)
+            return self._without_plan(op, args, kwargs, tensors, route)
+        if route.work is not None:
+            for work in route.work:
+                self.span.work[work] += 1
+        else:
+            self._count(op, plan, tensors, place)
         if plan.computable and all(map(is_known, tensors)) and not _resizes(plan.result, tensors):
             return self._compute(op, args, kwargs, place)
-        if plan.computable and op in unknowns.FINDS_FAULTS:
-            return self._adopt(torch.zeros(args[0].shape, dtype=torch.bool), place, {})
         for index in plan.written:
             tensors[index].untyped_storage().known = False  # type: ignore[attr-defined]
         kind = self._kind_of(op, plan, tensors)
+        if route.is_plain:
+            result = self._make(plan.result, tensors, place, kind)
+            if route.takes_workspace:
+                self._take_workspace()
+        else:
+            result = self._with_scratch(op, args, tensors, route, kind)
+        if op is _ADD and self.span.phase == "backward":
+            self._note_sum(args[0], result)
+        return result
+
+    def _without_plan(
+        self, op: Operator, args: Args, kwargs: Keywords, tensors: list[torch.Tensor], route: Route
+    ) -> Any:
+        if route.is_meta:  # A skeleton's initialisation. The meta kernels for it are slow Python.
+            return args[0] if op in _RANDOM_FILLS else op(*args, **kwargs)
+        if op is aten.resize_.default:
+            return self._resize(args[0], make_plan(aten.new_empty.default, args[:2], {}, self.card).result)
+        if op not in unknowns.BY_VALUE and not all(map(is_known, tensors[-1:])):
+            self._guessed = op
+        return self._adopt(unknowns.answer(op, args, kwargs), route.place, {})
+
+    def _with_scratch(
+        self, op: Operator, args: Args, tensors: list[torch.Tensor], route: Route, kind: str
+    ) -> Any:
+        plan, place = cast(ShapePlan, route.plan), route.place
+        if plan.computable and op in unknowns.FINDS_FAULTS:
+            return self._adopt(torch.zeros(args[0].shape, dtype=torch.bool), place, {})
         held = [self.reserve(size, place, kind) for size in plan.scratch.before if size]
         make = partial(self._make, tensors=tensors, place=place, kind=kind)
         if op is aten.native_dropout.default:  # Dropout.cu makes the mask first.
             result = map_arguments(Output, make, plan.result[::-1])[::-1]
         else:
             result = map_arguments(Output, make, plan.result)
-        if on_card and plan.work and plan.work[-1].kernel == "matmul":
+        if route.takes_workspace:
             self._take_workspace()
         is_causal = plan.work and plan.work[0].mask_bytes and "backward" not in op.__name__
         if is_causal and (block := block_of(result[1])) is not None:  # Only the backward pass reads this one.
             self.trace.masks[block] = plan.work[0].mask_bytes
-        if op is aten.copy_.default and _needs_reordering(*args[:2]):
+        if op is aten.copy_.default and needs_reordering(*args[:2]):
             self.touch([args[0].nbytes], Place.DEVICE, kind)
         if plan.scratch.after:
             self.touch(plan.scratch.after, place, kind)
@@ -217,32 +236,17 @@ class FakeRecorder(TorchDispatchMode):
             self.trace.free(block)
         if op in unknowns.CHOOSES_INDEXES:
             return result[0], self._adopt(unknowns.even_indexes(args, result[1]), place, {})
-        if op is aten.add.Tensor and self.span.phase == "backward":
-            self._note_sum(args[0], result)
         return result
 
-    def _plan(self, op: Operator, args: Args, kwargs: Keywords, tensors: list[torch.Tensor]) -> ShapePlan:
-        key = (
-            id(op),
-            self._card_name,
-            signature(args, tensors),
-            *kwargs,
-            signature(kwargs.values(), tensors),
-        )
-        plan = _PLANS.get(key)
-        if plan is None:
-            plan = _PLANS[key] = make_plan(op, args, kwargs, self.card)
-        return plan
-
-    def _count(self, op: Operator, work: Work, tensors: list[torch.Tensor], place: Place) -> None:
-        if op in _STATE_MAKERS and (self.span.phase, self.span.step) == ("optimizer", 0):
+    def _count(self, op: Operator, plan: ShapePlan, tensors: list[torch.Tensor], place: Place) -> None:
+        if op in STATE_MAKERS and (self.span.phase, self.span.step) == ("optimizer", 0):
             return  # Later steps find the optimizer's state there.
-        sides = {place, *map(place_of, tensors)} if op in _COPIES else {place}
-        if Place.DEVICE in sides and len(sides) > 1:
-            work = work.over_the_bus(Place.PINNED in sides)
-        elif self.card and place != Place.DEVICE:
-            work = work._replace(kernel="host")
-        self.span.work[work] += 1
+        sides = {place, *map(place_of, tensors)} if op in COPIES else {place}
+        for work in plan.work:
+            if Place.DEVICE in sides and len(sides) > 1:
+                self.span.work[work.over_the_bus(Place.PINNED in sides)] += 1
+            else:
+                self.span.work[done_at(work, place, self.card)] += 1
 
     def _take_workspace(self) -> None:
         """cuBLAS keeps one for each thread, and autograd has a thread of its own."""
@@ -255,7 +259,7 @@ class FakeRecorder(TorchDispatchMode):
         if self.kind_by_caller is not None and (kind := self.kind_by_caller(sys._getframe(2).f_code)):
             return kind
         if self._kind == "activations":
-            if op is aten._to_copy.default and isinstance(tensors[0], torch.nn.Parameter):
+            if op is _TO_COPY and isinstance(tensors[0], torch.nn.Parameter):
                 return "weight_copies"
             if isinstance(plan.result, Output) and plan.result.shape[-1:] == (self.vocabulary,):
                 return "logits"
@@ -320,8 +324,8 @@ class FakeRecorder(TorchDispatchMode):
             return values
 
         args, kwargs = map_arguments(torch.Tensor, real, (args, unknowns.on_host(kwargs)))
-        if op is aten.histc.default:  # The CPU's takes no integers.
-            return self._adopt(op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype), place, {})
+        if op in unknowns.ROUTING:
+            return self._adopt(unknowns.routed(op, args, kwargs), place, {})
         return self._adopt(op(*args, **kwargs), place, originals)
 
     def _adopt(self, result: Any, place: Place, originals: dict[int, torch.Tensor]) -> Any:
@@ -350,8 +354,3 @@ def _resizes(result: object, tensors: list[torch.Tensor]) -> bool:
     if not isinstance(result, Output) or result.alias is None:
         return False
     return tensors[result.alias].shape != result.shape
-
-
-def _needs_reordering(target: torch.Tensor, source: torch.Tensor) -> bool:
-    """Copy.cu, copy_requires_temporaries: what crosses the bus is first laid out on the card as on the host."""
-    return is_on_card(target) != is_on_card(source) and target.is_contiguous() != source.is_contiguous()

@@ -44,8 +44,8 @@ def signature(values: Iterable[object], tensors: list[Tensor]) -> tuple[object, 
     for value in values:
         if isinstance(value, Tensor):
             tensors.append(value)
-            key.append((value.shape, value.stride(), value.dtype))
-        elif isinstance(value, list | tuple):
+            key.append((value.shape, value.stride(), value.dtype, value.device))
+        elif isinstance(value, (list, tuple)):
             key.append(signature(value, tensors))
         else:
             key.append((type(value), value))

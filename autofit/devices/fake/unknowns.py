@@ -1,10 +1,12 @@
 """Answers for operators whose result depends on values that a dry run does not have."""
 
+from typing import Any
+
 import torch
 
 from autofit.devices.fake.shapes import META
 from autofit.devices.fake.tensors import HOST, is_known, place_of, values_of
-from autofit.nested import Args, Keywords, Operator, map_nested
+from autofit.nested import Args, Keywords, Operator, map_arguments, map_nested
 from autofit.sizes import MIB
 from autofit.trace.base import Place
 
@@ -17,6 +19,8 @@ BY_VALUE = tuple(
 # A small one of these is answered with a known "no", since model code asserts on it.
 FINDS_FAULTS = (aten.isnan.default, aten.isinf.default)
 CHOOSES_INDEXES = (aten.topk.default,)
+ROUTING = (aten.sort.default, aten.histc.default)
+_LAST_ROUTED: dict[Operator, tuple[object, torch.Tensor, Any]] = {}
 # The most memory that stand-in values may take.
 STAND_IN_LIMIT_BYTES = 64 * MIB
 # Beyond this many, the positions of an unknown mask are counted and not listed.
@@ -96,6 +100,18 @@ def _pick(source: torch.Tensor, indexes: list[torch.Tensor | None]) -> torch.Ten
     )
     picked: torch.Tensor = aten.index.Tensor(*meta)
     return picked
+
+
+def routed(op: Operator, args: Args, kwargs: Keywords) -> Any:
+    """Every layer of experts sorts and counts the same indexes, which takes milliseconds, so the last answer is kept."""
+    values, *rest = args
+    known = _LAST_ROUTED.get(op)
+    question = (values.dtype, rest, kwargs)
+    if known is None or known[0] != question or not torch.equal(known[1], values):
+        counts = op is aten.histc.default  # The CPU's takes no integers.
+        answer = op(values.double(), *rest, **kwargs).to(values.dtype) if counts else op(*args, **kwargs)
+        known = _LAST_ROUTED[op] = question, values.clone(), answer
+    return map_arguments(torch.Tensor, torch.clone, known[2])
 
 
 def even_indexes(args: Args, indexes: torch.Tensor) -> torch.Tensor:
