@@ -161,7 +161,7 @@ def _survey(stream: "_Stream") -> _Member:
 
 class _Stream:
     def __init__(self, path: Path, file: IO[str]) -> None:
-        self.path, self.file = path, file
+        self.path, self.file = str(path), file
         self.text, self.position, self.line = "", 0, 1
         # The size of the value that was read last.
         self.value_bytes = 0

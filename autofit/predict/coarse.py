@@ -221,6 +221,8 @@ def _peaks(trace: Trace, on_card: bool, prime: int, factors: Floats, ranks: int)
         live = constant[at, None] + scaling[at, None] * factors + (state_bytes if index in last[:-1] else 0)
         peaks[window, 0] = live.max(axis=0)
         made = change[at]
-        for size in np.unique(made[made > 0]):
-            peaks[window, int(size)] = live[made == size].max(axis=0)
+        by_size = np.argsort(made)[np.count_nonzero(made <= 0) :]
+        distinct, firsts = np.unique(made[by_size], return_index=True)
+        for size, peak in zip(distinct.tolist(), np.maximum.reduceat(live[by_size], firsts), strict=True):
+            peaks[window, int(size)] = peak
     return peaks

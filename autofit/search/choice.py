@@ -20,14 +20,23 @@ FIRST_REACH = 1.5
 def next_dry_runs(estimates: Sequence[Candidate], history: History) -> list[Recipe]:
     """The best of each kind that no trial has had. They can run side by side."""
     tried = {trial.kind for trial in history.trials}
+    budget = history.resolved.budget
     # A near miss is worth one run, and not one for each of its many kin.
     missed = {one.kind for one in history.candidates}
     hopes = [one for one in estimates if one.kind not in tried and (one.fits or one.kind not in missed)]
-    hopes = [hope for hope in hopes if history.is_open(hope.recipe)]
-    rows = ranking.best_of_each_kind(
-        hopes, history.candidates, history.resolved.budget, history.resolved.estimator.near_miss
-    )
+    hopes = [hope for hope in hopes if history.is_open(hope.recipe) and _is_worth_a_run(hope, history)]
+    rows = ranking.best_of_each_kind(hopes, history.candidates, budget, history.resolved.estimator.near_miss)
     return [row.recipe for row in rows] or ([] if tried else _unpredictable(hopes, history, ran=False))
+
+
+def _is_worth_a_run(hope: Candidate, history: History) -> bool:
+    """The finer points of a tie are settled for the winner alone. Another row gives way to more speed, or less code."""
+    fits, budget = [one for one in history.candidates if one.fits], history.resolved.budget
+    if not (own := [fit for fit in fits if fit.kind == hope.kind]):
+        return True
+    row = ranking.best(own, budget)
+    is_better = hope.speed * (1 - ranking.TIE) > row.speed or hope.needs_code < row.needs_code
+    return is_better or ranking.may_win(hope, history.preferred(fits), budget)
 
 
 def next_trial(estimates: Sequence[Candidate], history: History) -> Recipe | None:

@@ -120,8 +120,8 @@ def size_of(value: object) -> int:
     if isinstance(value, str):
         return size_in_utf8(value)
     if isinstance(value, dict):
-        value = list(value.values())
-    return sum(map(size_of, value)) + len(value) if isinstance(value, list | tuple) else 1
+        return sum(map(size_of, value.values())) + len(value)
+    return sum(map(size_of, value)) + len(value) if isinstance(value, (list, tuple)) else 1
 
 
 def clip(value: Any, chars: int) -> Any:
