@@ -58,6 +58,8 @@ class Job(Frozen):
     nodes: Annotated[Count, Field(le=1024)] = 1
     link: str | None = None
     headroom: float = 0.05
+    # Whether the table's other rows may be left out. No flag sets it.
+    winner_only: bool = False
     task: str | None = None
     seq_len: Count | None = None
     # Whether the length is to be the longest that fits.
@@ -269,7 +271,7 @@ _PARSERS: dict[str, Callable[[object, str], object]] = {
 _FIELDS = {
     "set" if field == "overrides" else re.sub(r"_(bytes|s)$", "", field): field
     for field in Job.model_fields
-    if field not in ("model", "pins", "vram_share", "ram_share", "longest")
+    if field not in ("model", "pins", "vram_share", "ram_share", "longest", "winner_only")
 }
 OPTIONS = (*PIN_FLAGS, "pin", *_FIELDS)
 

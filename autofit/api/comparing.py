@@ -42,7 +42,7 @@ def _jobs(call: Call) -> list[Job]:
         raise BadInput("a command decides its number of ranks; leave out --gpus, and start it with torchrun")
     if len(cards) * len(counts) > MOST_ROWS:
         raise BadInput(f"a comparison takes up to {MOST_ROWS} rows, and this has {len(cards) * len(counts)}")
-    return [call.job.replace(gpu=card, gpus=count) for card in cards for count in counts]
+    return [call.job.replace(gpu=card, gpus=count, winner_only=True) for card in cards for count in counts]
 
 
 def _prices(given: Any, cards: set[str]) -> dict[str, float]:

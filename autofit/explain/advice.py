@@ -95,10 +95,11 @@ class _Adviser:
     def search(self, job: Job) -> Candidate | None:
         """The fit that gives up least."""
         with suppress(BadInput):
-            search = Search(self.resolved.program.resolve(job.replace(prefer="speed")), None, Progress())
+            tighter = job.replace(prefer="speed", headroom=1 - (1 - job.headroom) / self.margin)
+            search = Search(self.resolved.program.resolve(tighter), None, Progress())
             search.prepare()
             search.loop()
-            fits = [fit for fit in search.history.candidates if self._has_room(search.resolved, fit)]
+            fits = [fit for fit in search.history.candidates if fit.fits]
             return min(fits, key=lambda fit: (fit.lossy_cost, fit.cost), default=None)
         return None
 

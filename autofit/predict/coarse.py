@@ -92,7 +92,7 @@ def estimate(
                 deepspeed={"zero_optimization": {"sub_group_size": max(int(weights * share), 1)}}
             )
         with triton_kernels.chunks_in_multiples_of(prime, setup):
-            trace = kept_dry_run(trainable, shrunk, _of_its_generation(budget), steps=1)
+            trace = kept_dry_run(trainable, shrunk, _of_its_generation(budget, facts), steps=1)
         trace = padding.padded(trace) if adds_masks else trace
         pinned.append(_pinned_sizes(trace))
         device, host = (_peaks(trace, on_card, prime, factors, budget.gpus) for on_card in (True, False))
@@ -125,16 +125,20 @@ def estimate(
     return [*rows, np.maximum(far[2] + reach * (far[2] - near[2]), far[2]).tolist()]
 
 
-def _of_its_generation(budget: Budget) -> Budget:
-    """So that cards share their traces. Within a generation, those differ only in some kernels' scratch memory."""
+def _of_its_generation(budget: Budget, facts: ModelFacts) -> Budget:
+    """So that cards share their traces. Within a generation, those differ only in some kernels' scratch memory.
+
+    That is also all that sets Hopper and Blackwell apart from Ampere, but for the way in which experts run.
+    """
     if (card := budget.card) is None:
         return budget
     rates: dict[str, Any] = dict.fromkeys(
         ("fp32_tflops", "tf32_tflops", "half_tflops", "bandwidth_gbs", "pcie_gbs", "link_gbs"), 1
     )
+    major = card.capability[0] if facts.expert_share else min(card.capability[0], 8)
     typical = Card(
-        name=f"sm_{card.capability[0]}",
-        capability=(card.capability[0], 0),
+        name=f"sm_{major}",
+        capability=(major, 0),
         box_gb=1024,
         memory_bytes=1024 * GIB,
         context_bytes=0,

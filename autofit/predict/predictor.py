@@ -103,6 +103,10 @@ class Predictor:
     def exact_question(
         self, workload: Workload, setup: Setup, budget: Budget, lengths: SampleLengths | None
     ) -> Question:
+        # Where an export saves changes no figure, so verify finds its search's answer.
+        setup = setup.replace(
+            training={key: value for key, value in setup.training.items() if key != "output_dir"}
+        )
         return self._question("exact", workload, setup, budget.replace(ram_bytes=None, here=False), lengths)
 
     def coarse(self, questions: Sequence[Question]) -> list[Coarse | Failure]:

@@ -26,7 +26,17 @@ def next_dry_runs(estimates: Sequence[Candidate], history: History) -> list[Reci
     hopes = [one for one in estimates if one.kind not in tried and (one.fits or one.kind not in missed)]
     hopes = [hope for hope in hopes if history.is_open(hope.recipe) and _is_worth_a_run(hope, history)]
     rows = ranking.best_of_each_kind(hopes, history.candidates, budget, history.resolved.estimator.near_miss)
+    if history.resolved.job.winner_only:
+        rows = [row for row in rows if _may_be_the_winner(row, rows, history)]
     return [row.recipe for row in rows] or ([] if tried else _unpredictable(hopes, history, ran=False))
+
+
+def _may_be_the_winner(row: Candidate, rows: Sequence[Candidate], history: History) -> bool:
+    """Were its exact dry run as much faster than its estimate as one can be."""
+    fits = history.preferred([one for one in (*history.candidates, *rows) if one.fits and one is not row])
+    if history.resolved.job.prefer == "quality" and fits and row.lossy_cost != fits[0].lossy_cost:
+        return row.lossy_cost < fits[0].lossy_cost
+    return ranking.may_win(row, fits, history.resolved.budget, history.resolved.estimator.near_miss - 1)
 
 
 def _is_worth_a_run(hope: Candidate, history: History) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from itertools import count
 
@@ -106,7 +107,9 @@ def at_longest(resolved: ResolvedJob, progress: Progress, *, searches: bool) -> 
 def _nearest(resolved: ResolvedJob, progress: Progress, length: int) -> Candidate:
     """The winner at that length, or else the nearest miss."""
     progress.status(f"Searching at {length} tokens")
-    search = Search(resolved.at_length(length), None, Progress())
+    search = Search(
+        replace(resolved, job=resolved.job.replace(winner_only=True)).at_length(length), None, Progress()
+    )
     search.loop()
     return ranking.rank(search.history.candidates or search.estimator.estimates([]), resolved.budget)[0]
 

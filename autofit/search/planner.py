@@ -30,6 +30,9 @@ FALL_OFF = 0.3
 # Last resorts mostly move bytes between the card and the host. They are slow to estimate, so they are left out
 # for a method that needs this many times what both hold together.
 BEYOND_MOVING = 1.5
+# A method that does not fit yet is taken to end at most this many times as fast as its leanest recipes. Pinning,
+# packing and a larger micro-batch may still come. It is a choice, and benchmarks/speed.py checks the winners.
+BEYOND_TUNING = 4
 # Effects that do not add up lead to one wrong guess after another. After this many in a row, it stops guessing.
 PATIENCE = 2
 
@@ -45,6 +48,8 @@ class Planner:
         self.factors: dict[Kind, Floats] = {}
         self.failures: dict[Value, tuple[Recipe, Failure]] = {}
         self._known: dict[tuple[Value, ...], tuple[Recipe, Coarse | Failure]] = {}
+        self._candidates: dict[tuple[Value, ...], list[Candidate]] = {}
+        self._wants_table = not resolved.job.winner_only
         self._has_trials = resolved.target.takes_trials and not resolved.job.predict
         # For each method, how many rounds of estimates in a row have found nothing better.
         self._in_vain: Counter[Value] = Counter()
@@ -59,7 +64,8 @@ class Planner:
         """
         predictor, rows = self.predictor, list[Question]()
         wanted: dict[Value, tuple[list[Recipe], list[Question]]] = {}
-        due = list(self._grids)
+        # For a winner alone, those with few recipes go first, since a fit of theirs may rule out the others.
+        due = sorted(self._grids, key=lambda method: 0 if self._wants_table else len(self._grids[method]))
         while True:
             for method in due:
                 if recipes := self._wanted(method):
@@ -84,9 +90,9 @@ class Planner:
         self._in_vain[method] = 0 if is_better else self._in_vain[method] + 1
 
     def correct(self, factors: dict[Kind, Floats]) -> None:
-        for kind, factor in factors.items():
-            if np.any(factor != self.factors.get(kind, 1)):
-                self._in_vain[kind.method] = 0
+        for kind in {*factors, *self.factors}:
+            if np.any(factors.get(kind, 1) != self.factors.get(kind, 1)):
+                self._in_vain[kind.method], self._candidates = 0, {}
         self.factors = factors
 
     def estimate(self, recipes: Sequence[Recipe]) -> None:
@@ -107,7 +113,7 @@ class Planner:
 
     def _rows(self, method: Value) -> list[Question]:
         """The exact dry runs that its rows of the table will need. None may be left to run beside a timed trial."""
-        if self._has_trials or self.factors:
+        if self._has_trials or self.factors or not self._wants_table:
             return []
         workload, lengths = self.resolved.workload, self.resolved.description.lengths
         return [
@@ -129,10 +135,14 @@ class Planner:
 
     def estimates(self, method: Value | None = None) -> list[Candidate]:
         """Every estimated recipe at every batch size."""
-        columns = range(len(self.batches))
-        return [
-            self._candidate(recipe, coarse, at) for recipe, coarse in self.known(method) for at in columns
-        ]
+        found: list[Candidate] = []
+        for recipe, coarse in self.known(method):
+            if (name := identity(recipe)) not in self._candidates:
+                self._candidates[name] = [
+                    self._candidate(recipe, coarse, at) for at in range(len(self.batches))
+                ]
+            found += self._candidates[name]
+        return found
 
     def at_its_batch(self, recipes: Sequence[Recipe]) -> list[Candidate | None]:
         sizes = [size for size, _ in self.batches]
@@ -166,8 +176,12 @@ class Planner:
         while True:
             recipes = [recipe for recipe, when in self._grids[method] if when <= self._levels[method]]
             centre = self._centre(known) if known else recipes[0]
+            if self._is_beaten(known, have_savings=False):
+                return []
             if wanted := self._with_new_options(recipes, centre):
                 return wanted
+            if self._is_beaten(known, have_savings=self._levels[method] > When.ALWAYS):
+                return []
             is_last = self._levels[method] == When.LAST_RESORT
             if is_last and known and not any(one.fits for one in known):
                 wanted = self._with_every_saving(recipes, known)
@@ -178,6 +192,20 @@ class Planner:
             if is_last or not self._needs_more_options(method, known):
                 return []
             self._levels[method], self._in_vain[method] = When(self._levels[method] + 1), 0
+
+    def _is_beaten(self, known: Sequence[Candidate], *, have_savings: bool) -> bool:
+        """Where only the winner is wanted: whether another method's fit is beyond the reach of this one."""
+        if self._wants_table or self.resolved.job.prefer != "speed" or not known:
+            return False
+        method = known[0].recipe[METHOD]
+        if self._levels[method] == When.ALWAYS:  # The options that add speed are still to come.
+            return False
+        reach = max(one.speed for one in known) * ranking.WORTH_CODE / (1 - ranking.TIE)
+        if have_savings and not any(one.fits for one in known):
+            loads = [ranking.load(one, self.budget) for one in known]
+            lean = [one for one, load in zip(known, loads, strict=True) if load <= min(loads) * BEYOND_MOVING]
+            reach = min(reach, max(one.speed for one in lean) * BEYOND_TUNING)
+        return any(one.fits and one.speed > reach for one in self.estimates())
 
     def _centre(self, known: Sequence[Candidate]) -> Recipe:
         """The best so far. Failing that the fastest: of all at first, and of the leanest once it comes to last resorts."""

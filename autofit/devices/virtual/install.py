@@ -44,6 +44,8 @@ def _on_torch(_: ModuleType) -> None:
     _module("values").register()
     _module("cudnn").register()
     _module("weights").skip_pickled_data()
+    # ZeRO-3 formats every weight for a line that it does not print, and here they have no values to show.
+    wrap("torch.nn:Parameter.__repr__", lambda _, weight: f"Parameter of {weight.shape}, on a virtual GPU")
     wrap("torch.distributed.distributed_c10d:_new_process_group_helper", _without_gloo)
     wrap("torch.nn.parallel.distributed:DistributedDataParallel.forward", _after_the_watchdog)
     for module in ("torch.distributed", "torch.distributed.distributed_c10d"):
