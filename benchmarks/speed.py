@@ -19,6 +19,7 @@ from checks import Check, at_least, at_most, conclude, parser_for
 from meter import Metered, metered
 
 FLOOR = "import torch, peft; from transformers import Trainer"
+CARDS = "t4,l4,4090,a6000,A100-80GB,H100"
 # One training step of the same model under torch's own tracker, as its documentation uses it.
 MEMTRACKER = """
 import sys, torch
@@ -68,6 +69,7 @@ def rows_in(folder: Path) -> dict[str, Row]:
         "70B, a T4": Row([*find, large, "--gpu", "t4", "--ram", "24GB"], 16),
         "30B experts": Row([*find, experts, "--gpu", "A100-80GB"], 9),
         "8B, chat rows": Row([*find, medium, "--gpu", "4090", "--data", chat], 9),
+        "8B, six cards": Row([*autofit, "compare", medium, "--gpu", CARDS], 9),
         "8B LoRA: search": Row([*find, medium, "--gpu", "4090", "--method", "lora", "--out", "lora"], None),
         "8B LoRA: verify": Row([*verify, "lora"], 5.5, is_cold=False),
         "70B ZeRO-3: search": Row([*eight, "--zero", 3, "--method", "lora", "--out", "zero"], None),

@@ -4,7 +4,7 @@ from autofit.explain import effects
 from autofit.explain.advice import advise, shorter_length
 from autofit.explain.why import why
 from autofit.process.deadline import OutOfTime
-from autofit.result import Candidate, SearchResult
+from autofit.result import Candidate, SearchResult, budget_shares
 from autofit.search import ranking
 from autofit.search.program import Progress, ResolvedJob
 from autofit.search.space import is_same
@@ -54,9 +54,24 @@ def _with_reasons(resolved: ResolvedJob, result: SearchResult, shown: Candidate)
     )
 
 
+def _nearest_on_each_side(resolved: ResolvedJob, rows: list[Candidate]) -> list[Candidate]:
+    """A method's row may be short of RAM, where another of its recipes would do with a larger card alone."""
+    budget = resolved.budget
+    others = [
+        one
+        for one in resolved.estimator.estimates([])
+        if one.ran_out and sum(share > 1 for share in budget_shares(one, budget).values()) == 1
+    ]
+    nearest = {miss.outcome: miss for miss in ranking.rank(others, budget)[::-1]}
+    nearest |= {miss.outcome: miss for miss in rows[:1]}
+    return [*nearest.values(), *(row for row in rows[1:] if row.breakdown)]
+
+
 def _with_advice(resolved: ResolvedJob, result: SearchResult) -> SearchResult:
     # A rough estimate is no ground for advice, and a trial that was stopped does not tell how much it needed.
     short = [miss for miss in result.candidates if miss.ran_out]
+    if resolved.estimator.is_exact and not result.trials:
+        short = _nearest_on_each_side(resolved, short)
     predicted = resolved.estimator.predict([miss.recipe for miss in short])
     misses = [
         miss if miss.ran and not miss.was_stopped else new for miss, new in zip(short, predicted, strict=True)
