@@ -1,19 +1,23 @@
 """One search for each card and each number of it, with the job's hours and cost."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 from autofit.api import calls
 from autofit.api.call import Call
 from autofit.configs.read import number
-from autofit.errors import BadInput, NothingFits, Unsupported
+from autofit.errors import AutofitError, BadInput, NothingFits, Unsupported
 from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.job import Job, assignments, make_job, names_of
+from autofit.plugin import Recipe
+from autofit.process.deadline import OutOfTime
 from autofit.result import CardRow, Comparison, SearchResult
-from autofit.search.program import Program, Progress
+from autofit.search.choice import next_dry_runs
+from autofit.search.history import History
+from autofit.search.program import Program, Progress, ResolvedJob
 from autofit.trace.timing import is_fitted
 
 MOST_ROWS = 100
@@ -28,7 +32,23 @@ def compare(call: Call, progress: Progress) -> Comparison:
             jobs, prices, lambda job: calls.opened(replace(call, job=job), progress, searches=True), progress
         )
     with calls.opened(replace(call, job=jobs[0]), progress, searches=True) as program:
+        if not call.job.longest:
+            _dry_run_the_leaders(program, jobs, progress)
         return _compared(jobs, prices, lambda _: nullcontext(program), progress)
+
+
+def _dry_run_the_leaders(program: Program, jobs: list[Job], progress: Progress) -> None:
+    """Side by side, where each card's search would leave all cores but one idle. That search reports what fails."""
+    progress.status("Estimating recipes")
+    cases: list[tuple[ResolvedJob, Recipe]] = []
+    for job in jobs:
+        with suppress(AutofitError, OutOfTime):
+            if not program.why_no_verdict(resolved := program.settle(job)):
+                leaders = next_dry_runs(resolved.estimator.estimates([]), History(resolved, []))
+                cases += [(resolved, recipe) for recipe in leaders]
+    with suppress(AutofitError, OutOfTime):
+        for resolved, _ in cases[:1]:
+            resolved.estimator.prepare(cases)
 
 
 def _jobs(call: Call) -> list[Job]:

@@ -119,7 +119,8 @@ class Predictor:
         # A coarse estimate sets its own batch, and has no allocator for the environment to change.
         batch = (*BATCH_ARGUMENTS, "per_device_eval_batch_size")
         training = {key: value for key, value in setup.training.items() if key not in batch}
-        workload, plain = description.workload, setup.replace(env={}, training=training)
+        # Its batch is at full length, which no card's padding changes.
+        workload, plain = description.workload.replace(pad_to=1), setup.replace(env={}, training=training)
         return self._question(
             "coarse_estimate", workload, plain, hardware, description.facts, batches, description.lengths
         )
