@@ -77,6 +77,8 @@ class Setup(Plain):
     warms_up: bool = True
     # The samples whose predictions one evaluation piles up for compute_metrics: builtin/predictions.py.
     kept_predictions: int = 0
+    # Where evaluation generates: its `beams` and its `length`, each None for the model's own. builtin/generation.py.
+    generation: dict[str, int | None] = field(default_factory=dict)
     # True where the model divides its loss by the labels of the whole step.
     counts_labels: bool = False
     # True where the figures are for a script that has only the config files: nothing caps its allocator,

@@ -22,6 +22,10 @@ class VisionTower(Strategy):
         frozen = Option("frozen")
         return [frozen, trained] if has_images or self.key in context.job.pins else [frozen]
 
+    def recognise(self, setup: Setup, recipe: Recipe, context: Context) -> Value | None:
+        is_frozen = (setup.peft or {}).get("exclude_modules") or setup.framework.get("trains")
+        return None if is_frozen else super().recognise(setup, recipe, context)
+
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         tower, peft = context.model.vision_tower, setup.peft
         if value == "trained" or not tower:

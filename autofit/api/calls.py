@@ -11,7 +11,7 @@ from autofit.api import configs
 from autofit.api.call import Call
 from autofit.errors import AutofitError, BadInput, NothingFits, Unsupported
 from autofit.explain import effects
-from autofit.explain.advice import shorter_length
+from autofit.explain.alternatives import alternatives
 from autofit.explain.results import explained
 from autofit.explain.why import why
 from autofit.hardware.machine import probe
@@ -228,7 +228,7 @@ def estimate(call: Call, progress: Progress) -> EstimateResult:
                 resolved.budget,
                 candidate,
                 changes,
-                [*resolved.space.diagnoses(candidate), *shorter_length(resolved, predicted)],
+                [*resolved.space.diagnoses(candidate), *alternatives(resolved, predicted)],
                 trains_few=resolved.space.whole_setup(recipe).peft is not None,
             ),
             effects=changes,

@@ -87,7 +87,8 @@ class Files:
     def metrics_key(self) -> str | None:
         """The setting which shows that the user's script gathers predictions. A framework's own command does not."""
         is_script = self.is_object or not self.framework.name
-        return trainer.metrics_key(self.other_arguments) if is_script else None
+        keeps_logits = is_script and not is_on(self.keys.get("predict_with_generate"))
+        return trainer.metrics_key(self.other_arguments) if keeps_logits else None
 
     @classmethod
     def at(cls, paths: Sequence[Path]) -> "Files":

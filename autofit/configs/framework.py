@@ -33,6 +33,8 @@ class Environment:
     stored_dtype: str = "float32"
     # The PEFT config of the adapter that training goes on from.
     adapter: dict[str, Any] | None = None
+    # The modules of the image encoder, where the job has images.
+    vision_tower: tuple[str, ...] = ()
 
 
 class Framework:
@@ -57,6 +59,8 @@ class Framework:
         "max_length",
     )  # fmt: skip
     default_length: int | None = None
+    # Keys for the most pixels of an image. A file that has one trains a vision-language model on images.
+    pixel_keys: tuple[str, ...] = ()
     # Keys that override the model's config, as --set does.
     override_keys: tuple[str, ...] = ()
     harmless = patterns(

@@ -1,7 +1,8 @@
 """The YAML file of `llamafactory-cli train`, as of LLaMA-Factory 0.9.5."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +30,14 @@ class LlamaFactory(Framework):
     model_keys = ("model_name_or_path",)
     length_keys = ("cutoff_len",)
     default_length = 2048
+    pixel_keys = ("image_max_pixels",)
     alone_with_deepspeed = "env FORCE_TORCHRUN=1 {}"
     harmless = patterns(
         """template dataset eval_dataset max_samples val_size eval_on_each_dataset train_on_prompt mask_history
         streaming buffer_size mix_strategy interleave_probs ignore_pad_token_for_loss tool_format default_system
         *_thinking tokenized_path data_shared_file_system split_special_tokens rope_scaling low_cpu_mem_usage
         print_param_status plot_loss disable_shuffling early_stopping_steps *swanlab* loraplus_* pref_*
-        moe_aux_loss_coef freeze_vision_tower freeze_multi_modal_projector"""
+        moe_aux_loss_coef freeze_vision_tower freeze_multi_modal_projector image_min_pixels video_*"""
     )
     replaces = {"disable_gradient_checkpointing": ("gradient_checkpointing",)}
     adapter_key = "adapter_name_or_path"
@@ -80,7 +82,8 @@ class LlamaFactory(Framework):
         # Its launcher sets the variable, and runs only for several cards or for DeepSpeed.
         is_launched = environment.card and (environment.world_size > 1 or setup.deepspeed is not None)
         env = EXPANDABLE_SEGMENTS if is_launched else {}
-        return setup.replace(model=loading, peft=_take_adapter(settings), env=env, framework=behaviour)
+        setup = setup.replace(model=loading, peft=_take_adapter(settings), env=env, framework=behaviour)
+        return _with_images(setup, settings, environment.vision_tower) if environment.vision_tower else setup
 
     def write(self, setup: Setup) -> dict[str, Any]:
         quantization, checkpointing = setup.model.get("quantization_config", {}), setup.checkpointing
@@ -128,6 +131,20 @@ class LlamaFactory(Framework):
             names = {"prompt": "prompt", "query": "context", "response": "reply"}
             dataset["columns"] = {name: parts.get(part) for name, part in names.items()}
         return {_DATASETS: json.dumps({"data": dataset}, indent=2) + "\n"}
+
+
+def _with_images(setup: Setup, settings: Settings, tower: Sequence[str]) -> Setup:
+    settings.assumed["image_max_pixels"] = (
+        "each further image of a sample takes more, as does a video; --data counts the images"
+    )
+    for key in ("freeze_vision_tower", "freeze_multi_modal_projector"):
+        if settings.take(read.flag, key) is False:
+            settings.unsupported[key] = "what trains then holds memory for every image of the data"
+    modules = rf"({'|'.join(map(re.escape, tower))})(\..*)?"
+    setup = setup.merge(framework={"keeps_frozen": True})
+    if setup.peft:
+        return setup.merge(peft={"exclude_modules": modules})
+    return setup.merge(framework={"trains": [f"(?!{modules}$)"]})
 
 
 def _take_quantization(settings: Settings, compute_dtype: str) -> dict[str, Any] | None:

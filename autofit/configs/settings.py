@@ -28,6 +28,7 @@ class UserConfig(Frozen):
     adapter: str | None = None
     seq_len: int | None = None
     target_len: int | None = None
+    max_pixels: int | None = None
     overrides: dict[str, Any] | None = None
     on_cpu: bool = False
     evaluates: bool = False
@@ -64,16 +65,21 @@ def read(files: Files, environment: Environment, edits: Mapping[ConfigFile, Edit
         "adapter": framework.adapter_key and settings.take(str, framework.adapter_key),
         "seq_len": _take_length(settings, framework.length_keys) or framework.default_length,
         "target_len": settings.take(count, "max_target_length"),
+        "max_pixels": settings.take(count, *framework.pixel_keys),
         "overrides": settings.take(mapping, *framework.override_keys),
         "on_cpu": bool(settings.take(flag, "use_cpu")),
     }
-    arguments = framework.arguments(settings, environment)
+    stated = arguments = framework.arguments(settings, environment)
     arguments = trainer.DEFAULTS | arguments if has_trainer else arguments
     arguments = launcher.over(arguments) if launcher else arguments
     if deepspeed is not None:
         arguments = deepspeed.arguments(arguments, Ranks(environment.world_size))
     training = _completed(arguments)
     setup = Setup(training=training, deepspeed=deepspeed.config if deepspeed else None)
+    if not framework.name:
+        setup = setup.replace(
+            generation=trainer.take_generation(settings, "per_device_eval_batch_size" in stated)
+        )
     setup = framework.complete(setup, settings, environment)
     # A saved adapter brings its own rank and targets.
     if environment.adapter is not None and (setup.peft is not None or files.is_object or not framework.name):

@@ -146,6 +146,22 @@ def take_arguments(settings: Settings) -> dict[str, Any]:
     return arguments | take_fsdp(settings)
 
 
+def take_generation(settings: Settings, evaluates: bool) -> dict[str, int | None]:
+    """As `Setup.generation`."""
+    if not settings.take(read.flag, "predict_with_generate"):
+        return {}
+    if not (settings.take(read.flag, "do_predict") or evaluates):
+        return {}
+    if settings.take(is_on, "generation_config"):
+        settings.unsupported["generation_config"] = (
+            "give generation_num_beams and generation_max_length instead"
+        )
+    return {
+        "beams": settings.take(read.count, "generation_num_beams", "num_beams"),
+        "length": settings.take(read.count, "generation_max_length", "val_max_target_length"),
+    }
+
+
 def other_arguments(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The TrainingArguments that no search reads or changes, less those that hold a secret."""
     keys = dict(keys) | {name: keys[other] for other, name in OTHER_NAMES.items() if other in keys}

@@ -12,7 +12,7 @@ from autofit.job import Job, as_flag
 from autofit.plugin import Recipe
 from autofit.result import Candidate, SearchResult, judge, load_ratio
 from autofit.search import ranking
-from autofit.search.longest import ROUGHLY, SHORTEST, bisected, is_beyond_any_length, load_of, longest_for
+from autofit.search.longest import ROUGHLY, SHORTEST, bisected, is_beyond_any_length, load_of
 from autofit.search.loop import Search, with_remedies
 from autofit.search.program import Progress, ResolvedJob
 from autofit.search.space import METHOD, is_same
@@ -44,12 +44,6 @@ def advise(resolved: ResolvedJob, result: SearchResult, misses: Sequence[Candida
         lines[0] += f" Without --stock, {fit.label} fits (predicted)."
     changes = (*adviser.unpinned(), *adviser.shorter(), *adviser.larger(misses), *adviser.more_gpus())
     return lines + [f"{flags}: then {candidate.label} fits (predicted)" for flags, candidate in changes]
-
-
-def shorter_length(resolved: ResolvedJob, miss: Candidate) -> list[str]:
-    """For a recipe that does not fit, and that the user may prefer to keep."""
-    length = longest_for(resolved, miss, ROUGHLY) if miss.ran_out and resolved.estimator.is_exact else None
-    return [f"With --seq-len {length}, {miss.name} fits as it is (predicted)."] if length else []
 
 
 def _held_by_others(resolved: ResolvedJob, nearest: Candidate) -> str | None:

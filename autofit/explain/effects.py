@@ -15,6 +15,8 @@ from autofit.setup import Value
 
 # A search's table already compares recipes, so its winner gets only as many changes as one round of estimates.
 _FOR_A_WINNER = 2
+# A command that runs out of memory is not shown a change that frees less than this share of it.
+_LEAST_HELP = 0.01
 
 
 @dataclass(frozen=True)
@@ -149,11 +151,15 @@ def _effects(
 ) -> list[Effect]:
     """Those that make it fit come first, and then those that bring it nearest. Where it fits, the largest saving."""
     found: list[tuple[Any, Effect]] = []
-    seen = [base.recipe]
+    seen, own = [base.recipe], resolved.known.candidate if resolved.known else base
+    is_short = not is_exact and own.outcome == "gpu_oom" and own.recipe == base.recipe
     for change, job, new in cases:
         if new.recipe in seen:
             continue
         seen.append(new.recipe)
+        memory_bytes = _device_bytes(new) - _device_bytes(base)
+        if is_short and -memory_bytes < _LEAST_HELP * (own.vram_bytes or 0):
+            continue
         effect = Effect(
             label=change.label,
             brings=_brought(job.space, change, base, new),
@@ -161,7 +167,7 @@ def _effects(
             flags=change.flags
             if _is_a_flag(job, change, new)
             else f"batch {new.recipe[BATCH]}×{new.recipe[ACCUM]}",
-            memory_bytes=_device_bytes(new) - _device_bytes(base),
+            memory_bytes=memory_bytes,
             ram_bytes=(new.ram_bytes or 0) - (base.ram_bytes or 0),
             speed_ratio=(new.speed or 1) / (base.speed or 1),
             after=Usage.highest([new]) if is_exact else None,

@@ -1,7 +1,8 @@
 """Add to a search's result why its winner takes the memory that it does, or what would make something fit."""
 
 from autofit.explain import effects
-from autofit.explain.advice import advise, shorter_length
+from autofit.explain.advice import advise
+from autofit.explain.alternatives import alternatives
 from autofit.explain.why import why
 from autofit.process.deadline import OutOfTime
 from autofit.result import Candidate, SearchResult, budget_shares
@@ -16,23 +17,24 @@ def explained(resolved: ResolvedJob, result: SearchResult, progress: Progress) -
         if result.stopped:
             return result
         if result.best is not None:
-            return _with_reasons(resolved, _with_own_length(resolved, result), result.best)
+            return _with_reasons(resolved, _with_alternatives(resolved, result), result.best)
         progress.status("Nothing fits: looking for what would")
-        return _with_advice(resolved, result)
+        return _with_advice(resolved, _with_alternatives(resolved, result))
     except KeyboardInterrupt:
         return result.replace(stopped="interrupted")
     except OutOfTime:
         return result.replace(stopped="timeout")
 
 
-def _with_own_length(resolved: ResolvedJob, result: SearchResult) -> SearchResult:
-    """Where the user's own settings do not fit, a shorter length may suit them better than the winner does."""
-    if not (resolved.space.own and resolved.estimator.is_exact):
+def _with_alternatives(resolved: ResolvedJob, result: SearchResult) -> SearchResult:
+    if resolved.known:
+        own = resolved.known.candidate
+    elif resolved.space.own and resolved.estimator.is_exact and result.best:
+        first = resolved.space.first
+        (own,) = resolved.estimator.predict([resolved.space.nearest(first, {}) or first])
+    else:
         return result
-    (own,) = resolved.estimator.predict(
-        [resolved.space.nearest(resolved.space.first, {}) or resolved.space.first]
-    )
-    return result.replace(notes=[*result.notes, *shorter_length(resolved, own)])
+    return result.replace(notes=[*result.notes, *alternatives(resolved, own, result.best)])
 
 
 def _with_reasons(resolved: ResolvedJob, result: SearchResult, shown: Candidate) -> SearchResult:

@@ -82,8 +82,11 @@ def _dominant(budget: Budget, candidate: Candidate, total: int, trains_few: bool
     if kind == "other":
         sizes = f"{format_size(breakdown[kind])} of {format_size(total)}"
         return f"{where}The largest part is in tensors that are neither weights nor activations: {sizes}."
+    if kind in ("evaluation", "loading", "saving"):
+        return f"{where}It adds {format_size(breakdown[kind])} to what the model holds."
     if kind in _STATE and state > breakdown[kind] * 1.1:
-        return f"{where}Weights, gradients and optimizer state dominate: {format_size(state)} of {format_size(total)}."
+        verb = "dominate" if 2 * state > total else "are the largest part"
+        return f"{where}Weights, gradients and optimizer state {verb}: {format_size(state)} of {format_size(total)}."
     sentence = f"{where}The largest part is the {KIND_NAMES.get(kind, kind)}: {format_size(breakdown[kind])} of {format_size(total)}."
     if kind == "activations" and trains_few and not where:
         sentence += " Few weights train, but their gradients cross every layer, so the activations are kept all the same."

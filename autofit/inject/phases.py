@@ -26,6 +26,7 @@ class Phases(Callback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer, accelerator = self.trainer, self.trainer.accelerator
         self._around(accelerator, "backward", "backward", then_optimizer=not trainer.is_deepspeed_enabled)
+        self._around(trainer, "_save_checkpoint", "save", then_optimizer=False)
         if trainer.is_deepspeed_enabled:  # Its step is part of accelerate's backward.
             self._around(trainer.model_wrapped, "step", "optimizer", then_optimizer=False)
 
@@ -51,9 +52,8 @@ class Phases(Callback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.step, self.micro_step = self.step + 1, 0
-        if control.should_evaluate or control.should_save:
-            self.mark("evaluation" if control.should_evaluate else "save")
+        self.on_epoch_end(args, state, control)
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if control.should_save:
-            self.mark("save")
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if control.should_evaluate:
+            self.mark("evaluation")

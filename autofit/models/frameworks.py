@@ -6,6 +6,7 @@
     trainable_dtype  The type of what trains (LLaMA-Factory, and TRL on quantised weights).
     tiled_loss       The loss is taken from one tile of the logits at a time (TRL).
     pad_to, packed   Batches are padded to a multiple or hold several samples a row, and so have a mask.
+    keeps_frozen     A layer with no weight that trains is not checkpointed, though gradients cross it (LLaMA-Factory).
     loads_in_ram     Each rank loads the whole model into RAM first (TRL on several cards).
 
 benchmarks/emitted.py compares all of this with the frameworks themselves.
@@ -23,6 +24,7 @@ from torch.nn import functional
 
 from autofit.errors import Unsupported
 from autofit.hooks.upstream import wrap
+from autofit.inject.phases import Callback
 from autofit.setup import Setup
 from autofit.tasks.tokens import IGNORED
 
@@ -65,6 +67,14 @@ def after_adapters(model: Any, setup: Setup, computes: bool) -> None:
         model.forward = functools.update_wrapper(tiled, model.forward)
 
 
+class _KeepsFrozen(Callback):
+    def on_train_begin(self, *_: Any, model: Any, **__: Any) -> None:
+        for layer in model.modules():
+            is_checkpointed = vars(layer).get("gradient_checkpointing")
+            if is_checkpointed and not any(weight.requires_grad for weight in layer.parameters()):
+                layer.gradient_checkpointing = False
+
+
 def attach(trainer: Any, setup: Setup) -> None:
     def as_loaded(prepare: Any, accelerator: Any, model: Any) -> Any:
         with mock.patch.object(type(accelerator), "mixed_precision", "no"):
@@ -75,6 +85,8 @@ def attach(trainer: Any, setup: Setup) -> None:
             wrap("accelerate.accelerator:fsdp2_prepare_model", as_loaded, stack)
             return original(*args, **kwargs)
 
+    if setup.framework.get("keeps_frozen"):
+        trainer.add_callback(_KeepsFrozen())
     if setup.framework.get("shards_as_loaded"):
         trainer.train = functools.update_wrapper(functools.partial(train, trainer.train), trainer.train)
 
@@ -91,7 +103,10 @@ def worst_batch(batch: Mapping[str, Any], setup: Setup) -> Mapping[str, Any]:
         mask[-1, -1] = 0
     ids = functional.pad(batch["input_ids"], padding)
     labels = functional.pad(batch["labels"], padding, value=IGNORED)
-    return {"input_ids": ids, "labels": labels, "attention_mask": mask}
+    if "pixel_values" not in batch:
+        return {"input_ids": ids, "labels": labels, "attention_mask": mask}
+    types = {name: functional.pad(batch[name], padding) for name in batch if "token_type" in name}
+    return {**batch, **types, "input_ids": ids, "labels": labels, "attention_mask": mask}
 
 
 def _forward(model: Any, forward: Any, *args: Any, labels: Any = None, **inputs: Any) -> Any:

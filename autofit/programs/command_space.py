@@ -167,8 +167,9 @@ class CommandSpace(Space):
 
     def blank(self, recipe: Recipe) -> Candidate:
         blank, own = super().blank(recipe), self.seen.setup
+        moved = "predictions in RAM" if "eval_accumulation_steps" in self._needed.training else ""
         return blank.replace(
-            label=blank.label or "its own settings",
+            label=", ".join(filter(None, [blank.label, moved])) or "its own settings",
             gives_up=[option.gives_up for option in self._changed(recipe) if option.gives_up],
             unchanged=self.cost(recipe) == 0
             and blank.recipe[ACCUM] == own.grad_accum

@@ -35,8 +35,8 @@ from autofit.search.space import (
 )
 from autofit.setup import Setup, Value
 
-# The task that the frameworks' files describe.
-FRAMEWORK_TASK = "causal-lm"
+# The task that the frameworks' files describe, and that of a file which sizes images.
+FRAMEWORK_TASK, IMAGE_TASK = "causal-lm", "image-text"
 MOST_NAMED = 8
 
 
@@ -84,7 +84,9 @@ class OwnSettings:
         stored = DTYPES.get(
             str(self.model_config.get("dtype") or self.model_config.get("torch_dtype")), "float32"
         )
-        return Environment(context.budget.world_size, context.budget.card, stored, context.model.adapter)
+        facts, budget = context.model, context.budget
+        tower = facts.vision_tower if facts.task == IMAGE_TASK else ()
+        return Environment(budget.world_size, budget.card, stored, facts.adapter, tuple(tower))
 
     def config(self, context: Context) -> UserConfig | None:
         if self.files is None:
@@ -190,9 +192,16 @@ def settled(
     """With the choices pinned that stay the user's. `resolve` looks at the model without these settings."""
     resolved = resolve(job.replace(pins={}, effective_batch=None))
     context = resolved.space.context
-    if settings.files and settings.framework.name and not job.task and context.model.task == "image-text":
-        return settled(settings, job.replace(task=FRAMEWORK_TASK), resolve)
     config = settings.config(context)
+    if config and settings.framework.name and not job.task and context.model.vision_tower:
+        if config.max_pixels:
+            return settled(
+                settings,
+                job.replace(task=IMAGE_TASK, max_pixels=job.max_pixels or config.max_pixels),
+                resolve,
+            )
+        if context.model.task == IMAGE_TASK:
+            return settled(settings, job.replace(task=FRAMEWORK_TASK), resolve)
     if config is None or settings.files is None:
         return settings, job
     setup, own = config.setup, recipe_of(config.setup, context)
@@ -281,7 +290,7 @@ def why_no_verdict(
     """Before anything has run, the settings that cannot be. After it, also those that could turn the outcome."""
     config = settings.config(resolved.space.context)
     reasons = dict(config.unsupported if config else {})
-    if settings.framework.name and resolved.workload.task != FRAMEWORK_TASK:
+    if _is_other_task(settings, config, resolved):
         reasons[resolved.workload.task] = (
             f"a config of {settings.framework.title} is read only for a causal language model"
         )
@@ -303,10 +312,15 @@ def why_no_verdict(
     return _with_command(text, settings, resolved.job) if reasons else None
 
 
+def _is_other_task(settings: OwnSettings, config: UserConfig | None, resolved: ResolvedJob) -> bool:
+    tasks = (FRAMEWORK_TASK, IMAGE_TASK) if config and config.max_pixels else (FRAMEWORK_TASK,)
+    return bool(settings.framework.name) and resolved.workload.task not in tasks
+
+
 def has_figures(settings: OwnSettings, resolved: ResolvedJob) -> bool:
     config = settings.config(resolved.space.context)
     reasons = config.unsupported.values() if config else ()
-    is_other_task = settings.framework.name and resolved.workload.task != FRAMEWORK_TASK
+    is_other_task = _is_other_task(settings, config, resolved)
     return bool(reasons) and all(why.startswith(UNKNOWN) for why in reasons) and not is_other_task
 
 

@@ -60,6 +60,10 @@ def infer_task(config: ModelConfig) -> Task:
     if pretraining and (not architecture or architecture.endswith(_HEADLESS_ENDINGS)):
         return pretraining[0]
     name = architecture or f"a model of type {config.model_type}"
-    choices = ", ".join(task.name for task in supported)
-    step = f"Pass --task with one of {choices}" if supported else "No --task applies to this model"
+    choices = " or ".join(task.name for task in supported)
+    step = (
+        f"To train it for another one, pass --task {choices}"
+        if supported
+        else "No --task applies to this model"
+    )
     raise BadInput(f"{name} is not made for any of the supported tasks. {step}. {_PYTHON_ROUTE}")
