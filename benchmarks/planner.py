@@ -1,4 +1,7 @@
-"""The planner's guesses against a coarse dry run of every recipe, and against no guesses at all."""
+"""The planner's guesses against a coarse dry run of every recipe, and against no guesses at all.
+
+Then the rows of a comparison, whose searches leave out what cannot win, against whole searches.
+"""
 
 import tempfile
 from collections.abc import Iterator
@@ -8,6 +11,7 @@ from unittest import mock
 import large_models
 from checks import Check, at_least, at_most, conclude, parser_for
 
+import autofit
 from autofit.api import calls
 from autofit.api.call import Call
 from autofit.plugin import When
@@ -21,6 +25,7 @@ JOBS = {
     "gpt2-large, T4": {"gpu": "t4", "ram": "24GB", "precision": "fp16"},
     "8B, eight A100s": {"gpu": "A100-40GB", "gpus": 8, "seq_len": 4096, "precision": "bf16"},
 }
+CARDS = ["t4", "l4", "4090", "a6000", "A100-80GB", "H100"]
 
 
 def fastest(planner: Planner) -> float:
@@ -50,6 +55,13 @@ def main() -> Iterator[Check]:
             )
             yield at_most(
                 f"{name}: share of the grid", len(guessing.known()) / len(whole.known()), 0.6, ".0%"
+            )
+        for model, count in ((small, 1), (medium, 1), (medium, 4)) if only.search("compare") else ():
+            rows = autofit.compare(model, gpu=CARDS, gpus=[count], predict=True).rows
+            winners = [autofit.find(model, gpu=card, gpus=count, predict=True).best for card in CARDS]
+            others = sum(row.best.recipe != best.recipe for row, best in zip(rows, winners, strict=True))
+            yield at_most(
+                f"compare, {count} × {model.name}: rows that are not the search's winner", others, 0, "d"
             )
 
 

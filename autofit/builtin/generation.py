@@ -14,7 +14,7 @@ from autofit.setup import Setup
 _SCORES = 4
 
 
-class Generation(Callback):
+class FullCache(Callback):
     """Fills the cache to its full length in one pass, in place of a pass for each token."""
 
     def __init__(self, trainer: Any, setup: Setup, batch: Callable[[], Batch]) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from autofit.builtin.assembly import Assembly
 from autofit.builtin.base import Batch, Trainable
-from autofit.builtin.generation import Generation
+from autofit.builtin.generation import FullCache
 from autofit.builtin.predictions import Pile, Shape
 from autofit.inject.observe.driver import UNDISTURBED
 from autofit.inject.phases import Callback, Phases
@@ -122,7 +122,7 @@ def trainer_of(
     if setup.kept_predictions and (shape := Shape.of(assembly.trainable)):
         trainer.add_callback(Pile(shape, setup.kept_predictions, assembly.device))
     if setup.generation:
-        trainer.add_callback(Generation(trainer, setup, lambda: worst(setup.eval_batch_size)))
+        trainer.add_callback(FullCache(trainer, setup, lambda: worst(setup.eval_batch_size)))
     return trainer
 
 

@@ -31,7 +31,7 @@ FALL_OFF = 0.3
 # for a method that needs this many times what both hold together.
 BEYOND_MOVING = 1.5
 # A method that does not fit yet is taken to end at most this many times as fast as its leanest recipes. Pinning,
-# packing and a larger micro-batch may still come. It is a choice, and benchmarks/speed.py checks the winners.
+# packing and a larger micro-batch may still come. It is a choice, and benchmarks/planner.py checks the winners.
 BEYOND_TUNING = 4
 # Effects that do not add up lead to one wrong guess after another. After this many in a row, it stops guessing.
 PATIENCE = 2

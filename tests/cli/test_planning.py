@@ -137,3 +137,10 @@ def test_a_model_with_no_linear_body_is_searched_without_lora(tmp_path):
     found = autofit.find(tmp_path, gpu="3090", checkpointing="off")
     assert found.best.recipe["method"] == "full"
     assert "no linear layer" in found.skipped["--method lora"]
+
+
+@pytest.mark.slow
+def test_a_search_for_the_winner_alone_finds_that_of_the_whole_search(model):
+    job = {"precision": "bf16", "effective_batch": 4, "seq_len": 512, "zero": 0, "predict": True}
+    (row,) = autofit.compare(model, gpu=["3060"], headroom=0.9, **job).rows
+    assert row.best.recipe == autofit.find(model, gpu="3060", headroom=0.9, **job).best.recipe

@@ -64,7 +64,10 @@ class Command:
         if "LEAN" in changes.env or changes.peft or "offload" in changes.hooks:
             sizes["optimizer"] = 0.1
         blocks = [int(size * GIB) for size in sizes.values()]
-        work = Counter({Work("matmul", 2, setup.batch_size * 10**9 * (4 if checkpoints else 3), (1,)): 1000})
+        kernels = 2000 if "offload" in changes.hooks else 1000
+        work = Counter(
+            {Work("matmul", 2, setup.batch_size * 10**9 * (4 if checkpoints else 3), (1,)): kernels}
+        )
         spans = [Span("load", 0, 0, 0), Span("forward", 0, 0, 2, work), Span("optimizer", 0, 0, 4)]
         trace = Trace(blocks, [Place.DEVICE] * 3, list(sizes), events=[0, 1, 2, ~2], spans=spans)
         peak = Peak(phase="training", allocated_bytes=sum(blocks), reserved_bytes=int(1.01 * sum(blocks)))
@@ -275,3 +278,22 @@ def test_a_strategy_that_cannot_be_predicted_is_run_when_memory_is_short(monkeyp
     monkeypatch.setitem(registry().strategies, "lean", Lean())
     assert Command(state_gb=32, sample_gb=0.1).find(offload="none").best.recipe["lean"] == "on"
     assert {trial.recipe["lean"] for trial in Command().find(offload="none").trials} == {"off"}
+
+
+def test_a_batch_that_has_to_stay_is_told_the_largest_that_fits():
+    command = Command(keeps_batch="of its batch norm", has_batch_norm=True)
+    sentence = "A batch of 5 fits (predicted), but it trains differently, since of its batch norm."
+    assert sentence in command.estimate().why
+    assert sentence in command.find().notes
+    assert Command(batch=4, keeps_batch="of its batch norm").estimate().fits
+
+
+def test_a_faster_way_that_changes_what_is_learned_is_named_beside_the_winner():
+    result = Command(state_gb=26, sample_gb=0.1).find()
+    assert result.best.recipe["offload"] == "optimizer"
+    assert any(note.startswith("With --optimizer adamw-8bit, it fits at") for note in result.notes)
+
+
+def test_a_change_that_frees_next_to_nothing_is_not_offered():
+    labels = [effect.label for effect in Command(state_gb=32, sample_gb=0.001).estimate().effects]
+    assert "8-bit AdamW" in labels and not {"micro-batch 1", "checkpointing"} & set(labels)
