@@ -185,7 +185,8 @@ class Effect(Frozen):
     memory_bytes: int
     ram_bytes: int
     speed_ratio: float
-    # The estimate with these flags added. None where the change was only estimated roughly.
+    # The estimate with these flags added. None where the change was only scaled from another run.
+    # For a search's winner it is rough, and `fits` is None.
     after: Usage | None = None
     fits: bool | None = None
 

@@ -58,7 +58,16 @@ def of_winner(resolved: ResolvedJob, winner: Candidate) -> list[Effect]:
     if base is None:
         return []
     cases = [(change, resolved, new) for (change, _), new in zip(changes, others, strict=True) if new]
-    return _effects(resolved, base if resolved.estimator.is_exact else winner, cases, is_exact=False)
+    if not resolved.estimator.is_exact:
+        return _effects(resolved, winner, cases, is_exact=False)
+    return [_added_to(winner, one) for one in _effects(resolved, base, cases, is_exact=False)]
+
+
+def _added_to(winner: Candidate, effect: Effect) -> Effect:
+    vram_bytes = winner.vram_bytes and winner.vram_bytes + effect.memory_bytes
+    return effect.replace(
+        after=Usage(vram_bytes=vram_bytes, ram_bytes=(winner.ram_bytes or 0) + effect.ram_bytes)
+    )
 
 
 def _for_winner(resolved: ResolvedJob, base: Candidate) -> list[tuple[Change, Recipe]]:
