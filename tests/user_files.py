@@ -10,7 +10,7 @@ from autofit.hardware.budget import Budget
 from autofit.hardware.cards import find_card
 from autofit.job import make_job
 from autofit.plugin import Context
-from autofit.search.space import recipe_of
+from autofit.search.recipes import recipe_of
 
 FACTS = ModelFacts(
     parameters=10**8,

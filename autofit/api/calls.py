@@ -29,7 +29,7 @@ from autofit.search import sweep as sweeping
 from autofit.search.longest import at_longest
 from autofit.search.loop import Search
 from autofit.search.program import Program, Progress, ResolvedJob
-from autofit.search.space import is_same
+from autofit.search.recipes import is_same
 from autofit.setup import OWN_TASK, Workload
 from autofit.sizes import format_size
 from autofit.source import locate, locate_tokenizer

@@ -19,7 +19,7 @@ from autofit.programs.model import ModelProgram
 from autofit.programs.user_settings import checking_command
 from autofit.result import FOLDER, Candidate, FittedConfig, SearchResult
 from autofit.search.program import ResolvedJob
-from autofit.search.space import RATE
+from autofit.search.recipes import RATE
 from autofit.setup import Setup
 
 _HUB_TOKENS = ("hub_token", "hf_token", "hf_hub_token", "token", "use_auth_token", "push_to_hub_token")

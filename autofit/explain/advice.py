@@ -12,10 +12,10 @@ from autofit.job import Job, as_flag
 from autofit.plugin import Recipe
 from autofit.result import Candidate, SearchResult, judge, load_ratio
 from autofit.search import ranking
-from autofit.search.longest import ROUGHLY, SHORTEST, bisected, is_beyond_any_length, load_of
+from autofit.search.longest import ROUGHLY, load_of, longest_by
 from autofit.search.loop import Search, with_remedies
 from autofit.search.program import Progress, ResolvedJob
-from autofit.search.space import METHOD, is_same
+from autofit.search.recipes import METHOD, is_same
 from autofit.sizes import GIB, MIB, format_size
 
 GPU_COUNTS = (2, 4, 8)
@@ -118,11 +118,9 @@ class _Adviser:
                 return math.inf
             return max(load_of(*found), ranking.load(found[1], found[0].budget) * self.margin)
 
-        high = self.resolved.workload.seq_len
-        if high > SHORTEST and not is_beyond_any_length(self.resolved, self.nearest) and load(SHORTEST) <= 1:
-            length = bisected(load, SHORTEST, high, ROUGHLY)
-            if fit := self._check(self.job.replace(seq_len=length), self.nearest.recipe):
-                yield f"--seq-len {length}", fit
+        length = longest_by(load, self.resolved, self.nearest, ROUGHLY)
+        if length and (fit := self._check(self.job.replace(seq_len=length), self.nearest.recipe)):
+            yield f"--seq-len {length}", fit
 
     def larger(self, misses: Sequence[Candidate]) -> Iterator[tuple[str, Candidate]]:
         """For the nearest miss on each side, the budget that it needs."""

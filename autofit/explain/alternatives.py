@@ -7,7 +7,7 @@ from autofit.result import Candidate
 from autofit.search import ranking
 from autofit.search.longest import ROUGHLY, longest_for
 from autofit.search.program import ResolvedJob
-from autofit.search.space import BATCH, METHOD
+from autofit.search.recipes import BATCH, METHOD
 
 
 def alternatives(resolved: ResolvedJob, own: Candidate, winner: Candidate | None = None) -> list[str]:

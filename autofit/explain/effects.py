@@ -10,7 +10,8 @@ from autofit.job import Job, as_flag
 from autofit.plugin import Option, Recipe, When
 from autofit.result import Candidate, Effect, Usage, load_ratio
 from autofit.search.program import ResolvedJob
-from autofit.search.space import ACCUM, BATCH, METHOD, Space, distance
+from autofit.search.recipes import ACCUM, BATCH, METHOD, distance
+from autofit.search.space import Space
 from autofit.setup import Value
 
 # A search's table already compares recipes, so its winner gets only as many changes as one round of estimates.

@@ -8,7 +8,7 @@ from autofit.process.deadline import OutOfTime
 from autofit.result import Candidate, SearchResult, budget_shares
 from autofit.search import ranking
 from autofit.search.program import Progress, ResolvedJob
-from autofit.search.space import is_same
+from autofit.search.recipes import is_same
 
 
 def explained(resolved: ResolvedJob, result: SearchResult, progress: Progress) -> SearchResult:

@@ -21,8 +21,8 @@ from autofit.programs.loop_space import LoopSpace
 from autofit.registry import registry
 from autofit.result import Candidate
 from autofit.search.program import Estimator, Program, Progress, Remarks, ResolvedJob
+from autofit.search.recipes import ACCUM, BATCH
 from autofit.search.recordings import Recording, Recordings
-from autofit.search.space import ACCUM, BATCH
 from autofit.search.study import store, stored_runs, study_key
 from autofit.secrets import without_secrets
 from autofit.setup import COMMAND_TASK, Builder, Setup, Workload

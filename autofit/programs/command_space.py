@@ -7,7 +7,8 @@ from typing import Any
 from autofit.errors import BadInput
 from autofit.plugin import Context, Option, Recipe, When
 from autofit.result import Candidate, judge
-from autofit.search.space import ACCUM, BATCH, Space, UserSettings, distance
+from autofit.search.recipes import ACCUM, BATCH, distance
+from autofit.search.space import Space, UserSettings
 from autofit.setup import Setup, Value, differences
 from autofit.sizes import GIB, format_size
 from autofit.trial.run import Run

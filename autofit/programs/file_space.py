@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from autofit.job import as_flag
 from autofit.plugin import Context, Recipe
-from autofit.search.space import ACCUM, BATCH, Space, UserSettings, distance, recipe_of
+from autofit.search.recipes import ACCUM, BATCH, distance, recipe_of
+from autofit.search.space import Space, UserSettings
 from autofit.setup import Setup
 
 

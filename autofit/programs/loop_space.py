@@ -8,7 +8,8 @@ from autofit.programs.command_space import CommandSpace
 from autofit.programs.own_options import OwnOptions
 from autofit.registry import registry
 from autofit.result import Candidate
-from autofit.search.space import ACCUM, BATCH, Space
+from autofit.search.recipes import ACCUM, BATCH
+from autofit.search.space import Space
 from autofit.setup import OPTION_ROLES, Setup, differences
 from autofit.trial.confirmation import refutation
 from autofit.trial.run import Run

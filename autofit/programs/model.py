@@ -21,8 +21,8 @@ from autofit.registry import registry
 from autofit.result import Candidate
 from autofit.search.dry_runs import DryRuns
 from autofit.search.program import Estimator, Program, Remarks, ResolvedJob
+from autofit.search.recipes import METHOD
 from autofit.search.recordings import Recording, Recordings
-from autofit.search.space import METHOD
 from autofit.search.study import stored_runs, study_key
 from autofit.setup import Workload
 from autofit.sizes import GIB, format_size

@@ -6,7 +6,7 @@ from autofit.job import Job
 from autofit.plugin import Context
 from autofit.result import Candidate, load_ratio
 from autofit.search.program import ResolvedJob
-from autofit.search.space import BATCH, counts_labels
+from autofit.search.recipes import BATCH, counts_labels
 from autofit.setup import Setup
 
 # The samples that a classifier is taken to be evaluated on, where nothing tells: ImageNet's validation set.

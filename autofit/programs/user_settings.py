@@ -22,17 +22,8 @@ from autofit.programs.file_space import FileSpace
 from autofit.registry import registry
 from autofit.result import Candidate
 from autofit.search.program import ResolvedJob
-from autofit.search.space import (
-    ACCUM,
-    BATCH,
-    METHOD,
-    RATE,
-    Space,
-    UserSettings,
-    counts_labels,
-    recipe_of,
-    without_logits,
-)
+from autofit.search.recipes import ACCUM, BATCH, METHOD, RATE, counts_labels, recipe_of, without_logits
+from autofit.search.space import Space, UserSettings
 from autofit.setup import Setup, Value
 
 # The task that the frameworks' files describe, and that of a file which sizes images.

@@ -7,7 +7,7 @@ from autofit.devices.base import MMAP_THRESHOLD_BYTES
 from autofit.export.folder import RESULT
 from autofit.report.stock_script import needs_launcher, stock_script
 from autofit.result import SearchResult
-from autofit.search.space import code_of
+from autofit.search.recipes import code_of
 from autofit.setup import Setup, Workload
 from autofit.tasks import get_task
 

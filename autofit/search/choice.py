@@ -6,7 +6,7 @@ from autofit.plugin import Recipe, When
 from autofit.result import Candidate
 from autofit.search import ranking
 from autofit.search.history import History
-from autofit.search.space import BATCH, identity
+from autofit.search.recipes import BATCH, identity
 
 # Trials after which a search that has a fit stops. benchmarks/search.py finds the best recipe within these.
 USUAL_TRIALS = 6

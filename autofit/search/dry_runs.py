@@ -18,7 +18,7 @@ from autofit.result import Candidate, Figures, Kind, Moment, Prediction, Usage, 
 from autofit.search.history import History
 from autofit.search.planner import NEAR_MISS, Planner
 from autofit.search.program import Estimator, ResolvedJob
-from autofit.search.space import BATCH
+from autofit.search.recipes import BATCH
 from autofit.setup import Setup, Workload
 from autofit.sizes import MIB
 from autofit.trace.timing import Floats

@@ -8,7 +8,7 @@ from autofit.plugin import Recipe
 from autofit.result import Candidate, Row, SearchResult
 from autofit.search import ranking
 from autofit.search.program import ResolvedJob
-from autofit.search.space import ACCUM, BATCH, METHOD, identity, is_same
+from autofit.search.recipes import ACCUM, BATCH, METHOD, identity, is_same
 from autofit.setup import Value
 from autofit.trial.run import Run
 

@@ -47,29 +47,29 @@ def _rounded(length: float, above: int) -> int:
     return max(int(length) // step, above // step + 1) * step
 
 
-def is_beyond_any_length(resolved: ResolvedJob, miss: Candidate) -> bool:
-    """No length changes what loading takes, or the weights and the optimizer's state."""
-    budget = resolved.budget
-    is_too_large = (miss.state_bytes or 0) > (budget.vram_limit_bytes or math.inf)
-    return is_too_large or load_ratio(miss.phases.get("load", Usage()), budget) > 1
-
-
-def longest_for(resolved: ResolvedJob, miss: Candidate, precision: float = _PRECISION) -> int | None:
+def longest_by(
+    load: Callable[[int], float], resolved: ResolvedJob, miss: Candidate, precision: float
+) -> int | None:
     """For a recipe that does not fit at the job's length. None where it fits at no length."""
-
-    def load(length: int) -> float:
-        return load_of(resolved, resolved.at_length(length).estimator.predict([miss.recipe])[0])
-
-    high = resolved.workload.seq_len
-    if not resolved.description.facts.has_length or high <= SHORTEST or is_beyond_any_length(resolved, miss):
+    high, budget = resolved.workload.seq_len, resolved.budget
+    # No length changes what loading takes, or the weights and the optimizer's state.
+    is_too_large = (miss.state_bytes or 0) > (budget.vram_limit_bytes or math.inf)
+    if is_too_large or load_ratio(miss.phases.get("load", Usage()), budget) > 1:
         return None
-    if load(SHORTEST) > 1:
+    if not resolved.description.facts.has_length or high <= SHORTEST or load(SHORTEST) > 1:
         return None
     length = bisected(load, SHORTEST, high, precision)
     # The allocator's cache is not monotonic, so a longer one may fit where a shorter one has not.
     while precision < ROUGHLY and (longer := _rounded(length * ROUGHLY, length)) < high and load(longer) <= 1:
         length = bisected(load, longer, high, precision)
     return length
+
+
+def longest_for(resolved: ResolvedJob, miss: Candidate, precision: float = _PRECISION) -> int | None:
+    def load(length: int) -> float:
+        return load_of(resolved, resolved.at_length(length).estimator.predict([miss.recipe])[0])
+
+    return longest_by(load, resolved, miss, precision)
 
 
 def at_longest(resolved: ResolvedJob, progress: Progress, *, searches: bool) -> ResolvedJob:

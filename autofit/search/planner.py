@@ -18,15 +18,14 @@ from autofit.process.pool import Failure
 from autofit.registry import stand_in
 from autofit.result import Candidate, Kind, judge
 from autofit.search import ranking
+from autofit.search.guesses import guesses
 from autofit.search.program import ResolvedJob
-from autofit.search.space import ACCUM, BATCH, METHOD, distance, identity
+from autofit.search.recipes import ACCUM, BATCH, METHOD, distance, identity
 from autofit.setup import Value
 from autofit.trace.timing import Floats
 
 # tests/predict/test_coarse.py holds a coarse estimate this near to the exact dry run.
 NEAR_MISS = 1.05
-# An estimate counts this much less in a guess for each choice in which it differs from the best recipe so far.
-FALL_OFF = 0.3
 # Last resorts mostly move bytes between the card and the host. They are slow to estimate, so they are left out
 # for a method that needs this many times what both hold together.
 BEYOND_MOVING = 1.5
@@ -265,7 +264,7 @@ class Planner:
         if not unknown:
             return []
         hopes = self._leaders(
-            unknown, _guesses(estimated, list(map(self._choices, unknown)), self._choices(centre))
+            unknown, guesses(estimated, list(map(self._choices, unknown)), self._choices(centre))
         )
         # Where nothing fits, the leanest is wanted however far off it is, since the advice starts from it.
         reach = NEAR_MISS if any(one.fits for one in known) else np.inf
@@ -284,11 +283,11 @@ class Planner:
         recipe = max(fuller, key=lambda one: (self.space.savings(one), -distance(one, leanest)))
         return [] if identity(recipe) in self._known else [recipe]
 
-    def _leaders(self, recipes: Sequence[Recipe], guesses: Sequence[Coarse]) -> list[Candidate]:
+    def _leaders(self, recipes: Sequence[Recipe], guessed: Sequence[Coarse]) -> list[Candidate]:
         """Of each kind, the fastest guesses that fit and the leanest. Making thousands of candidates would be slow."""
         kinds = list(map(self.space.kind, recipes))
-        peaks = np.array([guess.peaks() for guess in guesses])
-        speeds = np.array([self.speeds(guess) for guess in guesses])
+        peaks = np.array([guess.peaks() for guess in guessed])
+        speeds = np.array([self.speeds(guess) for guess in guessed])
         leaders = []
         for kind in dict.fromkeys(kinds):
             factors = np.reshape(self.factors.get(kind, (1, 1)), (2, 1))
@@ -307,25 +306,6 @@ class Planner:
                     if not self.space.code(recipes[at]):
                         is_leader[at] |= fitting[at] >= fitting[at].max() * (1 - ranking.TIE)
             leaders += [
-                self._candidate(recipes[at], guesses[at], size) for at, size in np.argwhere(is_leader)
+                self._candidate(recipes[at], guessed[at], size) for at, size in np.argwhere(is_leader)
             ]
         return leaders
-
-
-def _guesses(
-    known: Sequence[tuple[Recipe, Coarse]], recipes: Sequence[Recipe], centre: Recipe
-) -> list[Coarse]:
-    """Each as the sum of its options' own effects, which are fitted most closely around the centre."""
-    choices = sorted({choice for recipe, _ in known for choice in recipe.items()}, key=str)
-
-    def features(recipes: Sequence[Recipe]) -> Floats:
-        return np.array([[recipe[key] == value for key, value in choices] for recipe in recipes], dtype=float)
-
-    weights = np.array([FALL_OFF ** distance(recipe, centre) for recipe, _ in known])[:, None]
-    # An option adds to the memory, and multiplies the time.
-    tables = np.array([np.vstack([coarse.table[:-1], np.log(coarse.seconds)]) for _, coarse in known])
-    weighted = features([recipe for recipe, _ in known]) * weights
-    effects = np.linalg.lstsq(weighted, tables.reshape(len(known), -1) * weights, rcond=1e-9)[0]
-    guessed = (features(recipes) @ effects).reshape(len(recipes), *tables.shape[1:])
-    guessed[:, -1] = np.exp(guessed[:, -1])
-    return list(map(Coarse, guessed))

@@ -13,7 +13,7 @@ from autofit.plugin import Option, Recipe
 from autofit.result import Candidate, Moment, Usage, judge
 from autofit.search.history import History
 from autofit.search.program import Estimator, ResolvedJob
-from autofit.search.space import ACCUM, BATCH, identity, is_same
+from autofit.search.recipes import ACCUM, BATCH, identity, is_same
 from autofit.setup import Setup, Value
 from autofit.trace.base import BATCH_KINDS
 from autofit.trace.epoch import Epoch

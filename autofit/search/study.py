@@ -17,7 +17,7 @@ from autofit.hardware.machine import Machine
 from autofit.hardware.resolve import Target
 from autofit.job import Job
 from autofit.result import Candidate, budget_shares, judge
-from autofit.search.space import ACCUM, BATCH
+from autofit.search.recipes import ACCUM, BATCH
 from autofit.setup import Value
 from autofit.trial.run import Run
 

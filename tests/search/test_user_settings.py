@@ -13,7 +13,8 @@ from autofit.errors import BadInput
 from autofit.plugin import Option, Strategy
 from autofit.programs.user_settings import OwnSettings
 from autofit.registry import registry
-from autofit.search.space import Space, recipe_of
+from autofit.search.recipes import recipe_of
+from autofit.search.space import Space
 from autofit.setup import Setup
 
 STORED = {"dtype": "bfloat16"}
