@@ -7,8 +7,14 @@ from typing import Any
 
 from autofit.plugin import Context, Option, Recipe, Setup, Strategy, Value, When
 
-# A fixed count keeps memory proportional to the batch. More would save little and cost kernel launches.
-CHUNKS = 8
+# A count that is fixed for the job keeps memory proportional to the batch. At usual lengths, more would save little
+# and cost kernel launches. At long ones an eighth of the logits would still be most of the memory.
+CHUNKS, MOST_CHUNKS = 8, 64
+TOKENS_A_CHUNK = 1024
+
+
+def _chunks(context: Context) -> int:
+    return min(max(context.seq_len // TOKENS_A_CHUNK, CHUNKS), MOST_CHUNKS)
 
 
 class ChunkedLoss(Strategy):
@@ -31,7 +37,7 @@ class ChunkedLoss(Strategy):
                 cost=1,
                 unavailable=reason,
                 label="chunked loss",
-                leaves={"logits": 1 / CHUNKS},
+                leaves={"logits": 1 / _chunks(context)},
                 slowdown=1.05,
             ),
         ]
@@ -39,7 +45,10 @@ class ChunkedLoss(Strategy):
     def apply(self, value: Value, recipe: Recipe, setup: Setup, context: Context) -> Setup:
         if value != "chunked":
             return setup
-        return setup.merge(hooks={self.name: value}).replace(returns_logits=False)
+        chunks = _chunks(context)
+        return setup.merge(hooks={self.name: value if chunks == CHUNKS else chunks}).replace(
+            returns_logits=False
+        )
 
     def probe(self, model: Any, inputs: Mapping[str, Any]) -> str | None:
         """Plant known logits in the output layer, and see whether the standard loss gets just those."""
@@ -66,14 +75,15 @@ class ChunkedLoss(Strategy):
         return None if seen == [True] else "this model changes its logits after the output layer, or its loss"
 
     def prepare(self, value: Value, model: Any) -> None:
-        _Chunker(model.get_base_model() if hasattr(model, "peft_config") else model)
+        base = model.get_base_model() if hasattr(model, "peft_config") else model
+        _Chunker(base, value if isinstance(value, int) else CHUNKS)
 
 
 class _Chunker:
     """Holds the hidden states back from the output layer, and takes the place of the model's loss."""
 
-    def __init__(self, model: Any) -> None:
-        self.head = model.get_output_embeddings()
+    def __init__(self, model: Any, chunks: int) -> None:
+        self.chunks, self.head = chunks, model.get_output_embeddings()
         self.armed = self.is_held_back = False
         self.hidden: Any = None
         # PEFT calls the model's forward directly, past its hooks.
@@ -130,7 +140,9 @@ class _Chunker:
             )
 
         # tensor_split gives every rank the same number of calls, which ZeRO-3 depends on.
-        chunks = zip(self.hidden.tensor_split(CHUNKS, 1), shift_labels.tensor_split(CHUNKS, 1), strict=True)
+        chunks = zip(
+            *(whole.tensor_split(self.chunks, 1) for whole in (self.hidden, shift_labels)), strict=True
+        )
         total = sum(checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks)
         return total / (
             (shift_labels != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch

@@ -1,5 +1,6 @@
 """One search for each card and each number of it, with the job's hours and cost."""
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -56,8 +57,8 @@ def _jobs(call: Call) -> list[Job]:
         raise BadInput("name the cards to compare, as in --gpu t4,4090,A100-80GB")
     if call.job.vram_bytes or call.job.vram_share:
         raise BadInput("each card has its own memory; leave out --vram, and keep room with --headroom")
-    cards = dict.fromkeys(find_card(name).name for name in names_of(call.apart["cards"], "--gpu"))
-    counts = [make_job("", {"gpus": count}).gpus for count in names_of(call.apart["counts"], "--gpus")]
+    cards = dict.fromkeys(find_card(name).name for name in _listed(call.apart["cards"], "--gpu"))
+    counts = [make_job("", {"gpus": count}).gpus for count in _listed(call.apart["counts"], "--gpus")]
     if call.own_code is not None and counts != [1]:
         raise BadInput("a command decides its number of ranks; leave out --gpus, and start it with torchrun")
     if len(cards) * len(counts) > MOST_ROWS:
@@ -65,8 +66,16 @@ def _jobs(call: Call) -> list[Job]:
     return [call.job.replace(gpu=card, gpus=count, winner_only=True) for card in cards for count in counts]
 
 
+def _listed(given: Any, flag: str) -> tuple[str, ...]:
+    """From a comma list, from a flag that is repeated, or from both."""
+    return names_of(",".join(names_of(given, flag)), flag)
+
+
 def _prices(given: Any, cards: set[str]) -> dict[str, float]:
     prices = {}
+    if not isinstance(given, Mapping):  # A comma starts another card, unless it is that of a number.
+        texts = given if isinstance(given, list | tuple) else [given]
+        given = [pair for text in texts for pair in re.split(",(?=[^,]*=)", str(text))]
     for name, text in assignments(given, "--price").items():
         if (card := find_card(name).name) not in cards:
             raise BadInput(f"--price {name} is for the {card}, which --gpu does not name")

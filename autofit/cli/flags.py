@@ -123,7 +123,8 @@ EXPORT: list[Flag] = [
 
 def parameter(name: str, metavar: str | None, text: str) -> Parameter:
     """A flag as typer reads it from a signature. One that is not given arrives as None."""
-    kind: Any = bool | None if metavar is None else list[str] | None if name in _REPEATABLE else str | None
+    is_repeatable = name in _REPEATABLE or metavar in ("NAMES", "COUNTS")
+    kind: Any = bool | None if metavar is None else list[str] | None if is_repeatable else str | None
 
     def complete(incomplete: str) -> list[str]:
         from autofit.cli.completion import completions

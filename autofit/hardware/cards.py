@@ -266,4 +266,4 @@ def _unknown(name: str) -> str:
     near = [entry.card for model in close for entry in _entries() if entry.names[0].model == model]
     listed = ", ".join(one.name if "GB" in one.name else f"{one.name} {one.box_gb}GB" for one in near[:5])
     hint = f"the nearest are {listed}. Name one of those" if near else "name one such as T4, RTX 3090 or A100"
-    return f"--gpu {name!r} is not a card that autofit knows; {hint}, or give only its size with --vram"
+    return f"--gpu {name!r} is not a card that autofit knows; {hint}, or for `find` and `estimate` give only its size with --vram"

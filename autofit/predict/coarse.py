@@ -36,6 +36,7 @@ _MOST_PINNED = 3
 # DeepSpeed's default, in weights.
 _USUAL_PREFETCH = 50_000_000
 _PASSES = [index for index, (phase, _) in enumerate(WINDOWS) if phase in ("forward", "backward")]
+_OF_A_STEP = [index for index, (phase, _) in enumerate(WINDOWS) if phase not in ("load", "save")]
 
 Peaks = dict[tuple[int, int], Floats]
 
@@ -112,10 +113,7 @@ def estimate(
     fixed = (budget.context_bytes(setup) or 0, sum(fixed_ram(setup, budget).values()) + rounding)
     rows = []
     for side in (0, 1):
-        peaks = np.zeros((len(WINDOWS), len(batches)))
-        nearer, farther = (near[0], far[0]) if side == 0 else (near[1], far[1])
-        for key in nearer.keys() & farther.keys():
-            peaks[key[0]] = np.maximum(peaks[key[0]], farther[key] + reach * (farther[key] - nearer[key]))
+        peaks = _extrapolated(near[0], far[0], reach) if side == 0 else _extrapolated(near[1], far[1], reach)
         peaks[-2:, accums == 1] = peaks[1:3, accums == 1]
         if side == 0 and budget.on_gpu:
             peaks[_PASSES] += _prefetched_bytes(setup, facts)
@@ -123,6 +121,22 @@ def estimate(
             peaks[_PASSES] += sizes * trainable.workload.seq_len**2
         rows += (peaks + fixed[side]).tolist()
     return [*rows, np.maximum(far[2] + reach * (far[2] - near[2]), far[2]).tolist()]
+
+
+def _extrapolated(near: Peaks, far: Peaks, reach: float) -> Floats:
+    """A row for each window.
+
+    A block of some size may first meet a full moment at the greater depth, as a prefetched weight does. That jump is
+    no growth with the depth, so in a pass no place grows faster than the fastest of the step's own peaks.
+    """
+    growth = {key: far[key] - near[key] for key in near.keys() & far.keys()}
+    most = np.max([growth[window, 0] for window in _OF_A_STEP if (window, 0) in growth], axis=0)
+    peaks = np.zeros((len(WINDOWS), len(most)))
+    for (window, size), grown in growth.items():
+        is_in_a_pass = window in _OF_A_STEP and WINDOWS[window][0] != "optimizer"
+        peak = far[window, size] + reach * (np.minimum(grown, most) if is_in_a_pass else grown)
+        peaks[window] = np.maximum(peaks[window], peak)
+    return peaks
 
 
 def _of_its_generation(budget: Budget, facts: ModelFacts) -> Budget:

@@ -18,8 +18,8 @@ def _cards(row: CardRow) -> str:
     return row.gpu if row.gpus == 1 else f"{row.gpus} × {row.gpu}"
 
 
-def _cost_words(cost: float) -> str:
-    return f"{cost:,.2f}" if cost >= 0.1 else f"{cost:.2g}"
+def _amount_words(amount: float) -> str:
+    return f"{amount:,.2f}" if amount >= 0.1 else f"{amount:.2g}"
 
 
 def as_lines(comparison: Comparison) -> Iterator[RenderableType]:
@@ -39,7 +39,7 @@ def as_lines(comparison: Comparison) -> Iterator[RenderableType]:
         "VRAM": [words.size_words(row.best.vram_bytes if row.best else None) for row in rows],
         "samples/s": [words.speed_words(row.best) if row.best else "–" for row in rows],
         "time": [words.duration_words(row.hours * 3600) if row.hours else "–" for row in rows],
-        "cost": ["–" if row.cost is None else _cost_words(row.cost) for row in rows],
+        "cost": ["–" if row.cost is None else _amount_words(row.cost) for row in rows],
     }
     columns = {heading: cells for heading, cells in columns.items() if set(cells) != {"–"}}
     yield ""
@@ -63,7 +63,7 @@ def _verdict(rows: list[CardRow]) -> str:
     if priced := [row for row in fits if row.cost is not None]:
         cheapest = min(priced, key=lambda row: row.cost or 0)
         which = "Cheapest" if len(priced) == len(fits) else "Cheapest of those with a price"
-        text += f" {which}: {_cards(cheapest)}, at {_cost_words(cheapest.cost or 0)}."
+        text += f" {which}: {_cards(cheapest)}, at {_amount_words(cheapest.cost or 0)}."
     return text
 
 
@@ -72,6 +72,8 @@ def _remarks(comparison: Comparison) -> Iterator[str]:
         return
     if len({best.lossy_cost for _, best in fits}) > 1:
         yield "The recipes differ in what is learned. To compare like with like, pin the method and the optimizer."
+    if len({row.seq_len for row, _ in fits}) > 1:
+        yield "Each row's speed, time and cost are at its own length, so they do not compare."
     if comparison.samples_in_all:
         yield f"Times are for the training steps of {comparison.samples_in_all:,} samples."
     else:
@@ -120,7 +122,7 @@ def as_png(comparison: Comparison) -> bytes:
         texts = [
             ("no price" if row.best else "no fit")
             if value is None
-            else f"{value:,.{0 if value >= 100 else 2}f}{' (measured)' if is_so else ''}"
+            else f"{f'{value:,.0f}' if value >= 100 else _amount_words(value)}{' (measured)' if is_so else ''}"
             for row, value, is_so in zip(rows, values, is_measured, strict=True)
         ]
         axes.bar_label(bars, texts, padding=3, fontsize="small")

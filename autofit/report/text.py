@@ -1,5 +1,6 @@
 """The pieces of text that terminal output is made of. Colour only adds to what the characters already say."""
 
+import os
 import re
 import shutil
 import sys
@@ -46,7 +47,11 @@ def emit(console: Console, *parts: RenderableType) -> None:
         for part in parts:
             # A command has to survive being copied, so it is never wrapped.
             console.print(part, soft_wrap=isinstance(part, Text) and bool(part.no_wrap))
-    console.file.write(re.sub(r" +((?:\x1b\[[\d;]*m)*)$", r"\1", captured.get(), flags=re.MULTILINE))
+    text = re.sub(r" +((?:\x1b\[[\d;]*m)*)$", r"\1", captured.get(), flags=re.MULTILINE)
+    try:
+        print(text, end="", file=console.file, flush=True)
+    except BrokenPipeError:  # The reader has had enough, as `head` does. That changes no exit status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), console.file.fileno())
 
 
 def unwrapped(text: str) -> Text:

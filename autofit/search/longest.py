@@ -10,7 +10,7 @@ from autofit.errors import BadInput
 from autofit.plugin import Recipe
 from autofit.result import Candidate, Usage, load_ratio
 from autofit.search import ranking
-from autofit.search.loop import Search, with_remedies
+from autofit.search.loop import Search
 from autofit.search.program import Progress, ResolvedJob
 
 SHORTEST = 16
@@ -18,6 +18,8 @@ SHORTEST = 16
 _MOST = 2**20
 # A length is found to within this factor, and one for advice to within the second.
 _PRECISION, ROUGHLY = 1.04, 1.1
+# A coarse estimate has no allocator. This much room mostly saves a search that would find nothing.
+_CACHE = 1.02
 
 
 def bisected(load: Callable[[int], float], low: int, high: int, precision: float = _PRECISION) -> int:
@@ -100,7 +102,7 @@ def at_longest(resolved: ResolvedJob, progress: Progress, *, searches: bool) -> 
         length = most if plain.fits else longest_for(full, plain)
     if length is None:
         return resolved.with_note("It fits at no length. The figures are for the default one.")
-    why = limits[most] if length == most < _MOST else "dry runs find no longer one that fits"
+    why = limits[most] if length == most < _MOST else "at 10% more, dry runs find nothing that fits"
     return resolved.at_length(length).with_note(f"The longest length is {length} tokens: {why}.")
 
 
@@ -115,13 +117,17 @@ def _nearest(resolved: ResolvedJob, progress: Progress, length: int) -> Candidat
 
 
 def _for_any_recipe(resolved: ResolvedJob, most: int, progress: Progress) -> int | None:
-    """A search that finds nothing has tried every saving, so its nearest miss is the recipe to shorten."""
+    """A search that finds nothing has tried every saving, so its nearest miss is the recipe to shorten.
+
+    That goes by coarse estimates, and a search has to confirm the length.
+    """
 
     nearest = partial(_nearest, resolved, progress)
 
     def load(recipe: Recipe, length: int) -> float:
-        progress.status(f"Dry-running {length} tokens")
-        return min(load_of(resolved, one) for one in with_remedies(resolved.at_length(length), [recipe]))
+        progress.status(f"Estimating {length} tokens")
+        (one,) = resolved.at_length(length).estimator.roughly([recipe])
+        return load_of(resolved, one) * _CACHE if one else math.inf
 
     if (miss := nearest(most)).fits:
         return most

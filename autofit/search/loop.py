@@ -58,6 +58,7 @@ class Search:
         try:
             self.prepare()
             self.loop()
+            self._confirm_the_miss()
         except KeyboardInterrupt:
             return self._result("interrupted")
         except OutOfTime:
@@ -69,6 +70,15 @@ class Search:
         if self.history.winner(ran=True) is None:
             self._stop_on_a_bug(1)
         return self._result(None)
+
+    def _confirm_the_miss(self) -> None:
+        """That nothing fits is never said on coarse estimates alone."""
+        if self.runner or self.study.runs or not self.estimator.is_exact:
+            return
+        if misses := [one for one in self._estimates if one.ran_out]:
+            self._dry_runs([ranking.rank(misses, self.budget)[0].recipe])
+            if self.history.winner(ran=False):
+                self.loop()
 
     def prepare(self) -> None:
         resolved, runner = self.resolved, self.runner

@@ -132,7 +132,8 @@ class Space:
                 )
         if not allowed:
             word = (pins or list(unavailable))[0]
-            raise BadInput(f"{as_flag(key, word)} cannot be used: {unavailable[word]}")
+            what = "no micro-batch can" if key == BATCH and not pins else f"{as_flag(key, word)} cannot"
+            raise BadInput(f"{what} be used: {unavailable[word]}")
         return allowed
 
     def drop_broken(

@@ -7,6 +7,7 @@ import model_configs
 import pytest
 
 import autofit
+from autofit.predict.coarse_figures import Coarse
 from autofit.search.longest import bisected
 
 PINS = {"method": "lora", "checkpointing": "off", "loss": "standard", "optimizer": "adamw", "zero": 0}
@@ -144,3 +145,34 @@ def test_a_search_for_the_winner_alone_finds_that_of_the_whole_search(model):
     job = {"precision": "bf16", "effective_batch": 4, "seq_len": 512, "zero": 0, "predict": True}
     (row,) = autofit.compare(model, gpu=["3060"], headroom=0.9, **job).rows
     assert row.best.recipe == autofit.find(model, gpu="3060", headroom=0.9, **job).best.recipe
+
+
+@pytest.mark.slow
+def test_cards_and_prices_may_be_repeated_or_joined(model, command):
+    job = [*FLAGS, "--precision=fp16", "--samples=1000", "--json"]
+    shown = command(
+        "compare", model, *job, "--gpu=t4", "--gpu=4090,l4", "--price=t4=1,4090=2", "--price=l4=3"
+    )
+    assert [(row["gpu"], row["price"]) for row in json.loads(shown.out)["rows"]] == [
+        ("T4", 1),
+        ("RTX 4090", 2),
+        ("L4", 3),
+    ]
+
+
+@pytest.mark.slow
+def test_a_long_context_has_no_more_logits_than_one_of_8192_tokens(model):
+    wordy = {
+        "set": {"vocab_size": 100_000, "max_position_embeddings": 2**15},
+        "gpu": "H100",
+        "loss": "chunked",
+    }
+    short, long = (autofit.estimate(model, seq_len=length, **wordy) for length in (2**13, 2**15))
+    assert long.breakdown["logits"] == pytest.approx(short.breakdown["logits"], rel=0.01) != 0
+
+
+@pytest.mark.slow
+def test_coarse_estimates_that_are_too_high_do_not_make_nothing_fit(model, monkeypatch):
+    peaks = Coarse.peaks
+    monkeypatch.setattr(Coarse, "peaks", lambda *args, **kwargs: 100 * peaks(*args, **kwargs))
+    assert autofit.find(model, gpu="t4", precision="fp16", **PINS).best.recipe["method"] == "lora"

@@ -2,7 +2,10 @@
 
 import errno
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -181,3 +184,12 @@ def test_a_failed_export_adds_its_error_to_the_one_document(command, with_rows, 
     document = json.loads(command("export", "out", "--row", 2, "--json").out)
     assert (document["row"], document["exit_status"]) == (2, 3)
     assert "No space left" in document["error"]
+
+
+def test_a_reader_that_leaves_early_changes_no_exit_status(repository):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [sys.executable, "-m", "autofit", "show", repository / "tests/export/schema-1"]
+    ended = subprocess.run(words, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (ended.returncode, ended.stderr) == (0, b"")

@@ -44,3 +44,13 @@ def test_memory_and_speed_are_those_of_the_exact_run(gpus, pins):
         assert vram_bytes - exact.context_bytes == pytest.approx(exact.allocated_bytes, rel=tolerance)
         assert ram_bytes == pytest.approx(exact.ram_bytes, rel=0.05)
         assert EFFECTIVE_BATCH / seconds == pytest.approx(exact.samples_per_s, rel=tolerance)
+
+
+def test_a_jump_between_the_two_depths_is_not_taken_for_growth():
+    from autofit.predict.coarse import _extrapolated
+
+    forward, loading, prefetched = 1, 0, 18_874_368
+    near = {(forward, 0): 30, (forward, prefetched): 6, (loading, 0): 10, (loading, 8): 1}
+    far = {(forward, 0): 32, (forward, prefetched): 21, (loading, 0): 10, (loading, 8): 5}
+    peaks = _extrapolated(*({key: np.array([size]) for key, size in one.items()} for one in (near, far)), 12)
+    assert (peaks[forward, 0], peaks[loading, 0]) == (32 + 12 * 2, 5 + 12 * 4)
