@@ -45,8 +45,7 @@ print(tracker.get_tracker_snapshot("peak"))
 
 class Row(NamedTuple):
     command: list[object]
-    # The most that it may take, as a ratio to the import time: about 1.3 times its figure on the slower machine
-    # of docs/benchmarks.md.
+    # The most that it may take, as a ratio to the import time: 1.5 times its figure in docs/benchmarks.md.
     limit: float | None
     # Whether it starts from an empty cache, or from that of the row before.
     is_cold: bool = True
@@ -63,20 +62,20 @@ def rows_in(folder: Path) -> dict[str, Row]:
     grid = ["--vary", "batch-size=1,2,3,4,6,8,12,16,24,32", "--vary", "seq-len=64,128,256,512,1024"]
     return {
         "floor": Row([*python, FLOOR], None),
-        "gpt2-large": Row(search, 3.6),
-        "gpt2-large again": Row(search, 0.35, is_cold=False),
-        "70B, 8 A100s": Row(eight, 13),
-        "70B, a T4": Row([*find, large, "--gpu", "t4", "--ram", "24GB"], 16),
-        "30B experts": Row([*find, experts, "--gpu", "A100-80GB"], 9),
-        "8B, chat rows": Row([*find, medium, "--gpu", "4090", "--data", chat], 9),
-        "8B, six cards": Row([*autofit, "compare", medium, "--gpu", CARDS], 9),
+        "gpt2-large": Row(search, 3.3),
+        "gpt2-large again": Row(search, 0.4, is_cold=False),
+        "70B, 8 A100s": Row(eight, 8.4),
+        "70B, a T4": Row([*find, large, "--gpu", "t4", "--ram", "24GB"], 11.5),
+        "30B experts": Row([*find, experts, "--gpu", "A100-80GB"], 8.4),
+        "8B, chat rows": Row([*find, medium, "--gpu", "4090", "--data", chat], 7.9),
+        "8B, six cards": Row([*autofit, "compare", medium, "--gpu", CARDS], 10),
         "8B LoRA: search": Row([*find, medium, "--gpu", "4090", "--method", "lora", "--out", "lora"], None),
-        "8B LoRA: verify": Row([*verify, "lora"], 5.5, is_cold=False),
+        "8B LoRA: verify": Row([*verify, "lora"], 4, is_cold=False),
         "70B ZeRO-3: search": Row([*eight, "--zero", 3, "--method", "lora", "--out", "zero"], None),
-        "70B ZeRO-3: verify": Row([*verify, "zero"], 33, is_cold=False),
+        "70B ZeRO-3: verify": Row([*verify, "zero"], 19, is_cold=False),
         "estimate": Row([*autofit, "estimate", small, "--vram", "11GB"], 2.3),
         "MemTracker": Row([*python, MEMTRACKER, small], None),
-        "50-point sweep": Row([*autofit, "sweep", small, "--vram", "11GB", *grid], 5.6),
+        "50-point sweep": Row([*autofit, "sweep", small, "--vram", "11GB", *grid], 4.8),
         "--help": Row([*autofit, "--help"], 0.1),
         "import autofit": Row([*python, "import autofit"], 0.1),
     }
