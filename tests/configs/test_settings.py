@@ -165,7 +165,6 @@ def test_a_setting_is_run_or_gives_no_verdict(read):
     zero = {"stage": 3, "zero_quantized_weights": True, "zero_hpz_partition_size": 1, "overlap": True}
     config = read(arguments | {"load_in_4bit": True}, {"zero_optimization": zero})
     assert config.unsupported.keys() == {
-        "predict_with_generate",
         "gradient_checkpointng",
         "zero_optimization.overlap",
         "zero_optimization.zero_quantized_weights",
