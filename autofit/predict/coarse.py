@@ -112,8 +112,8 @@ def estimate(
     rounding = budget.gpus * _pinning_overhead(pinned[0], pinned[-1], reach)
     fixed = (budget.context_bytes(setup) or 0, sum(fixed_ram(setup, budget).values()) + rounding)
     rows = []
-    for side in (0, 1):
-        peaks = _extrapolated(near[0], far[0], reach) if side == 0 else _extrapolated(near[1], far[1], reach)
+    for side, depths in enumerate(zip(near[:2], far[:2], strict=True)):
+        peaks = _extrapolated(*depths, reach)
         peaks[-2:, accums == 1] = peaks[1:3, accums == 1]
         if side == 0 and budget.on_gpu:
             peaks[_PASSES] += _prefetched_bytes(setup, facts)

@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autofit.devices.fake import unknowns
-from autofit.devices.fake.routes import COPIES, STATE_MAKERS, Route, done_at, needs_reordering, route_of
+from autofit.devices.fake.routes import COPIES, STATE_MAKERS, Route, done_at, route_of
 from autofit.devices.fake.shapes import Output, ShapePlan, make_plan, signature
 from autofit.devices.fake.tensors import (
     CARD,
@@ -47,7 +47,7 @@ _PASSES_THROUGH: dict[int, bool] = {}
 _ROUTES: dict[object, Route] = {}
 
 
-def _shares_memory(op: Operator) -> bool:
+def _passes_through(op: Operator) -> bool:
     shares_memory = (
         op.is_view or torch.Tag.inplace_view in op.tags or op.__name__.startswith(("set_.", "unsafe_split"))
     )
@@ -166,7 +166,7 @@ class FakeRecorder(TorchDispatchMode):
             args = map_arguments(torch.Tensor, lambda tensor: getattr(tensor, "_local_tensor", tensor), args)
         self._sum = None
         if (passes := _PASSES_THROUGH.get(id(op))) is None:
-            passes = _PASSES_THROUGH[id(op)] = _shares_memory(op)
+            passes = _PASSES_THROUGH[id(op)] = _passes_through(op)
         kwargs = kwargs or {}
         if passes:
             return op(*args, **kwargs)
@@ -228,7 +228,7 @@ class FakeRecorder(TorchDispatchMode):
         is_causal = plan.work and plan.work[0].mask_bytes and "backward" not in op.__name__
         if is_causal and (block := block_of(result[1])) is not None:  # Only the backward pass reads this one.
             self.trace.masks[block] = plan.work[0].mask_bytes
-        if op is aten.copy_.default and needs_reordering(*args[:2]):
+        if op is aten.copy_.default and _needs_reordering(*args[:2]):
             self.touch([args[0].nbytes], Place.DEVICE, kind)
         if plan.scratch.after:
             self.touch(plan.scratch.after, place, kind)
@@ -354,3 +354,8 @@ def _resizes(result: object, tensors: list[torch.Tensor]) -> bool:
     if not isinstance(result, Output) or result.alias is None:
         return False
     return tensors[result.alias].shape != result.shape
+
+
+def _needs_reordering(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Copy.cu, copy_requires_temporaries: what crosses the bus is first laid out on the card as on the host."""
+    return is_on_card(target) != is_on_card(source) and target.is_contiguous() != source.is_contiguous()

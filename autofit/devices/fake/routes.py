@@ -62,8 +62,3 @@ def route_of(
 
 def done_at(work: Work, place: Place, card: Card | None) -> Work:
     return work._replace(kernel="host") if card and place != Place.DEVICE else work
-
-
-def needs_reordering(target: torch.Tensor, source: torch.Tensor) -> bool:
-    """Copy.cu, copy_requires_temporaries: what crosses the bus is first laid out on the card as on the host."""
-    return is_on_card(target) != is_on_card(source) and target.is_contiguous() != source.is_contiguous()
